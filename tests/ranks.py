@@ -1,0 +1,86 @@
+"""Four worker processes, started once and reused by every test that needs real ranks."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+WORLD = 4
+
+
+def sharing_one_gpu(rank):
+    """NCCL refuses two ranks on one GPU unless they seem to be on different hosts."""
+    return {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def serve(rank, device, rendezvous, pipe):
+    torch.set_num_threads(1)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", UB_TIMEOUT="120")
+    if device == "cuda":
+        if torch.cuda.device_count() < WORLD:
+            os.environ.update(sharing_one_gpu(rank))
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=120), WORLD, rank)
+    groups = {tuple(range(WORLD)): dist.group.WORLD}
+    while True:
+        function, members, args, kwargs = pipe.recv()
+        if members not in groups:
+            groups[members] = dist.new_group(list(members))
+        environment = dict(os.environ)
+        try:
+            torch.manual_seed(0)
+            pipe.send((function(groups[members], device, *args, **kwargs) if rank in members else None, None))
+        except BaseException:
+            pipe.send((None, traceback.format_exc()))
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+class Ranks:
+    def __init__(self, device):
+        self.device, self.workers = device, {}
+
+    def start(self):
+        context = multiprocessing.get_context("spawn")
+        self.folder = tempfile.TemporaryDirectory()
+        for rank in range(WORLD):
+            ours, theirs = context.Pipe()
+            args = (rank, self.device, f"{self.folder.name}/store", theirs)
+            self.workers[ours] = context.Process(target=serve, args=args)
+            self.workers[ours].start()
+
+    def stop(self):
+        for worker in self.workers.values():
+            worker.kill()
+            worker.join()
+        if self.workers:
+            self.folder.cleanup()
+        self.workers = {}
+
+    def run(self, members, function, *args, timeout=240, **kwargs):
+        """Call `function(group, device, *args)` on `members`, a count or a tuple of ranks, all seeded alike."""
+        members = tuple(range(members)) if isinstance(members, int) else tuple(members)
+        if not self.workers:
+            self.start()
+        for pipe in self.workers:
+            pipe.send((function, members, args, kwargs))
+        pipes, results, deadline = list(self.workers), {}, time.monotonic() + timeout
+        try:
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hung"
+                for pipe in ready:
+                    results[pipe], failure = pipe.recv()
+                    if failure:
+                        raise AssertionError(f"rank {pipes.index(pipe)} failed:\n{failure}")
+        except BaseException:
+            self.stop()  # the others may be stuck in a collective
+            raise
+        return [results[pipes[rank]] for rank in members]

@@ -1,0 +1,81 @@
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import userbuffers
+from tests.helpers import GROUPS, same_bits
+from userbuffers.workspace import Workspace
+
+
+def collectives_match(group, device):
+    rank, size = group.rank(), group.size()
+    for rows, columns in [(0, 3), (1, 1), (5, 7), (64, 33)]:
+        partials = torch.randn(size, size * rows, columns).to(device, torch.bfloat16)
+        total = partials.float().sum(0).bfloat16()
+        mine = partials[rank].t().contiguous().t()
+        assert same_bits(userbuffers.all_gather(mine, group), partials.flatten(0, 1))
+        assert same_bits(userbuffers.reduce_scatter(mine, group), total[rank * rows : (rank + 1) * rows])
+        assert same_bits(userbuffers.all_reduce(mine[1:], group), total[1:])
+    fp8 = torch.randn(size, 5).to(device, torch.float8_e4m3fn)
+    assert same_bits(userbuffers.all_gather(fp8[rank], group), fp8.flatten())
+
+
+@pytest.mark.parametrize("members", GROUPS)
+def test_collectives_sum_in_fp32_and_round_once(ranks, members):
+    ranks.run(members, collectives_match)
+
+
+def disagree(group, device):
+    with pytest.raises(ValueError, match=r"rank 0 has all_gather of torch.float32 \[3\], but rank 2 has .* \[4\]"):
+        userbuffers.all_gather(torch.ones(4 if group.rank() == 2 else 3, device=device), group)
+    with pytest.raises(ValueError, match=r"shape \[4\] does not divide among 3"):
+        userbuffers.reduce_scatter(torch.ones(4, device=device), group)
+    assert userbuffers.all_reduce(torch.ones((), device=device), group) == 3
+
+
+def test_unequal_shapes_raise_on_every_rank_and_the_group_still_works(ranks):
+    ranks.run(3, disagree)
+
+
+def differ_in_a_setting(group, device):
+    import distfp8.settings  # noqa: F401
+
+    os.environ["NVTE_BATCH_MHA_P2P_COMM"] = str(group.rank() % 2)
+    with pytest.raises(ValueError, match="NVTE_BATCH_MHA_P2P_COMM=False"):
+        userbuffers.all_reduce(torch.ones(1, device=device), dist.new_group(backend="gloo"))
+
+
+def test_ranks_compare_the_settings_that_change_a_collective(ranks):
+    ranks.run(4, differ_in_a_setting)
+
+
+def stall(group, device):
+    pair = dist.new_group([1, 3], backend="gloo")
+    if group.rank() in (1, 3):
+        userbuffers.all_reduce(torch.ones(1), pair)
+        os.environ["UB_TIMEOUT"] = "0.5"
+    if group.rank() == 1:
+        with pytest.raises(userbuffers.PeerError, match=r"Rank 3 .* UB_TIMEOUT=0.5"):
+            userbuffers.all_reduce(torch.ones(1), pair)
+    time.sleep(0.1)
+
+
+def test_a_peer_that_never_joins_is_named_at_the_deadline(ranks):
+    ranks.run(4, stall)
+
+
+def pass_round_the_ring(group, device, batched, backend):
+    workspace = Workspace.of(dist.new_group(backend=backend) if backend else group)
+    rank, size = workspace.rank, workspace.size
+    received = torch.empty(1000, device=device)
+    sends = [((rank + 1) % size, torch.full_like(received, rank))]
+    workspace.transport.exchange(sends, [((rank - 1) % size, received)], batched=batched).wait()
+    assert received.eq((rank - 1) % size).all()
+
+
+@pytest.mark.parametrize(("size", "batched", "backend"), [(3, True, None), (3, False, None), (4, True, "gloo")])
+def test_exchange_passes_round_a_ring(ranks, size, batched, backend):
+    ranks.run(size, pass_round_the_ring, batched, backend)

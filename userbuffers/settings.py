@@ -1,0 +1,89 @@
+"""The registry of environment variables, with those of the build and of userbuffers.
+
+setup.py runs this file before torch is installed, so it imports the standard library only.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Kind(NamedTuple):
+    """How to read a value, and what to call the values that are allowed."""
+
+    expects: str
+    parse: Callable[[str], Any]
+
+
+def _lookup(expects: str, values: dict[str, Any]) -> Kind:
+    return Kind(expects, lambda text: values[text.lower()])
+
+
+def _checked(expects: str, convert: Callable[[str], Any], allowed: Callable[[Any], bool]) -> Kind:
+    def parse(text: str) -> Any:
+        if not allowed(value := convert(text)):
+            raise ValueError(text)
+        return value
+
+    return Kind(expects, parse)
+
+
+def one_of(*names: str) -> Kind:
+    return _lookup(", ".join(names), {name.lower(): name for name in names})
+
+
+def _architectures(text: str) -> list[str]:
+    return text.replace(".", "").replace(";", " ").replace(",", " ").split()
+
+
+_TRUTH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+BOOLEAN = _lookup("0 or 1", _TRUTH)
+BOOLEAN_OR_AUTO = _lookup("0, 1 or auto", {**_TRUTH, "auto": None})
+COUNT = _checked("an integer above 0", int, lambda value: value > 0)
+SECONDS = _checked("seconds above 0", float, lambda value: 0 < value < float("inf"))
+TEXT = Kind("text", str)
+ARCHITECTURES = _checked(
+    "a list such as 89;90", _architectures, lambda names: bool(names) and all(n.rstrip("af").isdigit() for n in names)
+)
+
+REGISTRY: dict[str, "Setting[Any]"] = {}
+
+
+class Setting(Generic[T]):
+    """One variable. Calling it reads the environment, so a change takes effect at the next use."""
+
+    def __init__(self, area: str, name: str, kind: Kind, default: T, help: str, *, collective: bool = False) -> None:
+        assert name not in REGISTRY, f"{name} is declared twice"
+        self.area, self.name, self.kind, self.default, self.help = area, name, kind, default, help
+        self.collective = collective  # changes a collective, so the ranks of a group must agree on it
+        REGISTRY[name] = self
+
+    def __call__(self) -> T:
+        text = os.environ.get(self.name, "").strip()
+        if not text:
+            return self.default
+        try:
+            return self.kind.parse(text)
+        except (KeyError, ValueError):
+            raise ValueError(f"{self.name}={text!r} is not valid. Expected {self.kind.expects}.") from None
+
+
+BUILD_CUDA = Setting[bool | None](
+    "build", "DISTFP8_BUILD_CUDA", BOOLEAN_OR_AUTO, None, "0 skips the native build; 1 fails without nvcc."
+)
+CUDA_ARCHS = Setting("build", "NVTE_CUDA_ARCHS", ARCHITECTURES, ["89", "90"], "GPU architectures to compile for.")
+BUILD_DEBUG = Setting("build", "NVTE_BUILD_DEBUG", BOOLEAN, False, "Compile with symbols and without optimisation.")
+BUILD_MAX_JOBS = Setting[int | None](
+    "build", "NVTE_BUILD_MAX_JOBS", COUNT, None, "Files compiled at once; unset, `MAX_JOBS` decides."
+)
+MAX_JOBS = Setting[int | None]("build", "MAX_JOBS", COUNT, None, "Files compiled at once; unset, one per core.")
+BUILD_THREADS_PER_JOB = Setting("build", "NVTE_BUILD_THREADS_PER_JOB", COUNT, 1, "nvcc's `--threads`.")
+USE_CCACHE = Setting("build", "NVTE_USE_CCACHE", BOOLEAN, False, "Compile through a compiler cache.")
+CCACHE_BIN = Setting("build", "NVTE_CCACHE_BIN", TEXT, "ccache", "The compiler cache to use.")
+ACTIVATION_FAST_MATH = Setting(
+    "build", "NVTE_BUILD_ACTIVATION_WITH_FAST_MATH", BOOLEAN, False, "Compile `csrc/activation` with fast math."
+)
+
+TIMEOUT = Setting("communication", "UB_TIMEOUT", SECONDS, 600.0, "How long a rank waits for a peer before it raises.")

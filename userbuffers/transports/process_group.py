@@ -1,0 +1,66 @@
+"""The transport that always works: NCCL or gloo, through torch.distributed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from userbuffers.transports import Messages, Pending
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """gloo refuses FP8 dtypes, and no backend needs to know what it carries."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _pending(works: Iterable[Any], *held: object) -> Pending[None]:
+    """`held` keeps buffers out of the allocator's hands until the transfer is over."""
+
+    def finish(_held: object = held) -> None:
+        for work in works:
+            work.wait()
+
+    return Pending(finish)
+
+
+class ProcessGroupTransport:
+    name = "process_group"
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._sends_from_gpu = "cuda:gloo" not in dist.get_backend_config(group)
+
+    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
+        if not self._sends_from_gpu and any(tensor.is_cuda for _, tensor in (*sends, *receives)):
+            return self._exchange_through_host(sends, receives)
+        outgoing = [(dist.isend, peer, _bytes(tensor)) for peer, tensor in sends if tensor.numel()]
+        incoming = [(dist.irecv, peer, _bytes(tensor)) for peer, tensor in receives if tensor.numel()]
+        # Unbatched NCCL calls block their stream, so a ring in which everyone sends first would deadlock.
+        calls: list[Any] = incoming + outgoing if self._group.rank() % 2 else outgoing + incoming
+        if batched and calls:
+            operations = [dist.P2POp(call, data, group=self._group, group_peer=peer) for call, peer, data in calls]
+            return _pending(dist.batch_isend_irecv(operations), calls)
+        works = [call(data, dist.get_global_rank(self._group, peer), self._group) for call, peer, data in calls]
+        return _pending(works, calls)
+
+    def _exchange_through_host(self, sends: Messages, receives: Messages) -> Pending[None]:
+        """gloo's point-to-point calls read host memory only."""
+        staged = [(peer, torch.empty_like(tensor, device="cpu")) for peer, tensor in receives]
+        arriving = self.exchange([(peer, tensor.cpu()) for peer, tensor in sends], staged)
+
+        def finish() -> None:
+            arriving.wait()
+            for (_, tensor), (_, copy) in zip(receives, staged):
+                tensor.copy_(copy)
+
+        return Pending(finish)
+
+    def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
+        if not shard.numel():
+            return _pending([])
+        return _pending([self._group._allgather_base(_bytes(out), _bytes(shard))], out, shard)
+
+    def maximum_(self, values: Tensor) -> None:
+        dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
