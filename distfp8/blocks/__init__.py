@@ -1,0 +1,1 @@
+"""The autograd Functions, composed from steps that know nothing of autograd."""

@@ -1,0 +1,1 @@
+"""Launching, and working with the rest of PyTorch."""

@@ -1,0 +1,1 @@
+"""Modules with Transformer Engine's names, arguments and weight layouts."""

@@ -1,0 +1,71 @@
+"""What every layer shares."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from distfp8.layers.arguments import tensor_parallel_size, workspace_of
+from userbuffers.workspace import Workspace
+
+
+class Layer(nn.Module):
+    """A module that knows its tensor- and context-parallel groups, and loads Transformer Engine's state dicts."""
+
+    def __init__(self, tp_group: dist.ProcessGroup | None = None, tp_size: int = 1) -> None:
+        super().__init__()
+        self.tp_size = tensor_parallel_size(tp_group, tp_size)
+        self._tp = workspace_of(tp_group)
+        self._cp: Workspace | None = None
+
+    @property
+    def tp_group(self) -> dist.ProcessGroup | None:
+        return None if self._tp is None else self._tp.group
+
+    def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
+        """Give the group to a layer, and to those inside it, that was built with `tp_size` alone."""
+        size = tensor_parallel_size(tp_group, 1)
+        if size != self.tp_size:
+            raise ValueError(f"tp_group has {size} ranks, but the layer was built with tp_size={self.tp_size}.")
+        for layer in self._layers():
+            if layer.tp_size == size:
+                layer._tp = workspace_of(tp_group)
+                layer._groups_changed()
+
+    def set_context_parallel_group(
+        self,
+        cp_group: dist.ProcessGroup | None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: object = None,
+        cp_comm_type: str | None = "p2p",
+    ) -> None:
+        """Split sequences over `cp_group`; None turns that off. The ranks and the stream are not needed."""
+        if cp_group is not None and cp_comm_type not in ("p2p", None):
+            raise NotImplementedError(f"distfp8 does not implement cp_comm_type={cp_comm_type!r}. Use 'p2p'.")
+        workspace = workspace_of(cp_group)
+        for layer in self._layers():
+            layer._cp = workspace
+            layer._groups_changed()
+
+    def _layers(self) -> list["Layer"]:
+        return [module for module in self.modules() if isinstance(module, Layer)]
+
+    def _groups_changed(self) -> None:
+        """For layers that derive something from `_tp` or `_cp`."""
+
+    def _require_tp_group(self) -> None:
+        if self.tp_size > 1 and self._tp is None:
+            raise ValueError(
+                f"{type(self).__name__} was built with tp_size={self.tp_size} and no tp_group. "
+                "Call set_tensor_parallel_group(group) before the first forward."
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Transformer Engine adds this key to every layer. It is empty but for delayed scaling's pickle.
+        extra = state_dict.pop(prefix + "_extra_state", None)
+        if extra is not None and not (isinstance(extra, Tensor) and extra.numel() == 0):
+            raise ValueError(
+                f"{prefix}_extra_state holds Transformer Engine's pickled scaling state, which distfp8 does not "
+                "read. Remove the key to load the weights alone."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Where scales come from: autocast, amax history and amax reduction."""

@@ -1,0 +1,39 @@
+"""distfp8's environment variables, and its notices."""
+
+import functools
+import logging
+import os
+
+from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, REGISTRY, Setting
+
+logger = logging.getLogger("distfp8")
+
+FUSED_ATTN = Setting("attention", "NVTE_FUSED_ATTN", BOOLEAN, True, "Allow cuDNN's attention.")
+FLASH_ATTN = Setting("attention", "NVTE_FLASH_ATTN", BOOLEAN, True, "Allow FlashAttention.")
+UNFUSED_ATTN = Setting("attention", "NVTE_UNFUSED_ATTN", BOOLEAN, True, "Allow plain PyTorch attention.")
+ALLOW_NONDETERMINISTIC = Setting(
+    "attention", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", BOOLEAN, True, "0 gives bit-identical reruns."
+)
+UNFUSED_FP8_UPDATE = Setting(
+    "scaling", "NVTE_UNFUSED_FP8_UPDATE", BOOLEAN, False, "Update delayed scales in PyTorch; the results are the same."
+)
+BATCH_MHA_P2P_COMM = Setting[bool | None](
+    "communication",
+    "NVTE_BATCH_MHA_P2P_COMM",
+    BOOLEAN_OR_AUTO,
+    None,
+    "Exchange KV with `batch_isend_irecv`; unset, only between 2 ranks before Blackwell.",
+    collective=True,
+)
+
+
+@functools.cache
+def notice(message: str) -> None:
+    """Tell the user something, once per process."""
+    logger.warning("distfp8: %s", message)
+
+
+def notice_unknown_variables() -> None:
+    for name in sorted(os.environ):
+        if name.startswith(("NVTE_", "DISTFP8_", "USERBUFFERS_")) and name not in REGISTRY:
+            notice(f"{name} is set, but has no effect here.")

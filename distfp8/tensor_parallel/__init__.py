@@ -1,0 +1,1 @@
+"""GEMMs joined to their collectives, and the one linear forward and backward."""
