@@ -1,0 +1,274 @@
+"""DotProductAttention: Transformer Engine's formats, masks and lengths, turned into one call of the attention block."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distfp8.blocks.attention import NO_RING, AttentionCall, AttentionConfig, attention, attention_backend
+from distfp8.layers.arguments import check_choice, check_probability, check_sizes, divide, refuse_unimplemented
+from distfp8.layers.attention_masks import FORMATS, AttentionMask, Lengths, Mask, arbitrary_mask, packings
+from distfp8.layers.base import Layer
+from distfp8.ops.attention import Choice
+from distfp8.ops.attention.padding import Packing
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Transformer Engine's other arguments of `forward`, each with the only value that is accepted.
+_UNIMPLEMENTED = {
+    "core_attention_bias_type": "no_bias",
+    "fp8_output": False,
+    "qkv_interleave_dim": -3,
+    **dict.fromkeys(("core_attention_bias", "alibi_slopes", "inference_params", "qkv_layer", "kv_layer")),
+    **dict.fromkeys(("score_mod", "score_mod_bprop", "score_mod_tensors", "score_mod_bprop_tensors")),
+}
+
+
+class _Prepared(NamedTuple):
+    call: AttentionCall
+    packing: Packing | None  # of the queries
+
+
+class DotProductAttention(Layer):
+    """softmax(q kᵀ * softmax_scale) v, with the heads merged in the result.
+
+    Head counts are those of the whole model, and the tensors hold this tensor-parallel rank's share. Under context
+    parallelism they hold chunks r and 2C - 1 - r of a sequence cut in 2C. Dropout needs no `get_rng_state_tracker`.
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | Sequence[int],
+        *,
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: object = None,
+        tp_group: dist.ProcessGroup | None = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: dist.ProcessGroup | None = None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: object = None,
+        cp_comm_type: str | None = "p2p",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
+        softcap: float = 0.0,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(tp_group, tp_size)
+        refuse_unimplemented(
+            softmax_type=(softmax_type, "vanilla"),
+            return_max_logit=(return_max_logit, False),
+            softcap=(softcap or 0.0, 0.0),
+        )
+        groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
+        self._heads, self._groups = _local_heads(num_attention_heads, groups, self.tp_size)
+        self._key_channels, self._value_channels = _channels(kv_channels)
+        check_probability("attention_dropout", attention_dropout)
+        check_choice("qkv_format", qkv_format, FORMATS)
+        check_choice("attention_type", attention_type, ("self", "cross"))
+        Mask.of(attn_mask_type, window_size, bottom_right_diagonal)
+        self.num_attention_heads, self.num_gqa_groups = num_attention_heads, groups
+        self.attention_dropout, self.qkv_format, self.attention_type = attention_dropout, qkv_format, attention_type
+        self.attn_mask_type, self.window_size = attn_mask_type, window_size
+        self.bottom_right_diagonal, self.layer_number, self.name = bottom_right_diagonal, layer_number, name
+        self.softmax_scale = 1 / math.sqrt(self._key_channels) if softmax_scale is None else float(softmax_scale)
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def forward(
+        self,
+        query_layer: Tensor,
+        key_layer: Tensor,
+        value_layer: Tensor,
+        attention_mask: AttentionMask = None,
+        *,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        fast_zero_fill: bool = True,
+        pad_between_seqs: bool | None = None,
+        bf16_backward: bool = False,
+        num_splits: int | None = 1,
+        **unimplemented: Any,
+    ) -> Tensor:
+        """Returns [s, b, heads * channels], [b, s, ...] or [t, ...], with zeros where a query sees no key.
+
+        `checkpoint_core_attention` and the arguments after it change nothing: scores are always recomputed,
+        padding is always zeroed, and the padded offsets say whether there is any.
+        """
+        _refuse(unimplemented)
+        call, packing = self._prepare(
+            query_layer,
+            key_layer,
+            value_layer,
+            attention_mask,
+            qkv_format=qkv_format,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_kv=cu_seqlens_kv,
+            cu_seqlens_q_padded=cu_seqlens_q_padded,
+            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_kv=max_seqlen_kv,
+            attn_mask_type=attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+        )
+        out = attention(call).flatten(-2)
+        return out if packing is None else packing.unpack(out.squeeze(0)).view(*query_layer.shape[:-2], out.shape[-1])
+
+    def backend(self, *args: Any, **kwargs: Any) -> Choice:
+        """Which backend `forward` would take for these tensors, masks and lengths, and why. Computes no attention."""
+        return attention_backend(self._prepare(*args, **kwargs).call)
+
+    def _prepare(
+        self,
+        query_layer: Tensor,
+        key_layer: Tensor,
+        value_layer: Tensor,
+        attention_mask: AttentionMask = None,
+        *,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+    ) -> _Prepared:
+        qkv_format = self.qkv_format if qkv_format is None else qkv_format
+        mask = Mask.of(
+            self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+            self.window_size if window_size is None else window_size,
+            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
+        )
+        q, k, v = _autocast(query_layer), _autocast(key_layer), _autocast(value_layer)
+        self._check_tensors(q, k, v, qkv_format)
+        if self._cp is not None:
+            _check_ring(q, k, mask, qkv_format)
+        dropout = float(self.attention_dropout) if self.training else 0.0
+        if qkv_format != "thd" and not mask.padding:
+            hidden = arbitrary_mask(attention_mask, q, k, qkv_format) if mask.name == "arbitrary" else None
+            config = self._config(mask, sequence_first=qkv_format == "sbhd")
+            return _Prepared(AttentionCall(q, k, v, config, self.softmax_scale, dropout, hidden), None)
+
+        given_q = Lengths("q", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
+        given_kv = Lengths("kv", cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
+        queries, keys, longest_query, longest_key = packings(q, k, qkv_format, mask, attention_mask, given_q, given_kv)
+        same = keys.cu_seqlens is queries.cu_seqlens
+        paired = same or (self.attention_type == "self" and q.shape[:-2] == k.shape[:-2])
+        config = self._config(mask, paired=paired, longest_query=longest_query, longest_key=longest_key)
+        q, k, v = (side.pack(tensor.flatten(0, -3))[None] for side, tensor in ((queries, q), (keys, k), (keys, v)))
+        bounds = (queries.cu_seqlens, None if same else keys.cu_seqlens)
+        return _Prepared(AttentionCall(q, k, v, config, self.softmax_scale, dropout, None, *bounds), queries)
+
+    def _config(
+        self,
+        mask: Mask,
+        sequence_first: bool = False,
+        paired: bool = False,
+        longest_query: int = 0,
+        longest_key: int = 0,
+    ) -> AttentionConfig:
+        self._require_tp_group()
+        group = self._cp if self._tp is None else self._tp
+        return AttentionConfig(
+            sequence_first=1 if sequence_first else 0,
+            left=mask.left,
+            right=mask.right,
+            bottom_right=1 if mask.bottom_right else 0,
+            paired=1 if paired else 0,
+            longest_query=longest_query,
+            longest_key=longest_key,
+            dropout_stream=0 if group is None else group.ranks[group.rank],
+            ring=NO_RING if self._cp is None else self._cp.handle,
+        )
+
+    def _check_tensors(self, q: Tensor, k: Tensor, v: Tensor, qkv_format: str) -> None:
+        check_choice("qkv_format", qkv_format, FORMATS)
+        for name, tensor, heads, channels in (
+            ("query_layer", q, self._heads, self._key_channels),
+            ("key_layer", k, self._groups, self._key_channels),
+            ("value_layer", v, self._groups, self._value_channels),
+        ):
+            if tensor.dim() != len(qkv_format) or tensor.shape[-2:] != (heads, channels):
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)}, but this layer expects "
+                    f"[{', '.join(qkv_format[:-2])}, {heads}, {channels}] with qkv_format={qkv_format!r}."
+                )
+            if tensor.dtype != q.dtype or tensor.device != q.device or tensor.dtype not in _DTYPES:
+                raise ValueError(
+                    f"{name} is {tensor.dtype} on {tensor.device}. Give query_layer ({q.dtype} on {q.device}), "
+                    "key_layer and value_layer one device and one floating-point dtype of 16 bits or more."
+                )
+        batch = qkv_format.find("b")
+        if k.shape[:-2] != v.shape[:-2] or (batch >= 0 and q.shape[batch] != k.shape[batch]):
+            raise ValueError(
+                f"query_layer {list(q.shape)}, key_layer {list(k.shape)} and value_layer {list(v.shape)} must have one "
+                f"batch size, and as many keys as values, with qkv_format={qkv_format!r}."
+            )
+
+
+def _local_heads(heads: int, groups: int, tp_size: int) -> tuple[int, int]:
+    check_sizes(num_attention_heads=heads, num_gqa_groups=groups)
+    if heads % groups:
+        raise ValueError(f"num_gqa_groups={groups} must divide num_attention_heads={heads}.")
+    return divide("num_attention_heads", heads, tp_size), divide("num_gqa_groups", groups, tp_size)
+
+
+def _channels(kv_channels: int | Sequence[int]) -> tuple[int, int]:
+    sizes = list(kv_channels) if isinstance(kv_channels, Sequence) else [kv_channels] * 2
+    if len(sizes) != 2:
+        raise ValueError(f"kv_channels={kv_channels!r} must be one size, or the pair of K's and V's.")
+    for size in sizes:
+        check_sizes(kv_channels=size)
+    return sizes[0], sizes[1]
+
+
+def _refuse(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name not in _UNIMPLEMENTED:
+            raise TypeError(f"DotProductAttention.forward() got an unexpected keyword argument {name!r}")
+        refuse_unimplemented(**{name: (value, _UNIMPLEMENTED[name])})
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype in _DTYPES[:3]:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _check_ring(q: Tensor, k: Tensor, mask: Mask, qkv_format: str) -> None:
+    tokens = qkv_format.find("s")
+    if qkv_format == "thd":
+        missing = "qkv_format='thd'. Use 'sbhd' or 'bshd'"
+    elif mask.padding or mask.name == "arbitrary":
+        missing = f"attn_mask_type={mask.name!r}. Use 'causal' or 'no_mask'"
+    elif mask.left >= 0 or mask.right > 0:
+        missing = f"window_size={(mask.left, mask.right)}. Leave it at None"
+    elif mask.right == 0 and q.shape[tokens] != k.shape[tokens]:
+        missing = f"a causal mask on {q.shape[tokens]} queries and {k.shape[tokens]} keys. Make them equal"
+    else:
+        return
+    raise NotImplementedError(f"Under context parallelism, distfp8 does not implement {missing}.")

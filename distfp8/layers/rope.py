@@ -1,0 +1,149 @@
+"""Rotary position embeddings, with Transformer Engine's arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfp8.layers.arguments import check_choice, check_sizes, default_device
+from distfp8.layers.attention_masks import FORMATS, check_offsets
+from distfp8.ops.attention.padding import locate
+from distfp8.ops.rope import rotate
+
+
+class RotaryPositionEmbedding(nn.Module):
+    """Makes the table of angles. It stays FP32 whatever the model is cast to: BF16 cannot count past 256."""
+
+    inv_freq: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        rotary_percent: float = 1.0,
+        seq_len_interpolation_factor: float | None = None,
+        pretrained_max_position_embeddings: int | None = None,
+        rotary_base: float = 10000.0,
+        interleaved: bool = False,
+    ) -> None:
+        super().__init__()
+        check_sizes(dim=dim)
+        self.dim = int(dim * rotary_percent)
+        if not 0 < rotary_percent <= 1 or self.dim < 2 or self.dim % 2:
+            raise ValueError(
+                f"dim={dim} and rotary_percent={rotary_percent} turn {self.dim} channels. "
+                f"Choose them to give an even number from 2 to {dim}."
+            )
+        if rotary_base <= 0:
+            raise ValueError(f"rotary_base={rotary_base} must be above 0.")
+        self.seq_len_interpolation_factor = seq_len_interpolation_factor
+        self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
+        self.rotary_base, self.interleaved = rotary_base, interleaved
+        self.register_buffer("inv_freq", self._frequencies().to(default_device(None)))
+
+    def _frequencies(self) -> Tensor:
+        return 1.0 / self.rotary_base ** (torch.arange(0, self.dim, 2, dtype=torch.float32, device="cpu") / self.dim)
+
+    def reset_parameters(self) -> None:
+        self.inv_freq = self._frequencies().to(self.inv_freq.device)
+
+    def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
+        """Angles [max_seq_len, 1, 1, dim] of the positions from `offset`."""
+        if max_seq_len < 0:
+            raise ValueError(f"max_seq_len={max_seq_len} must be at least 0.")
+        positions = torch.arange(max_seq_len, device=self.inv_freq.device).float() + offset
+        factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
+        if factor is not None and trained is not None:
+            positions = positions / max(factor, max_seq_len / trained)
+        angles = positions[:, None] * self.inv_freq.float()
+        return torch.stack([angles, angles], -1 if self.interleaved else -2).view(max_seq_len, 1, 1, self.dim)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryPositionEmbedding":
+        """Follow a move to another device, but neither a cast nor `to_empty`."""
+        exact = self._frequencies() if self.inv_freq.is_meta else self.inv_freq
+        super()._apply(fn, recurse)
+        self.inv_freq = exact.to(self.inv_freq.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # A model that was cast before it was saved holds rounded frequencies, which stand for the exact ones.
+        saved = state_dict.get(prefix + "inv_freq")
+        if isinstance(saved, Tensor) and saved.dtype != torch.float32:
+            exact = self._frequencies().to(saved.device)
+            rounded = not saved.is_meta and torch.equal(saved, exact.to(saved.dtype))
+            state_dict[prefix + "inv_freq"] = exact if rounded else saved.float()
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def apply_rotary_pos_emb(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str = "sbhd",
+    start_positions: Tensor | None = None,
+    interleaved: bool = False,
+    fused: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+) -> Tensor:
+    """Turn `t` by the angles `freqs`, [positions, 1, 1, width]. Channels past that width pass through.
+
+    `start_positions` shifts each sequence. Under context parallelism `t` holds this rank's two chunks of each
+    sequence, while `freqs` and `cu_seqlens` describe whole ones. `fused` changes nothing.
+    """
+    _check(t, freqs, tensor_format, cp_size, cp_rank)
+    table = freqs.flatten(1).to(t.device)
+    if tensor_format == "thd":
+        offsets = check_offsets("cu_seqlens", cu_seqlens, t.device) // cp_size
+        document, place = locate(offsets, t.shape[0])
+        lengths = offsets.diff()[document]
+        positions = _positions(place, lengths // 2, cp_size, cp_rank)
+        if start_positions is not None:
+            positions = positions + _starts(start_positions, offsets.shape[0] - 1, t.device)[document]
+        return rotate(t, table.index_select(0, positions * (place < lengths))[:, None], interleaved)
+
+    tokens, batch = t.shape[tensor_format.find("s")], t.shape[tensor_format.find("b")]
+    if tokens * cp_size > table.shape[0]:
+        raise ValueError(
+            f"freqs has {table.shape[0]} positions, but whole sequences have {tokens * cp_size} tokens "
+            f"(cp_size={cp_size}). Make the table at least that long."
+        )
+    if cp_size > 1 and tokens % 2:
+        raise ValueError(f"t has {tokens} tokens, not two equal chunks. Pad sequences to a multiple of {2 * cp_size}.")
+    if cp_size == 1 and start_positions is None:
+        angles = table[:tokens, None]
+    else:
+        positions = _positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)[:, None]
+        if start_positions is not None:
+            positions = positions + _starts(start_positions, batch, t.device)
+        angles = table.index_select(0, positions.flatten()).view(*positions.shape, table.shape[1])
+    return rotate(t, (angles if tensor_format == "sbhd" else angles.transpose(0, 1)).unsqueeze(2), interleaved)
+
+
+def _positions(place: Tensor, chunk: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:
+    """From places in chunks `cp_rank` and `2 * cp_size - 1 - cp_rank`, laid end to end, to the whole sequence."""
+    if cp_size == 1:
+        return place
+    return place + chunk * torch.where(place < chunk, cp_rank, 2 * cp_size - 2 - cp_rank)
+
+
+def _starts(start_positions: Tensor, batch: int, device: torch.device) -> Tensor:
+    if start_positions.shape != (batch,) or start_positions.is_floating_point():
+        raise ValueError(
+            f"start_positions is {start_positions.dtype} {list(start_positions.shape)}. "
+            f"Pass one integer for each of the {batch} sequences."
+        )
+    return start_positions.to(device)
+
+
+def _check(t: Tensor, freqs: Tensor, tensor_format: str, cp_size: int, cp_rank: int) -> None:
+    check_choice("tensor_format", tensor_format, FORMATS)
+    if t.dim() != len(tensor_format):
+        raise ValueError(f"t has shape {list(t.shape)}, but tensor_format={tensor_format!r} names other dimensions.")
+    if freqs.dim() != 4 or freqs.shape[1:3] != (1, 1) or freqs.shape[3] % 2 or freqs.shape[3] > t.shape[-1]:
+        raise ValueError(
+            f"freqs has shape {list(freqs.shape)}. Pass [positions, 1, 1, width], "
+            f"with an even width of at most {t.shape[-1]}."
+        )
+    if not 0 <= cp_rank < cp_size:
+        raise ValueError(f"cp_rank={cp_rank} must be at least 0 and below cp_size={cp_size}.")

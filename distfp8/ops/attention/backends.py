@@ -1,0 +1,101 @@
+"""What each backend can do. A call goes to the first that is allowed and has no objection."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distfp8 import settings
+from distfp8.ops.attention import cudnn, flash, plain
+from distfp8.ops.attention.merge import Partial
+from distfp8.ops.attention.task import Gradients, Task
+
+
+@functools.cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterator[str]:
+    if _capability(q.device) < (8, 0):
+        yield "needs a CUDA device of compute capability 8.0 or more"
+    if q.dtype not in (torch.float16, torch.bfloat16):
+        yield f"needs FP16 or BF16, not {q.dtype}"
+    if (channels := max(q.shape[-1], v.shape[-1])) > widest:
+        yield f"takes heads of at most {widest} channels, not {channels}"
+    if task.softmax.hidden is not None:
+        yield "has no arbitrary masks"
+    if task.softmax.scale <= 0:
+        yield "needs a softmax_scale above 0"
+
+
+def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+    yield from _library_objections(q, v, task, 128)
+    if task.packed:
+        yield "has no packed or padded sequences"
+    if task.band not in ((None, None), (None, 0)):
+        yield "has no sliding window and no bottom-right diagonal"
+    if min(q.shape[1], k.shape[1]) < 2:
+        yield "needs at least 2 queries and 2 keys"
+    if not settings.ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled():
+        yield "has no deterministic backward"
+
+
+def _flash_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+    # Wider heads need more shared memory in backward than the other GPUs have.
+    yield from _library_objections(q, v, task, 256 if _capability(q.device) in ((8, 0), (9, 0)) else 192)
+    if task.band == (None, None):
+        return
+    if task.packed:
+        if not (task.packed.bottom_right or task.packed.paired):
+            yield "has no top-left diagonal for packed cross-attention"
+    elif q.shape[1] > k.shape[1] and not 0 <= flash.window_of(q, k, task).right < k.shape[1]:
+        yield "cuts a window's right side to the number of keys"
+
+
+class Backend(NamedTuple):
+    name: str
+    switch: settings.Setting[bool]
+    objections: Callable[[Tensor, Tensor, Tensor, Task], Iterator[str]]
+    forward: Callable[[Tensor, Tensor, Tensor, Task], Partial]
+    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Partial, Task], Gradients]
+
+
+BACKENDS = {
+    backend.name: backend
+    for backend in (
+        Backend("cuDNN", settings.FUSED_ATTN, _cudnn_objections, cudnn.forward, cudnn.backward),
+        Backend("FlashAttention", settings.FLASH_ATTN, _flash_objections, flash.forward, flash.backward),
+        Backend("PyTorch", settings.UNFUSED_ATTN, lambda *_: iter(()), plain.forward, plain.backward),
+    )
+}
+
+
+class Choice(NamedTuple):
+    """The backend that a call takes, and why each faster one lost."""
+
+    name: str
+    passed_over: dict[str, str]
+
+    @property
+    def reasons(self) -> str:
+        return "; ".join(f"{name} {reason}" for name, reason in self.passed_over.items())
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reasons})" if self.passed_over else self.name
+
+
+def choose(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Choice:
+    passed_over: dict[str, str] = {}
+    for name, backend in BACKENDS.items():
+        off = None if backend.switch() else f"is turned off by {backend.switch.name}=0"
+        objection = off or next(backend.objections(q, k, v, task), None)
+        if objection is None:
+            return Choice(name, passed_over)
+        passed_over[name] = objection
+    raise ValueError(
+        f"No attention backend takes this call: {Choice('', passed_over).reasons}. "
+        f"Set {settings.UNFUSED_ATTN.name}=1 to allow the one that takes any call."
+    )

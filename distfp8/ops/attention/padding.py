@@ -1,0 +1,48 @@
+"""Turns padded sequences into packed ones and back, without the host reading a length.
+
+Padding is moved behind the last real token, where attention neither reads it nor gives it a gradient.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Packing(NamedTuple):
+    cu_seqlens: Tensor
+    order: Tensor | None  # the stored row of each packed row; None if the rows are packed already
+
+    @staticmethod
+    def of_batch(padding: Tensor, sequence_first: bool) -> "Packing":
+        """`padding` is bool [batch, tokens]. Rows are those of sbhd or bshd with two dimensions flattened."""
+        batch, tokens = padding.shape
+        order = _real_first(padding.flatten())
+        if sequence_first:
+            order = torch.arange(batch * tokens, device=padding.device).view(tokens, batch).t().flatten()[order]
+        return Packing(torch.nn.functional.pad((~padding).sum(1).cumsum(0), (1, 0)).int(), order)
+
+    @staticmethod
+    def of_documents(cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None, tokens: int) -> "Packing":
+        """Document i is stored from row `cu_seqlens_padded[i]`."""
+        if cu_seqlens_padded is None:
+            return Packing(cu_seqlens, None)
+        document, place = locate(cu_seqlens_padded, tokens)
+        return Packing(cu_seqlens, _real_first((place < 0) | (place >= cu_seqlens.diff()[document])))
+
+    def pack(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else rows.index_select(0, self.order)
+
+    def unpack(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else rows.index_select(0, self.order.argsort())
+
+
+def locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each row's document, and its place there. Rows after the end count as the last document's."""
+    index = torch.arange(tokens, device=cu_seqlens.device)
+    document = torch.bucketize(index, cu_seqlens[1:-1].long().contiguous(), right=True)
+    return document, index - cu_seqlens[document]
+
+
+def _real_first(padding: Tensor) -> Tensor:
+    return padding.to(torch.uint8).argsort(stable=True)
