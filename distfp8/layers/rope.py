@@ -94,7 +94,10 @@ def apply_rotary_pos_emb(
     _check(t, freqs, tensor_format, cp_size, cp_rank)
     table = freqs.flatten(1).to(t.device)
     if tensor_format == "thd":
-        offsets = check_offsets("cu_seqlens", cu_seqlens, t.device) // cp_size
+        offsets = check_offsets("cu_seqlens", cu_seqlens, t.device)
+        if cp_size > 1:
+            torch._assert_async((offsets % (2 * cp_size) == 0).all(), "Pad cu_seqlens to multiples of 2 * cp_size.")
+            offsets = offsets // cp_size
         document, place = locate(offsets, t.shape[0])
         lengths = offsets.diff()[document]
         positions = _positions(place, lengths // 2, cp_size, cp_rank)

@@ -46,13 +46,8 @@ def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
 def _flash_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
     # Wider heads need more shared memory in backward than the other GPUs have.
     yield from _library_objections(q, v, task, 256 if _capability(q.device) in ((8, 0), (9, 0)) else 192)
-    if task.band == (None, None):
-        return
-    if task.packed:
-        if not (task.packed.bottom_right or task.packed.paired):
-            yield "has no top-left diagonal for packed cross-attention"
-    elif q.shape[1] > k.shape[1] and not 0 <= flash.window_of(q, k, task).right < k.shape[1]:
-        yield "cuts a window's right side to the number of keys"
+    if task.packed and task.band != (None, None) and not (task.packed.bottom_right or task.packed.paired):
+        yield "has no top-left diagonal for packed cross-attention"
 
 
 class Backend(NamedTuple):

@@ -20,7 +20,7 @@ def _laid_out_like(query: Tensor, tensor: Tensor) -> Tensor:
     aten caches its backward plans by the strides of q, k and v alone. An output or a gradient in another
     layout than last time would be read with the old strides.
     """
-    order = sorted(range(4), key=lambda dim: -query.stride(dim))
+    order = sorted(range(4), key=query.stride().__getitem__, reverse=True)
     return tensor if tensor.permute(order).is_contiguous() else torch.empty_like(query).copy_(tensor)
 
 

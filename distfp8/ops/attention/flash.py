@@ -16,9 +16,23 @@ from distfp8.ops.attention.task import Gradients, Packed, Task, Window
 _aten = torch.ops.aten
 
 
-def window_of(q: Tensor, k: Tensor, task: Task) -> Window:
+def _window(q: Tensor, k: Tensor, task: Task) -> Window:
     low, high = task.band if task.packed else task.band.shifted(q.shape[1] - k.shape[1])
     return Window(-1 if low is None else -low, -1 if high is None else high)
+
+
+def _repacked(q: Tensor, k: Tensor, task: Task) -> Task | None:
+    """The batch as packed documents, if the dense call would cut the window's right side to the number of keys."""
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    if task.packed or task.band == (None, None) or queries <= keys or 0 <= _window(q, k, task).right < keys:
+        return None
+    entries = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    packed = Packed(entries * queries, entries * keys, queries, keys, bottom_right=True, paired=False)
+    return Task(task.band.shifted(queries - keys), packed, task.softmax)
+
+
+def _end_to_end(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.flatten(0, 1)[None] for tensor in tensors]
 
 
 def _longest(cu_seqlens: Tensor, given: int, tokens: int) -> int:
@@ -28,7 +42,7 @@ def _longest(cu_seqlens: Tensor, given: int, tokens: int) -> int:
 
 
 def _arguments(q: Tensor, k: Tensor, task: Task) -> dict[str, Any]:
-    window, packed = window_of(q, k, task), task.packed
+    window, packed = _window(q, k, task), task.packed
     cu_queries, cu_keys, max_q, max_k = None, None, q.shape[1], k.shape[1]
     if packed:
         cu_queries, cu_keys = packed.cu_queries.contiguous(), packed.cu_keys.contiguous()
@@ -84,6 +98,10 @@ def _repeatable() -> Iterator[None]:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
+    if repacked := _repacked(q, k, task):
+        queries, keys, values = _end_to_end(q, k, v)
+        out, lse = forward(queries, keys, values, repacked)
+        return Partial(out[0].unflatten(0, q.shape[:2]), lse[0].unflatten(1, q.shape[:2]).transpose(0, 1))
     if task.packed:
         _check_on_device(task.packed, task, q.shape[1], k.shape[1])
     with seeded(task.softmax, q.device):
@@ -98,6 +116,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
+    if repacked := _repacked(q, k, task):
+        grads, queries, keys, values, out = _end_to_end(grad, q, k, v, result.out)
+        result = Partial(out, result.lse.transpose(0, 1).flatten(1)[None])
+        dq, dk, dv = backward(grads, queries, keys, values, result, repacked)
+        return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
     lse = result.lse[0].masked_fill(result.lse[0] == -math.inf, math.inf) if task.packed else result.lse
     state = philox_state(task.softmax, q.device).view(torch.uint64)
     with contextlib.nullcontext() if settings.ALLOW_NONDETERMINISTIC() else _repeatable():

@@ -27,8 +27,11 @@ class Packing(NamedTuple):
         """Document i is stored from row `cu_seqlens_padded[i]`."""
         if cu_seqlens_padded is None:
             return Packing(cu_seqlens, None)
+        lengths = cu_seqlens.diff()
+        fits = (lengths <= cu_seqlens_padded.diff()).all() & (cu_seqlens_padded[-2] + lengths[-1] <= tokens)
+        torch._assert_async(fits, "Each sequence of cu_seqlens must fit in its place in cu_seqlens_padded.")
         document, place = locate(cu_seqlens_padded, tokens)
-        return Packing(cu_seqlens, _real_first((place < 0) | (place >= cu_seqlens.diff()[document])))
+        return Packing(cu_seqlens, _real_first((place < 0) | (place >= lengths[document])))
 
     def pack(self, rows: Tensor) -> Tensor:
         return rows if self.order is None else rows.index_select(0, self.order)
