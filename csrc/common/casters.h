@@ -1,0 +1,45 @@
+// Lets a Python tuple stand for a plain struct, field by field, which is quicker than building a bound object.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <tuple>
+
+#include "common/types.h"
+
+namespace distfp8 {
+
+template <class Struct, class... Fields>
+struct TupleCaster {
+  PYBIND11_TYPE_CASTER(Struct, pybind11::detail::const_name("tuple"));
+
+  bool load(pybind11::handle source, bool convert) {
+    pybind11::detail::make_caster<std::tuple<Fields...>> fields;
+    if (!fields.load(source, convert)) return false;
+    value = std::apply([](auto... field) { return Struct{field...}; }, std::tuple<Fields...>(fields));
+    return true;
+  }
+};
+
+}  // namespace distfp8
+
+namespace pybind11::detail {
+
+template <>
+struct type_caster<distfp8::Type> {
+  PYBIND11_TYPE_CASTER(distfp8::Type, const_name("int"));
+
+  bool load(handle source, bool) {
+    value = distfp8::Type(source.cast<int>());
+    return true;
+  }
+};
+
+template <>
+struct type_caster<distfp8::Queue> : distfp8::TupleCaster<distfp8::Queue, int, distfp8::Address> {};
+
+template <>
+struct type_caster<distfp8::Matrix>
+    : distfp8::TupleCaster<distfp8::Matrix, distfp8::Address, distfp8::Type, int64_t, int64_t, int64_t> {};
+
+}  // namespace pybind11::detail

@@ -1,0 +1,59 @@
+// What every launcher shares: error checks, element types, and the device guard.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#include "common/types.h"
+
+namespace distfp8 {
+
+inline void check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
+}
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Makes a queue's device current for one launch. It sets the device even when that is current already,
+// since a thread that has made no CUDA call yet, such as autograd's, has no context.
+class OnQueue {
+ public:
+  explicit OnQueue(Queue queue) : stream(reinterpret_cast<cudaStream_t>(queue.stream)), device_(queue.device) {
+    check(cudaGetDevice(&previous_), "cudaGetDevice");
+    check(cudaSetDevice(device_), "cudaSetDevice");
+  }
+  ~OnQueue() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  OnQueue(const OnQueue&) = delete;
+
+  int multiprocessors() const {
+    int count;
+    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device_), "cudaDeviceGetAttribute");
+    return count;
+  }
+
+  const cudaStream_t stream;
+
+ private:
+  int device_, previous_;
+};
+
+// Calls `body` with a value of the C++ type that `type` names.
+template <class Body>
+void with_float_type(Type type, Body body) {
+  switch (type) {
+    case Type::float32: return body(float{});
+    case Type::float16: return body(__half{});
+    case Type::bfloat16: return body(__nv_bfloat16{});
+    default: throw std::invalid_argument("expected FP32, FP16 or BF16, not type " + std::to_string(int(type)));
+  }
+}
+
+}  // namespace distfp8

@@ -1,0 +1,24 @@
+// The plain values that cross from Python. No CUDA header is needed to name them.
+#pragma once
+
+#include <cstdint>
+
+namespace distfp8 {
+
+using Address = uintptr_t;  // of device memory; 0 for none
+
+enum class Type { float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 };
+
+struct Queue {
+  int device;
+  Address stream;
+};
+
+// Elements of one row are adjacent; rows are `stride` elements apart.
+struct Matrix {
+  Address data;
+  Type type;
+  int64_t rows, columns, stride;
+};
+
+}  // namespace distfp8

@@ -1,0 +1,38 @@
+// From magnitudes to scales.
+#pragma once
+
+#include "common/launch.cuh"
+
+namespace distfp8 {
+
+constexpr uint32_t kInfinityBits = 0x7f800000;
+
+// Magnitudes order as their bits do, and NaN sorts above Inf, so an integer maximum drops neither.
+__device__ inline uint32_t magnitude_bits(float x) { return __float_as_uint(x) & 0x7fffffff; }
+
+// Every thread of the block calls this; thread 0 gets the result.
+template <int Threads>
+__device__ uint32_t block_maximum(uint32_t bits) {
+  __shared__ uint32_t of_warp[Threads / 32];
+  bits = __reduce_max_sync(~0u, bits);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = bits;
+  __syncthreads();
+  if (threadIdx.x < 32) bits = __reduce_max_sync(~0u, threadIdx.x < Threads / 32 ? of_warp[threadIdx.x] : 0);
+  return bits;
+}
+
+// NaN is stored as +Inf, which a MAX collective cannot drop.
+template <int Threads>
+__device__ void record_amax(float* amax, uint32_t bits) {
+  bits = block_maximum<Threads>(bits);
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(amax), min(bits, kInfinityBits));
+}
+
+__device__ inline bool usable(float amax) { return amax > 0 && __float_as_uint(amax) < kInfinityBits; }
+
+// Bounded so that both the scale and its inverse are normal numbers.
+__device__ inline float scale_for(float amax, float limit) {
+  return fmaxf(fminf(__fdiv_rn(limit, amax), 0x1p126f), 0x1p-126f);
+}
+
+}  // namespace distfp8

@@ -1,0 +1,88 @@
+// A block's 128 x 128 tile, of which each thread holds 8 x 8, and its two FP8 stores.
+#pragma once
+
+#include <algorithm>
+
+#include "common/pack.cuh"
+
+namespace distfp8 {
+
+constexpr int kTile = 128;
+constexpr int kLanes = kTile / kPack;
+constexpr int kTileThreads = kLanes * kLanes;
+constexpr int kRowAlignment = 16;  // bytes; what the FP8 GEMM asks of the contracted dimension
+
+// An empty matrix still gets a block, which writes the scale.
+inline unsigned tile_count(int64_t rows, int64_t columns) {
+  return std::max<int64_t>(1, ceil_div(rows, kTile) * ceil_div(columns, kTile));
+}
+
+// In: byte j of word i. Out: byte i of word j.
+__device__ inline void transpose_4x4(uint32_t a, uint32_t b, uint32_t c, uint32_t d, uint32_t (&out)[4]) {
+  const uint32_t ab_low = __byte_perm(a, b, 0x5140), ab_high = __byte_perm(a, b, 0x7362);
+  const uint32_t cd_low = __byte_perm(c, d, 0x5140), cd_high = __byte_perm(c, d, 0x7362);
+  out[0] = __byte_perm(ab_low, cd_low, 0x5410);
+  out[1] = __byte_perm(ab_low, cd_low, 0x7632);
+  out[2] = __byte_perm(ab_high, cd_high, 0x5410);
+  out[3] = __byte_perm(ab_high, cd_high, 0x7632);
+}
+
+struct Tile {
+  int64_t rows, columns;  // of the whole matrix
+  int64_t top, left;
+  int x, y;  // this thread's place among the 16 x 16
+
+  __device__ Tile(int64_t rows, int64_t columns, unsigned index)
+      : rows(rows), columns(columns), x(threadIdx.x % kLanes), y(threadIdx.x / kLanes) {
+    const unsigned across = max(1u, unsigned(ceil_div(columns, kTile)));
+    top = int64_t(index / across) * kTile;
+    left = int64_t(index % across) * kTile;
+  }
+
+  __device__ int64_t row(int i) const { return top + y * kPack + i; }
+  __device__ int64_t column() const { return left + x * kPack; }
+
+  // All eight loads are in flight before the first is used.
+  template <class Source, class Loaded>
+  __device__ void load(const Source& source, Loaded (&packs)[kPack]) const {
+    if (source.covers(top + kTile, left + kTile)) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) packs[i] = source.whole(row(i), column());
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) packs[i] = source.clipped(row(i), column());
+    }
+  }
+
+  __device__ void store_rows(uint8_t* out, const uint2 (&bytes)[kPack]) const {
+    const int64_t stride = round_up(columns, kRowAlignment);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (row(i) < rows && column() < stride) *reinterpret_cast<uint2*>(out + row(i) * stride + column()) = bytes[i];
+    }
+  }
+
+  // Passes through shared memory so that 16 threads write 128 adjacent bytes. The XOR spreads both the writes and
+  // the reads of a half-warp over all banks.
+  __device__ void store_columns(uint8_t* out, const uint2 (&bytes)[kPack]) const {
+    __shared__ uint2 staged[kTile][kLanes];
+    uint32_t upper[2][4], lower[2][4];
+    transpose_4x4(bytes[0].x, bytes[1].x, bytes[2].x, bytes[3].x, upper[0]);
+    transpose_4x4(bytes[0].y, bytes[1].y, bytes[2].y, bytes[3].y, upper[1]);
+    transpose_4x4(bytes[4].x, bytes[5].x, bytes[6].x, bytes[7].x, lower[0]);
+    transpose_4x4(bytes[4].y, bytes[5].y, bytes[6].y, bytes[7].y, lower[1]);
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) staged[x * kPack + j][y ^ x] = {upper[j / 4][j % 4], lower[j / 4][j % 4]};
+    __syncthreads();
+    const int64_t stride = round_up(rows, kRowAlignment), offset = top + x * kPack;
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) {
+      const int64_t line = left + y * kPack + j;
+      if (line < columns && offset < stride) {
+        *reinterpret_cast<uint2*>(out + line * stride + offset) = staged[y * kPack + j][x ^ y];
+      }
+    }
+  }
+};
+
+}  // namespace distfp8

@@ -1,0 +1,63 @@
+"""The door to distfp8._C, which knows addresses and sizes but no tensors."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfp8.settings import notice
+
+# A library that is present but does not load is an error, not a reason to fall back.
+kernels: Any = importlib.import_module("distfp8._C") if importlib.util.find_spec("distfp8._C") else None
+
+# In the order of `Type` in csrc/common/types.h.
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+TYPES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+
+_capabilities: dict[int, tuple[int, int]] = {}
+
+
+def capability(tensor: Tensor) -> tuple[int, int]:
+    index = tensor.get_device()
+    if index not in _capabilities:
+        _capabilities[index] = torch.cuda.get_device_capability(index)
+    return _capabilities[index]
+
+
+def has_fp8_cores(tensor: Tensor) -> bool:
+    if not tensor.is_cuda:
+        return False
+    if capability(tensor) < (8, 9):
+        notice("this GPU has no FP8 tensor cores (they begin at sm_89), so FP8 is emulated, slowly.")
+        return False
+    return True
+
+
+def runs_kernels(tensor: Tensor) -> bool:
+    """Whether our kernels serve this tensor. If not, the PyTorch reference does."""
+    if not tensor.is_cuda or tensor.dtype not in TYPES:
+        return False
+    if kernels is None:
+        notice("built without nvcc, so PyTorch's slower operations run in place of our kernels. Reinstall with nvcc.")
+        return False
+    return has_fp8_cores(tensor)
+
+
+def queue(tensor: Tensor) -> tuple[int, int]:
+    index = tensor.get_device()
+    return index, torch._C._cuda_getCurrentRawStream(index)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(1) == 1 or x.shape[1] == 1 else x.contiguous()
+
+
+def matrix(x: Tensor) -> tuple[int, int, int, int, int]:
+    """`x` has dense rows."""
+    return x.data_ptr(), TYPES[x.dtype], x.shape[0], x.shape[1], x.stride(0)
