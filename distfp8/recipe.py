@@ -1,0 +1,142 @@
+"""Frozen descriptions of how to scale tensors for FP8."""
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+__all__ = ["DelayedScaling", "Float8CurrentScaling", "Format", "MMParams", "QParams", "Recipe"]
+
+
+class _Limits(NamedTuple):
+    max_fwd: float
+    max_bwd: float
+
+
+class Format(enum.Enum):
+    """HYBRID is E4M3 for forward tensors and E5M2 for gradients."""
+
+    E4M3 = _Limits(448, 448)
+    E5M2 = _Limits(57344, 57344)
+    HYBRID = _Limits(448, 57344)
+
+
+def _require(owner: object, name: str, holds: bool, wanted: str) -> None:
+    if not holds:
+        raise ValueError(f"{name}={getattr(owner, name)!r} must be {wanted}.")
+
+
+@dataclass(frozen=True)
+class MMParams:
+    """A split accumulator adds the tensor cores' partial sums in FP32: a little slower, and exact over long sums."""
+
+    use_split_accumulator: bool = True
+
+
+@dataclass(frozen=True)
+class QParams:
+    """How one tensor's scale follows from its amax, which is first raised to `amax_epsilon`."""
+
+    power_2_scale: bool = False
+    amax_epsilon: float = 0.0
+
+    def __post_init__(self) -> None:
+        _require(self, "amax_epsilon", 0 <= self.amax_epsilon < math.inf, "finite and at least 0")
+
+
+class Recipe:
+    """What all recipes have."""
+
+    fp8_format: Format
+    fp8_dpa: bool
+    fp8_mha: bool
+    backward_override: str | None
+
+    def __post_init__(self) -> None:
+        formats = "Format.HYBRID or Format.E4M3, since no GEMM multiplies E5M2 by E5M2"
+        _require(self, "fp8_format", self.fp8_format in (Format.HYBRID, Format.E4M3), formats)
+        for name in ("fp8_dpa", "fp8_mha", "backward_override"):
+            if value := getattr(self, name):
+                raise NotImplementedError(f"distfp8 does not implement {name}={value!r}. Leave it out.")
+
+    def delayed(self) -> bool:
+        return isinstance(self, DelayedScaling)
+
+    def float8_current_scaling(self) -> bool:
+        return isinstance(self, Float8CurrentScaling)
+
+    def float8_block_scaling(self) -> bool:
+        return False
+
+    def mxfp8(self) -> bool:
+        return False
+
+    def nvfp4(self) -> bool:
+        return False
+
+    def custom(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class DelayedScaling(Recipe):
+    """Scale each tensor by the amaxes of its earlier steps, which saves a pass over it.
+
+    scale = fp8_max / 2**margin / amax, where the amax is the history's "max", its "most_recent" entry, or
+    `amax_compute_algo(history)`. `scaling_factor_compute_algo(amax, old_scale, fp8_max, recipe)` replaces
+    that formula. Scales start at 1, unless the first `warmup_steps` steps use current scaling.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str | Callable[[Tensor], Tensor] = "max"
+    scaling_factor_compute_algo: Callable[[Tensor, Tensor, float, Any], Tensor] | None = None
+    reduce_amax: bool = True
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+    _: KW_ONLY
+    warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        length, amax, scale = self.amax_history_len, self.amax_compute_algo, self.scaling_factor_compute_algo
+        _require(self, "margin", isinstance(self.margin, int | float) and abs(self.margin) <= 64, "from -64 to 64")
+        _require(self, "amax_history_len", isinstance(length, int) and length > 0, "an integer above 0")
+        _require(
+            self,
+            "amax_compute_algo",
+            callable(amax) or amax in ("max", "most_recent"),
+            "'max', 'most_recent' or a function",
+        )
+        _require(self, "scaling_factor_compute_algo", scale is None or callable(scale), "None or a function")
+        _require(self, "warmup_steps", isinstance(self.warmup_steps, int) and self.warmup_steps >= 0, "a count")
+
+
+@dataclass(frozen=True)
+class Float8CurrentScaling(Recipe):
+    """Scale each tensor by its own amax. Nothing is kept between steps."""
+
+    use_power_2_scales: bool = False
+    fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: MMParams = MMParams(use_split_accumulator=False)
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+    _: KW_ONLY
+    fp8_quant_fwd_inp: QParams = QParams()
+    fp8_quant_fwd_weight: QParams = QParams()
+    fp8_quant_bwd_grad: QParams = QParams()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
+            _require(self, name, isinstance(getattr(self, name), MMParams), "an MMParams")
+        for name in ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"):
+            _require(self, name, isinstance(getattr(self, name), QParams), "a QParams")

@@ -1,0 +1,182 @@
+"""The autocast stack, and what it tells a layer to do, in a forward and in its recompute."""
+
+import sys
+from collections import deque
+from contextlib import ContextDecorator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
+from distfp8.scaling import recompute
+from distfp8.scaling.update import KEPT_STEPS, Step
+from userbuffers.workspace import Workspace
+
+
+class CastSpec(NamedTuple):
+    dtype: torch.dtype
+    power_of_two: bool = False
+    epsilon: float = 0.0
+
+
+class Precision(NamedTuple):
+    """A recipe as a linear needs it, in plain values."""
+
+    casts: tuple[CastSpec, ...]  # of the input, the weight and the gradient
+    fast: tuple[bool, ...]  # accumulation of the forward, input-gradient and weight-gradient GEMMs
+    delayed: bool
+
+
+class Mode(NamedTuple):
+    precision: Precision | None  # None outside FP8
+    checkpointed: bool  # gradients are off, but this is training: a reentrant checkpoint will run it again
+
+
+def _precision(recipe: Recipe) -> Precision:
+    forward = torch.float8_e4m3fn
+    dtypes = (forward, forward, torch.float8_e5m2 if recipe.fp8_format is Format.HYBRID else forward)
+    if not isinstance(recipe, Float8CurrentScaling):
+        return Precision(tuple(map(CastSpec, dtypes)), (True, False, False), delayed=True)
+    tensors = (recipe.fp8_quant_fwd_inp, recipe.fp8_quant_fwd_weight, recipe.fp8_quant_bwd_grad)
+    gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
+    casts = [CastSpec(d, recipe.use_power_2_scales or t.power_2_scale, t.amax_epsilon) for d, t in zip(dtypes, tensors)]
+    return Precision(tuple(casts), tuple(not gemm.use_split_accumulator for gemm in gemms), delayed=False)
+
+
+class _Region:
+    """One entry into an autocast. It covers the autograd nodes numbered from `start` up to `end`."""
+
+    def __init__(self, recipe: Recipe | None, parent: "_Region | None") -> None:
+        self.recipe, self.parent = recipe, parent
+        self.precision = None if recipe is None else _precision(recipe)
+        self.step: Step | None = None if parent is None else parent.step
+        self.start, self.end = recompute.sequence_number(), sys.maxsize
+        self.layers: set[int] = set()  # kept for nested regions only
+
+
+_stack: list[_Region] = []
+_replay_stack: list[_Region] = []  # entered by the code that a backward is recomputing
+_past: deque[_Region] = deque(maxlen=4 * KEPT_STEPS)  # in order of exit
+
+
+class autocast(ContextDecorator):
+    """Run distfp8's layers in FP8. The backward needs no autocast of its own.
+
+    `recipe` defaults to `Float8CurrentScaling()`. Under delayed scaling, amaxes are reduced over
+    `amax_reduction_group`, by default over each layer's own tensor- and context-parallel groups.
+    """
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: Recipe | None = None,
+        amax_reduction_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if isinstance(enabled, Recipe):
+            raise ValueError("autocast's first argument is `enabled`. Pass the recipe as recipe=...")
+        if calibrating:
+            raise NotImplementedError("distfp8 does not implement calibrating=True.")
+        if recipe is not None and not isinstance(recipe, DelayedScaling | Float8CurrentScaling):
+            raise ValueError(f"recipe={recipe!r} must be a DelayedScaling or Float8CurrentScaling of distfp8.recipe.")
+        self._recipe = (recipe or Float8CurrentScaling()) if enabled else None
+        self._group = amax_reduction_group
+
+    @torch._disable_dynamo
+    def __enter__(self) -> None:
+        stack, recipe = _replay_stack if recompute.in_backward() else _stack, self._recipe
+        region = _Region(recipe, stack[-1] if stack else None)
+        trains = torch.is_grad_enabled() or recompute.in_reentrant_forward()
+        if stack is _stack and isinstance(recipe, DelayedScaling):
+            workspace = None if self._group is None else Workspace.of(self._group)
+            step = region.step = region.step or Step(recipe)
+            if workspace and workspace.size > 1 and trains and recipe.reduce_amax:
+                step.explicit_groups += [] if workspace in step.explicit_groups else [workspace]
+        stack.append(region)
+
+    @torch._disable_dynamo
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        replaying = recompute.in_backward()
+        region = (_replay_stack if replaying else _stack).pop()
+        region.end = recompute.sequence_number()
+        if replaying:
+            recompute.origin().replayed_regions.append(region)
+        elif region.end > region.start:
+            _past.append(region)
+        if region.step is not None and (region.parent is None or region.parent.step is None):
+            region.step.finish(update=failure is None)
+
+
+def fp8_autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: dist.ProcessGroup | None = None,
+) -> autocast:
+    """`autocast`, under its older names."""
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group)
+
+
+def _innermost(regions: "deque[_Region] | list[_Region]", number: int) -> _Region | None:
+    """`regions` are in order of exit, so of those around a node the innermost comes first."""
+    found = None
+    for region in reversed(regions):
+        if region.end <= number:
+            return found
+        if region.start <= number:
+            found = region
+    if regions is _past and found is None and len(_past) == _past.maxlen:
+        raise RuntimeError(f"A forward is being recomputed more than {_past.maxlen} autocast regions after it ran.")
+    return found
+
+
+def _region_of_recompute(layer: int | None) -> _Region | None:
+    origin, region = recompute.origin(), None
+    if origin.inner_number is not None:
+        region = _innermost(origin.replayed_regions, origin.inner_number)
+    region = region or _innermost(_past, origin.number) or _innermost(_stack[::-1], origin.number)
+    # The node that started the recompute may lie in a nested region which this layer was not in.
+    outer = region
+    while layer is not None and outer is not None and outer.parent is not None and layer not in outer.layers:
+        outer = outer.parent
+    return outer
+
+
+def _mode(layer: int | None) -> Mode:
+    if recompute.in_backward() and not _replay_stack:
+        region = _region_of_recompute(layer)
+    else:
+        stack = _replay_stack or _stack
+        region = stack[-1] if stack else None
+        if layer is not None and region is not None and region.parent is not None:
+            region.layers.add(layer)
+    return Mode(None if region is None else region.precision, recompute.in_reentrant_forward())
+
+
+def __getattr__(name: str) -> Any:
+    """The compiler guards on a module's attributes by reading them, so this one is recomputed at every call.
+
+    Plain state would make a compiled layer inside a checkpoint recompute outside FP8.
+    """
+    if name == "guarded_mode":
+        return _mode(None)
+    raise AttributeError(name)
+
+
+_this_module = sys.modules[__name__]
+
+
+def active_mode(layer: Any) -> Mode:
+    """`layer` is any object that stands for the caller from one call to the next."""
+    if torch.compiler.is_dynamo_compiling():
+        return _this_module.guarded_mode
+    return _mode(id(layer))
+
+
+def active_step() -> tuple[Step, DelayedScaling]:
+    """For a forward that runs under delayed scaling."""
+    region = _stack[-1] if _stack else None
+    if region is None or region.step is None or not isinstance(region.recipe, DelayedScaling):
+        raise RuntimeError("A graph that was traced under delayed scaling must run under it too.")
+    return region.step, region.recipe

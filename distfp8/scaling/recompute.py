@@ -1,0 +1,61 @@
+"""Recognises the two halves of stock activation checkpointing, which announces neither.
+
+Autograd numbers its nodes as it makes them, so the node that is running places a recompute in the forward.
+"""
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+sequence_number = torch.autograd._get_sequence_nr
+
+_MARK = "_distfp8_replayed_regions"
+
+
+class Origin(NamedTuple):
+    number: int  # of the node that asked for the recompute
+    reentrant: bool
+    # Under a reentrant checkpoint, the autocast regions that its recompute has left so far, and the number of
+    # the node of a checkpoint nested in it. The recompute's nodes may be counted by another thread.
+    replayed_regions: list[Any]
+    inner_number: int | None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _running_functions(method: str) -> list[Any]:
+    """The contexts of the autograd Functions whose `method` is on this thread's stack, outermost first."""
+    contexts = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == method and code.co_varnames[:1] == ("ctx",):
+            contexts.append(frame.f_locals.get("ctx"))
+        frame = frame.f_back
+    return [context for context in reversed(contexts) if isinstance(context, BackwardCFunction)]
+
+
+def in_reentrant_forward() -> bool:
+    """Whether gradients are off only because a Function will run this code again in its backward."""
+    if torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    contexts = _running_functions("forward")
+    if not contexts or not contexts[0].next_functions:
+        return False
+    vars(contexts[0]).setdefault(_MARK, [])
+    return True
+
+
+def origin() -> Origin:
+    """Call inside a backward."""
+    node = torch._C._current_autograd_node()
+    number = -1 if node is None else node._sequence_nr()
+    for context in _running_functions("backward"):
+        if _MARK in vars(context):
+            return Origin(context._sequence_nr(), True, vars(context)[_MARK], None if node is context else number)
+    return Origin(number, False, [], None)

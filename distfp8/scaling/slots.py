@@ -1,0 +1,128 @@
+"""Delayed scaling's state: one slot for each tensor that a layer casts.
+
+Slots are numbered as their layers are built, so ranks that build the same layers agree on the numbers
+whichever of them they run. A slot outlives its layer, without its state.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfp8.ops.update_scales import HISTORY, PENDING, SCALE
+from distfp8.recipe import DelayedScaling
+
+INPUT, WEIGHT, GRADIENT = range(3)  # a linear's slots
+_STATE_KEYS = ("scale", "amax", "amax_history", "steps")
+
+
+@dataclass(eq=False)
+class Slot:
+    label: str  # compared across ranks, to catch layers that were built in another order
+    gradient: bool
+    groups: tuple[int, ...] = ()  # handles of the workspaces over which the amax is reduced by default
+    alive: bool = True
+    recipe: DelayedScaling | None = None  # of its latest forward on this rank
+    state: Tensor | None = None  # as ops/update_scales.py lays it out
+    steps: int = 0  # updates that followed a use on this rank
+    touched: bool = False  # used since the last update
+
+    def prepare(self, device: torch.device, history_length: int) -> Tensor:
+        """The state on `device`, with its history cut or padded to the length."""
+        old = self.state
+        if old is not None and old.device == device and len(old) == HISTORY + history_length:
+            return old
+        with torch.inference_mode(False):
+            state = torch.zeros(HISTORY + history_length, dtype=torch.float32, device=device)
+            if old is None:
+                state[SCALE].fill_(1)
+            else:
+                state[: len(old)] = old[: len(state)]
+        self.assign(state=state)
+        return state
+
+    def assign(self, **fields: Any) -> None:
+        """Change fields that the cached plan of the update depends on."""
+        vars(self).update(fields)
+        table.version += 1
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.version = 0
+
+
+table = _Table()
+
+
+def _retire(slots: list[Slot]) -> None:
+    for slot in slots:
+        slot.assign(alive=False, state=None, recipe=None)
+
+
+class LinearSlots:
+    """A linear's slots. `handle` names them to operations: an int would make the compiler retrace for each layer."""
+
+    def __init__(self, label: str) -> None:
+        self.label, self.index = label, len(table.slots)
+        self.handle = torch.tensor(self.index, device="cpu")
+        self._slots = [Slot(label, role == GRADIENT) for role in (INPUT, WEIGHT, GRADIENT)]
+        table.slots += self._slots
+        table.version += 1
+        weakref.finalize(self, _retire, self._slots)
+
+    def reduce_over(self, groups: tuple[int, ...]) -> None:
+        for slot in self._slots:
+            if slot.groups != groups:
+                slot.assign(groups=groups)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a layer gets slots of its own."""
+        return LinearSlots, (self.label,), (self._slots[INPUT].groups, self.state_dict(""))
+
+    def __setstate__(self, state: tuple[tuple[int, ...], dict[str, Tensor]]) -> None:
+        self.reduce_over(state[0])
+        self.load_state_dict(state[1], "")
+
+    def state_dict(self, prefix: str) -> dict[str, Tensor]:
+        """Empty until the layer has trained under delayed scaling. Rows are input, weight and gradient."""
+        held = [slot.state for slot in self._slots if slot.state is not None]
+        if not held:
+            return {}
+        states = torch.stack([slot.prepare(held[0].device, len(held[0]) - HISTORY) for slot in self._slots])
+        steps = torch.tensor([(slot.steps, slot.touched) for slot in self._slots], device=states.device)
+        values = (states[:, SCALE], states[:, PENDING], states[:, HISTORY:], steps)
+        return {prefix + key: value.contiguous() for key, value in zip(_STATE_KEYS, values)}
+
+    def load_state_dict(self, state_dict: dict[str, Tensor], prefix: str, reset_if_absent: bool = False) -> None:
+        """Take this linear's keys out of `state_dict`."""
+        found = {key: state_dict.pop(prefix + key) for key in _STATE_KEYS if prefix + key in state_dict}
+        if found:
+            states, steps = _checked(found, prefix)
+        elif reset_if_absent and self._slots[INPUT].state is not None:
+            states, steps = torch.tensor([[0, 1, 0]] * 3, dtype=torch.float32, device="cpu"), [[0, 0]] * 3
+        else:
+            return
+        for slot, state, (count, touched) in zip(self._slots, states, steps):
+            slot.steps, slot.touched, live = count, bool(touched), slot.state
+            if live is not None and len(live) >= len(state):  # in place, for the sake of captured graphs
+                live.zero_()[: len(state)] = state
+            else:
+                slot.assign(state=state.clone())
+
+
+def _checked(found: dict[str, Tensor], prefix: str) -> tuple[Tensor, list[list[int]]]:
+    if missing := [prefix + key for key in _STATE_KEYS if key not in found]:
+        raise ValueError(
+            f"The scaling state lacks {', '.join(missing)}. Restore it, or remove the other {prefix}* keys."
+        )
+    scale, amax, history, steps = (found[key].detach() for key in _STATE_KEYS)
+    shapes = [list(tensor.shape) for tensor in (scale, amax, history, steps)]
+    if history.dim() != 2 or not history.numel() or shapes != [[3], [3], [3, history.shape[1]], [3, 2]]:
+        raise ValueError(f"{prefix}{_STATE_KEYS} have shapes {shapes}, but must be [3], [3], [3, length] and [3, 2].")
+    if not (scale.isfinite() & (scale > 0)).all():
+        raise ValueError(f"{prefix}scale={scale.tolist()} must be finite and above 0.")
+    return torch.cat([amax[:, None], scale[:, None], history], dim=1).float(), steps.long().tolist()
