@@ -1,1 +1,34 @@
-"""FP8 transformer training across GPUs."""
+"""FP8 transformer training across GPUs, with Transformer Engine's layers."""
+
+from distfp8 import recipe, settings
+from distfp8.integrations.gradients import clip_grad_norm_, sync_gradients
+from distfp8.integrations.launch import init_distributed
+from distfp8.layers.attention import DotProductAttention
+from distfp8.layers.linear import LayerNormLinear, Linear
+from distfp8.layers.mlp import LayerNormMLP
+from distfp8.layers.multihead_attention import MultiheadAttention
+from distfp8.layers.norm import LayerNorm, RMSNorm
+from distfp8.layers.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
+from distfp8.layers.transformer import TransformerLayer
+from distfp8.scaling.autocast import autocast, fp8_autocast
+
+__all__ = [
+    "DotProductAttention",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
+    "apply_rotary_pos_emb",
+    "autocast",
+    "clip_grad_norm_",
+    "fp8_autocast",
+    "init_distributed",
+    "recipe",
+    "sync_gradients",
+]
+
+settings.notice_unknown_variables()

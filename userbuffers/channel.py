@@ -4,6 +4,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,8 @@ class HostChannel:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._rank, self._ranks = group.rank(), dist.get_process_group_ranks(group)
         store = dist.PrefixStore("userbuffers", group.get_group_store())
-        self._gloo = dist.ProcessGroupGloo(store, self._rank, len(self._ranks), timedelta(seconds=settings.TIMEOUT()))
+        deadline = timedelta(seconds=settings.TIMEOUT())
+        self._gloo: Any = dist.ProcessGroupGloo(store, self._rank, len(self._ranks), deadline)
 
     def merge(self, value: bytes, combine: Callable[[bytes, bytes], bytes]) -> bytes:
         """Combine all ranks' values, of one length, in log2(size) rounds. `combine` must be idempotent."""

@@ -12,11 +12,14 @@ from userbuffers.workspace import Workspace
 class Layer(nn.Module):
     """A module that knows its tensor- and context-parallel groups, and loads Transformer Engine's state dicts."""
 
+    sequence_parallel: bool | None = None  # whether the ranks hold different tokens; None where the layer cannot know
+
     def __init__(self, tp_group: dist.ProcessGroup | None = None, tp_size: int = 1) -> None:
         super().__init__()
         self.tp_size = tensor_parallel_size(tp_group, tp_size)
         self._tp = workspace_of(tp_group)
         self._cp: Workspace | None = None
+        self.sharded_parameters: set[str] = set()  # those of which each tensor-parallel rank holds a different part
 
     @property
     def tp_group(self) -> dist.ProcessGroup | None:

@@ -1,0 +1,48 @@
+"""What lies between the blocks of a layer: dropout, and the gather of a norm's output."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfp8.ops.dropout import dropout
+from distfp8.tensor_parallel.operations import all_gather, reduce_scatter
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, seed: Tensor, stream: int, probability: float) -> Tensor:
+        ctx.save_for_backward(seed)
+        ctx.stream, ctx.probability = stream, probability
+        return dropout(x, seed, stream, probability)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
+        return dropout(dy, ctx.saved_tensors[0], ctx.stream, ctx.probability), None, None, None
+
+
+def drop(x: Tensor, probability: float, stream: int, replicas: int | None) -> Tensor:
+    """Ranks with different streams get different masks. The ranks of the group `replicas` hold the same x and pass
+    the same stream, and get the same mask however they were seeded.
+
+    The seed comes from the device's generator, which checkpointing restores and CUDA graphs advance.
+    """
+    seed = torch.randint(2**62, (1,), device=x.device)
+    if replicas is not None:
+        seed = all_gather(seed, replicas)[:1]
+    return _Dropout.apply(x, seed, stream, probability)
+
+
+class _GatherTokens(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, group: int) -> Tensor:
+        ctx.group = group
+        return all_gather(shard, group)
+
+    @staticmethod
+    def backward(ctx: Any, partial: Tensor) -> tuple[Tensor, None]:
+        return reduce_scatter(partial, ctx.group), None
+
+
+def gather_tokens(shard: Tensor, group: int) -> Tensor:
+    return _GatherTokens.apply(shard, group)

@@ -1,0 +1,146 @@
+"""Summing and clipping gradients across a mesh."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from distfp8.layers.base import Layer
+from userbuffers.workspace import Workspace
+
+_BUCKET_ELEMENTS = 1 << 25
+
+
+class _Role(NamedTuple):
+    """How a parameter relates to the tensor-parallel ranks."""
+
+    sharded: bool
+    partial: bool  # replicated, but each rank's gradient covers only its own tokens
+
+
+def _roles(model: nn.Module) -> dict[nn.Parameter, _Role]:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"Pass the model itself, not a {type(model).__name__}: its layers know what is sharded.")
+    # Modules that know nothing of the groups, such as an embedding, are taken to see what the layers see.
+    ambient = any(isinstance(module, Layer) and module.sequence_parallel for module in model.modules())
+    roles: dict[nn.Parameter, _Role] = {}
+    for module in model.modules():
+        layer = module if isinstance(module, Layer) else None
+        for name, parameter in module.named_parameters(recurse=False):
+            sharded = getattr(parameter, "tensor_model_parallel", False)
+            partial = getattr(parameter, "sequence_parallel", ambient)
+            if layer is not None:
+                sharded = sharded or name in layer.sharded_parameters
+                partial = partial if layer.sequence_parallel is None else layer.sequence_parallel
+            if parameter not in roles or sharded:
+                roles[parameter] = _Role(sharded, partial and not sharded)
+    return roles
+
+
+def _workspaces(mesh: DeviceMesh) -> dict[str, Workspace]:
+    """The mesh's dimensions that have more than one rank."""
+    names = mesh.mesh_dim_names or ()
+    if not names or not set(names) <= {"dp", "cp", "tp"}:
+        raise ValueError(f"The mesh has dimensions {names}. Name them 'dp', 'cp' and 'tp', as init_distributed does.")
+    return {name: Workspace.of(mesh.get_group(name)) for i, name in enumerate(names) if mesh.size(i) > 1}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _already_reduced(model: nn.Module) -> dict[nn.Parameter, set[int]]:
+    """For each parameter under DDP or FSDP2, the ranks over which that wrapper reduces its gradient."""
+    ranks: dict[nn.Parameter, set[int]] = defaultdict(set)
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            for parameter in module.parameters():
+                ranks[parameter] |= set(dist.get_process_group_ranks(module.process_group))
+    for parameter in model.parameters():
+        if hasattr(parameter, "device_mesh"):
+            ranks[parameter] |= set(parameter.device_mesh.mesh.flatten().tolist())
+    return ranks
+
+
+def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket, elements = [], 0
+    for gradient in gradients:
+        bucket.append(gradient)
+        elements += gradient.numel()
+        if elements >= _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, elements = [], 0
+    if bucket:
+        yield bucket
+
+
+def _sum_over(parameters: list[nn.Parameter], workspace: Workspace) -> None:
+    elements = sum(_local(parameter).numel() for parameter in parameters)
+    workspace.agree(f"{len(parameters)} gradients of {elements} elements to sum", "Ranks must hold the same model.")
+    if not parameters:
+        return
+    # A layer that some rank skipped has no gradient there. One that all skipped keeps none.
+    present = bytes(parameter.grad is not None for parameter in parameters)
+    gradients = []
+    for parameter, anywhere in zip(parameters, workspace.channel.merge(present, lambda a, b: bytes(map(max, a, b)))):
+        if anywhere:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(_local(parameter.grad))
+    for bucket in _buckets(gradients):
+        flat = torch.cat([gradient.flatten() for gradient in bucket])
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        dist.all_reduce(flat, group=workspace.group)
+        parts = flat.split([gradient.numel() for gradient in bucket])
+        torch._foreach_copy_(bucket, [part.view(gradient.shape) for part, gradient in zip(parts, bucket)])
+
+
+@torch.no_grad()
+def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
+    """Sum gradients, in FP32, over the ranks that saw different tokens, unless DDP or FSDP2 has reduced them.
+
+    Call it once for each optimizer step, after the last backward, with the loss divided by the global token count.
+    """
+    roles, reduced = _roles(model), _already_reduced(model)
+    for name, workspace in _workspaces(mesh).items():
+        owed = [p for p, role in roles.items() if p.requires_grad and (name != "tp" or role.partial)]
+        _sum_over([p for p in owed if not reduced[p].issuperset(workspace.ranks)], workspace)
+
+
+def _shard_groups(parameter: nn.Parameter) -> tuple[dist.ProcessGroup, ...]:
+    """The groups over which a DTensor is split."""
+    placements = enumerate(getattr(parameter, "placements", ()))
+    return tuple(parameter.device_mesh.get_group(i) for i, placement in placements if not placement.is_replicate())  # type: ignore[attr-defined]
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None = None) -> Tensor:
+    """Scale the gradients so that the whole model's have an L2 norm of at most `max_norm`. Returns the norm before.
+
+    Call it after `sync_gradients`. It does not wait for the GPU.
+    """
+    if not max_norm >= 0:
+        raise ValueError(f"max_norm={max_norm} must be at least 0.")
+    roles, tp = _roles(model), None if mesh is None else _workspaces(mesh).get("tp")
+    if tp is None and any(role.sharded for role in roles.values()):
+        raise ValueError("The model is tensor parallel, so clip_grad_norm_ needs the mesh with its 'tp' dimension.")
+    split_over: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
+    for parameter, role in roles.items():
+        groups = _shard_groups(parameter) + ((tp.group,) if tp is not None and role.sharded else ())
+        split_over.setdefault(groups, []).extend(() if parameter.grad is None else [_local(parameter.grad)])
+    total = torch.zeros((), dtype=torch.float64, device=next((p.device for p in roles), "cpu"))
+    for groups, gradients in split_over.items():
+        squares = torch.zeros_like(total)
+        if filled := [gradient for gradient in gradients if gradient.numel()]:
+            wide = torch.float64 if any(g.dtype == torch.float64 for g in filled) else torch.float32
+            squares = torch.stack(torch._foreach_norm(filled, 2, dtype=wide)).double().square().sum()
+        for group in groups:
+            dist.all_reduce(squares, group=group)
+        total += squares
+    norm = total.sqrt().float()
+    if gradients := [gradient for gradients in split_over.values() for gradient in gradients]:
+        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    return norm

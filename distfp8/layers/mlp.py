@@ -1,0 +1,84 @@
+"""LayerNormMLP."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distfp8.blocks.chain import ActivationStep, Link
+from distfp8.layers.arguments import check_choice, check_sizes, divide, refuse_unimplemented
+from distfp8.layers.norm import NormedLayer
+from distfp8.layers.projection import InitMethod, Projection, Shape
+from distfp8.ops.activation import GATED, PLAIN
+from distfp8.tensor_parallel.linear import Overlap
+
+
+class LayerNormMLP(NormedLayer):
+    """fc2(activation(fc1(norm(x)))). With `set_parallel_mode`, fc1 is a column layer and fc2 a row layer.
+
+    Under a gated activation, each rank's `fc1_weight` is its gate rows, then its up rows.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        *,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        return_bias: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: dist.ProcessGroup | None = None,
+        tp_size: int = 1,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: dict[str, Any] | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        set_parallel_mode: bool = False,
+        zero_centered_gamma: bool = False,
+        device: torch.device | str | None = None,
+        ub_overlap_ag: bool | None = None,
+        name: str | None = None,
+        ub_overlap_rs: bool | None = None,
+        ub_overlap_rs_dgrad: bool | None = None,
+        ub_bulk_dgrad: bool | None = None,
+        ub_bulk_wgrad: bool | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        checkpoint: bool = False,
+    ) -> None:
+        refuse_unimplemented(
+            activation_params=(activation_params or None, None),
+            fuse_wgrad_accumulation=(fuse_wgrad_accumulation, False),
+            delay_wgrad_compute=(delay_wgrad_compute, False),
+            symmetric_ar_type=(symmetric_ar_type, None),
+            checkpoint=(checkpoint, False),
+        )
+        overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_dgrad, ub_bulk_wgrad)
+        super().__init__(tp_group, tp_size, sequence_parallel, overlap, get_rng_state_tracker)
+        check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
+        check_choice("activation", activation, (*PLAIN, *GATED))
+        divide("ffn_hidden_size", ffn_hidden_size, self.tp_size if set_parallel_mode else 1)
+        self.activation, self.set_parallel_mode, self.name = activation, set_parallel_mode, name
+        self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
+        self.return_layernorm_output_gathered = return_layernorm_output_gathered
+        factory = self._factory(params_dtype, device)
+        self._add_norm(hidden_size, normalization, eps, zero_centered_gamma, **factory)
+        sections = (ffn_hidden_size,) * (2 if activation in GATED else 1)
+        up = Shape(hidden_size, {"": sections}, "column" if set_parallel_mode else None)
+        down = Shape(ffn_hidden_size, {"": (hidden_size,)}, "row" if set_parallel_mode else None)
+        fc1 = Projection("fc1_", up, bias, init_method, self.tp_size)
+        self._build([fc1, Projection("fc2_", down, bias, output_layer_init_method, self.tp_size)], factory)
+
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Tensor | tuple[Tensor, ...]:
+        return self._norm_and_project(inp, [Link(ActivationStep(self.activation))])
