@@ -1,0 +1,242 @@
+"""Trains a byte-level Llama-style model in FP8, with tensor, context and data parallelism.
+
+python examples/train.py
+torchrun --nproc-per-node 4 examples/train.py --tp 2 --cp 2
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import text_data
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from tqdm import tqdm
+
+import distfp8 as te
+from distfp8.recipe import DelayedScaling, Float8CurrentScaling
+
+
+class Size(NamedTuple):
+    layers: int
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    length: int
+    batch: int
+    learning_rate: float
+
+
+SIZES = {
+    "tiny": Size(2, 128, 384, heads=24, kv_heads=12, head_size=16, length=96, batch=8, learning_rate=1e-3),
+    "100m": Size(8, 1024, 3072, heads=16, kv_heads=8, head_size=64, length=512, batch=32, learning_rate=6e-4),
+    "1b": Size(6, 4096, 11264, heads=32, kv_heads=8, head_size=128, length=4096, batch=4, learning_rate=2e-4),
+}
+RECIPES: dict[str, DelayedScaling | Float8CurrentScaling | None] = {
+    "bf16": None,
+    "delayed": DelayedScaling(warmup_steps=5),  # at a scale of 1, the first gradients would round to 0
+    "current": Float8CurrentScaling(),
+}
+VOCABULARY = 256
+RANK = int(os.environ.get("RANK", 0))
+
+
+class Llama(nn.Module):
+    """Takes this rank's tokens [sequence, batch]. The embedding and the head are replicated, and not FP8."""
+
+    def __init__(self, size: Size, device: str, mesh: DeviceMesh | None = None) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, size.hidden, device=device)
+        self.head = nn.Linear(size.hidden, VOCABULARY, bias=False, device=device)
+        self.norm = te.RMSNorm(size.hidden, device=device)
+        initialize = partial(nn.init.normal_, std=0.02)
+        initialize(self.embedding.weight)
+        initialize(self.head.weight)
+        self.layers = nn.ModuleList()
+        for _ in range(size.layers):
+            layer = te.TransformerLayer(
+                size.hidden,
+                size.ffn,
+                size.heads,
+                num_gqa_groups=size.kv_heads,
+                kv_channels=size.head_size,
+                normalization="RMSNorm",
+                activation="swiglu",
+                bias=False,
+                hidden_dropout=0.0,
+                attention_dropout=0.0,
+                fuse_qkv_params=True,
+                init_method=initialize,
+                output_layer_init_method=partial(nn.init.normal_, std=0.02 / math.sqrt(2 * size.layers)),
+                tp_group=mesh.get_group("tp") if mesh else None,
+                set_parallel_mode=True,
+                sequence_parallel=True,
+                device=device,
+            )
+            layer.set_context_parallel_group(mesh.get_group("cp") if mesh else None)
+            self.layers.append(layer)
+        self.angles = te.RotaryPositionEmbedding(size.head_size)(size.length).to(device)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens)
+        for layer in self.layers:
+            x = layer(x, rotary_pos_emb=self.angles)
+        return self.head(self.norm(x))
+
+
+def shard(tokens: Tensor, mesh: DeviceMesh) -> Tensor:
+    """This rank's part of [sequence, batch]. An early and a late chunk give each cp rank equal causal work."""
+    (dp, cp, tp), (dp_rank, cp_rank, tp_rank) = mesh.shape, map(mesh.get_local_rank, ("dp", "cp", "tp"))
+    chunks = tokens.tensor_split(dp, dim=1)[dp_rank].chunk(2 * cp)
+    return torch.cat([chunks[cp_rank], chunks[-1 - cp_rank]]).chunk(tp)[tp_rank]
+
+
+def compute_gradients(model: Llama, windows: Tensor, recipe: str, mesh: DeviceMesh) -> Tensor:
+    """Leaves the global batch's gradients in the model, and returns this rank's share of the mean loss."""
+    inputs, targets = windows[:-1], windows[1:]
+    with torch.autocast(mesh.device_type, torch.bfloat16), te.autocast(recipe != "bf16", recipe=RECIPES[recipe]):
+        logits = model(shard(inputs, mesh))
+    loss = F.cross_entropy(logits.float().flatten(0, 1), shard(targets, mesh).flatten(), reduction="sum")
+    loss = loss / targets.numel()
+    loss.backward()
+    te.sync_gradients(model, mesh)
+    return loss.detach()
+
+
+def schedule(step: int, steps: int) -> float:
+    """A linear warm-up over the first tenth, then a cosine down to a tenth of the peak."""
+    warmup = max(1, steps // 10)
+    if step < warmup:
+        return (step + 1) / warmup
+    return 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / max(1, steps - warmup))
+
+
+def train(model: Llama, text: bytes, args: argparse.Namespace, mesh: DeviceMesh) -> Iterator[float]:
+    """Yields the loss of each step."""
+    size, on_gpu = SIZES[args.size], mesh.device_type == "cuda"
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, size.learning_rate, betas=(0.9, 0.95), fused=True)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(schedule, steps=args.steps))
+    batches = text_data.batches(text, args.batch, size.length, args.data_seed, mesh.device_type)
+    unread = []
+    for step in range(1, args.steps + 1):
+        unread.append(compute_gradients(model, next(batches), args.recipe, mesh))
+        te.clip_grad_norm_(model, 1.0, mesh)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        # Reading a loss makes the host wait for the GPU, so there they are read ten at a time.
+        if not on_gpu or step % 10 == 0 or step == args.steps:
+            losses, unread = torch.stack(unread), []
+            dist.all_reduce(losses)
+            yield from losses.tolist()
+
+
+def report(losses: Iterator[float], steps: int, tokens_per_step: int, log: TextIO | None) -> None:
+    with tqdm(total=steps, unit="step", disable=dist.get_rank() > 0, mininterval=0.5) as bar:
+        start, untimed = time.perf_counter(), 0
+        for step, loss in enumerate(losses, 1):
+            if not math.isfinite(loss):
+                sys.exit(f"error: the loss is {loss} at step {step}.")
+            if log:
+                print(json.dumps({"step": step, "loss": loss}), file=log, flush=True)
+            if step % 10 == 0 or step == steps:
+                speed = (step - untimed) * tokens_per_step / (time.perf_counter() - start)
+                bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
+            if step == 10:  # the first steps load kernels and connect the ranks
+                start, untimed = time.perf_counter(), step
+            bar.update()
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer above 0")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    summary = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(description=summary, allow_abbrev=False)
+    parser.add_argument("--tp", type=positive, default=1, help="tensor-parallel ranks")
+    parser.add_argument("--cp", type=positive, default=1, help="context-parallel ranks; the rest are data parallel")
+    parser.add_argument("--recipe", choices=RECIPES, default="current", help="default: current")
+    parser.add_argument("--size", choices=SIZES, type=str.lower, default="tiny", help="default: tiny")
+    parser.add_argument("--steps", type=positive, default=100, help="default: 100")
+    parser.add_argument("--batch", type=positive, help="sequences per step over all ranks; default: set by --size")
+    parser.add_argument("--seed", type=int, default=0, help="sets the weights and the order of the data")
+    parser.add_argument("--data-seed", type=int, help="sets the order of the data alone; default: --seed")
+    parser.add_argument("--data", type=Path, metavar="FILE", help="a text file; default: Python's standard library")
+    parser.add_argument("--log", "--log-file", type=Path, metavar="FILE", help="JSON lines with step and loss")
+    args = parser.parse_args()
+    args.batch = args.batch or SIZES[args.size].batch
+    args.data_seed = args.seed if args.data_seed is None else args.data_seed
+    return args
+
+
+def check_layout(args: argparse.Namespace, dp: int) -> None:
+    size = SIZES[args.size]
+    if size.kv_heads % args.tp:
+        choices = ", ".join(str(tp) for tp in range(1, size.kv_heads + 1) if size.kv_heads % tp == 0)
+        raise ValueError(f"--tp {args.tp} does not divide the {size.kv_heads} KV heads. Use one of {choices}.")
+    pieces = args.cp * math.lcm(2, args.tp)
+    if size.length % pieces:
+        raise ValueError(
+            f"--tp {args.tp} --cp {args.cp} cuts a sequence in {pieces}, which does not divide the {size.length} "
+            f"tokens of --size {args.size}. Use another --cp."
+        )
+    if args.batch < dp:
+        raise ValueError(f"--batch {args.batch} leaves some of {dp} data-parallel ranks idle. Use {dp} or more.")
+
+
+def open_log(path: Path, data: Path | None) -> TextIO:
+    """Replaces an earlier log, but no other file."""
+    if path.is_file():
+        if data and path.samefile(data):
+            raise ValueError(f"--log {path} is the --data file. Give the log another name.")
+        with path.open("rb") as existing:
+            if existing.read(7) not in (b"", b'{"step"'):
+                raise ValueError(f"--log {path} exists and is not a log. Remove it, or give another name.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("w")
+
+
+def tell(message: str) -> None:
+    if RANK == 0:
+        print(message, flush=True)
+
+
+def main() -> None:
+    args = parse_arguments()
+    size = SIZES[args.size]
+    try:
+        text = text_data.read_text(args.data, tell) if args.data else text_data.standard_library()
+        mesh = te.init_distributed(tp=args.tp, cp=args.cp)
+        check_layout(args, mesh["dp"].size())
+        log = open_log(args.log, args.data) if args.log and dist.get_rank() == 0 else None
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    dp, cp, tp = mesh.shape
+    tell(f"{args.size} model, {args.recipe}, {mesh.device_type}: DP={dp} x CP={cp} x TP={tp}; {len(text):,} bytes")
+    torch.manual_seed(args.seed)
+    model = Llama(size, mesh.device_type, mesh)
+    report(train(model, text, args, mesh), args.steps, args.batch * size.length, log)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

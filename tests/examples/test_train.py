@@ -1,0 +1,181 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import text_data
+import torch
+import train
+from torch.distributed.device_mesh import DeviceMesh
+from torch.profiler import ProfilerActivity, profile
+
+import distfp8 as te
+from tests.helpers import error
+
+ROOT = Path(__file__).parents[2]
+TINY = train.SIZES["tiny"]
+STEPS = 30
+
+
+def launch(device, ranks, *arguments):
+    """The real command: under torchrun, or for one rank under plain Python."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *([*torchrun, "--"] if ranks > 1 else []), ROOT / "examples/train.py", *arguments]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(list(map(str, command)), env=environment, **pipes) as process:
+        try:
+            output, _ = process.communicate(timeout=300)
+        finally:
+            process.terminate()  # which torchrun passes on to its ranks; a kill would leave them running
+    return process.returncode, output
+
+
+@pytest.fixture(scope="module")
+def losses(tmp_path_factory):
+    @functools.cache
+    def run(device, recipe, dp=1, cp=1, tp=1):
+        log = tmp_path_factory.mktemp("train") / "log.jsonl"
+        arguments = ["--tp", tp, "--cp", cp, "--recipe", recipe, "--steps", STEPS, "--log", log]
+        status, output = launch(device, dp * cp * tp, *arguments)
+        assert status == 0, output
+        assert f"{device}: DP={dp} x CP={cp} x TP={tp}" in output and "tokens/s" in output
+        records = [json.loads(line) for line in log.read_text().splitlines()]
+        assert [record["step"] for record in records] == list(range(1, STEPS + 1))
+        return [record["loss"] for record in records]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "recipe, dp, cp, tp", [("current", 1, 2, 2), ("delayed", 1, 2, 2), ("current", 3, 1, 1)], ids=str
+)
+def test_the_loss_falls_and_follows_one_rank(losses, device, recipe, dp, cp, tp):
+    parallel, serial = losses(device, recipe, dp, cp, tp), losses(device, recipe)
+    assert parallel[-1] <= 0.8 * parallel[0]
+    assert parallel == pytest.approx(serial, rel=0.02)
+
+
+def first_windows(device):
+    return next(text_data.batches(text_data.standard_library(), TINY.batch, TINY.length, 0, device))
+
+
+def mesh_of(device, shape):
+    """Collective over all the workers. Those that the shape leaves out get None."""
+    ranks = torch.arange(torch.Size(shape).numel()).view(shape)
+    mesh = DeviceMesh(device, ranks, mesh_dim_names=("dp", "cp", "tp"))
+    return None if mesh.get_coordinate() is None else mesh
+
+
+def seeded_model(device, mesh=None):
+    torch.manual_seed(0)
+    return train.Llama(TINY, device, mesh)
+
+
+def shard_of(name, full, mesh):
+    tp, rank = mesh["tp"].size(), mesh.get_local_rank("tp")
+    if name.endswith("fc1_weight"):
+        return torch.cat([half.chunk(tp)[rank] for half in full.chunk(2)])
+    if name.endswith("qkv.weight"):
+        return full.chunk(tp)[rank]
+    return full.chunk(tp, dim=1)[rank] if name.endswith(("proj.weight", "fc2_weight")) else full
+
+
+def gradient_errors(group, device, shape):
+    if (mesh := mesh_of(device, shape)) is None:
+        return {}
+    windows, serial, parallel = first_windows(device), seeded_model(device), seeded_model(device, mesh)
+    with torch.autocast(device, torch.bfloat16):
+        logits = serial(windows[:-1])
+    torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), windows[1:].flatten()).backward()
+    train.compute_gradients(parallel, windows, "bf16", mesh)
+    errors = {}
+    for name, full in serial.named_parameters():
+        assert torch.equal(parallel.get_parameter(name), shard_of(name, full, mesh)), name
+        errors[name] = error(parallel.get_parameter(name).grad, shard_of(name, full.grad, mesh))
+    return errors
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 4), (1, 1, 3), (1, 3, 1), (3, 1, 1)], ids=str
+)
+def test_the_weights_and_first_gradients_in_bf16_are_those_of_one_rank(ranks, shape):
+    results = ranks.run(4, gradient_errors, shape)
+    assert len(results[0]) == 3 + 6 * TINY.layers
+    for errors in results:
+        assert {name: value for name, value in errors.items() if not value <= 0.02} == {}
+
+
+def traced_step(group, device, recipe):
+    mesh = te.init_distributed(tp=2, cp=2)
+    model, windows = seeded_model(device, mesh), first_windows(device)
+    for _ in range(6):  # past the warm-up of delayed scaling
+        train.compute_gradients(model, windows, recipe, mesh)
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
+        train.compute_gradients(model, windows, recipe, mesh).item()
+    on_gpu = torch.autograd.DeviceType.CUDA
+    kernels = {event.name for event in trace.events() if event.device_type == on_gpu and not event.is_user_annotation}
+    # One overload that calls another is still one operation.
+    outermost = [event for event in trace.events() if getattr(event.cpu_parent, "name", None) != event.name]
+    return kernels, [event.name for event in outermost if event.device_type != on_gpu]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["current", "delayed"])
+def test_a_step_on_four_ranks_runs_our_kernels_nccl_and_fp8_gemms(pools, recipe):
+    for kernels, operations in pools["cuda"].run(4, traced_step, recipe):
+        assert any("distfp8" in name for name in kernels), kernels
+        assert any("nccl" in name.lower() for name in kernels), kernels
+        assert operations.count("aten::_scaled_mm") == 3 * 4 * TINY.layers, "three GEMMs for each of four linears"
+        assert operations.count("aten::mm") == 3, "only the head multiplies in 16 bits"
+
+
+@pytest.fixture
+def story(tmp_path):
+    path = tmp_path / "story.txt"
+    path.write_bytes("Once upon a café\r\n".encode("utf-16"))
+    return path
+
+
+def test_a_short_file_trains_and_an_earlier_log_is_replaced(story, device):
+    log = story.with_name("log.jsonl")
+    log.write_text('{"step": 1, "loss": 1.0}\n' * 5)
+    status, output = launch(device, 1, "--data", story, "--log", log, "--steps", 3, "--recipe", "bf16")
+    assert status == 0 and "18 bytes" in output, output
+    assert len(log.read_text().splitlines()) == 3
+
+
+def test_a_missing_file_is_one_line_of_error(tmp_path):
+    status, output = launch("cpu", 1, "--data", tmp_path / "absent.txt")
+    assert status == 1 and "absent.txt does not exist" in output and "Traceback" not in output
+
+
+def test_the_log_never_overwrites_another_file(story):
+    before, link = story.read_bytes(), story.with_name("link.jsonl")
+    link.symlink_to(story)
+    for log in (story, link):
+        with pytest.raises(ValueError, match="is the --data file"):
+            train.open_log(log, story)
+    with pytest.raises(ValueError, match="is not a log"):
+        train.open_log(story, None)
+    assert story.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "arguments, dp, message",
+    [
+        ("--tp 3 --size 100m", 1, "--tp 3 does not divide the 8 KV heads. Use one of 1, 2, 4, 8"),
+        ("--cp 5", 1, "does not divide the 96 tokens"),
+        ("--batch 2", 3, "Use 3 or more"),
+    ],
+)
+def test_a_layout_that_does_not_divide_is_refused(monkeypatch, arguments, dp, message):
+    monkeypatch.setattr(sys, "argv", ["train.py", *arguments.split()])
+    with pytest.raises(ValueError, match=message):
+        train.check_layout(train.parse_arguments(), dp)
