@@ -1,0 +1,156 @@
+"""Times one Llama 3 8B layer, forward plus backward, beside BF16, Transformer Engine and torchao."""
+
+from functools import partial
+from types import ModuleType
+from typing import NamedTuple
+
+import timing
+import torch
+import torch.nn.functional as F
+from contenders import BASELINE, CONTENDERS, Contender, Field, Problem, Run, argument_parser
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import ProfilerActivity, profile
+
+
+class Shape(NamedTuple):
+    hidden: int
+    ffn: int
+    heads: int
+    kv_heads: int
+
+
+LLAMA_8B, SMOKE = Shape(4096, 14336, 32, 8), Shape(256, 384, 4, 2)
+PARAMETER_NAMES = {
+    "attention_norm.weight": "self_attention.layernorm_qkv.layer_norm_weight",
+    "qkv.weight": "self_attention.layernorm_qkv.weight",
+    "proj.weight": "self_attention.proj.weight",
+    "mlp_norm.weight": "layernorm_mlp.layer_norm_weight",
+    "fc1.weight": "layernorm_mlp.fc1_weight",
+    "fc2.weight": "layernorm_mlp.fc2_weight",
+}
+
+
+class PlainLayer(nn.Module):
+    def __init__(self, field: Field, shape: Shape) -> None:
+        super().__init__()
+        self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
+        self.head_size = shape.hidden // shape.heads
+        self.attention_norm = nn.RMSNorm(shape.hidden, 1e-5, device=field.device, dtype=torch.bfloat16)
+        self.qkv = field.linear(shape.hidden, sum(self.head_counts) * self.head_size)
+        self.proj = field.linear(shape.hidden, shape.hidden)
+        self.mlp_norm = nn.RMSNorm(shape.hidden, 1e-5, device=field.device, dtype=torch.bfloat16)
+        self.fc1 = field.linear(shape.hidden, 2 * shape.ffn)
+        self.fc2 = field.linear(shape.ffn, shape.hidden)
+
+    def forward(self, x: Tensor, rotary_pos_emb: Tensor) -> Tensor:
+        """x is one sequence, [tokens, 1, hidden]. It runs batch first, as PyTorch's attention prefers."""
+        x, angles = x.flatten(0, 1)[None], rotary_pos_emb[:, 0]
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head_size)).split(self.head_counts, dim=2)
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        q, k, v = (t.transpose(1, 2) for t in (rotate(q, cos, sin), rotate(k, cos, sin), v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + self.proj(attended.transpose(1, 2).flatten(2))
+        gate, up = self.fc1(self.mlp_norm(x)).chunk(2, dim=-1)
+        return (x + self.fc2(F.silu(gate) * up)).view(-1, 1, x.shape[-1])
+
+
+def rotate(t: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = t.chunk(2, dim=-1)
+    return t * cos + torch.cat([-second, first], dim=-1) * sin
+
+
+def layer(field: Field, shape: Shape, tokens: int) -> Problem:
+    def build(te: ModuleType) -> nn.Module:
+        return te.TransformerLayer(
+            shape.hidden,
+            shape.ffn,
+            shape.heads,
+            num_gqa_groups=shape.kv_heads,
+            normalization="RMSNorm",
+            activation="swiglu",
+            bias=False,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            fuse_qkv_params=True,
+            qkv_weight_interleaved=False,
+            params_dtype=torch.bfloat16,
+            device=field.device,
+        )
+
+    plain = PlainLayer(field, shape)
+    frequencies = 500_000.0 ** (-torch.arange(0, plain.head_size, 2) / plain.head_size)
+    angles = torch.outer(torch.arange(tokens).float(), frequencies).repeat(1, 2)[:, None, None].to(field.device)
+    x, grad = (field.random(tokens, 1, shape.hidden) for _ in range(2))
+    # The baseline gets the fastest attention that PyTorch has.
+    attention = partial(sdpa_kernel, [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True)
+    arguments = {"rotary_pos_emb": angles}
+    return Problem(
+        plain, build, x, grad, limit=0.2, names=PARAMETER_NAMES, arguments=arguments, plain_context=attention
+    )
+
+
+def held_after_forward(run: Run) -> str:
+    """MiB, with the output."""
+    if not run.x.is_cuda:
+        return "-"
+    before = torch.cuda.memory_allocated()
+    y = run.forward()
+    held = torch.cuda.memory_allocated() - before
+    y.backward(run.problem.grad)
+    run.clear()
+    return f"{held / 2**20:.0f}"
+
+
+def print_profile(name: str, run: Run, steps: int = 3, top: int = 20) -> None:
+    on_gpu = run.x.is_cuda
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
+        for _ in range(steps):
+            run()
+        if on_gpu:
+            torch.cuda.synchronize()
+    kernels = [
+        ((event.self_device_time_total if on_gpu else event.self_cpu_time_total) / steps / 1e3, event.count, event.key)
+        for event in trace.key_averages()
+        if event.device_type.name == run.x.device.type.upper()
+    ]
+    rows = [
+        [f"{time:.3f}", f"{count / steps:g}", key.removeprefix("void ").replace("at::native::", "")[:110]]
+        for time, count, key in sorted(kernels, reverse=True)[:top]
+    ]
+    total = sum(time for time, _, _ in kernels)
+    timing.print_table(f"{name}: {total:.2f} ms in kernels per step", ["ms", "calls", "kernel"], rows)
+
+
+def measure(field: Field, shape: Shape, tokens: int, profiled: bool) -> dict[str, Run]:
+    """Returns the runs that are to be profiled."""
+    runs = field.prepare(layer(field, shape, tokens), f"{tokens} tokens")
+    times = field.time(runs, timing.wall_clock, calls=max(2, 65536 // max(tokens, 4096)))
+    baseline = times[BASELINE.name]
+    rows = [
+        [name, f"{times[name]:.2f}", f"{baseline / times[name]:.2f}", held_after_forward(run), f"{run.error:.3f}"]
+        for name, run in runs.items()
+    ]
+    header = ["", "ms", "speed-up", "MiB held after forward", "largest error against BF16"]
+    timing.print_table(f"One layer at {tokens} tokens, forward plus backward, wall time", header, rows)
+    return {name: run for name, run in runs.items() if profiled and name.startswith("distfp8")}
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[8192], help="sequence lengths, such as 8192 32768")
+    parser.add_argument("--profile", action="store_true", help="list distfp8's longest kernels at the first length")
+    args = parser.parse_args()
+    field = Field(args, [*CONTENDERS, Contender("BF16 compiled", compiled=True)])
+    shape, lengths = (SMOKE, [128]) if args.smoke else (LLAMA_8B, args.tokens)
+    profiled = measure(field, shape, lengths[0], args.profile)
+    for tokens in lengths[1:]:
+        measure(field, shape, tokens, profiled=False)
+    # Last, since launches can stay slower once the profiler has attached.
+    for name, run in profiled.items():
+        print_profile(name, run)
+    field.finish()
+
+
+if __name__ == "__main__":
+    main()
