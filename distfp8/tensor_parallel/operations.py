@@ -12,7 +12,7 @@ from torch import Tensor
 from distfp8.ops.library import operation
 from distfp8.ops.quantize import Plane, transpose
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_reduce, uses_ring
-from userbuffers.collectives import start_all_gather, start_all_reduce, start_reduce_scatter
+from userbuffers.collectives import start_all_gather, start_reduce_scatter
 from userbuffers.workspace import Workspace
 
 
@@ -38,11 +38,6 @@ def all_gather(shard: Tensor, group: int) -> Tensor:
 @operation(lambda partial, group: partial.new_empty(partial.shape[0] // _size(group), *partial.shape[1:]))
 def reduce_scatter(partial: Tensor, group: int) -> Tensor:
     return start_reduce_scatter(partial, _agreed(group, "reduce-scatter", partial)).wait()
-
-
-@operation(lambda partial, group: partial.new_empty(partial.shape))
-def all_reduce(partial: Tensor, group: int) -> Tensor:
-    return start_all_reduce(partial, _agreed(group, "all-reduce", partial)).wait()
 
 
 def _fake_gather(
