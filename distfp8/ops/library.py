@@ -23,7 +23,8 @@ def operation(fake: Callable[..., Any]) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def body(*args: Any, **kwargs: Any) -> Any:
-            with torch._C._DisableAutocast():
+            # A result that autograd knew to be a view could not be changed in place by the user.
+            with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
                 return function(*args, **kwargs)
 
         _library.define(
