@@ -5,7 +5,6 @@ import torch
 import distfp8 as te
 import userbuffers
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
-from tests.helpers import error
 
 RECIPES = {None: None, "current": Float8CurrentScaling(), "delayed": DelayedScaling(amax_history_len=4)}
 
@@ -56,5 +55,8 @@ def errors(sharded, got, want, group, in_dim, out_dim, sections=None):
             partial = getattr(parameter, "sequence_parallel", False)
             mine = userbuffers.all_reduce(got[name], group) if partial else got[name]
             pairs[name] = (mine, shard_of(want[name], parameter, (sections or {}).get(name, [1]), group))
-    joined = {name: [userbuffers.all_gather(t.double().flatten(), group) for t in pair] for name, pair in pairs.items()}
-    return {name: error(*pair) for name, pair in joined.items()}
+    assert all(mine.shape == wanted.shape for mine, wanted in pairs.values())
+    norms = [torch.stack([(a.double() - b).norm(), b.double().norm()]) for a, b in pairs.values()]
+    differences, sizes = userbuffers.all_reduce(torch.stack(norms).square(), group).sqrt().t()
+    assert differences.isfinite().all()
+    return dict(zip(pairs, (differences / sizes).tolist()))
