@@ -78,4 +78,9 @@ def run_chain(x: Tensor, links: Sequence[Link]) -> Tensor:
         needs.append(Needs(flows, weight, bias))
         parameters += [link.weight, link.bias]
         flows = flows or weight or bias
+    if not flows:  # the compiler would inline the Function, and miscount its variable arguments
+        for link, nothing in zip(links, needs):
+            step: Any = link.step
+            x, _ = step.forward(x, link.weight, link.bias, nothing)
+        return x
     return _Chain.apply(tuple([link.step for link in links]), tuple(needs), x, *parameters)

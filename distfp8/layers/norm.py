@@ -13,6 +13,7 @@ from distfp8.layers.arguments import check_choice, check_sizes, default_device
 from distfp8.layers.base import Layer
 from distfp8.layers.inputs import compute_dtype
 from distfp8.layers.projection import ProjectionLayer
+from distfp8.scaling.autocast import constant
 
 
 def _parameters(shape: tuple[int, ...], eps: float, biased: bool, **factory: Any) -> tuple[Any, Any]:
@@ -66,7 +67,7 @@ class _Norm(Layer):
             raise ValueError(f"The input's shape {list(inp.shape)} must end in normalized_shape={list(shape)}.")
         x = inp.to(compute_dtype(self, inp, self.weight, None)).reshape(-1, math.prod(shape))
         bias = None if self.bias is None else self.bias.flatten()
-        link = Link(NormStep(self.eps, self.zero_centered_gamma), self.weight.flatten(), bias)
+        link = Link(NormStep(constant(self.eps), self.zero_centered_gamma), self.weight.flatten(), bias)
         return run_chain(x, [link]).view(inp.shape)
 
 
@@ -101,7 +102,7 @@ class NormedLayer(ProjectionLayer):
 
     def _norm_and_project(self, inp: Tensor, between: list[Link]) -> Tensor | tuple[Tensor, ...]:
         first, weight = self._projections[0], self.layer_norm_weight
-        norm = [Link(NormStep(self.eps, self.zero_centered_gamma), weight, self.layer_norm_bias)]
+        norm = [Link(NormStep(constant(self.eps), self.zero_centered_gamma), weight, self.layer_norm_bias)]
         extras = [self._projections[-1].bias(self)] if self.return_bias else []
         if self.return_layernorm_output:
             x = inp.to(compute_dtype(self, inp, weight, first.in_features)).reshape(-1, first.in_features)

@@ -15,6 +15,7 @@ from distfp8.layers.mlp import LayerNormMLP
 from distfp8.layers.multihead_attention import MultiheadAttention
 from distfp8.layers.norm import LayerNorm, RMSNorm
 from distfp8.layers.projection import InitMethod
+from distfp8.scaling.autocast import constant
 
 
 class TransformerLayer(Layer):
@@ -164,7 +165,7 @@ class TransformerLayer(Layer):
         """A block that also returns its norm's output makes that the residual."""
         out, residual = (result, residual) if isinstance(result, Tensor) else result
         if self.training and self.hidden_dropout > 0:
-            out = drop(out, self.hidden_dropout, *self._dropout_stream())
+            out = drop(out, constant(self.hidden_dropout), *self._dropout_stream())
         return residual + out
 
     def _dropout_stream(self) -> tuple[int, int | None]:

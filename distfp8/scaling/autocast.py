@@ -2,15 +2,18 @@
 
 import sys
 from collections import deque
+from collections.abc import Iterator
 from contextlib import ContextDecorator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
 from distfp8.scaling import recompute
-from distfp8.scaling.update import KEPT_STEPS, Step
+from distfp8.scaling.slots import Slot
+from distfp8.scaling.update import KEPT_STEPS, Step, replayed_step
 from userbuffers.workspace import Workspace
 
 
@@ -52,12 +55,17 @@ class _Region:
         self.precision = None if recipe is None else _precision(recipe)
         self.step: Step | None = None if parent is None else parent.step
         self.start, self.end = recompute.sequence_number(), sys.maxsize
-        self.layers: set[int] = set()  # kept for nested regions only
+        # A region that is entered inside a checkpoint is entered again by the recompute. It then needs finding
+        # only for the layers that a further checkpoint, begun inside it, will recompute.
+        hook = recompute.saving_hook()
+        self.hook = None if hook is None else id(hook)
+        self.checkpointed_layers: set[int | None] = set()
 
 
 _stack: list[_Region] = []
 _replay_stack: list[_Region] = []  # entered by the code that a backward is recomputing
 _past: deque[_Region] = deque(maxlen=4 * KEPT_STEPS)  # in order of exit
+_replayed: dict[tuple[Any, ...], dict[Slot, _Region]] = {}  # for the latest recompute, where each slot ran
 
 
 class autocast(ContextDecorator):
@@ -81,17 +89,20 @@ class autocast(ContextDecorator):
         if recipe is not None and not isinstance(recipe, DelayedScaling | Float8CurrentScaling):
             raise ValueError(f"recipe={recipe!r} must be a DelayedScaling or Float8CurrentScaling of distfp8.recipe.")
         self._recipe = (recipe or Float8CurrentScaling()) if enabled else None
+        if amax_reduction_group is not None and not isinstance(amax_reduction_group, dist.ProcessGroup):
+            raise ValueError(f"amax_reduction_group={amax_reduction_group!r} must be a process group of this rank.")
         self._group = amax_reduction_group
 
     @torch._disable_dynamo
     def __enter__(self) -> None:
         stack, recipe = _replay_stack if recompute.in_backward() else _stack, self._recipe
         region = _Region(recipe, stack[-1] if stack else None)
-        trains = torch.is_grad_enabled() or recompute.in_reentrant_forward()
         if stack is _stack and isinstance(recipe, DelayedScaling):
             workspace = None if self._group is None else Workspace.of(self._group)
-            step = region.step = region.step or Step(recipe)
-            if workspace and workspace.size > 1 and trains and recipe.reduce_amax:
+            trains = torch.is_grad_enabled() or recompute.in_reentrant_forward()
+            step = region.step = region.step or Step(recipe, trains)
+            step.recipes.add(recipe)
+            if workspace and workspace.size > 1 and recipe.reduce_amax:
                 step.explicit_groups += [] if workspace in step.explicit_groups else [workspace]
         stack.append(region)
 
@@ -131,27 +142,30 @@ def _innermost(regions: "deque[_Region] | list[_Region]", number: int) -> _Regio
     return found
 
 
-def _region_of_recompute(layer: int | None) -> _Region | None:
-    origin, region = recompute.origin(), None
-    if origin.inner_number is not None:
-        region = _innermost(origin.replayed_regions, origin.inner_number)
-    region = region or _innermost(_past, origin.number) or _innermost(_stack[::-1], origin.number)
-    # The node that started the recompute may lie in a nested region which this layer was not in.
-    outer = region
-    while layer is not None and outer is not None and outer.parent is not None and layer not in outer.layers:
-        outer = outer.parent
-    return outer
+def _regions_around(origin: recompute.Origin) -> Iterator[_Region]:
+    """Innermost first."""
+    region = None if origin.inner_number is None else _innermost(origin.replayed_regions, origin.inner_number)
+    while region is not None:
+        yield region
+        region = region.parent
+    region = _innermost(_past, origin.number) or _innermost(_stack[::-1], origin.number)
+    while region is not None:
+        yield region
+        region = region.parent
 
 
 def _mode(layer: int | None) -> Mode:
+    """`layer` is None for any compiled one."""
+    reentrant = recompute.in_reentrant_forward()
     if recompute.in_backward() and not _replay_stack:
-        region = _region_of_recompute(layer)
+        around = _regions_around(recompute.origin())
+        region = next((each for each in around if each.hook is None or layer in each.checkpointed_layers), None)
     else:
         stack = _replay_stack or _stack
         region = stack[-1] if stack else None
-        if layer is not None and region is not None and region.parent is not None:
-            region.layers.add(layer)
-    return Mode(None if region is None else region.precision, recompute.in_reentrant_forward())
+        if region is not None and region.hook is not None and (reentrant or id(recompute.saving_hook()) != region.hook):
+            region.checkpointed_layers.add(layer)
+    return Mode(None if region is None else region.precision, reentrant)
 
 
 def __getattr__(name: str) -> Any:
@@ -167,11 +181,37 @@ def __getattr__(name: str) -> Any:
 _this_module = sys.modules[__name__]
 
 
+def constant(value: float) -> float:
+    """Keeps the compiler from making a float symbolic, which fails once two autograd Functions share it."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
+
+
 def active_mode(layer: Any) -> Mode:
     """`layer` is any object that stands for the caller from one call to the next."""
     if torch.compiler.is_dynamo_compiling():
-        return _this_module.guarded_mode
+        precision, checkpointed = _this_module.guarded_mode
+        if precision is not None:
+            casts = [CastSpec(spec.dtype, spec.power_of_two, constant(spec.epsilon)) for spec in precision.casts]
+            precision = Precision(tuple(casts), precision.fast, precision.delayed)
+        return Mode(precision, checkpointed)
     return _mode(id(layer))
+
+
+def replayed_scale(slot: Slot) -> Tensor | None:
+    """The scale that `slot` had in the forward now being recomputed, or None if that used current scaling."""
+    step = replayed_step(slot, recompute.origin())
+    if step.enclosed and _replay_stack:
+        if (identity := recompute.identity()) not in _replayed:
+            _replayed.clear()
+        region = next((region for region in _replay_stack if isinstance(region.recipe, DelayedScaling)), None)
+        if region is not None and _replayed.setdefault(identity, {}).setdefault(slot, region) is not region:
+            raise RuntimeError(
+                f"{slot.label} ran in two steps of delayed scaling inside one checkpoint, and a recompute cannot "
+                "tell them apart. Enter autocast once, around both calls."
+            )
+    return step.scale_of(slot)
 
 
 def active_step() -> tuple[Step, DelayedScaling]:

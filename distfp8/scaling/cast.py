@@ -13,9 +13,8 @@ from distfp8.ops.library import operation
 from distfp8.ops.quantize import FromAmax, amax, empty_planes, quantize
 from distfp8.ops.update_scales import PENDING, SCALE
 from distfp8.scaling import recompute
-from distfp8.scaling.autocast import active_step
+from distfp8.scaling.autocast import active_step, replayed_scale
 from distfp8.scaling.slots import GRADIENT, INPUT, table
-from distfp8.scaling.update import replayed_scale
 from userbuffers.workspace import Workspace
 
 
@@ -24,29 +23,20 @@ def _delayed_scale(
 ) -> tuple[Tensor | None, Tensor | None]:
     """The stored scale, or None during warm-up; and where to record the amax, if anywhere."""
     slot = table.slots[first + role]
-    if role == GRADIENT:
-        recipe = slot.recipe
-        assert recipe is not None
-    elif recompute.in_backward():
-        return replayed_scale(slot, recompute.origin()), None
-    else:
+    if role != GRADIENT:
+        if recompute.in_backward():
+            return replayed_scale(slot), None
         step, recipe = active_step()
         if shared and not recipe.reduce_amax:
             raise ValueError("reduce_amax=False cannot serve sequence parallelism, whose ranks must share a scale.")
         if not trains:
-            if slot.steps < recipe.warmup_steps:
-                return None, None
-            return torch.ones((), dtype=torch.float32, device=device) if slot.state is None else slot.state[SCALE].to(
-                device
-            ), None
-        step.note(slot, recipe, slot.steps < recipe.warmup_steps)
-        if role == INPUT:
-            for sibling in table.slots[first : first + GRADIENT + 1]:
-                sibling.prepare(device, recipe.amax_history_len)
-                if sibling.recipe is not recipe and sibling.recipe != recipe:
-                    sibling.assign(recipe=recipe)
-    state, slot.touched = slot.prepare(device, recipe.amax_history_len), True
-    return None if slot.steps < recipe.warmup_steps else state[SCALE], state[PENDING]
+            return None if slot.steps < recipe.warmup_steps else slot.scale(device), None
+        step.warming[slot] = slot.steps < recipe.warmup_steps
+        for sibling in table.slots[first : first + GRADIENT + 1] if role == INPUT else (slot,):
+            sibling.adopt(recipe, device)
+    assert slot.recipe is not None
+    state, slot.touched = slot.prepare(device, slot.recipe.amax_history_len), True
+    return None if slot.steps < slot.recipe.warmup_steps else state[SCALE], state[PENDING]
 
 
 def _fake(x: Tensor, dtype: torch.dtype, rows: bool, columns: bool, *_: Any) -> tuple[Tensor, Tensor, Tensor]:

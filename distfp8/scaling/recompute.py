@@ -51,6 +51,22 @@ def in_reentrant_forward() -> bool:
     return True
 
 
+def saving_hook() -> Any:
+    """The innermost hook on saved tensors. Each non-reentrant checkpoint, and each recompute of one, has its own."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]
+
+
+def maybe_checkpointed() -> bool:
+    return saving_hook() is not None or in_reentrant_forward()
+
+
+def identity() -> tuple[Any, ...]:
+    """Equal throughout one recompute, and for no two of them."""
+    node = torch._C._current_autograd_node()
+    return torch._C._current_graph_task_id(), None if node is None else node._sequence_nr(), saving_hook()
+
+
 def origin() -> Origin:
     """Call inside a backward."""
     node = torch._C._current_autograd_node()

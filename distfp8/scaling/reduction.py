@@ -4,12 +4,15 @@ Every rank of a group sends one vector, in construction order, with zeros for th
 """
 
 import functools
+import gc
 import zlib
+from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8.recipe import DelayedScaling
 from distfp8.scaling.slots import Slot, table
 from userbuffers.workspace import Workspace
 
@@ -17,6 +20,7 @@ _SAME_LAYERS = (
     "Under delayed scaling, the ranks of an amax reduction group must build the same layers in the same order, "
     "and enter autocast together."
 )
+_IDLE, _STEADY, _GROWING = range(3)
 
 _joint: dict[tuple[int, ...], int] = {}
 
@@ -32,34 +36,60 @@ class Segment:
     def __init__(self, owners: tuple[int, ...] | None, groups: tuple[int, ...]) -> None:
         self._owners = owners
         self.workspaces = [Workspace.from_handle(handle) for handle in groups]
-        self.reach = 0  # the slots from here on have never run on any rank, so ranks may differ in them
-        self._members: list[Slot] = []
-        self._version, self._own_reach = -1, 0
+        self._numbered: list[Slot] = []  # those that stand for the same layers on every rank
+        self._settled: set[Slot] = set()  # numbered or passed over
+        self.slots: dict[Slot, None] = {}  # the vector: the numbered ones that some rank has run
 
-    def agree(self, active: bool) -> bool:
-        """Settle how many slots take part. Returns whether any rank ran a layer."""
-        if self._version != table.version:
-            self._members = [slot for slot in table.slots if self._owners in (None, slot.groups)]
-            self._own_reach = max((i + 1 for i, slot in enumerate(self._members) if slot.recipe is not None), default=0)
-            self._version = table.version
-        reach = self._own_reach if active else 0
-        for workspace in self.workspaces:
-            reach = workspace.agree("an update of delayed scales", _SAME_LAYERS, reach)
-        if reach > self.reach:
-            labels = [slot.label for slot in self._members[:reach]]
-            statement = f"{len(labels)} amax slots with checksum {zlib.crc32(repr(labels).encode()):08x}"
+    def agree(self, ran: Collection[Slot]) -> bool:
+        """Collective: make the vector cover what any rank ran. Returns whether any rank ran a layer."""
+        news = {slot for slot in ran if slot not in self.slots and self._owns(slot)}
+        status = self._largest(_GROWING if news else _STEADY if ran else _IDLE)
+        if status == _GROWING:
+            self._number(news)
+            used = bytes(slot.recipe is not None or slot in news for slot in self._numbered)
             for workspace in self.workspaces:
-                workspace.agree(statement, _SAME_LAYERS)
-            self.reach = reach
-        return reach > 0
+                used = workspace.channel.merge(used, lambda ours, theirs: bytes(map(max, ours, theirs)))
+            self.slots = dict.fromkeys(slot for slot, anywhere in zip(self._numbered, used) if anywhere)
+            table.version += 1
+        return status != _IDLE
 
-    def slots(self) -> list[Slot]:
-        if not self.workspaces:
-            return [slot for slot in self._members if slot.state is not None]
-        return self._members[: self.reach]
+    def _number(self, news: set[Slot]) -> None:
+        """Pair the ranks' new slots. Where ranks built different ones, only the reachable count, as far as any ran."""
+        fresh = [slot for slot in table.slots if self._owns(slot) and slot not in self._settled]
+        if not self._alike(fresh):
+            gc.collect()  # so that being alive does not depend on when the collector last ran
+            self._settled.update(slot for slot in fresh if not slot.alive)
+            fresh = [slot for slot in fresh if slot.alive]
+            last = max((i + 1 for i, slot in enumerate(fresh) if slot.recipe is not None or slot in news), default=0)
+            fresh = fresh[: self._largest(last)]
+            if not self._alike(fresh):
+                labels = "; ".join(slot.label for slot in fresh if slot.gradient)
+                raise ValueError(f"{_SAME_LAYERS} Those of rank {dist.get_rank()} differ from a peer's: {labels:.400}.")
+        self._numbered += fresh
+        self._settled.update(fresh)
 
-    def idle_device(self) -> torch.device:
-        """Where a rank that has run nothing keeps the vector."""
+    def vector(self) -> list[Slot]:
+        """A slot whose layer has moved to other groups leaves a gap, since the peers may not know."""
+        gap = functools.partial(Slot, "", gradient=False, alive=False)
+        return [slot if self._owns(slot) else gap() for slot in self.slots]
+
+    def _owns(self, slot: Slot) -> bool:
+        return self._owners in (None, slot.groups)
+
+    def _largest(self, number: int) -> int:
+        for workspace in self.workspaces:
+            number = workspace.agree("an update of delayed scales", _SAME_LAYERS, number)
+        return number
+
+    def _alike(self, slots: list[Slot]) -> bool:
+        checksum = zlib.crc32(repr([slot.label for slot in slots]).encode())
+        return self._largest(checksum) == -self._largest(-checksum)
+
+    def device(self) -> torch.device:
+        """Where the vector is kept, even by a rank that has run nothing."""
+        for slot in reversed(self.slots):
+            if (state := slot.state) is not None and slot.recipe is not None:
+                return state.device
         if "nccl" in dist.get_backend_config(self.workspaces[0].group):
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
@@ -72,15 +102,34 @@ class Segment:
 _segment = functools.cache(Segment)
 
 
-def segments(owners: dict[tuple[int, ...], bool], explicit: list[Workspace]) -> list[Segment]:
-    """`owners` maps the default groups of the layers that ran to whether their recipe reduces amaxes."""
-    if not explicit:
-        return [_segment(own, _merged(own) if reduces else ()) for own, reduces in sorted(owners.items())]
-    # Gathered tensors need one scale across their tensor-parallel group, whatever group the user names.
-    own = {handle for groups, reduces in owners.items() if reduces for handle in groups}
-    outside = [h for h in sorted(own) if not any({*Workspace.from_handle(h).ranks} <= {*w.ranks} for w in explicit)]
-    return [_segment(None, (*outside, *(workspace.handle for workspace in explicit)))]
+def _default_segment(groups: tuple[int, ...]) -> Segment:
+    return _segment(groups, (_joint[groups],) if groups in _joint else groups)
 
 
-def _merged(groups: tuple[int, ...]) -> tuple[int, ...]:
-    return (_joint[groups],) if groups in _joint else groups
+def default_segments(ran: Collection[Slot]) -> list[Segment]:
+    """The reductions over the layers' own groups."""
+    shared = [slot for slot in ran if slot.groups and slot.recipe is not None and slot.recipe.reduce_amax]
+    segments = [_default_segment(groups) for groups in sorted({slot.groups for slot in shared})]
+    return [segment for segment in segments if segment.agree(shared)]
+
+
+def explicit_segments(ran: Collection[Slot], explicit: list[Workspace], default: DelayedScaling) -> list[Segment]:
+    """The reduction over the groups that the user named."""
+    segment = _segment(None, tuple(workspace.handle for workspace in explicit))
+    if not segment.agree(ran):
+        return []
+    # Gathered tensors need one scale across their tensor-parallel group, even if the named group cuts across it.
+    for groups in sorted({slot.groups for slot in segment.slots}):
+        ranks = {rank for handle in groups for rank in Workspace.from_handle(handle).ranks}
+        if not any(ranks <= set(workspace.ranks) for workspace in explicit):
+            _share_pending(_default_segment(groups), [slot for slot in segment.slots if slot.groups == groups], default)
+    return [segment]
+
+
+def _share_pending(segment: Segment, slots: list[Slot], default: DelayedScaling) -> None:
+    segment.agree(slots)
+    device = segment.device()
+    pending = [slot.pending(device, default) for slot in segment.vector()]
+    amaxes = torch.cat(pending)
+    segment.reduce_(amaxes)
+    torch._foreach_copy_(pending, amaxes.split(1))

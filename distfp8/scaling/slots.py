@@ -43,6 +43,23 @@ class Slot:
         self.assign(state=state)
         return state
 
+    def adopt(self, recipe: DelayedScaling, device: torch.device) -> None:
+        self.prepare(device, recipe.amax_history_len)
+        if self.recipe is not recipe and self.recipe != recipe:
+            self.assign(recipe=recipe)
+
+    def scale(self, device: torch.device) -> Tensor:
+        """Leaves a slot that has no state without one."""
+        return (
+            torch.ones((), dtype=torch.float32, device=device) if self.state is None else self.state[SCALE].to(device)
+        )
+
+    def pending(self, device: torch.device, default: DelayedScaling) -> Tensor:
+        """The amax since the last update, as a view of one element. `default` serves a slot that only peers ran."""
+        if not self.alive:
+            return torch.zeros(1, dtype=torch.float32, device=device)
+        return self.prepare(device, (self.recipe or default).amax_history_len)[PENDING : PENDING + 1]
+
     def assign(self, **fields: Any) -> None:
         """Change fields that the cached plan of the update depends on."""
         vars(self).update(fields)
@@ -68,11 +85,13 @@ class LinearSlots:
 
     def __init__(self, label: str) -> None:
         self.label, self.index = label, len(table.slots)
-        self.handle = torch.tensor(self.index, device="cpu")
+        with torch.inference_mode(False):
+            self.handle = torch.tensor(self.index, device="cpu")
         self._slots = [Slot(label, role == GRADIENT) for role in (INPUT, WEIGHT, GRADIENT)]
         table.slots += self._slots
         table.version += 1
-        weakref.finalize(self, _retire, self._slots)
+        # A graph that awaits its backward holds the handle, and may outlive the layer.
+        weakref.finalize(self.handle.untyped_storage(), _retire, self._slots)
 
     def reduce_over(self, groups: tuple[int, ...]) -> None:
         for slot in self._slots:
@@ -111,7 +130,8 @@ class LinearSlots:
             if live is not None and len(live) >= len(state):  # in place, for the sake of captured graphs
                 live.zero_()[: len(state)] = state
             else:
-                slot.assign(state=state.clone())
+                with torch.inference_mode(False):
+                    slot.assign(state=state.clone())
 
 
 def _checked(found: dict[str, Tensor], prefix: str) -> tuple[Tensor, list[list[int]]]:
@@ -125,4 +145,6 @@ def _checked(found: dict[str, Tensor], prefix: str) -> tuple[Tensor, list[list[i
         raise ValueError(f"{prefix}{_STATE_KEYS} have shapes {shapes}, but must be [3], [3], [3, length] and [3, 2].")
     if not (scale.isfinite() & (scale > 0)).all():
         raise ValueError(f"{prefix}scale={scale.tolist()} must be finite and above 0.")
+    if not ((amax >= 0).all() and (history.isfinite() & (history >= 0)).all()):
+        raise ValueError(f"{prefix}amax must be at least 0, and {prefix}amax_history also finite.")
     return torch.cat([amax[:, None], scale[:, None], history], dim=1).float(), steps.long().tolist()

@@ -11,14 +11,16 @@ from collections import defaultdict, deque
 import torch
 from torch import Tensor
 
-from distfp8.ops.update_scales import PENDING, SCALE, Entry, Rule, ScaleUpdate
+from distfp8.ops.update_scales import SCALE, Entry, Rule, ScaleUpdate
 from distfp8.recipe import DelayedScaling
 from distfp8.scaling import reduction
-from distfp8.scaling.recompute import Origin, sequence_number
+from distfp8.scaling.recompute import Origin, maybe_checkpointed, sequence_number
 from distfp8.scaling.slots import Slot, table
 from userbuffers.workspace import Workspace
 
 KEPT_STEPS = 2048  # a recompute may come this many updates after its forward
+
+_SPARE_ROW = KEPT_STEPS  # for the updates of a rank that ran nothing, which no recompute reads
 
 _steps: deque["Step"] = deque(maxlen=KEPT_STEPS)
 _rings: dict[torch.device, Tensor] = {}  # each step has a row, for the scales that its update replaced
@@ -31,32 +33,31 @@ def _rule(recipe: DelayedScaling) -> Rule:
     return Rule(recipe.amax_history_len, recipe.fp8_format.value, recipe.margin, recipe.amax_compute_algo, scale)
 
 
+_Part = tuple[reduction.Segment | None, list[Slot]]  # None for the slots that are not reduced
+
+
 class _Batch:
     """The slots on one device as one vector."""
 
-    def __init__(
-        self, parts: list[tuple[reduction.Segment, list[Slot]]], device: torch.device, default: DelayedScaling
-    ) -> None:
+    def __init__(self, parts: list[_Part], device: torch.device, default: DelayedScaling) -> None:
         self._parts = parts
         self.positions = {slot: i for i, slot in enumerate(slot for _, slots in parts for slot in slots)}
-        self._pending = [torch.zeros(1, dtype=torch.float32, device=device)] * len(self.positions)
+        self._pending = [slot.pending(device, default) for slot in self.positions]
         by_recipe: dict[DelayedScaling, list[Entry]] = defaultdict(list)
         for slot, position in self.positions.items():
-            if slot.alive:
-                recipe = slot.recipe or default
-                state = slot.prepare(device, recipe.amax_history_len)
-                self._pending[position] = state[PENDING : PENDING + 1]
-                by_recipe[recipe].append(Entry(state, position, slot.gradient))
+            if (state := slot.state) is not None:
+                by_recipe[slot.recipe or default].append(Entry(state, position, slot.gradient))
         self._updates = [ScaleUpdate(entries, _rule(recipe)) for recipe, entries in by_recipe.items()]
         if device not in _rings or _rings[device].shape[1] < len(self.positions):
             width = 1 << (len(self.positions) - 1).bit_length()
-            _rings[device] = torch.empty(KEPT_STEPS, width, dtype=torch.float32, device=device)
+            _rings[device] = torch.empty(_SPARE_ROW + 1, width, dtype=torch.float32, device=device)
         self.old_scales = _rings[device]
 
     def run(self, row: int) -> None:
         amaxes, start = torch.cat(self._pending), 0
         for segment, slots in self._parts:
-            segment.reduce_(amaxes[start : start + len(slots)])
+            if segment is not None:
+                segment.reduce_(amaxes[start : start + len(slots)])
             start += len(slots)
         for update in self._updates:
             update(amaxes, self.old_scales[row])
@@ -67,21 +68,19 @@ class _Batch:
 
 @functools.lru_cache(maxsize=8)
 def _batches(
-    segments: tuple[tuple[reduction.Segment, int], ...], default: DelayedScaling, version: int
+    segments: tuple[reduction.Segment, ...], local: frozenset[DelayedScaling], default: DelayedScaling, version: int
 ) -> list[_Batch]:
-    parts: dict[torch.device, list[tuple[reduction.Segment, list[Slot]]]] = defaultdict(list)
-    for segment, _ in segments:
-        slots = segment.slots()
-        if segment.workspaces:
-            ran = [slot.state.device for slot in slots if slot.state is not None and slot.recipe is not None]
-            parts[ran[-1] if ran else segment.idle_device()].append((segment, slots))
-        else:
-            by_device = defaultdict(list)
-            for slot in slots:
-                if (state := slot.state) is not None:
-                    by_device[state.device].append(slot)
-            for device, local in by_device.items():
-                parts[device].append((segment, local))
+    """Slots that need no reduction are added if their recipe is in `local`. The others wait for a step of theirs."""
+    parts: dict[torch.device, list[_Part]] = defaultdict(list)
+    for segment in segments:
+        parts[segment.device()].append((segment, segment.vector()))
+    by_device, reduced = defaultdict(list), {slot for segment in segments for slot in segment.vector()}
+    for slot in table.slots if local else ():
+        state, recipe = slot.state, slot.recipe
+        if state is not None and recipe in local and not (slot in reduced or (slot.groups and recipe.reduce_amax)):
+            by_device[state.device].append(slot)
+    for device, slots in by_device.items():
+        parts[device].append((None, slots))
     with torch.inference_mode(False):
         return [_Batch(on_device, device, default) for device, on_device in parts.items()]
 
@@ -89,36 +88,43 @@ def _batches(
 class Step:
     """Lasts as long as an outermost autocast with delayed scaling."""
 
-    def __init__(self, recipe: DelayedScaling) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: DelayedScaling, trains: bool) -> None:
+        self._recipe, self._trains = recipe, trains
         self.start, self.end = sequence_number(), 0
+        self.enclosed = maybe_checkpointed()
+        self.recipes: set[DelayedScaling] = set()  # of its own region and the nested ones
         self.explicit_groups: list[Workspace] = []
         self.warming: dict[Slot, bool] = {}  # the forward slots that ran, and whether they used current scaling
-        self._owners: dict[tuple[int, ...], bool] = {}
         self._batches: list[_Batch] = []
         self._row = 0
         _steps.append(self)
-
-    def note(self, slot: Slot, recipe: DelayedScaling, warming: bool) -> None:
-        self.warming[slot] = warming
-        self._owners[slot.groups] = recipe.reduce_amax or self._owners.get(slot.groups, False)
 
     def finish(self, update: bool) -> None:
         self.end = sequence_number()
         if len(_steps) > 1 and _steps[-2].warming == self.warming:
             self.warming = _steps[-2].warming  # one dictionary serves a whole run of like steps
-        segments = reduction.segments(self._owners, self.explicit_groups) if update else []
-        agreed = tuple((segment, segment.reach) for segment in segments if segment.agree(bool(self.warming)))
-        if agreed:
-            self._batches = _batches(agreed, self._recipe, table.version)
-            self._row = next(_rows)
-            with torch.no_grad():
-                for batch in self._batches:
-                    batch.run(self._row)
-        elif not self.warming:
+        if not self.warming:
             _steps.pop()  # an evaluation must not push out a forward that awaits its backward
+        if update and (self.warming or (self._trains and self.explicit_groups)):
+            with torch.no_grad():
+                self._update()
 
-    def scale_of(self, slot: Slot) -> Tensor:
+    def _update(self) -> None:
+        if self.explicit_groups:
+            segments = reduction.explicit_segments(self.warming, self.explicit_groups, self._recipe)
+        else:
+            segments = reduction.default_segments(self.warming)
+        local = frozenset(() if self.explicit_groups else self.recipes)
+        self._batches = _batches(tuple(segments), local, self._recipe, table.version)
+        if self.warming:
+            self._row = next(_rows)
+        for batch in self._batches:
+            batch.run(self._row if self.warming else _SPARE_ROW)
+
+    def scale_of(self, slot: Slot) -> Tensor | None:
+        """The scale that `slot` had in this step, or None if it used current scaling."""
+        if self.warming[slot]:
+            return None
         for batch in self._batches:
             if slot in batch.positions:
                 return batch.old_scales[self._row, batch.positions[slot]]
@@ -126,8 +132,8 @@ class Step:
         return slot.state[SCALE]
 
 
-def replayed_scale(slot: Slot, origin: Origin) -> Tensor | None:
-    """The scale that `slot` had in the forward now being recomputed, or None if that used current scaling.
+def replayed_step(slot: Slot, origin: Origin) -> Step:
+    """The step in which `slot` ran the forward now being recomputed.
 
     A reentrant checkpoint's node is made before its region runs. Any other node that starts a recompute lies
     at the end of its region.
@@ -147,4 +153,4 @@ def replayed_scale(slot: Slot, origin: Origin) -> Tensor | None:
             f"{slot.label} runs under delayed scaling inside a backward, but its forward is not among the last "
             f"{KEPT_STEPS} autocast regions. Enter autocast once for the whole model, in the forward's thread."
         )
-    return None if found.warming[slot] else found.scale_of(slot)
+    return found
