@@ -19,6 +19,7 @@ from distfp8.ops.attention import (
     choose_backend,
 )
 from distfp8.ops.library import operation
+from distfp8.scaling.autocast import constant
 from userbuffers.workspace import Workspace
 
 NO_RING = -1
@@ -174,7 +175,7 @@ def attention(call: AttentionCall) -> Tensor:
     q, k, v = call.q, call.k, call.v
     if k is q or v is q or v is k:  # the compiler refuses a Function that is given one tensor twice
         k, v = k.view_as(k), v.view_as(v)
-    return _Attention.apply(q, k, v, *call[3:], seed)
+    return _Attention.apply(q, k, v, call.config, constant(call.scale), constant(call.dropout), *call[6:], seed)
 
 
 def attention_backend(call: AttentionCall) -> Choice:
