@@ -1,6 +1,7 @@
 // distfp8._C
 #include "common/casters.h"
 #include "dropout/api.h"
+#include "gemm/api.h"
 #include "quantize/api.h"
 
 using namespace distfp8;
@@ -8,10 +9,18 @@ using namespace distfp8;
 template <>
 struct pybind11::detail::type_caster<ScaleSource> : TupleCaster<ScaleSource, Address, Address, float, bool> {};
 
+template <>
+struct pybind11::detail::type_caster<Operand> : TupleCaster<Operand, Matrix, Address, int> {};
+
+template <>
+struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int, int> {};
+
 PYBIND11_MODULE(_C, module) {
   module.def("amax", amax);
   module.def("quantize", quantize);
   module.def("transpose", transpose);
   module.def("update_scales", update_scales);
+  module.def("gemm", gemm);
+  module.def("has_gemm", has_gemm);
   module.def("dropout", dropout);
 }

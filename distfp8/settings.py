@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 
-from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, REGISTRY, Setting
+from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, NATURAL, REGISTRY, TEXT, Setting
 
 logger = logging.getLogger("distfp8")
 
@@ -12,7 +12,7 @@ FUSED_ATTN = Setting("attention", "NVTE_FUSED_ATTN", BOOLEAN, True, "Allow cuDNN
 FLASH_ATTN = Setting("attention", "NVTE_FLASH_ATTN", BOOLEAN, True, "Allow FlashAttention.")
 UNFUSED_ATTN = Setting("attention", "NVTE_UNFUSED_ATTN", BOOLEAN, True, "Allow plain PyTorch attention.")
 ALLOW_NONDETERMINISTIC = Setting(
-    "attention", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", BOOLEAN, True, "0 gives bit-identical reruns."
+    "attention", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", BOOLEAN, True, "0 gives bit-identical reruns.", collective=True
 )
 UNFUSED_FP8_UPDATE = Setting(
     "scaling", "NVTE_UNFUSED_FP8_UPDATE", BOOLEAN, False, "Update delayed scales in PyTorch; the results are the same."
@@ -24,6 +24,18 @@ BATCH_MHA_P2P_COMM = Setting[bool | None](
     None,
     "Exchange KV with `batch_isend_irecv`; unset, only between 2 ranks before Blackwell.",
     collective=True,
+)
+EXT_MARGIN_SM = Setting("communication", "NVTE_EXT_MARGIN_SM", NATURAL, 0, "SMs that our GEMM leaves free for NCCL.")
+AUTOTUNE = Setting(
+    "communication",
+    "DISTFP8_AUTOTUNE",
+    BOOLEAN,
+    True,
+    "Time the overlap methods; 0 uses a fixed rule.",
+    collective=True,
+)
+CACHE_DIR = Setting[str | None](
+    "communication", "DISTFP8_CACHE_DIR", TEXT, None, "Where timed choices are kept; unset, `~/.cache/distfp8`."
 )
 
 

@@ -42,4 +42,8 @@ template <>
 struct type_caster<distfp8::Matrix>
     : distfp8::TupleCaster<distfp8::Matrix, distfp8::Address, distfp8::Type, int64_t, int64_t, int64_t> {};
 
+template <>
+struct type_caster<distfp8::Lease>
+    : distfp8::TupleCaster<distfp8::Lease, distfp8::Address, distfp8::Address, uint32_t, uint64_t> {};
+
 }  // namespace pybind11::detail

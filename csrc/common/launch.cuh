@@ -14,7 +14,9 @@
 namespace distfp8 {
 
 inline void check(cudaError_t status, const char* what) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would be blamed
+  throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(status));
 }
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -33,10 +35,10 @@ class OnQueue {
   }
   OnQueue(const OnQueue&) = delete;
 
-  int multiprocessors() const {
-    int count;
-    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device_), "cudaDeviceGetAttribute");
-    return count;
+  int attribute(cudaDeviceAttr which) const {
+    int value;
+    check(cudaDeviceGetAttribute(&value, which, device_), "cudaDeviceGetAttribute");
+    return value;
   }
 
   const cudaStream_t stream;

@@ -62,4 +62,20 @@ struct Reader {
   }
 };
 
+// Rounds and writes those of the values from `first` on that lie within a row of `length`.
+template <class T>
+__device__ void store_clipped(T* row, int64_t first, int64_t length, const float (&values)[kPack]) {
+  if (first + kPack <= length && reinterpret_cast<Address>(row) % alignof(Pack<T>) == 0) {
+    Pack<T> pack = {};
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) pack.put(i, T(values[i]));
+    *reinterpret_cast<Pack<T>*>(row + first) = pack;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    if (first + i < length) row[first + i] = T(values[i]);
+  }
+}
+
 }  // namespace distfp8

@@ -21,4 +21,12 @@ struct Matrix {
   int64_t rows, columns, stride;
 };
 
+// One call's use of a lane of peer memory; common/flags.cuh has the protocol.
+struct Lease {
+  Address lane;    // this rank's `Lane`
+  Address health;  // this rank's `Health`
+  uint32_t tag;    // 16 bits that stand for the call's shape
+  uint64_t timeout_ns;
+};
+
 }  // namespace distfp8

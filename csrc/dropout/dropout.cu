@@ -18,21 +18,14 @@ __global__ void __launch_bounds__(kDropoutThreads)
     dropout_kernel(Reader<T> x, T* out, const uint64_t* seed, uint64_t stream, uint32_t threshold, float gain) {
   const int64_t first = (int64_t(blockIdx.x) * kDropoutThreads + threadIdx.x) * kPack;
   const Pack<T> in = x.clipped(0, first);
-  Pack<T> pack = {};
+  float values[kPack];
   const uint64_t key = random_bits(*seed, stream);
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     const uint32_t draw = random_bits(key, first / 4 + i / 4) >> (i % 4 * 16) & 0xffff;
-    pack.put(i, T(in[i] * (draw >= threshold ? gain : 0.f)));
+    values[i] = in[i] * (draw >= threshold ? gain : 0.f);
   }
-  if (first + kPack <= x.columns) {
-    *reinterpret_cast<Pack<T>*>(out + first) = pack;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    if (first + i < x.columns) out[first + i] = T(pack[i]);
-  }
+  store_clipped(out, first, x.columns, values);
 }
 
 void dropout(Matrix x, Address out, Address seed, int64_t stream, uint32_t threshold, float gain, Queue queue) {

@@ -1,6 +1,7 @@
 """What each backend can do. A call goes to the first that is allowed and has no objection."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -82,13 +83,19 @@ class Choice(NamedTuple):
         return f"{self.name} ({self.reasons})" if self.passed_over else self.name
 
 
+# The choices made so far, by query heads, key heads and channels.
+taken: dict[tuple[int, int, int], dict[str, Choice]] = defaultdict(dict)
+
+
 def choose(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Choice:
     passed_over: dict[str, str] = {}
     for name, backend in BACKENDS.items():
         off = None if backend.switch() else f"is turned off by {backend.switch.name}=0"
         objection = off or next(backend.objections(q, k, v, task), None)
         if objection is None:
-            return Choice(name, passed_over)
+            choice = Choice(name, passed_over)
+            taken[q.shape[-2], k.shape[-2], q.shape[-1]][name] = choice
+            return choice
         passed_over[name] = objection
     raise ValueError(
         f"No attention backend takes this call: {Choice('', passed_over).reasons}. "

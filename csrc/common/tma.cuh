@@ -1,0 +1,121 @@
+// Hopper's tensor copies, the barriers that they complete on, and clusters. Shared memory goes by 32-bit address.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/launch.cuh"
+
+namespace distfp8 {
+
+// A map of `matrix` in boxes of 128 bytes by `box_rows`, swizzled. Loads read zeros past its edges, and stores
+// skip them. The driver's function is looked up on first use, so that nothing links to libcuda.
+inline CUtensorMap tensor_map(const Matrix& matrix, int box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "TMA");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const auto [type, bytes] = matrix.type == Type::float32    ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4u)
+                             : matrix.type == Type::float16  ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2u)
+                             : matrix.type == Type::bfloat16 ? std::pair(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2u)
+                                                             : std::pair(CU_TENSOR_MAP_DATA_TYPE_UINT8, 1u);
+  const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)}, stride = matrix.stride * bytes;
+  const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows)}, steps[] = {1, 1};
+  CUtensorMap map;
+  if (encode(&map, type, 2, reinterpret_cast<void*>(matrix.data), sizes, &stride, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+    throw std::invalid_argument("TMA needs rows aligned to 16 bytes, but a " + std::to_string(matrix.rows) + " x " +
+                                std::to_string(matrix.columns) + " matrix has a stride of " + std::to_string(stride) +
+                                " bytes and starts at offset " + std::to_string(matrix.data % 16));
+  }
+  return map;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+namespace cluster {
+
+__device__ inline uint32_t rank() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ inline void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+}  // namespace cluster
+
+namespace mbarrier {
+
+__device__ inline void init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Orders the inits before the cluster's use of the barriers, given a cluster::sync after it.
+__device__ inline void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+__device__ inline void arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// On the same barrier of any block in the cluster.
+__device__ inline void arrive_at(uint32_t barrier, uint32_t block) {
+  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+               " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(block)
+               : "memory");
+}
+
+// Until the phase of this parity is complete.
+__device__ inline void wait(uint32_t barrier, uint32_t parity) {
+  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+               " @!done bra again;}" ::"r"(barrier), "r"(parity)
+               : "memory");
+}
+
+}  // namespace mbarrier
+
+namespace tma {
+
+__device__ inline void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+__device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier)
+               : "memory");
+}
+
+// To the same place and barrier in every block whose bit is set.
+__device__ inline void multicast(uint32_t to, const CUtensorMap& map, int column, int row, uint32_t barrier,
+                                 uint16_t blocks) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks)
+               : "memory");
+}
+
+// Each store is a group of its own.
+__device__ inline void store(const CUtensorMap& map, int column, int row, uint32_t from, bool add) {
+  if (add) {
+    asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];"
+                 ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                 ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Until this thread's stores, but for the newest few, have read their shared memory. They may not have landed.
+template <int Newest>
+__device__ void wait_until_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Newest) : "memory");
+}
+
+__device__ inline void wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// TMA goes through another proxy than ordinary accesses. These order the two, for each kind of memory.
+__device__ inline void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+}  // namespace tma
+}  // namespace distfp8

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "common/types.h"
+
+namespace distfp8 {
+
+// FP8 values and their FP32 scale_inv. With `block_rows` 0 that is one number. Otherwise it is
+// [ceil(K / 128), ceil(rows / block_rows)], for blocks of 1 or 128 rows by 128 columns.
+struct Operand {
+  Matrix values;
+  Address scale_inv;
+  int block_rows;
+};
+
+// Ties the GEMM's rows, in chunks, to a lease. One that waits reads each chunk of `a` after its flag is up, except
+// for `first_chunk`, which is local. One that does not counts the elements of each chunk of `out` as they land.
+// Both start at `first_chunk` and go upwards. Without a lane, there is no gate.
+struct Gate {
+  Lease lease;
+  bool waits;
+  int rows_per_chunk, first_chunk;
+};
+
+// Whether this is a Hopper GPU, and the build has code for it.
+bool has_gemm(int device);
+
+// out (+)= a @ b.T + bias, on sm_90. Rows are aligned to 16 bytes, and `bias` has the type of `out`.
+// `fast` keeps the sums in the tensor cores' short accumulator; block scales never do.
+void gemm(Operand a, Operand b, Matrix out, Address bias, bool accumulate, bool fast, int sm_margin, Gate gate,
+          Queue queue);
+
+}  // namespace distfp8

@@ -1,0 +1,56 @@
+// A spare warp stands between the block and a lease's flags, so that neither the loader nor the math warps ever
+// stall on a round trip to global memory. It talks to them through words in shared memory.
+#pragma once
+
+#include "gemm/tiles.cuh"
+
+namespace distfp8::matmul {
+
+__device__ inline void publish(uint32_t* word, uint32_t value) {
+  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(word)), "r"(value) : "memory");
+}
+
+// Needs no deadline of its own: every word is published, even after a fault.
+__device__ inline void await_published(const uint32_t* word, uint32_t least) {
+  for (uint32_t value;; __nanosleep(100)) {
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(word)) : "memory");
+    if (value >= least) return;
+  }
+}
+
+// Takes the chunks in the order in which they are sent.
+__device__ inline void watch_flags(const Problem& p, Shared& shared) {
+  const int chunks = p.m / p.rows_per_chunk;
+  for (int i = 1; i < chunks; ++i) {
+    const int chunk = (p.local_chunk + i) % chunks;
+    if (!p.flags.await_message(chunk)) shared.failed = 1;  // reaches the math warps by way of the stage's barrier
+    publish(&shared.arrived[chunk], 1);
+  }
+}
+
+// For the loader: waits for those of the block's chunks that `seen` does not hold yet.
+__device__ inline void await_rows(const Problem& p, Shared& shared, int row, uint32_t& seen) {
+  if (row >= p.m) return;
+  for (int chunk = row / p.rows_per_chunk; chunk <= (min(row + kBlockRows, p.m) - 1) / p.rows_per_chunk; ++chunk) {
+    if (seen >> chunk & 1) continue;
+    seen |= 1u << chunk;
+    await_published(&shared.arrived[chunk], 1);
+    tma::fence_global();  // orders the acquire before TMA's reads
+  }
+}
+
+__device__ inline void count_tiles(const Problem& p, Shared& shared) {
+  uint32_t tiles = 0;
+  p.for_each_tile([&](const Tile& tile) {
+    ++tiles;
+    for (const uint32_t& stored : shared.stored) await_published(&stored, tiles);
+    const int end = min(tile.row + kBlockRows, p.m), columns = min(p.n - tile.column, tile.wide ? kTileColumns : kHalf);
+    for (int row = tile.row; row < end;) {
+      const int chunk = row / p.rows_per_chunk, stop = min(end, (chunk + 1) * p.rows_per_chunk);
+      p.flags.add_produced(chunk, (stop - row) * columns);
+      row = stop;
+    }
+  });
+}
+
+}  // namespace distfp8::matmul

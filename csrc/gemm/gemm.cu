@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <atomic>
+
+#include "gemm/api.h"
+#include "gemm/kernel.cuh"
+
+namespace distfp8 {
+namespace matmul {
+namespace {
+
+constexpr int kBand = 8;
+// Below this many output columns, FP8 rows take longer to cross NVLink than to multiply.
+constexpr int kLinkBoundColumns = 2048;
+constexpr int kMaxDevices = 64;
+
+Order order_of(int m, int n, int clusters, const Gate& gate) {
+  Order order = {int(ceil_div(m, kTileRows)), int(ceil_div(n, kTileColumns)), kBand, 0, 0};
+  const int tiles = order.rows * order.columns, last_wave = tiles % clusters;
+  order.whole = 2 * last_wave <= clusters ? tiles - last_wave : tiles;
+  if (gate.lease.lane) {
+    // A tile across the edge of the first chunk comes last if it would wait, and first if it is waited for.
+    const int first = gate.first_chunk * gate.rows_per_chunk;
+    order.first_row = gate.waits ? ceil_div(first, kTileRows) : first / kTileRows;
+    order.band = std::clamp(gate.rows_per_chunk / kTileRows, 1, kBand);
+    if (gate.waits && n < kLinkBoundColumns) order.whole = 0;  // halves the work left when the last chunk comes
+  }
+  return order;
+}
+
+template <Formats F, Sums Mode>
+void launch(Problem& problem, const Gate& gate, int sm_margin, int device, const OnQueue& on) {
+  const auto kernel = gemm_kernel<F, Mode>;
+  cudaLaunchAttribute pairs = {cudaLaunchAttributeClusterDimension};
+  pairs.val.clusterDim = {kCluster, 1, 1};
+  cudaLaunchConfig_t config = {kCluster, kThreads, sizeof(Shared), on.stream, &pairs, 1};
+  static std::atomic<int> resident[kMaxDevices];
+  int clusters = resident[device % kMaxDevices];
+  if (clusters == 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)), "gemm");
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "gemm");
+    resident[device % kMaxDevices] = clusters;
+  }
+  clusters = std::max<int>(1, clusters - ceil_div(sm_margin, kCluster));
+  problem.order = order_of(problem.m, problem.n, clusters, gate);
+  config.gridDim = kCluster * std::min(clusters, problem.order.size());
+  check(cudaLaunchKernelEx(&config, kernel, problem), "gemm");
+}
+
+template <Formats F>
+auto launcher(Sums sums) {
+  return sums == Sums::fast       ? launch<F, Sums::fast>
+         : sums == Sums::promoted ? launch<F, Sums::promoted>
+                                  : launch<F, Sums::block_scaled>;
+}
+
+}  // namespace
+}  // namespace matmul
+
+// Code that the driver compiles from the PTX of an older target has no wgmma.
+bool has_gemm(int device) {
+  const OnQueue on({device, 0});
+  cudaFuncAttributes built;
+  check(cudaFuncGetAttributes(&built, matmul::gemm_kernel<wgmma::Formats::e4m3_e4m3, matmul::Sums::fast>), "gemm");
+  return built.binaryVersion == 90 && built.ptxVersion == 90;
+}
+
+void gemm(Operand a, Operand b, Matrix out, Address bias, bool accumulate, bool fast, int sm_margin, Gate gate,
+          Queue queue) {
+  using namespace matmul;
+  const bool a_e5m2 = a.values.type == Type::float8_e5m2, b_e5m2 = b.values.type == Type::float8_e5m2;
+  if (a_e5m2 && b_e5m2) throw std::invalid_argument("gemm: at most one operand may be E5M2");
+  const OnQueue on(queue);
+  const bool gated = gate.lease.lane != 0;
+  Problem problem = {tensor_map(a.values, kBlockRows), tensor_map(b.values, kHalf), tensor_map(out, kWarpRows)};
+  problem.m = out.rows, problem.n = out.columns, problem.steps = ceil_div(a.values.columns, kDepth);
+  problem.a_scale = reinterpret_cast<const float*>(a.scale_inv), problem.a_block_rows = a.block_rows;
+  problem.b_scale = reinterpret_cast<const float*>(b.scale_inv), problem.b_block_rows = b.block_rows;
+  problem.bias = reinterpret_cast<const void*>(bias), problem.out_type = out.type, problem.accumulate = accumulate;
+  problem.flags = Flags(gate.lease), problem.waits = gated && gate.waits, problem.counts = gated && !gate.waits;
+  problem.rows_per_chunk = gate.rows_per_chunk, problem.local_chunk = gate.first_chunk;
+  const Sums sums = a.block_rows || b.block_rows ? Sums::block_scaled : fast ? Sums::fast : Sums::promoted;
+  const auto launch = a_e5m2   ? launcher<Formats::e5m2_e4m3>(sums)
+                      : b_e5m2 ? launcher<Formats::e4m3_e5m2>(sums)
+                               : launcher<Formats::e4m3_e4m3>(sums);
+  launch(problem, gate, sm_margin, queue.device, on);
+}
+
+}  // namespace distfp8
