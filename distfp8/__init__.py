@@ -1,6 +1,7 @@
 """FP8 transformer training across GPUs, with Transformer Engine's layers."""
 
-from distfp8 import recipe, settings
+from distfp8 import module, recipe, settings
+from distfp8.integrations.explain import explain
 from distfp8.integrations.gradients import clip_grad_norm_, sync_gradients
 from distfp8.integrations.launch import init_distributed
 from distfp8.layers.attention import DotProductAttention
@@ -11,6 +12,7 @@ from distfp8.layers.norm import LayerNorm, RMSNorm
 from distfp8.layers.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from distfp8.layers.transformer import TransformerLayer
 from distfp8.scaling.autocast import autocast, fp8_autocast
+from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
 
 __all__ = [
     "DotProductAttention",
@@ -22,11 +24,16 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "UserBufferQuantizationMode",
     "apply_rotary_pos_emb",
     "autocast",
     "clip_grad_norm_",
+    "destroy_ub",
+    "explain",
     "fp8_autocast",
     "init_distributed",
+    "initialize_ub",
+    "module",
     "recipe",
     "sync_gradients",
 ]

@@ -182,6 +182,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data-seed", type=int, help="sets the order of the data alone; default: --seed")
     parser.add_argument("--data", type=Path, metavar="FILE", help="a text file; default: Python's standard library")
     parser.add_argument("--log", "--log-file", type=Path, metavar="FILE", help="JSON lines with step and loss")
+    parser.add_argument("--explain", action="store_true", help="end with each layer's kernels and overlap methods")
     args = parser.parse_args()
     args.batch = args.batch or SIZES[args.size].batch
     args.data_seed = args.seed if args.data_seed is None else args.data_seed
@@ -235,6 +236,8 @@ def main() -> None:
     torch.manual_seed(args.seed)
     model = Llama(size, mesh.device_type, mesh)
     report(train(model, text, args, mesh), args.steps, args.batch * size.length, log)
+    if args.explain and RANK == 0:
+        te.explain(model)
     dist.destroy_process_group()
 
 

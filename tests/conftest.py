@@ -31,8 +31,22 @@ def pools():
 
 @pytest.fixture
 def ranks(pools, device):
-    """Real processes: over gloo on the CPU, and over NCCL on the GPU."""
-    return pools[device]
+    """Real processes, which talk through peer memory unless the test asks for `transport` or `process_group`."""
+    yield pools[device]
+    pools[device].settings.clear()
+
+
+@pytest.fixture
+def process_group(ranks):
+    """gloo on the CPU, and NCCL on the GPU."""
+    ranks.settings["USERBUFFERS_TRANSPORT"] = "process_group"
+
+
+@pytest.fixture(params=["peer_memory", "process_group"])
+def transport(request, ranks, device):
+    peer_memory = "cuda_ipc" if device == "cuda" else "host"
+    ranks.settings["USERBUFFERS_TRANSPORT"] = peer_memory if request.param == "peer_memory" else request.param
+    return ranks.settings["USERBUFFERS_TRANSPORT"]
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ def sharing_one_gpu(rank):
 
 def serve(rank, device, rendezvous, pipe):
     torch.set_num_threads(1)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", UB_TIMEOUT="120")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", UB_TIMEOUT=os.environ.get("UB_TIMEOUT", "120"))
     if device == "cuda":
         if torch.cuda.device_count() < WORLD:
             os.environ.update(sharing_one_gpu(rank))
@@ -30,10 +30,11 @@ def serve(rank, device, rendezvous, pipe):
     dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=120), WORLD, rank)
     groups = {tuple(range(WORLD)): dist.group.WORLD}
     while True:
-        function, members, args, kwargs = pipe.recv()
+        function, members, settings, args, kwargs = pipe.recv()
         if members not in groups:
             groups[members] = dist.new_group(list(members))
         environment = dict(os.environ)
+        os.environ.update(settings)
         try:
             torch.manual_seed(0)
             pipe.send((function(groups[members], device, *args, **kwargs) if rank in members else None, None))
@@ -45,7 +46,7 @@ def serve(rank, device, rendezvous, pipe):
 
 class Ranks:
     def __init__(self, device):
-        self.device, self.workers = device, {}
+        self.device, self.workers, self.settings = device, {}, {}
 
     def start(self):
         context = multiprocessing.get_context("spawn")
@@ -70,7 +71,7 @@ class Ranks:
         if not self.workers:
             self.start()
         for pipe in self.workers:
-            pipe.send((function, members, args, kwargs))
+            pipe.send((function, members, self.settings, args, kwargs))
         pipes, results, deadline = list(self.workers), {}, time.monotonic() + timeout
         try:
             while waiting := [pipe for pipe in pipes if pipe not in results]:

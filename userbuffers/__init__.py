@@ -1,6 +1,7 @@
 """Moves bytes between ranks, beside the math."""
 
-from userbuffers.channel import PeerError
-from userbuffers.collectives import all_gather, all_reduce, reduce_scatter
+from userbuffers.collectives import all_gather, all_reduce, exchange, reduce_scatter
+from userbuffers.errors import PeerError
+from userbuffers.workspace import check, free, workspace_bytes
 
-__all__ = ["PeerError", "all_gather", "all_reduce", "reduce_scatter"]
+__all__ = ["PeerError", "all_gather", "all_reduce", "check", "exchange", "free", "reduce_scatter", "workspace_bytes"]

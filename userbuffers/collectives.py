@@ -3,58 +3,116 @@
 The `start_` functions trust their caller to have checked that the ranks agree.
 """
 
+from collections.abc import Callable, Mapping
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from userbuffers.transports import Pending
+from userbuffers import settings
+from userbuffers.peer.layout import Push
+from userbuffers.reduce import decode, encode, message_bytes, sum_slots
+from userbuffers.transports import AT_ONCE, Pending, Round, Transport, ranks_after
+from userbuffers.transports.matching import agreed_sizes
 from userbuffers.workspace import Workspace
 
-
-def sum_partials(partials: Tensor) -> Tensor:
-    """Add one slot per source rank. The order is fixed by the slots, never by arrival."""
-    wide = torch.promote_types(partials.dtype, torch.float32) if partials.is_floating_point() else partials.dtype
-    return partials.sum(0, dtype=wide).to(partials.dtype)
+_ONE_SHOT_BYTES = 400_000  # about where its extra traffic starts to cost more than a second synchronisation
 
 
-def start_all_gather(shard: Tensor, workspace: Workspace) -> Pending[Tensor]:
-    full = shard.new_empty(workspace.size * len(shard), *shard.shape[1:])
-    arriving = workspace.transport.all_gather(full, shard.contiguous())
+def when_complete(round: Round, transport: Transport, read: Callable[[Tensor], Tensor]) -> Pending[Tensor]:
+    """`read` makes a new tensor from the slots."""
 
     def finish() -> Tensor:
-        arriving.wait()
-        return full
+        round.wait(ranks_after(transport))
+        result = read(round.slots)
+        round.close()
+        return result
 
     return Pending(finish)
 
 
-def start_reduce_scatter(partial: Tensor, workspace: Workspace) -> Pending[Tensor]:
-    chunks = partial.contiguous().view(workspace.size, len(partial) // workspace.size, *partial.shape[1:])
-    slots = torch.empty_like(chunks)
-    peers = [peer for peer in range(workspace.size) if peer != workspace.rank]
-    arriving = workspace.transport.exchange([(p, chunks[p]) for p in peers], [(p, slots[p]) for p in peers])
-    slots[workspace.rank] = chunks[workspace.rank]
-
-    def finish() -> Tensor:
-        arriving.wait()
-        return sum_partials(slots)
-
-    return Pending(finish)
+def start_sharing(shard: Tensor, transport: Transport, how: Push, read: Callable[[Tensor], Tensor]) -> Pending[Tensor]:
+    round = transport.open(shard.shape, shard.dtype, how)
+    round.share(shard.contiguous())
+    return when_complete(round, transport, read)
 
 
-def start_all_reduce(partial: Tensor, workspace: Workspace) -> Pending[Tensor]:
-    """Each element is summed by one rank and then shared, so all ranks hold the same bits."""
-    flat, shape = partial.reshape(-1), partial.shape
-    if padding := -len(flat) % workspace.size:
-        flat = torch.cat([flat, flat.new_zeros(padding)])
-    mine = start_reduce_scatter(flat, workspace)
-    return Pending(lambda: start_all_gather(mine.wait(), workspace).wait()[: shape.numel()].view(shape))
+def start_all_gather(shard: Tensor, transport: Transport, how: Push = AT_ONCE) -> Pending[Tensor]:
+    return start_sharing(shard, transport, how, lambda slots: slots.flatten(0, 1).clone())
 
 
-def _agreed(operation: str, tensor: Tensor, group: dist.ProcessGroup | None) -> Workspace:
-    workspace = Workspace.of(dist.distributed_c10d._get_default_group() if group is None else group)
-    workspace.agree(f"{operation} of {tensor.dtype} {list(tensor.shape)}")
-    return workspace
+class Scatter:
+    """A reduce-scatter whose chunks may be sent one by one, as they are written. Each goes straight to its owner,
+    so a partial sum is rounded once however many ranks there are."""
+
+    def __init__(self, partial: Tensor, transport: Transport, how: Push, fp8: bool) -> None:
+        self.chunks = partial.view(transport.size, len(partial) // transport.size, *partial.shape[1:])
+        self._transport, self._fp8, own = transport, fp8, self.chunks[transport.rank]
+        shape, dtype = ((message_bytes(own.numel()),), torch.uint8) if fp8 else (own.shape, own.dtype)
+        self.round = transport.open(shape, dtype, how)
+
+    def send(self, owners: range) -> None:
+        rank, messages = self._transport.rank, self.chunks[owners.start : owners.stop]
+        messages = encode(messages) if self._fp8 else messages
+        if peers := [peer for peer in ranks_after(self._transport) if peer in owners]:
+            self.round.deliver([(peer, messages[peer - owners.start]) for peer in peers])
+        if self._fp8 and rank in owners:
+            self.round.slots[rank] = messages[rank - owners.start]
+
+    def total(self, bias: Tensor | None) -> Pending[Tensor]:
+        rank = self._transport.rank
+
+        def read(slots: Tensor) -> Tensor:
+            own = self.chunks[rank]
+            return _decoded(slots, torch.empty_like(own), 1, bias) if self._fp8 else sum_slots(slots, (rank, own), bias)
+
+        return when_complete(self.round, self._transport, read)
+
+
+def start_reduce_scatter(
+    partial: Tensor, transport: Transport, how: Push = AT_ONCE, bias: Tensor | None = None, fp8: bool = False
+) -> Pending[Tensor]:
+    scatter = Scatter(partial.contiguous(), transport, how, fp8)
+    scatter.send(range(transport.size))
+    return scatter.total(bias)
+
+
+def _decoded(messages: Tensor, out: Tensor, parts: int, bias: Tensor | None) -> Tensor:
+    decode(messages, out.view(parts, out.numel() // parts))
+    return out if bias is None else out.add_(bias)
+
+
+def start_all_reduce(
+    partial: Tensor, transport: Transport, how: Push = AT_ONCE, bias: Tensor | None = None, fp8: bool = False
+) -> Pending[Tensor]:
+    """All ranks hold the same bits: either each adds the same bytes in the same order, or one adds and shares."""
+    algorithm, size, partial = settings.ALLREDUCE(), transport.size, partial.contiguous()
+    if algorithm == "one_shot" or (algorithm == "auto" and (size == 2 or partial.nbytes <= _ONE_SHOT_BYTES)):
+        if not fp8:
+            return start_sharing(partial, transport, how, lambda slots: sum_slots(slots, bias=bias))
+        message = encode(partial.view(1, partial.numel()))[0]
+        return start_sharing(message, transport, how, lambda slots: _decoded(slots, torch.empty_like(partial), 1, bias))
+    # A bias runs along the last dimension, so the parts are whole rows.
+    rows = partial.view(-1, 1) if bias is None else partial.view(-1, len(bias))
+    padding = -len(rows) % size
+    padded = torch.cat([rows, rows.new_zeros(padding, rows.shape[1])]) if padding else rows
+    mine = start_reduce_scatter(padded, transport, how, bias, fp8)
+
+    def read(slots: Tensor) -> Tensor:
+        whole = _decoded(slots, torch.empty_like(padded), size, None) if fp8 else slots.flatten(0, 1)
+        return whole[: len(rows)].view(partial.shape).clone()
+
+    return Pending(
+        lambda: start_sharing(encode(mine.wait()[None])[0] if fp8 else mine.wait(), transport, AT_ONCE, read).wait()
+    )
+
+
+def _agreed(operation: str, tensor: Tensor, group: dist.ProcessGroup | None, fp8: bool = False) -> Transport:
+    workspace = Workspace.of(group)
+    workspace.agree(f"{operation} of {tensor.dtype} {list(tensor.shape)}{' in FP8' * fp8} on {tensor.device.type}")
+    if fp8 and tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"fp8=True needs FP32, FP16 or BF16 values, not {tensor.dtype}.")
+    return workspace.transport(tensor.device)
 
 
 def all_gather(shard: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -62,14 +120,37 @@ def all_gather(shard: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     return start_all_gather(torch.atleast_1d(shard.detach()), _agreed("all_gather", shard, group)).wait()
 
 
-def reduce_scatter(partial: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    """This rank's part, along dimension 0, of the sum over the ranks."""
-    workspace = _agreed("reduce_scatter", partial, group)
-    if partial.dim() == 0 or len(partial) % workspace.size:
-        raise ValueError(f"Dimension 0 of shape {list(partial.shape)} does not divide among {workspace.size} ranks.")
-    return start_reduce_scatter(partial.detach(), workspace).wait()
+def reduce_scatter(partial: Tensor, group: dist.ProcessGroup | None = None, *, fp8: bool = False) -> Tensor:
+    """This rank's part, along dimension 0, of the sum over the ranks. `fp8` rounds what travels to E4M3."""
+    transport = _agreed("reduce_scatter", partial, group, fp8)
+    if partial.dim() == 0 or len(partial) % transport.size:
+        raise ValueError(f"Dimension 0 of shape {list(partial.shape)} does not divide among {transport.size} ranks.")
+    return start_reduce_scatter(partial.detach(), transport, fp8=fp8).wait()
 
 
-def all_reduce(partial: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
-    """The sum over the ranks, with the same bits on each."""
-    return start_all_reduce(partial.detach(), _agreed("all_reduce", partial, group)).wait()
+def all_reduce(partial: Tensor, group: dist.ProcessGroup | None = None, *, fp8: bool = False) -> Tensor:
+    """The sum over the ranks, with the same bits on each. `fp8` rounds what travels to E4M3."""
+    return start_all_reduce(partial.detach(), _agreed("all_reduce", partial, group, fp8), fp8=fp8).wait()
+
+
+def exchange(
+    sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], group: dist.ProcessGroup | None = None
+) -> Pending[None]:
+    """Start sending to, and receiving from, the given ranks of the group. Call `wait()` on the result.
+
+    Every rank of the group calls it, and waits in the same order, if need be with nothing to send or receive.
+    """
+    workspace = Workspace.of(group)
+    for peer, tensor in (*sends.items(), *receives.items()):
+        if peer == workspace.rank or not 0 <= peer < workspace.size:
+            raise ValueError(f"{peer} is not another rank of this group of {workspace.size}.")
+        if not tensor.is_contiguous():
+            raise ValueError(f"The tensor for rank {peer} has strides {tensor.stride()}. Pass a contiguous one.")
+    outgoing, incoming = ([(peer, tensor.detach()) for peer, tensor in side.items()] for side in (sends, receives))
+    devices = [tensor.device for _, tensor in outgoing + incoming if tensor.is_cuda]
+    on_gpu = workspace.agree("an exchange", number=bool(devices))
+    if on_gpu and len(devices) != len(outgoing + incoming):
+        raise ValueError("An exchange cannot mix CPU and GPU tensors. Move them all to one kind of device.")
+    agreed_sizes(outgoing, incoming, workspace.ranks, workspace.channel.all_gather)
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    return workspace.transport(devices[0] if devices else device).exchange(outgoing, incoming)

@@ -42,6 +42,7 @@ _TRUTH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off"
 BOOLEAN = _lookup("0 or 1", _TRUTH)
 BOOLEAN_OR_AUTO = _lookup("0, 1 or auto", {**_TRUTH, "auto": None})
 COUNT = _checked("an integer above 0", int, lambda value: value > 0)
+NATURAL = _checked("an integer from 0 up", int, lambda value: value >= 0)
 SECONDS = _checked("seconds above 0", float, lambda value: 0 < value < float("inf"))
 TEXT = Kind("text", str)
 ARCHITECTURES = _checked(
@@ -86,4 +87,27 @@ ACTIVATION_FAST_MATH = Setting(
     "build", "NVTE_BUILD_ACTIVATION_WITH_FAST_MATH", BOOLEAN, False, "Compile `csrc/activation` with fast math."
 )
 
+TRANSPORT = Setting(
+    "communication",
+    "USERBUFFERS_TRANSPORT",
+    one_of("auto", "process_group", "cuda_ipc", "host"),
+    "auto",
+    "Force a transport. `cuda_ipc` concerns GPU tensors only, and `host` CPU tensors only.",
+    collective=True,
+)
+ALLREDUCE = Setting(
+    "communication",
+    "USERBUFFERS_ALLREDUCE",
+    one_of("auto", "one_shot", "two_shot"),
+    "auto",
+    "Force an all-reduce algorithm.",
+    collective=True,
+)
+PUSH_BY_KERNEL = Setting(
+    "communication",
+    "NVTE_AG_P2P_MULTI_ATOMIC",
+    BOOLEAN,
+    False,
+    "One kernel, not the copy engine, pushes the chunks that travel beside a GEMM and raises their flags.",
+)
 TIMEOUT = Setting("communication", "UB_TIMEOUT", SECONDS, 600.0, "How long a rank waits for a peer before it raises.")

@@ -34,7 +34,7 @@ def _batched(workspace: Workspace, device: torch.device) -> bool:
 def _pass_on(block: Tensor, workspace: Workspace) -> Pending[Tensor]:
     """Send a contiguous block to the next rank, and receive one like it from the previous rank."""
     received, rank, size = torch.empty_like(block), workspace.rank, workspace.size
-    transfer = workspace.transport.exchange(
+    transfer = workspace.transport(block.device).exchange(
         [((rank + 1) % size, block)], [((rank - 1) % size, received)], batched=_batched(workspace, block.device)
     )
 

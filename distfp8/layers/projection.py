@@ -51,6 +51,7 @@ class Projection:
     """Registers its parameters on a layer, under Transformer Engine's names."""
 
     def __init__(self, name: str, shape: Shape, bias: bool, init_method: InitMethod | None, tp_size: int) -> None:
+        self.name = name
         self.prefix, self.shape, self.has_bias, self.init_method = name + "fp8_", shape, bias, init_method
         self.mode = shape.mode if tp_size > 1 else None
         self.in_features = divide("in_features", shape.in_features, tp_size if self.mode == "row" else 1)
@@ -108,6 +109,8 @@ def _tag(layer: Layer, name: str, sharded: bool, dim: int) -> None:
 
 class ProjectionLayer(Layer):
     """A layer that runs as one chain, through one or more projections."""
+
+    ub_name: str | None = None
 
     def __init__(
         self,
@@ -177,7 +180,8 @@ class ProjectionLayer(Layer):
             return None
         self._require_tp_group()
         assert self._tp is not None
-        return Parallel(projection.mode == "column", bool(self.sequence_parallel), self._tp.handle, self._overlap)
+        name = projection.name.rstrip("_") or self.ub_name or ""
+        return Parallel(projection.mode == "column", bool(self.sequence_parallel), self._tp.handle, self._overlap, name)
 
     def _leading_shape(self, inp: Tensor) -> tuple[int, ...]:
         """Sequence parallelism splits dimension 0."""

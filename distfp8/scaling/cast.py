@@ -66,5 +66,5 @@ def cast(
     if group is not None:
         workspace = Workspace.from_handle(group)
         workspace.agree(f"{len(x)} tokens of {x.shape[1]} features to scale for {dtype}")
-        workspace.transport.maximum_(largest)
+        workspace.transport(x.device).maximum_(largest)
     return quantize(x, dtype, FromAmax(largest, epsilon, power_of_two), rows, columns, record)

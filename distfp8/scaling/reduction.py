@@ -96,7 +96,7 @@ class Segment:
 
     def reduce_(self, amaxes: Tensor) -> None:
         for workspace in self.workspaces:
-            workspace.transport.maximum_(amaxes)
+            workspace.transport(amaxes.device).maximum_(amaxes)
 
 
 _segment = functools.cache(Segment)

@@ -39,6 +39,7 @@ class Parallel(NamedTuple):
     sequence: bool
     group: int  # a workspace's handle
     overlap: Overlap
+    name: str  # by which `ub_cfgs` knows the layer
 
 
 class Needs(NamedTuple):
@@ -72,6 +73,9 @@ class LinearStep(NamedTuple):
     def _fast(self) -> tuple[bool, ...]:
         return (False, False, False) if self.precision is None else self.precision.fast
 
+    def _site(self, parallel: Parallel, overlap: bool | None) -> tuple[int, Tensor, str, bool | None]:
+        return parallel.group, self.slots, parallel.name, overlap
+
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, needs: Needs) -> tuple[Tensor, Tensors]:
         parallel = self.parallel
         gathers = parallel is not None and parallel.column and parallel.sequence
@@ -79,9 +83,9 @@ class LinearStep(NamedTuple):
         w_rows, w_columns = self._planes(weight, WEIGHT, True, needs.input)
         operands = (*x_rows, *w_rows, None if bias is None else bias.to(self.dtype), self.dtype, self._fast()[0])
         if parallel is not None and not parallel.column:
-            y = gemm_reduce(*operands, parallel.group, parallel.overlap.scatter, parallel.sequence)
+            y = gemm_reduce(*operands, *self._site(parallel, parallel.overlap.scatter), parallel.sequence)
         elif parallel is not None and gathers:
-            y = gather_gemm(*operands, parallel.group, parallel.overlap.gather)
+            y = gather_gemm(*operands, *self._site(parallel, parallel.overlap.gather))
         else:
             y = gemm(*operands)
         # The backward gathers again, so that only this rank's tokens are held until then.
@@ -102,15 +106,17 @@ class LinearStep(NamedTuple):
         common = (w, w_scale, x, x_scale, list(self.weight_shape), self.dtype, dw_dtype, fast)
         if parallel is not None and not parallel.column and parallel.sequence:
             dy_rows, _ = self._planes(dy, GRADIENT, True, False, gathered=True)
-            return row_backward(dy_rows.data, dy_rows.scale_inv, *common, parallel.group, parallel.overlap.gather)
+            return row_backward(
+                dy_rows.data, dy_rows.scale_inv, *common, *self._site(parallel, parallel.overlap.gather)
+            )
         dy_rows, dy_columns = self._planes(dy, GRADIENT, needs.input, needs.weight)
         if parallel is not None and parallel.column and (needs.input or parallel.sequence):
             overlap = parallel.overlap
-            beside_wgrad = needs.weight and overlap.reduce_beside_wgrad is not False
-            # Behind the weight's GEMM the scatter hides for free, so the ring serves only where it is asked for.
-            ring = False if overlap.scatter_dgrad is None and beside_wgrad else overlap.scatter_dgrad
-            schedule = (parallel.sequence, ring, overlap.gather_beside_dgrad is not False, beside_wgrad)
-            return column_backward(dy_rows.data, dy_columns.data, dy_rows.scale_inv, *common, parallel.group, *schedule)
+            site = self._site(parallel, overlap.scatter_dgrad)
+            bulk = (overlap.gather_beside_dgrad is not False, overlap.reduce_beside_wgrad)
+            return column_backward(
+                dy_rows.data, dy_columns.data, dy_rows.scale_inv, *common, *site, parallel.sequence, *bulk
+            )
         return (
             None if w is None else gemm(*dy_rows, w, w_scale, None, self.dtype, fast[0]),
             None if x is None else gemm(*dy_columns, x, x_scale, None, dw_dtype, fast[1]),

@@ -1,17 +1,20 @@
-"""A GEMM joined to its collective, whole or cut into one chunk per rank so that transfers hide behind the math."""
+"""A GEMM joined to its collective, by any of the overlap methods."""
 
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from distfp8.ops.gemm import gemm_into
+from distfp8.ops.gemm import Gate, gemm_into, widened
 from distfp8.ops.quantize import Plane
-from userbuffers.collectives import start_all_gather, start_all_reduce, start_reduce_scatter, sum_partials
-from userbuffers.transports import Pending
-from userbuffers.workspace import Workspace
+from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, Step, feature_parts, plan
+from userbuffers.collectives import Scatter
+from userbuffers.transports import Pending, Transport, ranks_after
+from userbuffers.transports.peer_memory import PeerRound
 
-_PAYING_ROWS = 1024  # smaller chunks fill too few SMs, and lose more GEMM time than they hide
+_STREAMS = 3  # a chunk's GEMM seldom fills its last wave, so the next ones start beside it
 
 
 class Product(NamedTuple):
@@ -22,63 +25,116 @@ class Product(NamedTuple):
     dtype: torch.dtype
     fast: bool
 
-    def empty(self, *rows: int) -> Tensor:
-        return self.b.data.new_empty((*rows, len(self.b.data)), dtype=self.dtype)
+    def empty(self, rows: int) -> Tensor:
+        return self.b.data.new_empty((rows, len(self.b.data)), dtype=self.dtype)
 
-    def of(self, a: Plane, out: Tensor | None = None) -> Tensor:
-        return gemm_into(self.empty(len(a.data)) if out is None else out, a, self.b, self.bias, self.fast)
+    def of(self, a: Plane, out: Tensor | None = None, gate: Gate | None = None, sm_margin: int = 0) -> Tensor:
+        out = self.empty(len(a.data)) if out is None else out
+        return gemm_into(out, a, self.b, self.bias, self.fast, gate=gate, sm_margin=sm_margin)
 
+    def features(self, part: slice) -> "Product":
+        return Product(
+            Plane(self.b.data[part], self.b.scale_inv), None if self.bias is None else self.bias[part], *self[2:]
+        )
 
-def uses_ring(overlap: bool | None, data: Tensor, rows_per_rank: int) -> bool:
-    return data.is_cuda and rows_per_rank >= _PAYING_ROWS if overlap is None else overlap
+    def fit_for(self, method: Method) -> "Product":
+        return Product(*widened(self.b, self.bias), *self[2:]) if method.name == ATOMIC else self
 
-
-def gather_then_multiply(shard: Plane, product: Product, workspace: Workspace, ring: bool) -> tuple[Tensor, Tensor]:
-    """product(all ranks' rows), and those rows. The ranks share `shard.scale_inv`."""
-    if not ring:
-        full = start_all_gather(shard.data, workspace).wait()
-        return product.of(Plane(full, shard.scale_inv)), full
-    rank, size, rows = workspace.rank, workspace.size, len(shard.data)
-    full, out = shard.data.new_empty(size * rows, shard.data.shape[1]), product.empty(size * rows)
-    chunks, results = full.unflatten(0, (size, rows)), out.unflatten(0, (size, rows))
-    chunks[rank] = shard.data
-    for step in range(size):
-        held, following = (rank + step) % size, (rank + step + 1) % size
-        sends, receives = [((rank - 1) % size, chunks[held])], [((rank + 1) % size, chunks[following])]
-        arriving = workspace.transport.exchange(sends, receives) if following != rank else None
-        product.of(Plane(chunks[held], shard.scale_inv), results[held])
-        if arriving:
-            arriving.wait()
-    return out, full
+    def trimmed(self, out: Tensor) -> Tensor:
+        """Undoes `fit_for`."""
+        return out if out.shape[1] == len(self.b.data) else out[:, : len(self.b.data)].contiguous()
 
 
-def multiply_then_scatter(a: Plane, product: Product, workspace: Workspace, ring: bool) -> Pending[Tensor]:
-    """This rank's rows of the sum of all ranks' products.
+@functools.cache
+def _side_streams(stream: torch.cuda.Stream) -> list[torch.cuda.Stream]:
+    return [torch.cuda.Stream(stream.device) for _ in range(_STREAMS - 1)]
 
-    The ring sends each chunk straight to its owner, so a partial sum is rounded once however many ranks there are.
-    """
-    if not ring:
-        return start_reduce_scatter(product.of(a), workspace)
-    rank, size, rows = workspace.rank, workspace.size, len(a.data) // workspace.size
-    chunks, slots, transfers = a.data.unflatten(0, (size, rows)), product.empty(size, rows), []
-    for step in range(1, size):
-        owner, source = (rank + step) % size, (rank - step) % size
-        partial = product.of(Plane(chunks[owner], a.scale_inv))
-        transfers.append(workspace.transport.exchange([(owner, partial)], [(source, slots[source])]))
-    product.of(Plane(chunks[rank], a.scale_inv), slots[rank])
+
+def _each_on_its_stream(steps: list[Step], spread: bool, device: torch.device) -> Iterator[Step]:
+    if not (spread and device.type == "cuda"):
+        yield from steps
+        return
+    current = torch.cuda.current_stream(device)
+    streams = [current, *_side_streams(current)][: len(steps)]
+    for stream in streams[1:]:
+        stream.wait_stream(current)
+    try:
+        for i, step in enumerate(steps):
+            torch.cuda.set_stream(streams[i % len(streams)])
+            yield step
+    finally:
+        torch.cuda.set_stream(current)
+    for stream in streams[1:]:
+        current.wait_stream(stream)
+
+
+def _run_plan(
+    method: Method,
+    first: int,
+    size: int,
+    a: Plane,
+    parts: list[tuple[Product, Tensor]],
+    before: Callable[[Step], None] = lambda _: None,
+    after: Callable[[Step], None] = lambda _: None,
+) -> None:
+    """The one loop of the chunked methods. `parts` are the products and their outputs."""
+    rows = len(a.data) // size
+    for step in _each_on_its_stream(plan(method, first, size, len(parts)), method.name == RING, a.data.device):
+        (product, out), span = parts[step.part], slice(step.chunks.start * rows, step.chunks.stop * rows)
+        before(step)
+        product.of(Plane(a.data[span], a.scale_inv), out[span])
+        after(step)
+
+
+def gather_then_multiply(
+    shard: Plane,
+    product: Product,
+    transport: Transport,
+    method: Method,
+    also: Callable[[Tensor], object] | None = None,
+) -> Tensor:
+    """product(all ranks' rows), which share `shard.scale_inv`. `also` may read those rows before they are given up."""
+    rank, size, rows = transport.rank, transport.size, len(shard.data)
+    round = transport.open(shard.data.shape, shard.data.dtype, method.push)
+    round.share(shard.data.contiguous(), in_order=method.name == RING)
+    full, fitted = Plane(round.slots.flatten(0, 1), shard.scale_inv), product.fit_for(method)
+    out = fitted.empty(size * rows)
+    if method.name == ATOMIC:
+        assert isinstance(round, PeerRound)
+        fitted.of(full, out, Gate(round.lease, True, rows, rank, lambda c: round.wait([c])), round.sm_margin())
+        if also is not None:
+            round.wait(ranks_after(transport))  # they are there, but after a fault this makes them NaN
+    else:
+        _run_plan(method, rank, size, full, [(fitted, out)], lambda s: round.wait(c for c in s.chunks if c != rank))
+    if also is not None:
+        also(full.data)
+    round.close()
+    return product.trimmed(out)
+
+
+def multiply_then_scatter(a: Plane, product: Product, transport: Transport, method: Method) -> Pending[Tensor]:
+    """This rank's rows of the sum of all ranks' products, with the bias added once. Its own rows are computed last."""
+    size, first, fitted = transport.size, (transport.rank + 1) % transport.size, product.fit_for(method)
+    products = [fitted.features(part) for part in feature_parts(method, len(fitted.b.data))]
+    parts = [(each._replace(bias=None), each.empty(len(a.data))) for each in products]
+    scatters = [Scatter(out, transport, method.push, method.fp8_wire) for _, out in parts]
+    if method.name == ATOMIC:
+        _multiply_atomically(a, *parts[0], scatters[0], transport)
+    else:
+        _run_plan(method, first, size, a, parts, after=lambda step: scatters[step.part].send(step.chunks))
 
     def finish() -> Tensor:
-        for transfer in transfers:
-            transfer.wait()
-        return sum_partials(slots)
+        totals = [scatter.total(each.bias).wait() for scatter, each in zip(scatters, products)]
+        return product.trimmed(totals[0] if len(totals) == 1 else torch.cat(totals, dim=1))
 
     return Pending(finish)
 
 
-def multiply_then_reduce(
-    a: Plane, product: Product, workspace: Workspace, scatter: bool, overlap: bool | None
-) -> Pending[Tensor]:
-    """The sum of all ranks' products: this rank's rows of it if `scatter`, else all."""
-    if not scatter:
-        return start_all_reduce(product.of(a), workspace)
-    return multiply_then_scatter(a, product, workspace, uses_ring(overlap, a.data, len(a.data) // workspace.size))
+def _multiply_atomically(a: Plane, product: Product, out: Tensor, scatter: Scatter, transport: Transport) -> None:
+    round, chunks, owners = scatter.round, scatter.chunks, ranks_after(transport)
+    assert isinstance(round, PeerRound)
+    # The GEMM is queued before the pushes that wait for it, since the two streams may share a hardware queue.
+    start = round.mark()
+    gate = Gate(round.lease, False, chunks.shape[1], owners[0], lambda c: round.add_produced(c, chunks[c].numel()))
+    product.of(a, out, gate, round.sm_margin())
+    round.deliver([(owner, chunks[owner]) for owner in owners], after=start)

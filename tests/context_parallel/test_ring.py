@@ -54,8 +54,9 @@ def matches_one_rank(group, device, batched):
 
 
 @pytest.mark.parametrize("members", GROUPS)
-@pytest.mark.parametrize("batched", ["0", "1"])
-def test_ring_matches_one_rank(ranks, members, batched):
+@pytest.mark.parametrize(("over", "batched"), [("process_group", "0"), ("process_group", "1"), ("auto", "auto")])
+def test_ring_matches_one_rank(ranks, members, over, batched):
+    ranks.settings["USERBUFFERS_TRANSPORT"] = over
     ranks.run(members, matches_one_rank, batched)
 
 

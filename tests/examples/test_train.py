@@ -20,12 +20,12 @@ TINY = train.SIZES["tiny"]
 STEPS = 30
 
 
-def launch(device, ranks, *arguments):
+def launch(device, ranks, *arguments, transport="auto"):
     """The real command: under torchrun, or for one rank under plain Python."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     command = [sys.executable, *([*torchrun, "--"] if ranks > 1 else []), ROOT / "examples/train.py", *arguments]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "USERBUFFERS_TRANSPORT": transport}
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -40,12 +40,13 @@ def launch(device, ranks, *arguments):
 @pytest.fixture(scope="module")
 def losses(tmp_path_factory):
     @functools.cache
-    def run(device, recipe, dp=1, cp=1, tp=1):
+    def run(device, recipe, dp=1, cp=1, tp=1, transport="auto"):
         log = tmp_path_factory.mktemp("train") / "log.jsonl"
-        arguments = ["--tp", tp, "--cp", cp, "--recipe", recipe, "--steps", STEPS, "--log", log]
-        status, output = launch(device, dp * cp * tp, *arguments)
+        arguments = ["--tp", tp, "--cp", cp, "--recipe", recipe, "--steps", STEPS, "--log", log, "--explain"]
+        status, output = launch(device, dp * cp * tp, *arguments, transport=transport)
         assert status == 0, output
         assert f"{device}: DP={dp} x CP={cp} x TP={tp}" in output and "tokens/s" in output
+        assert ("method: atomic" in output) == (tp > 1 and transport == "auto"), output
         records = [json.loads(line) for line in log.read_text().splitlines()]
         assert [record["step"] for record in records] == list(range(1, STEPS + 1))
         return [record["loss"] for record in records]
@@ -54,10 +55,16 @@ def losses(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "recipe, dp, cp, tp", [("current", 1, 2, 2), ("delayed", 1, 2, 2), ("current", 3, 1, 1)], ids=str
+    "recipe, dp, cp, tp, over",
+    [
+        ("current", 1, 2, 2, "auto"),
+        ("current", 1, 2, 2, "process_group"),
+        ("delayed", 1, 2, 2, "auto"),
+        ("current", 3, 1, 1, "auto"),
+    ],
 )
-def test_the_loss_falls_and_follows_one_rank(losses, device, recipe, dp, cp, tp):
-    parallel, serial = losses(device, recipe, dp, cp, tp), losses(device, recipe)
+def test_the_loss_falls_and_follows_one_rank(losses, device, recipe, dp, cp, tp, over):
+    parallel, serial = losses(device, recipe, dp, cp, tp, over), losses(device, recipe)
     assert parallel[-1] <= 0.8 * parallel[0]
     assert parallel == pytest.approx(serial, rel=0.02)
 
@@ -112,7 +119,8 @@ def test_the_weights_and_first_gradients_in_bf16_are_those_of_one_rank(ranks, sh
         assert {name: value for name, value in errors.items() if not value <= 0.02} == {}
 
 
-def traced_step(group, device, recipe):
+def traced_step(group, device, recipe, transport):
+    os.environ["USERBUFFERS_TRANSPORT"] = transport
     mesh = te.init_distributed(tp=2, cp=2)
     model, windows = seeded_model(device, mesh), first_windows(device)
     for _ in range(6):  # past the warm-up of delayed scaling
@@ -129,11 +137,18 @@ def traced_step(group, device, recipe):
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["current", "delayed"])
 def test_a_step_on_four_ranks_runs_our_kernels_nccl_and_fp8_gemms(pools, recipe):
-    for kernels, operations in pools["cuda"].run(4, traced_step, recipe):
+    for kernels, operations in pools["cuda"].run(4, traced_step, recipe, "process_group"):
         assert any("distfp8" in name for name in kernels), kernels
         assert any("nccl" in name.lower() for name in kernels), kernels
         assert operations.count("aten::_scaled_mm") == 3 * 4 * TINY.layers, "three GEMMs for each of four linears"
         assert operations.count("aten::mm") == 3, "only the head multiplies in 16 bits"
+
+
+@pytest.mark.gpu
+def test_a_step_on_four_ranks_uses_the_atomic_gemm_by_default(pools):
+    for kernels, operations in pools["cuda"].run(4, traced_step, "current", "auto"):
+        assert any("distfp8::matmul::gemm_kernel" in name for name in kernels), kernels
+        assert operations.count("aten::_scaled_mm") == (12 - 6) * TINY.layers, "four forwards and two dgrads are ours"
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ def every_rank_runs(group, device):
 
 
 @sizes
-def test_one_all_reduce_serves_all_layers_and_both_directions(ranks, size):
+def test_one_all_reduce_serves_all_layers_and_both_directions(ranks, process_group, size):
     assert ranks.run(size, every_rank_runs) == [([1, 1, 0], [size, 8, 4], [2 * size, 16, 8])] * size
 
 
@@ -89,7 +89,7 @@ def default_groups(group, device):
 
 
 @sizes
-def test_by_default_a_layer_reduces_over_its_own_groups(ranks, size):
+def test_by_default_a_layer_reduces_over_its_own_groups(ranks, process_group, size):
     assert ranks.run(size, default_groups) == [(1, [1 + rank, size, 9, 1 + rank]) for rank in range(size)]
 
 
@@ -102,7 +102,7 @@ def on_a_mesh(group, device):
     return counts, newest(model)[0], [layer.state_dict()["fp8_scale"].tolist() for layer in model]
 
 
-def test_tensor_and_context_parallel_groups_share_one_all_reduce(ranks):
+def test_tensor_and_context_parallel_groups_share_one_all_reduce(ranks, process_group):
     results = ranks.run(4, on_a_mesh)
     assert results == [([1, 1], 4, results[0][2])] * 4
 

@@ -86,7 +86,7 @@ def transformer_layers(group, device, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)
 @pytest.mark.parametrize("members", GROUPS, ids=str)
-def test_transformer_layers(ranks, members, precision):
+def test_transformer_layers(ranks, transport, members, precision):
     ranks.run(members, transformer_layers, precision)
 
 

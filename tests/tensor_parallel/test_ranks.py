@@ -35,7 +35,7 @@ def changing_counts(group, device):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_the_token_count_may_change_on_every_call(ranks, size):
+def test_the_token_count_may_change_on_every_call(ranks, transport, size):
     ranks.run(size, changing_counts)
 
 
@@ -68,7 +68,7 @@ def gathered_bytes(group, device):
     assert sizes == [[[1280], [1280]], [[640], [640]]]
 
 
-def test_the_gather_carries_one_byte_for_each_value_in_fp8(ranks):
+def test_the_gather_carries_one_byte_for_each_value_in_fp8(ranks, process_group):
     ranks.run(2, gathered_bytes)
 
 
@@ -118,13 +118,14 @@ def check_operations(group, device):
 
     (x, x_columns, scale), (w, w_columns, _) = planes(6, 20), planes(10, 20)
     (dy_shard, _, _), (dy, dy_columns, _) = planes(3, 10), planes(6, 10)
-    backward = ([10, 20], dtype, torch.float32, [False, False], handle)
+    site = (handle, torch.tensor(0), "qkv")
+    backward = ([10, 20], dtype, torch.float32, [False, False], *site)
     calls = [(name, (torch.randn(6, 5, device=device), handle)) for name in ("all_gather", "reduce_scatter")]
     for flag in (False, True):
         saved_x = planes(3, 20)[0] if flag else x_columns
         calls += [
-            ("gather_gemm", (x, scale, w, scale, None, dtype, True, handle, flag)),
-            ("gemm_reduce", (x, scale, w, scale, None, dtype, True, handle, True, flag)),
+            ("gather_gemm", (x, scale, w, scale, None, dtype, True, *site, flag)),
+            ("gemm_reduce", (x, scale, w, scale, None, dtype, True, *site, True, flag)),
             ("row_backward", (dy_shard, scale, w_columns if flag else None, scale, x_columns, scale, *backward, flag)),
             ("column_backward", (dy, dy_columns, scale, w_columns, scale, saved_x, scale, *backward, *[flag] * 4)),
         ]

@@ -1,12 +1,17 @@
 """The ways that bytes travel between ranks, behind one interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor
+
+from userbuffers.peer.layout import Push
 
 T = TypeVar("T")
 Messages = Sequence[tuple[int, Tensor]]  # (rank within the group, contiguous tensor of any dtype)
+
+AT_ONCE, BESIDE = Push(), Push(beside=True)
 
 
 class Pending(Generic[T]):
@@ -21,16 +26,43 @@ class Pending(Generic[T]):
         return self._result
 
 
+class Round(Protocol):
+    """Each rank sends each other one message, which lands in the slot of its sender.
+
+    All ranks make the same calls, each with peers at the same distances from itself.
+    """
+
+    slots: Tensor  # [ranks, ...]; it may be used until `close`
+
+    def share(self, shard: Tensor, in_order: bool = False) -> None:
+        """Send one tensor to every rank, this one included. In order, the next rank's comes first."""
+
+    def deliver(self, messages: Messages) -> None: ...
+
+    def wait(self, sources: Iterable[int]) -> None:
+        """Order the current stream after these ranks' messages."""
+
+    def close(self) -> None:
+        """Call it after the last use of `slots` is queued. Every message must have been waited for."""
+
+
 class Transport(Protocol):
-    """Transfers start after the work already on the current stream, and run beside what follows."""
+    """Transfers start after the work already on the current stream. Every call is collective."""
 
     name: str
+    rank: int
+    size: int
+
+    def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> Round:
+        """`shape` is one slot's, and is the same on every rank."""
 
     def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
-        """Messages between two ranks match in order. Leave the tensors alone until `wait`."""
-
-    def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
-        """Fill `out` with every rank's shard, in rank order."""
+        """Any messages, beside what follows. Two ranks' match in order. Leave the tensors alone until `wait`."""
 
     def maximum_(self, values: Tensor) -> None:
         """Replace FP32 values, which hold no NaN, by their maximum over the ranks."""
+
+
+def ranks_after(transport: Transport, step: int = 1) -> list[int]:
+    """The other ranks, going round from this one."""
+    return [(transport.rank + step * distance) % transport.size for distance in range(1, transport.size)]

@@ -1,13 +1,14 @@
 """The transport that always works: NCCL or gloo, through torch.distributed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from userbuffers.transports import Messages, Pending
+from userbuffers.peer.layout import Push
+from userbuffers.transports import AT_ONCE, Messages, Pending, ranks_after
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -28,9 +29,11 @@ def _pending(works: Iterable[Any], *held: object) -> Pending[None]:
 class ProcessGroupTransport:
     name = "process_group"
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group, self._device = group, device
+        self.rank, self.size = group.rank(), group.size()
         self._sends_from_gpu = "cuda:gloo" not in dist.get_backend_config(group)
+        self.maximum_(torch.zeros(1, device=device))  # NCCL connects at its first call, which needs every rank
 
     def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
         if not self._sends_from_gpu and any(tensor.is_cuda for _, tensor in (*sends, *receives)):
@@ -57,6 +60,9 @@ class ProcessGroupTransport:
 
         return Pending(finish)
 
+    def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> "ProcessGroupRound":
+        return ProcessGroupRound(self, torch.empty((self.size, *shape), dtype=dtype, device=self._device))
+
     def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
         if not shard.numel():
             return _pending([])
@@ -64,3 +70,30 @@ class ProcessGroupTransport:
 
     def maximum_(self, values: Tensor) -> None:
         dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
+
+
+class ProcessGroupRound:
+    def __init__(self, transport: ProcessGroupTransport, slots: Tensor) -> None:
+        self._transport, self.slots = transport, slots
+        self._arriving: dict[int, Pending[None]] = {}
+
+    def share(self, shard: Tensor, in_order: bool = False) -> None:
+        if not in_order:
+            self._arriving = dict.fromkeys(range(len(self.slots)), self._transport.all_gather(self.slots, shard))
+            return
+        for peer in ranks_after(self._transport, -1):
+            self.deliver([(peer, shard)])
+        self.slots[self._transport.rank] = shard
+
+    def deliver(self, messages: Messages) -> None:
+        sources = [(2 * self._transport.rank - peer) % self._transport.size for peer, _ in messages]
+        pending = self._transport.exchange(messages, [(source, self.slots[source]) for source in sources])
+        self._arriving |= dict.fromkeys(sources, pending)
+
+    def wait(self, sources: Iterable[int]) -> None:
+        for source in sources:
+            self._arriving[source].wait()
+
+    def close(self) -> None:
+        self.wait(self._arriving)  # for the sends, and for a group of one
+        self._arriving = {}

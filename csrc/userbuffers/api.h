@@ -1,0 +1,49 @@
+// userbuffers/peer/host.py has a twin of each protocol function, for shared memory between CPU ranks.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/types.h"
+
+namespace distfp8 {
+
+// Zeroed device memory that other processes can map; 0 if there is too little.
+Address allocate(int64_t bytes, int device);
+void deallocate(Address memory, int device);
+std::string export_memory(Address memory, int device);
+Address map_memory(const std::string& handle, int device);
+void unmap_memory(Address memory, int device);
+
+struct Transfer {
+  Address from, to;
+  int64_t bytes;
+  int sender, peer;
+  Address flag;     // our word of the peer's `arrived`; 0 where more of the message follows
+  Address health;   // the peer's
+  int64_t awaited;  // elements of chunk `peer` that our GEMM must have written first
+};
+
+// Each transfer waits for its peer's credit, copies, and raises its flag.
+// Up to `blocks` blocks take the transfers in order or, if `together`, all at once.
+// `bytes_per_ns` above 0 holds each flag back to that rate, to emulate a link.
+void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int blocks, bool together, float bytes_per_ns,
+                    Queue queue);
+// The same, in order, by the copy engine. Its helper kernels are single warps.
+void push_by_copy_engine(Lease lease, std::vector<Transfer> transfers, Queue queue);
+
+// Waits for a message from each rank whose bit is set. On a fault, fills `buffer` with NaN.
+void await_messages(Lease lease, uint32_t sources, Address buffer, int64_t bytes, Queue queue);
+
+// Ends the lease, and writes the new epoch to our word of each peer's `credits`.
+void release(Lease lease, std::vector<Address> credits, Queue queue);
+
+// out = the rows of `slots`, added in order in FP32, plus `bias` repeated. `own`, if given, stands for row `own_row`.
+void sum_rows(Matrix slots, Address own, int own_row, Address bias, int64_t bias_length, Address out, Queue queue);
+
+// Each row becomes a message of E4M3 values, padded to blocks of 256, then an FP32 scale for each block.
+void encode_rows(Matrix rows, Address messages, int64_t message_bytes, Queue queue);
+// Each row of `out` is the sum of `sources` adjacent messages.
+void decode_rows(Address messages, int64_t message_bytes, int sources, Matrix out, Queue queue);
+
+}  // namespace distfp8

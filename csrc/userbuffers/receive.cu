@@ -1,0 +1,46 @@
+// The receiver's half of the protocol. Each kernel is one warp, so that waiting never keeps a sender off the GPU.
+#include <algorithm>
+
+#include "common/flags.cuh"
+#include "userbuffers/api.h"
+
+namespace distfp8 {
+
+// Bytes of all ones are NaN in every floating-point format. The buffer is allocated in whole words.
+__global__ void await_messages_kernel(Flags flags, uint32_t sources, uint4* buffer, int64_t words) {
+  if (__all_sync(~0u, !(sources >> threadIdx.x & 1) || flags.await_message(threadIdx.x))) return;
+  for (int64_t i = threadIdx.x; i < words; i += kMaxRanks) buffer[i] = {~0u, ~0u, ~0u, ~0u};
+}
+
+void await_messages(Lease lease, uint32_t sources, Address buffer, int64_t bytes, Queue queue) {
+  const OnQueue on(queue);
+  await_messages_kernel<<<1, kMaxRanks, 0, on.stream>>>(Flags(lease), sources, reinterpret_cast<uint4*>(buffer),
+                                                       ceil_div(bytes, sizeof(uint4)));
+  check(cudaGetLastError(), "await_messages");
+}
+
+struct Credits {
+  Address at[kMaxRanks];
+};
+
+// The stream orders every reader of the buffer before this kernel, and the release orders them before the credit.
+__global__ void release_kernel(Flags flags, const __grid_constant__ Credits credits) {
+  const uint64_t epoch = flags.lane->epoch + 1;
+  flags.lane->produced[threadIdx.x] = 0;
+  if (credits.at[threadIdx.x]) store_release(reinterpret_cast<uint64_t*>(credits.at[threadIdx.x]), epoch);
+  __syncwarp();  // every thread has read the old epoch
+  if (threadIdx.x == 0) {
+    flags.lane->epoch = epoch;
+    if (const uint64_t fault = load_relaxed(&flags.health->fault)) store_release(flags.health->host_copy, fault);
+  }
+}
+
+void release(Lease lease, std::vector<Address> credits, Queue queue) {
+  const OnQueue on(queue);
+  Credits table = {};
+  std::copy_n(credits.begin(), std::min<size_t>(credits.size(), kMaxRanks), table.at);
+  release_kernel<<<1, kMaxRanks, 0, on.stream>>>(Flags(lease), table);
+  check(cudaGetLastError(), "release");
+}
+
+}  // namespace distfp8

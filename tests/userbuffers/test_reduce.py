@@ -1,0 +1,21 @@
+import random
+
+import torch
+
+from tests.helpers import error, same_bits
+from userbuffers import reduce
+
+
+def test_kernels_give_the_references_bits(device):
+    rng = random.Random(0)
+    for _ in range(60):
+        ranks, rows, width = rng.choice([1, 2, 3, 8, 9]), rng.choice([0, 1, 5, 64]), rng.choice([1, 7, 256, 1000])
+        dtype = rng.choice([torch.float32, torch.float16, torch.bfloat16])
+        slots, other = torch.randn(2, ranks, rows, width).to(dtype)
+        rank, bias = rng.randrange(ranks), torch.randn(width).to(dtype)
+        want = sum([*slots[:rank].float(), other[rank].float(), *slots[rank + 1 :].float(), bias.float()]).to(dtype)
+        assert same_bits(reduce.sum_slots(slots.to(device), (rank, other.to(device)[rank]), bias.to(device)), want)
+        for parts in (1, ranks):
+            got = reduce.decode(reduce.encode(slots.to(device)), torch.empty_like(slots[:parts], device=device))
+            assert same_bits(got, reduce.decode(reduce.encode(slots), torch.empty_like(slots[:parts])))
+        assert error(got, slots) < 0.04

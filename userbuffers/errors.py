@@ -1,0 +1,6 @@
+class PeerError(RuntimeError):
+    """Another rank did not do its part."""
+
+
+class Unavailable(RuntimeError):
+    """Raised on every rank of a group that cannot share memory."""

@@ -1,0 +1,32 @@
+"""How tensors are described to native code, which knows addresses and sizes only."""
+
+import functools
+import importlib
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A library that is present but does not load is an error, not a reason to fall back.
+kernels: Any = importlib.import_module("userbuffers._C") if importlib.util.find_spec("userbuffers._C") else None
+
+FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as `Type` in csrc/common/types.h
+
+
+def queue(device: int) -> tuple[int, int]:
+    return device, torch._C._cuda_getCurrentRawStream(device)
+
+
+def serves(tensor: Tensor) -> bool:
+    return (
+        tensor.is_cuda and tensor.dtype in FLOAT_TYPES and tensor.numel() > 0 and missing(tensor.get_device()) is None
+    )
+
+
+@functools.cache
+def missing(device: int) -> str | None:
+    """Why the kernels cannot run on this GPU, if they cannot."""
+    if kernels is None:
+        return "userbuffers was built without nvcc"
+    return None if torch.cuda.get_device_capability(device) >= (8, 9) else "the kernels need sm_89 or later"

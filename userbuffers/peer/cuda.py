@@ -1,0 +1,128 @@
+"""The protocol between GPUs, and device memory shared by CUDA IPC."""
+
+import ctypes
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from userbuffers import native, settings
+from userbuffers.errors import Unavailable
+from userbuffers.peer.layout import Health, Lease, Push, Region, Transfer
+from userbuffers.peer.shared_memory import AllGather, all_succeed
+
+_HANDLE_BYTES = 64
+
+
+def share_device_memory(nbytes: int, rank: int, all_gather: AllGather, device: torch.device) -> Region:
+    """Collective. The memory starts as zeros. It is not torch's, whose blocks cannot always be exported."""
+    kernels, index = native.kernels, device.index
+    if not (own := kernels.allocate(nbytes, index)):
+        torch.cuda.empty_cache()
+        own = kernels.allocate(nbytes, index)
+    handle, failure, mapped = bytes(_HANDLE_BYTES), None, {rank: own}
+
+    def free() -> None:
+        for peer, address in mapped.items():
+            if peer != rank:
+                kernels.unmap_memory(address, index)
+        all_gather(b"0")  # no rank may still map what its owner frees
+        kernels.deallocate(own, index)
+
+    try:
+        if not own:
+            raise RuntimeError(f"the GPU lacks {nbytes} free bytes")
+        handle = kernels.export_memory(own, index)
+    except RuntimeError as error:
+        failure = str(error)
+    handles = all_gather(handle)
+    try:
+        for peer, theirs in enumerate(handles):
+            if peer != rank and failure is None and any(theirs):
+                mapped[peer] = kernels.map_memory(theirs, index)
+    except RuntimeError as error:
+        failure = str(error)
+    try:
+        all_succeed(all_gather, failure)
+    except Unavailable:
+        free()
+        raise
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (own, False), "version": 2}
+    with torch.inference_mode(False):
+        local = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    return Region(local, [mapped[peer] for peer in range(len(handles))], free)
+
+
+class CudaEngine:
+    """Pushes beside the math share one stream, as they share one link.
+
+    `blocks` is how many SMs a kernel push takes. `bytes_per_ns` above 0 paces it, to emulate a link.
+    """
+
+    def __init__(self, device: torch.device, blocks: int = 16, bytes_per_ns: float = 0) -> None:
+        self.device, self._blocks, self._bytes_per_ns = device, blocks, bytes_per_ns
+        self._link = torch.cuda.Stream(device, priority=-1)
+        self._fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
+        self._fault_word = ctypes.c_uint64.from_address(self._fault.data_ptr())
+        self._streams: dict[int, torch.cuda.Stream] = {}  # each lane's latest, outside graphs
+
+    def attach(self, control: Tensor) -> None:
+        control[: ctypes.sizeof(Health)].view(torch.int64)[Health.host_copy.offset // 8] = self._fault.data_ptr()
+        self.drain()
+
+    def fault(self) -> int:
+        return self._fault_word.value
+
+    def enter(self, lane: int) -> bool:
+        if torch.cuda.is_current_stream_capturing():
+            return True
+        last = self._streams.get(lane)
+        if last is None or last.cuda_stream != native.queue(self.device.index)[1]:
+            current = self._streams[lane] = torch.cuda.current_stream(self.device)
+            if last is not None:
+                current.wait_stream(last)
+        return False
+
+    def mark(self) -> torch.cuda.Event:
+        return torch.cuda.current_stream(self.device).record_event()
+
+    def _by_copy_engine(self, how: Push) -> bool:
+        wanted = not settings.PUSH_BY_KERNEL() if how.copy_engine is None else how.copy_engine
+        # A graph may queue its branches in any order, and a copy behind a waiting kernel could then block the GEMM.
+        return wanted and not self._bytes_per_ns and not torch.cuda.is_current_stream_capturing()
+
+    def push(self, lease: Lease, transfers: list[Transfer], how: Push, after: Any) -> torch.cuda.Event | None:
+        blocks, kernels = how.blocks or self._blocks, native.kernels
+        if not how.beside:
+            kernels.push_by_kernel(
+                lease, transfers, 4 * blocks, True, self._bytes_per_ns, native.queue(self.device.index)
+            )
+            return None
+        self._link.wait_event(after or self.mark())
+        link = (self.device.index, self._link.cuda_stream)
+        if self._by_copy_engine(how):
+            kernels.push_by_copy_engine(lease, transfers, link)
+        else:
+            kernels.push_by_kernel(lease, transfers, blocks, False, self._bytes_per_ns, link)
+        return self._link.record_event()
+
+    def sm_margin(self, how: Push) -> int:
+        """Even the copy engine's helper warps find no registers on an SM that the GEMM holds."""
+        return 2 if self._by_copy_engine(how) else how.blocks or self._blocks
+
+    def await_messages(self, lease: Lease, sources: int, buffer: int, nbytes: int) -> None:
+        native.kernels.await_messages(lease, sources, buffer, nbytes, native.queue(self.device.index))
+
+    def add_produced(self, lease: Lease, chunk: int, elements: int) -> None:
+        raise AssertionError("on a GPU only the kernel may pass a gate")
+
+    def join(self, push: Any) -> None:
+        if push is not None:
+            torch.cuda.current_stream(self.device).wait_event(push)
+
+    def release(self, lease: Lease, credits: list[int]) -> None:
+        native.kernels.release(lease, credits, native.queue(self.device.index))
+
+    def drain(self) -> None:
+        torch.cuda.synchronize(self.device)

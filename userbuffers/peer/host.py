@@ -1,0 +1,94 @@
+"""The protocol between CPU ranks: the twin of csrc/userbuffers, with this thread as the stream."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from userbuffers.peer import layout
+from userbuffers.peer.layout import Health, Lane, Lease, Push, Transfer
+from userbuffers.peer.shared_memory import fence, spin
+
+
+def _stamp(lease: Lease) -> int:
+    return (Lane.from_address(lease.lane).epoch + 1) << 16 | lease.tag
+
+
+def _fail(lease: Lease, fault: int, peer: int) -> bool:
+    health = Health.from_address(lease.health)
+    health.fault = health.fault or fault << 8 | peer
+    return False
+
+
+def _faulted(lease: Lease) -> bool:
+    return Health.from_address(lease.health).fault != 0
+
+
+def _reaches(lease: Lease, words: Any, peer: int, least: int, fault: int) -> bool:
+    return spin(lambda: words[peer] >= least, lease.timeout_ns / 1e9, lambda: _faulted(lease)) or _fail(
+        lease, fault, peer
+    )
+
+
+def _await_message(lease: Lease, source: int) -> bool:
+    arrived, expected = Lane.from_address(lease.lane).arrived, _stamp(lease)
+    if not _reaches(lease, arrived, source, expected >> 16 << 16, layout.NEVER_SENT):
+        return False
+    return (arrived[source] == expected and not _faulted(lease)) or _fail(lease, layout.OTHER_SHAPE, source)
+
+
+def _store_release(address: int, value: int) -> None:
+    fence()
+    ctypes.c_uint64.from_address(address).value = value
+
+
+class HostEngine:
+    device = torch.device("cpu")
+
+    def attach(self, control: Tensor) -> None:
+        self._control = control  # keeps the mapping
+        self._health = Health.from_address(control.data_ptr())
+
+    def fault(self) -> int:
+        return self._health.fault
+
+    def enter(self, lane: int) -> bool:
+        return False
+
+    def mark(self) -> object:
+        return self
+
+    def push(self, lease: Lease, transfers: list[Transfer], how: Push, after: object) -> None:
+        lane = Lane.from_address(lease.lane)
+        for source, target, nbytes, _, peer, flag, _, awaited in transfers:
+            if not _reaches(lease, lane.credits, peer, lane.epoch, layout.NEVER_FREED):
+                return
+            if not _reaches(lease, lane.produced, peer, awaited, layout.NEVER_PRODUCED):
+                return
+            ctypes.memmove(target, source, nbytes)
+            if flag:
+                _store_release(flag, _stamp(lease))
+
+    def sm_margin(self, how: Push) -> int:
+        return 0
+
+    def await_messages(self, lease: Lease, sources: int, buffer: int, nbytes: int) -> None:
+        if not all(_await_message(lease, source) for source in range(sources.bit_length()) if sources >> source & 1):
+            ctypes.memset(buffer, 0xFF, nbytes)
+
+    def add_produced(self, lease: Lease, chunk: int, elements: int) -> None:
+        Lane.from_address(lease.lane).produced[chunk] += elements
+
+    def join(self, push: object) -> None:
+        return None
+
+    def release(self, lease: Lease, credits: list[int]) -> None:
+        lane = Lane.from_address(lease.lane)
+        lane.epoch += 1
+        ctypes.memset(lane.produced, 0, ctypes.sizeof(lane.produced))
+        for credit in credits:
+            _store_release(credit, lane.epoch)
+
+    def drain(self) -> None:
+        return None

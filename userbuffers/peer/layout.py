@@ -1,0 +1,98 @@
+"""The control words, as csrc/common/flags.cuh lays them out, and the interface of what acts on them."""
+
+import ctypes
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+MAX_RANKS = 32
+MAX_LANES = 64
+
+_Word = ctypes.c_uint64
+
+
+class Lane(ctypes.Structure):
+    _fields_ = (
+        ("epoch", _Word),
+        ("stamp", _Word),
+        ("arrived", _Word * MAX_RANKS),
+        ("credits", _Word * MAX_RANKS),
+        ("produced", _Word * MAX_RANKS),
+        ("pushed", _Word * MAX_RANKS),
+    )
+
+
+class Health(ctypes.Structure):
+    _fields_ = (("fault", _Word), ("host_copy", _Word))
+
+
+class Control(ctypes.Structure):
+    _fields_ = (("health", Health), ("lanes", Lane * MAX_LANES))
+
+
+NEVER_SENT, OTHER_SHAPE, NEVER_FREED, NEVER_PRODUCED, GAVE_UP = range(1, 6)
+
+
+class Lease(NamedTuple):
+    lane: int
+    health: int
+    tag: int
+    timeout_ns: int
+
+
+# As in csrc/userbuffers/api.h: from, to, bytes, sender, peer, flag, the peer's health, awaited elements.
+Transfer = tuple[int, int, int, int, int, int, int, int]
+
+
+class Region(NamedTuple):
+    """An allocation of the same size on every rank."""
+
+    local: Tensor  # bytes
+    addresses: list[int]  # of each rank's, in this process
+    free: Callable[[], None]  # collective
+
+
+class Push(NamedTuple):
+    """How messages travel."""
+
+    beside: bool = False  # the math on the current stream, and so in order; otherwise all at once, on that stream
+    copy_engine: bool | None = None  # for those that travel beside; None follows NVTE_AG_P2P_MULTI_ATOMIC
+    blocks: int | None = None  # of a kernel that pushes
+
+
+class Engine(Protocol):
+    """Runs the protocol's steps on one device. All but `fault` and `drain` are in stream order."""
+
+    device: torch.device
+
+    def attach(self, control: Tensor) -> None: ...
+
+    def fault(self) -> int:
+        """The health word, as last seen."""
+
+    def enter(self, lane: int) -> bool:
+        """Order the current stream after the lane's last use. Returns whether a graph is being captured."""
+
+    def mark(self) -> object:
+        """The present point of the stream, for a push that must not wait for what follows it."""
+
+    def push(self, lease: Lease, transfers: list[Transfer], how: Push, after: object) -> object:
+        """Returns what `join` takes."""
+
+    def sm_margin(self, how: Push) -> int:
+        """The SMs that a kernel beside such pushes must leave free."""
+
+    def await_messages(self, lease: Lease, sources: int, buffer: int, nbytes: int) -> None: ...
+
+    def add_produced(self, lease: Lease, chunk: int, elements: int) -> None:
+        """For a GEMM that runs on the host. The kernel counts by itself."""
+
+    def join(self, push: object) -> None:
+        """Order the current stream after that push, and those before it."""
+
+    def release(self, lease: Lease, credits: list[int]) -> None: ...
+
+    def drain(self) -> None:
+        """Wait until the device is idle."""

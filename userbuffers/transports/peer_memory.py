@@ -1,0 +1,219 @@
+"""The transports that write straight into a peer's buffer: `cuda_ipc` and `host`.
+
+A lane is a buffer on every rank with its control words, and a round leases one. All ranks open and close rounds
+in one order, so each picks the same free lane without asking.
+"""
+
+import ctypes
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from userbuffers import settings
+from userbuffers.errors import PeerError
+from userbuffers.peer import layout
+from userbuffers.peer.layout import MAX_LANES, MAX_RANKS, Control, Engine, Lane, Lease, Push, Region, Transfer
+from userbuffers.peer.shared_memory import AllGather
+from userbuffers.transports import AT_ONCE, BESIDE, Messages, Pending, ranks_after
+from userbuffers.transports.matching import agreed_sizes, padded_bytes
+
+_GRANULE = 1 << 21
+_FAULTS = {
+    layout.NEVER_SENT: "Rank {peer} did not send its data within UB_TIMEOUT={timeout:g} seconds",
+    layout.OTHER_SHAPE: "Rank {peer} sent another shape than this rank expected",
+    layout.NEVER_FREED: "Rank {peer} did not finish its previous call within UB_TIMEOUT={timeout:g} seconds",
+    layout.NEVER_PRODUCED: "This rank's GEMM did not finish rank {peer}'s rows within UB_TIMEOUT={timeout:g} seconds",
+    layout.GAVE_UP: "Rank {peer} gave up waiting for this rank",
+}
+
+
+class Peers(NamedTuple):
+    """Who the ranks are, and how they set memory up."""
+
+    rank: int
+    names: Sequence[int]  # their global ranks, for errors
+    allocate: Callable[[int], Region]
+    all_gather: AllGather
+    aliases: Sequence[int] | None = None  # what each takes this rank to be; only an emulation needs them to differ
+
+
+@dataclass
+class _Lane:
+    offset: int  # within the control words
+    credits: list[int]
+    region: Region | None = None
+    busy: bool = False
+    captured: bool = False  # a graph holds the region's addresses
+
+
+class PeerTransport:
+    def __init__(self, name: str, engine: Engine, peers: Peers) -> None:
+        self.name, self.engine, self._peers = name, engine, peers
+        self.rank, self.size = peers.rank, len(peers.names)
+        self.aliases = peers.aliases or [self.rank] * self.size
+        self._control = peers.allocate(ctypes.sizeof(Control))
+        self.controls = self._control.addresses
+        self._lanes: list[_Lane] = []
+        self._retired: list[Region] = []
+        engine.attach(self._control.local)
+
+    def _regions(self) -> list[Region]:
+        return [self._control, *self._retired, *(lane.region for lane in self._lanes if lane.region is not None)]
+
+    def nbytes(self) -> int:
+        return sum(len(region.local) for region in self._regions())
+
+    def check(self) -> None:
+        if fault := self.engine.fault():
+            cause = _FAULTS[fault >> 8].format(peer=self._peers.names[fault & 0xFF], timeout=settings.TIMEOUT())
+            raise PeerError(f"{cause}. Results since then are not sound; userbuffers.free() on every rank resets this.")
+
+    def _quiesce(self) -> None:
+        self.engine.drain()
+        self._peers.all_gather(b"0")
+
+    def free(self) -> None:
+        self._quiesce()
+        for region in self._regions():
+            region.free()
+
+    def _grow(self, lane: _Lane, nbytes: int) -> None:
+        old, lane.region = lane.region, None
+        self._quiesce()
+        if old is not None:
+            nbytes = max(nbytes, len(old.local) * 5 // 4)
+            self._retired.append(old) if lane.captured else old.free()
+        lane.region, lane.captured = self._peers.allocate(max(1, -(-nbytes // _GRANULE)) * _GRANULE), False
+
+    def _free_lane(self) -> int:
+        index = next((i for i, lane in enumerate(self._lanes) if not lane.busy), len(self._lanes))
+        if index == MAX_LANES:
+            raise RuntimeError(f"{MAX_LANES} transfers are in flight at once. Wait for some before starting more.")
+        if index == len(self._lanes):
+            offset = Control.lanes.offset + index * ctypes.sizeof(Lane)
+            words = [self.controls[p] + offset + Lane.credits.offset + 8 * self.aliases[p] for p in ranks_after(self)]
+            self._lanes.append(_Lane(offset, words))
+        return index
+
+    def _lease(self, nbytes: int) -> _Lane:
+        self.check()
+        index = self._free_lane()
+        lane, capturing = self._lanes[index], self.engine.enter(self._lanes[index].offset)
+        if lane.region is None or len(lane.region.local) < nbytes:
+            if capturing:
+                raise RuntimeError(
+                    "The workspace cannot grow during graph capture. Run this size once before capturing."
+                )
+            self._grow(lane, nbytes)
+        lane.busy, lane.captured = True, lane.captured or capturing
+        return lane
+
+    def reserve(self, nbytes: int) -> None:
+        """Grow the next lane now, in one step, rather than as sizes come."""
+        self._lease(nbytes).busy = False
+
+    def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> "PeerRound":
+        nbytes = self.size * math.prod(shape) * dtype.itemsize
+        return PeerRound(self, self._lease(nbytes), (self.size, *shape), dtype, how)
+
+    def maximum_(self, values: Tensor) -> None:
+        round = self.open(values.shape, values.dtype)
+        round.share(values)
+        round.wait(ranks_after(self))
+        torch.amax(round.slots, 0, out=values)
+        round.close()
+
+    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
+        """Each rank's buffer holds what it receives, source by source, so the ranks first compare their lists."""
+        starts, total = self._arrange(sends, receives)
+        round = PeerRound(self, self._lease(total), (total,), torch.uint8, BESIDE)
+        last, ends = {peer: i for i, (peer, _) in enumerate(sends)}, [start[self.rank] for start in starts]
+        transfers = []
+        for i, (peer, tensor) in enumerate(sends):
+            transfers.append(round.transfer(peer, tensor, ends[peer], flagged=last[peer] == i))
+            ends[peer] += padded_bytes(tensor)
+        round.push(transfers)
+
+        def finish() -> None:
+            round.settle()
+            round.wait({peer for peer, _ in receives})
+            places = starts[self.rank]
+            for peer, tensor in receives:
+                tensor.view(-1).view(torch.uint8).copy_(round.slots[places[peer] : places[peer] + tensor.nbytes])
+                places[peer] += padded_bytes(tensor)
+            round.close()
+
+        return Pending(finish)
+
+    def _arrange(self, sends: Messages, receives: Messages) -> tuple[list[list[int]], int]:
+        """Where each source's messages start in each rank's buffer, and the largest buffer."""
+        lists = agreed_sizes(sends, receives, self._peers.names, self._peers.all_gather)
+        starts = [list(itertools.accumulate(sizes, initial=0)) for sizes in lists]
+        return starts, max(start[-1] for start in starts)
+
+
+class PeerRound:
+    def __init__(
+        self, transport: PeerTransport, lane: _Lane, shape: Sequence[int], dtype: torch.dtype, how: Push
+    ) -> None:
+        assert lane.region is not None
+        self._transport, self._engine, self._lane, self._how = transport, transport.engine, lane, how
+        self._buffers, control = lane.region.addresses, transport.controls[transport.rank]
+        self.slots = lane.region.local[: math.prod(shape) * dtype.itemsize].view(dtype).view(*shape)
+        tag = zlib.crc32(f"{tuple(shape)}{dtype}".encode()) & 0xFFFF
+        self.lease = Lease(control + lane.offset, control, tag, int(min(settings.TIMEOUT(), 1e9) * 1e9))
+        self._held: list[Tensor] = []
+        self._last_push: object = None
+
+    def transfer(self, peer: int, tensor: Tensor, offset: int, flagged: bool = True, awaited: int = 0) -> Transfer:
+        alias, control = self._transport.aliases[peer], self._transport.controls[peer]
+        flag = control + self._lane.offset + Lane.arrived.offset + 8 * alias if flagged else 0
+        self._held.append(tensor)
+        return tensor.data_ptr(), self._buffers[peer] + offset, tensor.nbytes, alias, peer, flag, control, awaited
+
+    def push(self, transfers: list[Transfer], after: object = None) -> None:
+        for first in range(0, len(transfers), MAX_RANKS):
+            self._last_push = self._engine.push(self.lease, transfers[first : first + MAX_RANKS], self._how, after)
+
+    def deliver(self, messages: Messages, after: object = None) -> None:
+        """With `after`, a mark from before the GEMM that writes the messages, each leaves as soon as it is counted."""
+        aliases, counted = self._transport.aliases, after is not None
+        transfers = [self.transfer(p, t, aliases[p] * t.nbytes, awaited=counted * t.numel()) for p, t in messages]
+        self.push(transfers, after)
+
+    def share(self, shard: Tensor, in_order: bool = False) -> None:
+        self.deliver([(peer, shard) for peer in ranks_after(self._transport, -1)])
+        self.slots[self._transport.rank] = shard
+
+    def wait(self, sources: Iterable[int]) -> None:
+        if mask := sum(1 << source for source in sources):
+            if mask.bit_count() == self._transport.size - 1:
+                self._engine.join(self._last_push)  # so that not even a graph can queue this wait ahead of our sends
+            self._engine.await_messages(self.lease, mask, self.slots.data_ptr(), self.slots.nbytes)
+
+    def mark(self) -> object:
+        return self._engine.mark()
+
+    def sm_margin(self) -> int:
+        return self._engine.sm_margin(self._how)
+
+    def add_produced(self, chunk: int, elements: int) -> None:
+        self._engine.add_produced(self.lease, chunk, elements)
+
+    def settle(self) -> None:
+        """Order the current stream after the opening one and the pushes, which read the epoch and our tensors."""
+        self._engine.enter(self._lane.offset)
+        self._engine.join(self._last_push)
+        self._last_push = None
+
+    def close(self) -> None:
+        self.settle()
+        self._engine.release(self.lease, self._lane.credits)
+        self._held.clear()
+        self._lane.busy = False
