@@ -44,6 +44,22 @@ def gpu_clock(step: Step, calls: int) -> float:
     return start.elapsed_time(end)
 
 
+def collective_clock(step: Step, calls: int) -> float:
+    """As `gpu_clock`, for steps that every rank must take equally often. Gives the slowest rank's time."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    torch.cuda._sleep(5_000_000 * calls)
+    step()  # lines the ranks up
+    start.record()
+    for _ in range(calls):
+        step()
+    end.record()
+    end.synchronize()
+    slowest = torch.tensor(start.elapsed_time(end), device="cuda")
+    torch.distributed.all_reduce(slowest, torch.distributed.ReduceOp.MAX)
+    return slowest.item()
+
+
 def host_clock(step: Step, calls: int) -> float:
     """How long the host takes to issue the calls."""
     if torch.cuda.is_available():
