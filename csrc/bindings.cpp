@@ -13,7 +13,7 @@ template <>
 struct pybind11::detail::type_caster<Operand> : TupleCaster<Operand, Matrix, Address, int> {};
 
 template <>
-struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int, int> {};
+struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int, int, int> {};
 
 PYBIND11_MODULE(_C, module) {
   module.def("amax", amax);

@@ -27,7 +27,7 @@ def speeds(n: int, k: int, fast: bool) -> dict[str, float]:
         "no gate": partial(gemm_kernel, out, a, b, None, fast),
     }
     for name, waits in (("waiting on flags", True), ("counting chunks", False)):
-        gate = Gate(round.lease, waits, TOKENS // RANKS, 0, lambda _: None)
+        gate = Gate(round.lease, waits, TOKENS // RANKS, 0, lambda *_: None)
         steps[name] = partial(gemm_kernel, out, a, b, None, fast, gate=gate, sm_margin=round.sm_margin())
     want = gemm_into(torch.empty_like(out), a, b, None, fast)
     for name, step in steps.items():

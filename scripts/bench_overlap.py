@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--links", type=float, nargs="+", default=[350, 50], help="GB/s of the emulated links")
-    parser.add_argument("--link-sms", type=int, default=12, help="SMs of the emulated link; no GEMM gets them")
+    parser.add_argument("--link-sms", type=int, default=16, help="SMs of the emulated link; no GEMM gets them")
     parser.add_argument("--timeline", type=Path, help="draw the first link's kernels in this picture")
     args = parser.parse_args()
     if not torch.cuda.is_available():

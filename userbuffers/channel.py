@@ -44,6 +44,7 @@ class HostChannel:
         deadline = timedelta(seconds=settings.TIMEOUT())
         self._gloo: Any = dist.ProcessGroupGloo(store, self._rank, len(self._ranks), deadline)
         self._shared: SharedMemory | None = None
+        self._failure: str | None = None
         unwanted = settings.TRANSPORT() == "process_group" or len(self._ranks) > MAX_RANKS
         if not self.agree("its first collective", "", unwanted):
             with contextlib.suppress(Unavailable):
@@ -51,10 +52,12 @@ class HostChannel:
                 self._boxes = [_Mailbox.from_address(address) for address in self._shared.region.addresses]
 
     def _silent(self, peer: int) -> PeerError:
-        return PeerError(
+        """It is final: a peer that came late would pair its calls with the wrong ones of ours."""
+        self._failure = (
             f"Rank {self._ranks[peer]} has exited, or did not join a collective of ranks {self._ranks} "
             f"within UB_TIMEOUT={settings.TIMEOUT():g} seconds."
         )
+        return PeerError(self._failure)
 
     def _post(self, value: bytes, paths: list[str]) -> list[bytes]:
         own, letters = self._boxes[self._rank], []
@@ -107,6 +110,8 @@ class HostChannel:
 
     def agree(self, statement: str, remedy: str, number: int = 0) -> int:
         """Raise on every rank unless all make the same statement. Returns the largest `number`."""
+        if self._failure is not None:
+            raise PeerError(f"{self._failure} This group cannot be used again.")
         text = statement.encode()
         mine = _STATEMENT.pack(text, zlib.crc32(text), self._ranks[self._rank])
         *extremes, number = _MESSAGE.unpack(self.merge(_MESSAGE.pack(mine, mine, number), _widen))

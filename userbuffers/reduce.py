@@ -11,9 +11,9 @@ _FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
 
 
 def _rows(tensor: Tensor) -> tuple[int, ...]:
-    """A contiguous tensor, as a matrix with a row for each index of its dimension 0."""
-    length = tensor.numel() // len(tensor)
-    return tensor.data_ptr(), native.FLOAT_TYPES[tensor.dtype], len(tensor), length, length
+    """As a matrix with a row for each index of dimension 0. Each is contiguous."""
+    rows, length = len(tensor), tensor.numel() // len(tensor)
+    return tensor.data_ptr(), native.FLOAT_TYPES[tensor.dtype], rows, length, tensor.stride(0) if rows > 1 else length
 
 
 def sum_slots_reference(slots: Tensor, own: tuple[int, Tensor] | None = None, bias: Tensor | None = None) -> Tensor:
@@ -25,14 +25,21 @@ def sum_slots_reference(slots: Tensor, own: tuple[int, Tensor] | None = None, bi
     return total.to(slots.dtype)
 
 
-def sum_slots(slots: Tensor, own: tuple[int, Tensor] | None = None, bias: Tensor | None = None) -> Tensor:
-    """The sum along dimension 0, plus `bias` along the last. `own` is a rank and what stands for its slot."""
+def sum_slots(
+    slots: Tensor, own: tuple[int, Tensor] | None = None, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """The sum along dimension 0, plus `bias` along the last. `own` is a rank and what stands for its slot.
+
+    Each slot is contiguous. `out` may be a multiple of 8 columns of a wider matrix.
+    """
     if not native.serves(slots):
-        return sum_slots_reference(slots, own, bias)
-    out, bias = slots.new_empty(slots.shape[1:]), None if bias is None else bias.contiguous()
+        total = sum_slots_reference(slots, own, bias)
+        return total if out is None else out.copy_(total)
+    out, bias = slots.new_empty(slots.shape[1:]) if out is None else out, None if bias is None else bias.contiguous()
     stand_in = (0, 0) if own is None else (own[1].data_ptr(), own[0])
-    repeated = (0, 0) if bias is None else (bias.data_ptr(), len(bias))
-    native.kernels.sum_rows(_rows(slots), *stand_in, *repeated, out.data_ptr(), native.queue(slots.get_device()))
+    target = _rows(out.view(-1, out.shape[-1] if out.dim() else 1))
+    addend = 0 if bias is None else bias.data_ptr()
+    native.kernels.sum_rows(_rows(slots), *stand_in, addend, target, native.queue(slots.get_device()))
     return out
 
 

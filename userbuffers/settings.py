@@ -103,11 +103,13 @@ ALLREDUCE = Setting(
     "Force an all-reduce algorithm.",
     collective=True,
 )
-PUSH_BY_KERNEL = Setting(
+PUSH_BY_KERNEL = Setting[bool | None](
     "communication",
     "NVTE_AG_P2P_MULTI_ATOMIC",
-    BOOLEAN,
-    False,
-    "One kernel, not the copy engine, pushes the chunks that travel beside a GEMM and raises their flags.",
+    BOOLEAN_OR_AUTO,
+    None,
+    "1 pushes the chunks that travel beside a GEMM by one kernel, and 0 by the copy engine. Unset, the copy engine "
+    "does unless a kernel is timed faster.",
+    collective=True,
 )
 TIMEOUT = Setting("communication", "UB_TIMEOUT", SECONDS, 600.0, "How long a rank waits for a peer before it raises.")

@@ -6,15 +6,16 @@
 namespace distfp8 {
 
 constexpr int kMaxRanks = 32;
+constexpr int kMaxParts = 8;  // in which a message may travel, each flagged as it lands
 
 // A rank's control words for one buffer. `arrived` and `credits` are written by peers, each at its own index.
 struct Lane {
-  uint64_t epoch;                // the leases that this rank has closed
-  uint64_t stamp;                // this lease's flag value, for the copy engine to send
-  uint64_t arrived[kMaxRanks];   // the stamp of the source's latest message
-  uint64_t credits[kMaxRanks];   // the peer's epoch: its buffer is free for this lease once that equals ours
-  uint64_t produced[kMaxRanks];  // elements of each chunk that this rank's GEMM has written
-  uint64_t pushed[kMaxRanks];    // blocks that have finished their part of each transfer
+  uint64_t epoch;                           // the leases that this rank has closed
+  uint64_t stamp;                           // this lease's flag value, for the copy engine to send
+  uint64_t arrived[kMaxRanks];              // the source's latest stamp
+  uint64_t credits[kMaxRanks];              // the peer's epoch: its buffer is free once that equals ours
+  uint64_t produced[kMaxParts][kMaxRanks];  // elements of each chunk that this rank's GEMM has written
+  uint64_t pushed[kMaxParts][kMaxRanks];    // blocks that have finished their share of each transfer
 };
 
 enum class Fault : uint64_t { none, never_sent, other_shape, never_freed, never_produced, gave_up };
@@ -60,7 +61,8 @@ struct Flags {
       : lane(reinterpret_cast<Lane*>(lease.lane)), health(reinterpret_cast<Health*>(lease.health)), tag(lease.tag),
         timeout_ns(lease.timeout_ns) {}
 
-  __device__ uint64_t stamp() const { return (lane->epoch + 1) << 16 | tag; }
+  // Of this lease's message, when so many of its parts are still to come.
+  __device__ uint64_t stamp(int to_come = 0) const { return ((lane->epoch + 1) * kMaxParts - to_come) << 16 | tag; }
 
   __device__ bool faulted() const { return load_relaxed(&health->fault) != 0; }
 
@@ -80,11 +82,11 @@ struct Flags {
     }
   }
 
-  // Acquires the source's message. Its next one needs our credit, so the flag holds still once it is up.
-  __device__ bool await_message(int source) const {
-    const uint64_t expected = stamp();
-    if (!reaches(&lane->arrived[source], expected >> 16 << 16, Fault::never_sent, source)) return false;
-    return (load_relaxed(&lane->arrived[source]) == expected && !faulted()) || fail(Fault::other_shape, source);
+  // Acquires the source's message. Its next one needs our credit, so the flag cannot pass this lease's last stamp.
+  __device__ bool await_message(int source, int to_come = 0) const {
+    if (!reaches(&lane->arrived[source], stamp(to_come) >> 16 << 16, Fault::never_sent, source)) return false;
+    const uint64_t seen = load_relaxed(&lane->arrived[source]);
+    return (seen <= stamp() && (seen & 0xffff) == tag && !faulted()) || fail(Fault::other_shape, source);
   }
 
   // Orders the peer's reads of its buffer, in its previous lease, before our writes to it.
@@ -93,13 +95,14 @@ struct Flags {
   }
 
   // Acquires the chunk from this rank's GEMM.
-  __device__ bool await_chunk(int chunk, uint64_t elements) const {
-    return reaches(&lane->produced[chunk], elements, Fault::never_produced, chunk);
+  __device__ bool await_chunk(int part, int chunk, uint64_t elements) const {
+    return reaches(&lane->produced[part][chunk], elements, Fault::never_produced, chunk);
   }
 
   // Releases those elements to whatever sends them, which runs on this GPU.
-  __device__ void add_produced(int chunk, uint64_t elements) const {
-    asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(&lane->produced[chunk]), "l"(elements) : "memory");
+  __device__ void add_produced(int part, int chunk, uint64_t elements) const {
+    asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(&lane->produced[part][chunk]), "l"(elements)
+                 : "memory");
   }
 };
 

@@ -8,8 +8,9 @@
 namespace distfp8 {
 
 // A map of `matrix` in boxes of 128 bytes by `box_rows`, swizzled. Loads read zeros past its edges, and stores
-// skip them. The driver's function is looked up on first use, so that nothing links to libcuda.
-inline CUtensorMap tensor_map(const Matrix& matrix, int box_rows) {
+// skip them. With `layers`, it has a third dimension: so many such matrices, one after another.
+// The driver's function is looked up on first use, so that nothing links to libcuda.
+inline CUtensorMap tensor_map(const Matrix& matrix, int box_rows, int layers = 0) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "TMA");
@@ -19,10 +20,11 @@ inline CUtensorMap tensor_map(const Matrix& matrix, int box_rows) {
                              : matrix.type == Type::float16  ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2u)
                              : matrix.type == Type::bfloat16 ? std::pair(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2u)
                                                              : std::pair(CU_TENSOR_MAP_DATA_TYPE_UINT8, 1u);
-  const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows)}, stride = matrix.stride * bytes;
-  const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows)}, steps[] = {1, 1};
+  const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows), cuuint64_t(layers)};
+  const cuuint64_t stride = matrix.stride * bytes, strides[] = {stride, stride * matrix.rows};
+  const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
-  if (encode(&map, type, 2, reinterpret_cast<void*>(matrix.data), sizes, &stride, box, steps,
+  if (encode(&map, type, layers ? 3 : 2, reinterpret_cast<void*>(matrix.data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw std::invalid_argument("TMA needs rows aligned to 16 bytes, but a " + std::to_string(matrix.rows) + " x " +
@@ -94,13 +96,13 @@ __device__ inline void multicast(uint32_t to, const CUtensorMap& map, int column
 }
 
 // Each store is a group of its own.
-__device__ inline void store(const CUtensorMap& map, int column, int row, uint32_t from, bool add) {
+__device__ inline void store(const CUtensorMap& map, int column, int row, int layer, uint32_t from, bool add) {
   if (add) {
-    asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];"
-                 ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from) : "memory");
   } else {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-                 ::"l"(&map), "r"(column), "r"(row), "r"(from) : "memory");
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from) : "memory");
   }
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }

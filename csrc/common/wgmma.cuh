@@ -7,9 +7,12 @@ namespace distfp8::wgmma {
 
 // Of a tile whose rows are 128 bytes of the contracted dimension, under TMA's 128-byte swizzle.
 // Adding n to a descriptor moves it 16 n bytes on.
-__device__ inline uint64_t descriptor(uint32_t shared_address) {
+__device__ inline uint32_t descriptor(uint32_t shared_address) { return (shared_address & 0x3ffff) >> 4; }
+
+// The upper word is constant, and is added last so that no arithmetic carries into it.
+__device__ inline uint64_t completed(uint32_t descriptor) {
   constexpr uint64_t swizzle_128 = 1ull << 62, eight_rows_apart = (1024ull / 16) << 32;
-  return swizzle_128 | eight_rows_apart | (shared_address & 0x3ffff) >> 4;
+  return swizzle_128 | eight_rows_apart | descriptor;
 }
 
 // Orders earlier register accesses before the wgmmas that follow.
@@ -59,8 +62,9 @@ enum class Formats { e4m3_e4m3, e5m2_e4m3, e4m3_e5m2 };
 // d (+)= a[64 x 32] @ b[N x 32].T. Of warp w's 16 rows, d[4 j + 2 h + c] is row lane / 4 + 8 h and
 // column 8 j + 2 (lane % 4) + c.
 template <int N, Formats F>
-__device__ void multiply(float* d, uint64_t a, uint64_t b, bool add) {
+__device__ void multiply(float* d, uint32_t a_descriptor, uint32_t b_descriptor, bool add) {
   static_assert(N == 128 || N == 256);
+  const uint64_t a = completed(a_descriptor), b = completed(b_descriptor);
   if constexpr (F == Formats::e4m3_e4m3) {
     WGMMA("e4m3.e4m3")
   } else if constexpr (F == Formats::e5m2_e4m3) {

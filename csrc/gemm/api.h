@@ -15,10 +15,12 @@ struct Operand {
 // Ties the GEMM's rows, in chunks, to a lease. One that waits reads each chunk of `a` after its flag is up, except
 // for `first_chunk`, which is local. One that does not counts the elements of each chunk of `out` as they land.
 // Both start at `first_chunk` and go upwards. Without a lane, there is no gate.
+// With several `parts`, `out` is the first of as many matrices, one after another, which take the product's columns
+// in turn. Each is a multiple of 256 wide, and is counted by itself.
 struct Gate {
   Lease lease;
   bool waits;
-  int rows_per_chunk, first_chunk;
+  int rows_per_chunk, first_chunk, parts;
 };
 
 // Whether this is a Hopper GPU, and the build has code for it.

@@ -72,6 +72,7 @@ class Epilogue {
   template <class Out>
   __device__ void store_as(float (&sums)[kSums], float scale, int row, const Tile& tile) {
     constexpr int kBoxColumns = 128 / sizeof(Out);
+    const int column_in_part = tile.column - tile.part * p_.order.columns * kTileColumns;
     if (p_.bias) {
 #pragma unroll
       for (int i = 0; i < kSums / 2; ++i) {
@@ -91,7 +92,7 @@ class Epilogue {
       fill_box<Out>(box, sums + i * kBoxColumns / 2, scale, lane_);
       tma::fence_shared();  // orders each lane's writes before TMA's read
       __syncwarp();
-      if (lane_ == 0) tma::store(p_.out, tile.column + i * kBoxColumns, row, box, p_.accumulate);
+      if (lane_ == 0) tma::store(p_.out, column_in_part + i * kBoxColumns, row, tile.part, box, p_.accumulate);
     }
   }
 

@@ -47,7 +47,7 @@ __device__ inline void count_tiles(const Problem& p, Shared& shared) {
     const int end = min(tile.row + kBlockRows, p.m), columns = min(p.n - tile.column, tile.wide ? kTileColumns : kHalf);
     for (int row = tile.row; row < end;) {
       const int chunk = row / p.rows_per_chunk, stop = min(end, (chunk + 1) * p.rows_per_chunk);
-      p.flags.add_produced(chunk, (stop - row) * columns);
+      p.flags.add_produced(tile.part, chunk, (stop - row) * columns);
       row = stop;
     }
   });

@@ -14,15 +14,16 @@ constexpr int kLinkBoundColumns = 2048;
 constexpr int kMaxDevices = 64;
 
 Order order_of(int m, int n, int clusters, const Gate& gate) {
-  Order order = {int(ceil_div(m, kTileRows)), int(ceil_div(n, kTileColumns)), kBand, 0, 0};
-  const int tiles = order.rows * order.columns, last_wave = tiles % clusters;
-  order.whole = 2 * last_wave <= clusters ? tiles - last_wave : tiles;
+  Order order = {int(ceil_div(m, kTileRows)), int(ceil_div(n, kTileColumns)) / gate.parts, gate.parts, kBand, 0, 0};
+  const int tiles = order.rows * order.columns * order.parts, last_wave = tiles % clusters;
+  // Where the link sets the pace, narrow tiles halve the work that is left when the last chunk comes.
+  const bool link_bound = gate.waits && n < kLinkBoundColumns;
+  order.whole = 2 * last_wave <= clusters || link_bound ? tiles - last_wave : tiles;
   if (gate.lease.lane) {
     // A tile across the edge of the first chunk comes last if it would wait, and first if it is waited for.
     const int first = gate.first_chunk * gate.rows_per_chunk;
     order.first_row = gate.waits ? ceil_div(first, kTileRows) : first / kTileRows;
     order.band = std::clamp(gate.rows_per_chunk / kTileRows, 1, kBand);
-    if (gate.waits && n < kLinkBoundColumns) order.whole = 0;  // halves the work left when the last chunk comes
   }
   return order;
 }
@@ -71,8 +72,9 @@ void gemm(Operand a, Operand b, Matrix out, Address bias, bool accumulate, bool 
   if (a_e5m2 && b_e5m2) throw std::invalid_argument("gemm: at most one operand may be E5M2");
   const OnQueue on(queue);
   const bool gated = gate.lease.lane != 0;
-  Problem problem = {tensor_map(a.values, kBlockRows), tensor_map(b.values, kHalf), tensor_map(out, kWarpRows)};
-  problem.m = out.rows, problem.n = out.columns, problem.steps = ceil_div(a.values.columns, kDepth);
+  Problem problem = {tensor_map(a.values, kBlockRows), tensor_map(b.values, kHalf),
+                     tensor_map(out, kWarpRows, gate.parts)};
+  problem.m = out.rows, problem.n = b.values.rows, problem.steps = ceil_div(a.values.columns, kDepth);
   problem.a_scale = reinterpret_cast<const float*>(a.scale_inv), problem.a_block_rows = a.block_rows;
   problem.b_scale = reinterpret_cast<const float*>(b.scale_inv), problem.b_block_rows = b.block_rows;
   problem.bias = reinterpret_cast<const void*>(bias), problem.out_type = out.type, problem.accumulate = accumulate;

@@ -42,7 +42,7 @@ class MathWarp {
     p_.for_each_tile([&](const Tile& tile) {
       float sums[kSums] = {};
       if constexpr (Mode != Sums::fast) {
-        sum_promoted(sums, tile);
+        tile.wide ? sum_promoted<2>(sums, tile) : sum_promoted<1>(sums, tile);
       } else if (tile.wide) {
         sum_fast<kTileColumns>(sums);
       } else {
@@ -65,12 +65,20 @@ class MathWarp {
  private:
   static constexpr int kReportingStep = 2;
 
+  struct Descriptors {
+    uint32_t a, b;
+  };
+
+  // Of this warpgroup's rows and of b, in the current stage.
+  __device__ Descriptors descriptors() const {
+    const uint32_t stage = wgmma::descriptor(base_) + at_.stage * (sizeof(Stage) / 16);
+    return {stage + warp_ / 4 * (64 * kDepth / 16), stage + uint32_t(offsetof(Stage, b) / 16)};
+  }
+
   // Starts one stage's product of this warpgroup's rows and N rows of b, from half `half` on.
   template <int N>
-  __device__ void start(float* sums, int half, bool add) {
-    const uint32_t stage = base_ + at_.stage * sizeof(Stage);
-    const uint64_t a = wgmma::descriptor(stage + warp_ / 4 * 64 * kDepth);
-    const uint64_t b = wgmma::descriptor(stage + offsetof(Stage, b) + half * kHalf * kDepth);
+  __device__ void start(float* sums, Descriptors operands, int half, bool add) {
+    const uint32_t a = operands.a, b = operands.b + half * (kHalf * kDepth / 16);
     wgmma::begin();
 #pragma unroll
     for (int k = 0; k < kDepth / 32; ++k) wgmma::multiply<N, F>(sums, a + 2 * k, b + 2 * k, add || k > 0);
@@ -92,7 +100,7 @@ class MathWarp {
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step, at_.advance()) {
       await_stage();
-      start<N>(sums, 0, step > 0);
+      start<N>(sums, descriptors(), 0, step > 0);
       wgmma::wait<1>();
       if (step > 0) free_stage(previous);
       if (step == kReportingStep) epilogue_.report();
@@ -104,24 +112,32 @@ class MathWarp {
   }
 
   // The tensor cores keep about 13 bits of a sum, so each stage's product is added in FP32. The other warpgroup
-  // keeps them busy meanwhile.
+  // keeps them busy meanwhile, but only just: all else is done while a product runs.
+  template <int Halves>
   __device__ void sum_promoted(float (&sums)[kSums], const Tile& tile) {
+    __builtin_assume(p_.steps > 0);
+    await_stage();
+    Descriptors operands = descriptors();
 #pragma unroll 1
-    for (int step = 0; step < p_.steps; ++step, at_.advance()) {
-      await_stage();
+    for (int step = 0; step < p_.steps; ++step) {
+      const uint32_t stage = at_.stage;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (half == 1 && !tile.wide) break;
+      for (int half = 0; half < Halves; ++half) {
         float product[kSums / 2];
-        start<kHalf>(product, half, false);
+        start<kHalf>(product, operands, half, false);
         const int column = tile.column + half * kHalf;
         const float2 row_scales = Mode == Sums::block_scaled ? scales_of_rows(step, tile.row, column) : float2{};
+        if (half == 0 && step == kReportingStep) epilogue_.report();
+        if (half == Halves - 1) {
+          at_.advance();
+          if (step + 1 < p_.steps) await_stage();
+          operands = descriptors();
+        }
         wgmma::wait<0>();
         wgmma::pin<kSums / 2>(product);
-        if (half == 1 || !tile.wide) free_stage(at_.stage);
+        if (half == Halves - 1) free_stage(stage);
         promote(sums + half * kSums / 2, product, row_scales, step, column);
       }
-      if (step == kReportingStep) epilogue_.report();
     }
   }
 

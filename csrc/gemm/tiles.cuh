@@ -39,25 +39,27 @@ struct Cursor {
 };
 
 struct Tile {
-  int row, column;
+  int row, column, part;
   bool wide;
 };
 
 // Tiles go down a band of a few rows of tiles, then across, so that those in flight share operands in L2. Bands
-// start at `first_row` and wrap round. Tiles from `whole` on are cut in two, to fill a last wave.
+// start at `first_row` and wrap round. Each part of the columns is finished before the next.
+// Tiles from `whole` on are cut in two, to fill a last wave.
 struct Order {
-  int rows, columns;  // in tiles
+  int rows, columns, parts;  // a part's size in tiles, and their number
   int band, first_row, whole;
 
-  __host__ __device__ int size() const { return 2 * rows * columns - whole; }
+  __host__ __device__ int size() const { return 2 * rows * columns * parts - whole; }
 
   __host__ __device__ Tile operator[](int item) const {
-    const int index = item < whole ? item : whole + (item - whole) / 2;
+    const int tile = item < whole ? item : whole + (item - whole) / 2;
+    const int part = tile / (rows * columns), index = tile - part * rows * columns;
     const int top = index / (band * columns) * band, within = index - top * columns;
     const int height = rows - top < band ? rows - top : band;
     const int half = item < whole ? 0 : (item - whole) % 2;
-    return {(first_row + top + within % height) % rows * kTileRows, within / height * kTileColumns + half * kHalf,
-            item < whole};
+    return {(first_row + top + within % height) % rows * kTileRows,
+            (part * columns + within / height) * kTileColumns + half * kHalf, part, item < whole};
   }
 };
 
@@ -80,8 +82,9 @@ struct Problem {
   template <class Body>
   __device__ void for_each_tile(Body body) const {
     for (int item = blockIdx.x / kCluster; item < order.size(); item += gridDim.x / kCluster) {
-      const Tile tile = order[item];
-      if (tile.column < n) body(Tile{tile.row + int(cluster::rank()) * kBlockRows, tile.column, tile.wide && tile.column + kHalf < n});
+      Tile tile = order[item];
+      tile.row += cluster::rank() * kBlockRows, tile.wide &= tile.column + kHalf < n;
+      if (tile.column < n) body(tile);
     }
   }
 };

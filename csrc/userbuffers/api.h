@@ -26,20 +26,28 @@ struct Transfer {
 
 // Each transfer waits for its peer's credit, copies, and raises its flag.
 // Up to `blocks` blocks take the transfers in order or, if `together`, all at once.
-// `bytes_per_ns` above 0 holds each flag back to that rate, to emulate a link.
-void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int blocks, bool together, float bytes_per_ns,
-                    Queue queue);
-// The same, in order, by the copy engine. Its helper kernels are single warps.
+// With several `parts`, it goes through the transfers so many times: each time from `part_stride` bytes further on,
+// to the bytes that follow the last. `bytes_per_ns` above 0 holds each flag back to that rate, to emulate a link.
+void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int parts, int64_t part_stride, int blocks,
+                    bool together, float bytes_per_ns, Queue queue);
+// The same, in order and in one part, by the copy engine. Its helper kernels are single warps.
 void push_by_copy_engine(Lease lease, std::vector<Transfer> transfers, Queue queue);
 
-// Waits for a message from each rank whose bit is set. On a fault, fills `buffer` with NaN.
-void await_messages(Lease lease, uint32_t sources, Address buffer, int64_t bytes, Queue queue);
+// One of the parts of a message, and the elements of it that our GEMM must have written to chunk `own`.
+struct Part {
+  int index, count, own;
+  int64_t awaited;
+};
+
+// Waits for that part from each rank whose bit is set. On a fault, fills `buffer` with NaN.
+void await_messages(Lease lease, uint32_t sources, Part part, Address buffer, int64_t bytes, Queue queue);
 
 // Ends the lease, and writes the new epoch to our word of each peer's `credits`.
 void release(Lease lease, std::vector<Address> credits, Queue queue);
 
-// out = the rows of `slots`, added in order in FP32, plus `bias` repeated. `own`, if given, stands for row `own_row`.
-void sum_rows(Matrix slots, Address own, int own_row, Address bias, int64_t bias_length, Address out, Queue queue);
+// Adds the rows of `slots` in order in FP32, lays the sums out as `out`, and adds `bias` to each of its rows.
+// `own`, if given, stands for row `own_row`. Unless `out` is dense, its rows are a multiple of 8 long.
+void sum_rows(Matrix slots, Address own, int own_row, Address bias, Matrix out, Queue queue);
 
 // Each row becomes a message of E4M3 values, padded to blocks of 256, then an FP32 scale for each block.
 void encode_rows(Matrix rows, Address messages, int64_t message_bytes, Queue queue);

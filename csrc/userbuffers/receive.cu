@@ -7,14 +7,17 @@
 namespace distfp8 {
 
 // Bytes of all ones are NaN in every floating-point format. The buffer is allocated in whole words.
-__global__ void await_messages_kernel(Flags flags, uint32_t sources, uint4* buffer, int64_t words) {
-  if (__all_sync(~0u, !(sources >> threadIdx.x & 1) || flags.await_message(threadIdx.x))) return;
+__global__ void await_messages_kernel(Flags flags, uint32_t sources, Part part, uint4* buffer, int64_t words) {
+  const int rank = threadIdx.x;
+  bool sound = !(sources >> rank & 1) || flags.await_message(rank, part.count - 1 - part.index);
+  if (part.awaited && rank == part.own) sound &= flags.await_chunk(part.index, rank, part.awaited);
+  if (__all_sync(~0u, sound)) return;
   for (int64_t i = threadIdx.x; i < words; i += kMaxRanks) buffer[i] = {~0u, ~0u, ~0u, ~0u};
 }
 
-void await_messages(Lease lease, uint32_t sources, Address buffer, int64_t bytes, Queue queue) {
+void await_messages(Lease lease, uint32_t sources, Part part, Address buffer, int64_t bytes, Queue queue) {
   const OnQueue on(queue);
-  await_messages_kernel<<<1, kMaxRanks, 0, on.stream>>>(Flags(lease), sources, reinterpret_cast<uint4*>(buffer),
+  await_messages_kernel<<<1, kMaxRanks, 0, on.stream>>>(Flags(lease), sources, part, reinterpret_cast<uint4*>(buffer),
                                                        ceil_div(bytes, sizeof(uint4)));
   check(cudaGetLastError(), "await_messages");
 }
@@ -26,7 +29,7 @@ struct Credits {
 // The stream orders every reader of the buffer before this kernel, and the release orders them before the credit.
 __global__ void release_kernel(Flags flags, const __grid_constant__ Credits credits) {
   const uint64_t epoch = flags.lane->epoch + 1;
-  flags.lane->produced[threadIdx.x] = 0;
+  for (auto& part : flags.lane->produced) part[threadIdx.x] = 0;
   if (credits.at[threadIdx.x]) store_release(reinterpret_cast<uint64_t*>(credits.at[threadIdx.x]), epoch);
   __syncwarp();  // every thread has read the old epoch
   if (threadIdx.x == 0) {

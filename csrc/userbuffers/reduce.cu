@@ -6,7 +6,7 @@
 
 namespace distfp8 {
 
-constexpr int kReduceThreads = 256;
+constexpr int kReduceThreads = 128;  // few, so that blocks fit beside a push on its SMs
 constexpr int kWireBlock = 32 * kPack;  // values under one scale: a warp's
 constexpr int kRowsInFlight = 4;
 
@@ -16,7 +16,7 @@ inline dim3 grid_for(int64_t elements, int64_t rows) { return dim3(ceil_div(elem
 
 template <class T>
 __global__ void __launch_bounds__(kReduceThreads)
-    sum_rows_kernel(Reader<T> slots, Reader<T> own, int own_row, const T* bias, int64_t bias_length, T* out) {
+    sum_rows_kernel(Reader<T> slots, Reader<T> own, int own_row, const T* bias, Matrix out) {
   const int64_t first = first_element();
   const bool whole = slots.covers(slots.rows, first + kPack) && own.aligned;
   float sums[kPack] = {};
@@ -35,21 +35,22 @@ __global__ void __launch_bounds__(kReduceThreads)
 #pragma unroll
     for (int i = 0; i < kRowsInFlight * kPack; ++i) sums[i % kPack] += packs[i / kPack][i % kPack];
   }
+  const int64_t row = bias || out.stride != out.columns ? first / out.columns : 0;
   if (bias) {
-    int64_t column = first % bias_length;
+    int64_t column = first - row * out.columns;
 #pragma unroll
-    for (float& sum : sums) sum += float(bias[column]), column = column + 1 == bias_length ? 0 : column + 1;
+    for (float& sum : sums) sum += float(bias[column]), column = column + 1 == out.columns ? 0 : column + 1;
   }
-  store_clipped(out, first, slots.columns, sums);
+  store_clipped(reinterpret_cast<T*>(out.data) + row * (out.stride - out.columns), first, slots.columns, sums);
 }
 
-void sum_rows(Matrix slots, Address own, int own_row, Address bias, int64_t bias_length, Address out, Queue queue) {
+void sum_rows(Matrix slots, Address own, int own_row, Address bias, Matrix out, Queue queue) {
   const OnQueue on(queue);
   with_float_type(slots.type, [&](auto element) {
     using T = decltype(element);
     sum_rows_kernel<<<grid_for(slots.columns, 1), kReduceThreads, 0, on.stream>>>(
         Reader<T>(slots), Reader<T>({own, slots.type, 1, slots.columns, 0}), own ? own_row : -1,
-        reinterpret_cast<const T*>(bias), bias_length, reinterpret_cast<T*>(out));
+        reinterpret_cast<const T*>(bias), out);
   });
   check(cudaGetLastError(), "sum_rows");
 }

@@ -19,21 +19,25 @@ from distfp8.ops.quantize import Plane, aligned
 from distfp8.settings import EXT_MARGIN_SM
 
 BLOCK = 128
-_NO_GATE = ((0, 0, 0, 0), False, 1, 0)
+_NO_GATE = ((0, 0, 0, 0), False, 1, 0, 1)
 
 
 class Gate(NamedTuple):
     """Ties a GEMM's rows, in chunks taken upwards from `first_chunk`, to the flags of a lease on peer memory.
 
     One that waits reads each chunk of `a` but the first only once it has arrived. One that does not reports each
-    chunk of the output as it is written. `on_host(chunk)` does either for the reference.
+    chunk of the output as it is written. `on_host(part, chunk)` does either for the reference.
+
+    Only one that reports may have several `parts`. The output is then [parts, rows, columns / parts], with parts a
+    multiple of 256 wide, and each is finished before the next.
     """
 
     lease: tuple[int, int, int, int]
     waits: bool
     rows_per_chunk: int
     first_chunk: int
-    on_host: Callable[[int], None]
+    on_host: Callable[[int, int], None]
+    parts: int = 1
 
 
 def _block_rows(plane: Plane) -> int:
@@ -55,18 +59,20 @@ def gemm_reference(
     out: Tensor, a: Plane, b: Plane, bias: Tensor | None = None, accumulate: bool = False, gate: Gate | None = None
 ) -> None:
     b_values, b_scale = _unscaled(b, slice(None))
+    out = out.movedim(0, 1) if out.dim() == 3 else out[:, None]
     chunks, first = (1, 0) if gate is None else (len(out) // gate.rows_per_chunk, gate.first_chunk)
     for chunk in (*range(first, chunks), *range(first)):
         if gate is not None and gate.waits and chunk != first:
-            gate.on_host(chunk)
+            gate.on_host(0, chunk)
         rows = slice(chunk * len(out) // chunks, (chunk + 1) * len(out) // chunks)
         a_values, a_scale = _unscaled(a, rows)
         # The two scales are not multiplied first, since their product may overflow when the result does not.
         product = (a_values @ b_values.t()).mul_(torch.minimum(a_scale, b_scale)).mul_(torch.maximum(a_scale, b_scale))
-        product = product if bias is None else product.add_(bias)
+        product = (product if bias is None else product.add_(bias)).view(out[rows].shape)
         out[rows] = out[rows] + product.to(out.dtype) if accumulate else product
         if gate is not None and not gate.waits:
-            gate.on_host(chunk)
+            for part in range(gate.parts):
+                gate.on_host(part, chunk)
 
 
 def has_kernel(tensor: Tensor) -> bool:
@@ -96,14 +102,17 @@ def gemm_kernel(
 ) -> None:
     """The rows of `out` are aligned to 16 bytes."""
     bias = None if bias is None else bias.contiguous()
-    options = (accumulate, fast, sm_margin + EXT_MARGIN_SM(), _NO_GATE if gate is None else gate[:4])
-    native.kernels.gemm(_operand(a), _operand(b), native.matrix(out), native.address(bias), *options, native.queue(out))
+    options = (accumulate, fast, sm_margin + EXT_MARGIN_SM(), _NO_GATE if gate is None else (*gate[:4], gate.parts))
+    first_part = native.matrix(out[0] if out.dim() == 3 else out)
+    native.kernels.gemm(_operand(a), _operand(b), first_part, native.address(bias), *options, native.queue(out))
 
 
 def _cublaslt(out: Tensor, a: Plane, b: Plane, bias: Tensor | None, fast: bool) -> None:
     assert a.scale_inv is not None and b.scale_inv is not None
     # Its epilogue takes an aligned bias, and none beside FP32 output.
-    fused = bias is not None and out.dtype != torch.float32 and bias.is_contiguous() and bias.data_ptr() % 16 == 0
+    fused = out.dtype != torch.float32
+    if bias is not None and (bias.data_ptr() % 16 or not bias.is_contiguous()):
+        bias = bias.clone(memory_format=torch.contiguous_format)
     torch._scaled_mm(
         a.data, b.data.t(), a.scale_inv, b.scale_inv, bias if fused else None, None, out.dtype, fast, out=out
     )

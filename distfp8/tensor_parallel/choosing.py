@@ -13,7 +13,7 @@ from distfp8.scaling.recompute import in_backward
 from distfp8.tensor_parallel import tuning
 from distfp8.tensor_parallel.configuration import Request, configuration
 from distfp8.tensor_parallel.plans import ATOMIC, BULK, NONE, PIPELINE, RING, Method
-from userbuffers import settings as transfer_settings
+from userbuffers.settings import PUSH_BY_KERNEL
 from userbuffers.transports.choice import Chosen
 from userbuffers.transports.peer_memory import PeerTransport
 from userbuffers.workspace import Workspace
@@ -107,14 +107,14 @@ def _decide(
     no_atomic = _no_atomic(site, chosen, like, request)
     names, narrowed = _candidates(site, no_atomic is None, request)
     methods = {name: request.options._replace(name=name) for name in names}
+    if ATOMIC in names and untimed is None and request.options.copy_engine is None and PUSH_BY_KERNEL() is None:
+        methods["atomic with kernel pushes"] = methods[ATOMIC]._replace(copy_engine=False)
     name, reasons = _by_rule(names, site, like), [narrowed]
-    if len(names) > 1 and untimed is not None:
+    if len(methods) > 1 and untimed is not None:
         reasons.append(f"by the fixed rule, since {untimed}")
-    elif len(names) > 1:
+    elif len(methods) > 1:
         runs: dict[str, Callable[[], object]] = {n: functools.partial(run, method) for n, method in methods.items()}
-        problem = (
-            f"{chosen.transport.name}; {_shape_class(site)}; {request.options}; {transfer_settings.PUSH_BY_KERNEL()}"
-        )
+        problem = f"{chosen.transport.name}; {_shape_class(site)}; {request.options}; {PUSH_BY_KERNEL()}"
         times, stored = tuning.timed(problem, runs, workspace, like.device)
         name = min(times, key=times.__getitem__)
         reasons.append(f"{'stored times' if stored else 'timed'}: {', '.join(f'{n} {t} µs' for n, t in times.items())}")
@@ -123,7 +123,7 @@ def _decide(
     if site.operands.itemsize > 1:
         kernel = "torch.mm"
     else:
-        kernel = "distfp8's GEMM" if name == ATOMIC and like.is_cuda else plain_kernel(like)
+        kernel = "distfp8's GEMM" if methods[name].name == ATOMIC and like.is_cuda else plain_kernel(like)
     return Decision(
         site.kind, methods[name], kernel, f"{chosen.transport.name} ({chosen.why})", "; ".join(filter(None, reasons))
     )

@@ -12,6 +12,9 @@ RING = "ring_exchange"  # a GEMM for each chunk, in the order in which the chunk
 PIPELINE = "pipeline"  # a GEMM for each part of the output features, scattered while the next is computed
 ATOMIC = "atomic"  # one GEMM that waits for, or reports, each chunk
 
+MOST_PARTS = 4
+LEAST_PART_BYTES = 1 << 21  # a flag costs the link a few microseconds
+
 
 class Method(NamedTuple):
     name: str = NONE
@@ -36,6 +39,12 @@ class Step(NamedTuple):
 def feature_parts(method: Method, features: int) -> list[slice]:
     width = aligned(-(-features // method.splits)) if method.name == PIPELINE else features
     return [slice(start, start + width) for start in range(0, features, width)]
+
+
+def atomic_parts(column_bytes: int, features: int) -> int:
+    """Into how many parts an atomic scatter cuts the features. Each is whole tiles of the GEMM."""
+    fits = (n for n in range(MOST_PARTS, 1, -1) if features % (256 * n) == 0)
+    return next((n for n in fits if column_bytes * features // n >= LEAST_PART_BYTES), 1)
 
 
 def plan(method: Method, first: int, size: int, parts: int = 1) -> list[Step]:

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from distfp8.ops.gemm import Gate, gemm_into, widened
 from distfp8.ops.quantize import Plane
-from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, Step, feature_parts, plan
+from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, Step, atomic_parts, feature_parts, plan
 from userbuffers.collectives import Scatter
+from userbuffers.peer.layout import Part
+from userbuffers.reduce import sum_slots
 from userbuffers.transports import Pending, Transport, ranks_after
-from userbuffers.transports.peer_memory import PeerRound
+from userbuffers.transports.peer_memory import PeerRound, PeerTransport
 
 _STREAMS = 3  # a chunk's GEMM seldom fills its last wave, so the next ones start beside it
 
@@ -101,7 +103,7 @@ def gather_then_multiply(
     out = fitted.empty(size * rows)
     if method.name == ATOMIC:
         assert isinstance(round, PeerRound)
-        fitted.of(full, out, Gate(round.lease, True, rows, rank, lambda c: round.wait([c])), round.sm_margin())
+        fitted.of(full, out, Gate(round.lease, True, rows, rank, lambda _, c: round.wait([c])), round.sm_margin())
         if also is not None:
             round.wait(ranks_after(transport))  # they are there, but after a fault this makes them NaN
     else:
@@ -114,27 +116,53 @@ def gather_then_multiply(
 
 def multiply_then_scatter(a: Plane, product: Product, transport: Transport, method: Method) -> Pending[Tensor]:
     """This rank's rows of the sum of all ranks' products, with the bias added once. Its own rows are computed last."""
-    size, first, fitted = transport.size, (transport.rank + 1) % transport.size, product.fit_for(method)
-    products = [fitted.features(part) for part in feature_parts(method, len(fitted.b.data))]
+    if method.name == ATOMIC:
+        assert isinstance(transport, PeerTransport)
+        total = _scatter_atomically(a, product.fit_for(method), transport, method)
+        return Pending(lambda: product.trimmed(total.wait()))
+    size, first = transport.size, (transport.rank + 1) % transport.size
+    products = [product.features(part) for part in feature_parts(method, len(product.b.data))]
     parts = [(each._replace(bias=None), each.empty(len(a.data))) for each in products]
     scatters = [Scatter(out, transport, method.push, method.fp8_wire) for _, out in parts]
-    if method.name == ATOMIC:
-        _multiply_atomically(a, *parts[0], scatters[0], transport)
-    else:
-        _run_plan(method, first, size, a, parts, after=lambda step: scatters[step.part].send(step.chunks))
+    _run_plan(method, first, size, a, parts, after=lambda step: scatters[step.part].send(step.chunks))
 
     def finish() -> Tensor:
         totals = [scatter.total(each.bias).wait() for scatter, each in zip(scatters, products)]
-        return product.trimmed(totals[0] if len(totals) == 1 else torch.cat(totals, dim=1))
+        return totals[0] if len(totals) == 1 else torch.cat(totals, dim=1)
 
     return Pending(finish)
 
 
-def _multiply_atomically(a: Plane, product: Product, out: Tensor, scatter: Scatter, transport: Transport) -> None:
-    round, chunks, owners = scatter.round, scatter.chunks, ranks_after(transport)
-    assert isinstance(round, PeerRound)
-    # The GEMM is queued before the pushes that wait for it, since the two streams may share a hardware queue.
-    start = round.mark()
-    gate = Gate(round.lease, False, chunks.shape[1], owners[0], lambda c: round.add_produced(c, chunks[c].numel()))
-    product.of(a, out, gate, round.sm_margin())
-    round.deliver([(owner, chunks[owner]) for owner in owners], after=start)
+def _scatter_atomically(a: Plane, product: Product, transport: PeerTransport, method: Method) -> Pending[Tensor]:
+    """The GEMM finishes one part of the features for all owners, then the next. So the link starts early, and all
+    but the last part are summed beside the GEMM, on the SMs that it leaves free."""
+    engine, rank, owners = transport.engine, transport.rank, ranks_after(transport)
+    rows, features = len(a.data) // transport.size, len(product.b.data)
+    parts = atomic_parts(rows * product.dtype.itemsize, features) if engine.by_kernel(method.push) else 1
+    out, width = product.empty(rows), features // parts
+    pieces = out.new_empty((parts, transport.size, rows, width))
+    round = transport.open((parts, rows, width), product.dtype, method.push)
+    bias = None if product.bias is None else product.bias.contiguous()
+
+    def count(part: int, chunk: int) -> None:
+        engine.add_produced(round.lease, part, chunk, rows * width)
+
+    def add_up(part: int) -> None:
+        round.wait(owners, Part(part, parts, rank, rows * width))
+        columns = slice(part * width, (part + 1) * width)
+        own = (rank, pieces[part, rank])
+        sum_slots(round.slots[:, part], own, None if bias is None else bias[columns], out[:, columns])
+
+    # The GEMM is queued before the pushes and sums that wait for it, since streams may share a hardware queue.
+    start, gate = engine.mark(), Gate(round.lease, False, rows, owners[0], count, parts)
+    product._replace(bias=None).of(a, pieces.flatten(1, 2), gate, round.sm_margin())
+    round.deliver_as_counted(pieces, start)
+
+    def finish() -> Tensor:
+        with engine.aside(start):
+            for part in range(parts):
+                add_up(part)
+        round.close()
+        return out
+
+    return Pending(finish)

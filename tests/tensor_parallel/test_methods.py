@@ -12,7 +12,7 @@ import distfp8 as te
 import userbuffers
 from distfp8.ops.quantize import Plane
 from distfp8.tensor_parallel import tuning
-from distfp8.tensor_parallel.plans import ATOMIC, RING, Method
+from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, atomic_parts
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
 from tests.helpers import error
 from tests.tensor_parallel.compare import run, seeded
@@ -64,6 +64,21 @@ def methods_match(group, device):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_every_method_matches_no_overlap(ranks, transport, size):
     ranks.run(size, methods_match)
+
+
+def scatter_in_parts(group, device):
+    rows, features, one = 1100, 2048, torch.ones((), device=device)
+    assert atomic_parts(4 * rows, features) == 4
+    a, b = (torch.randint(-2, 3, (3, n, 32), device=device).float() for n in (3 * rows, features))
+    bias, rank = torch.arange(features, device=device).float(), group.rank()
+    product = Product(Plane(b[rank].to(torch.float8_e4m3fn), one), bias, torch.float32, True)
+    mine, transport = Plane(a[rank].to(torch.float8_e4m3fn), one), Workspace.of(group).transport(a.device)
+    got = multiply_then_scatter(mine, product, transport, Method(ATOMIC, copy_engine=False)).wait()
+    assert torch.equal(got, (a.chunk(3, 1)[rank] @ b.mT).sum(0) + bias)
+
+
+def test_a_large_scatter_travels_in_parts_and_adds_its_bias_once(ranks):
+    ranks.run(3, scatter_in_parts)
 
 
 def defaults_and_sizes(group, device):

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from distfp8.ops.quantize import Plane
+from distfp8.tensor_parallel import plans
 from distfp8.tensor_parallel.plans import ATOMIC, NONE, PIPELINE, RING, Method
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
 from tests.tensor_parallel.threads import run_threads
 from userbuffers import PeerError
 from userbuffers.collectives import start_all_reduce
-from userbuffers.peer.layout import Lane
+from userbuffers.peer.layout import MAX_PARTS, Lane
 
 BATCH = 20
 MOST_ROWS = 400
@@ -50,11 +51,12 @@ def wrong_elements(size, device, calls, monkeypatch, tamper=None):
         sms = torch.cuda.get_device_properties().multi_processor_count
         monkeypatch.setenv("NVTE_EXT_MARGIN_SM", str(sms - sms // size // 2))
     monkeypatch.setenv("UB_TIMEOUT", "1" if tamper else "20")
-    problems = [Problem(size, n, k, device) for n, k in [(16, 16), (136, 400), (528, 128)]]
+    monkeypatch.setattr(plans, "LEAST_PART_BYTES", 1 << 16)
+    problems = [Problem(size, n, k, device) for n, k in [(16, 16), (136, 400), (768, 128)]]
 
     def main(rank):
         rng, wrong, queueing = random.Random(0), torch.zeros((), dtype=torch.int64, device=device), 0.0
-        rounds = [rank.open((size * MOST_ROWS, 528), torch.float32) for _ in range(2)]  # growth would line the ranks up
+        rounds = [rank.open((size * MOST_ROWS, 768), torch.float32) for _ in range(2)]  # growth would line the ranks up
         for round in rounds:
             round.close()
         if tamper:
@@ -97,7 +99,7 @@ def without_flag_wait(rank, round):
     """Every flag seems to be up."""
     transfer = round.transfer
     round.transfer = lambda *args, **kwargs: transfer(*args, **kwargs | {"flagged": False})
-    words(rank, round, Lane.arrived).copy_((words(rank, round, Lane.epoch) + 1) * 65536 + round.lease.tag)
+    words(rank, round, Lane.arrived).copy_((words(rank, round, Lane.epoch) + 1) * MAX_PARTS * 65536 + round.lease.tag)
 
 
 @pytest.mark.parametrize("tamper", [without_credit_wait, without_flag_wait])

@@ -69,7 +69,7 @@ class Rank(PeerTransport):
             round.slots.view(-1).view(torch.uint8).fill_(0xFF)
 
         round.share = lambda *args, **kwargs: (share(*args, **kwargs), meet_once())
-        round.wait = lambda sources: (meet_once(), wait(sources))
+        round.wait = lambda *args: (meet_once(), wait(*args))
         round.close = lambda: (poison(), close())
         self.tamper(round)
         return round

@@ -1,6 +1,8 @@
 """The protocol between GPUs, and device memory shared by CUDA IPC."""
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from userbuffers import native, settings
 from userbuffers.errors import Unavailable
-from userbuffers.peer.layout import Health, Lease, Push, Region, Transfer
+from userbuffers.peer.layout import Health, Lease, Part, Push, Region, Transfer
 from userbuffers.peer.shared_memory import AllGather, all_succeed
 
 _HANDLE_BYTES = 64
@@ -63,6 +65,7 @@ class CudaEngine:
     def __init__(self, device: torch.device, blocks: int = 16, bytes_per_ns: float = 0) -> None:
         self.device, self._blocks, self._bytes_per_ns = device, blocks, bytes_per_ns
         self._link = torch.cuda.Stream(device, priority=-1)
+        self._aside = torch.cuda.Stream(device)
         self._fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
         self._fault_word = ctypes.c_uint64.from_address(self._fault.data_ptr())
         self._streams: dict[int, torch.cuda.Stream] = {}  # each lane's latest, outside graphs
@@ -87,34 +90,49 @@ class CudaEngine:
     def mark(self) -> torch.cuda.Event:
         return torch.cuda.current_stream(self.device).record_event()
 
-    def _by_copy_engine(self, how: Push) -> bool:
-        wanted = not settings.PUSH_BY_KERNEL() if how.copy_engine is None else how.copy_engine
-        # A graph may queue its branches in any order, and a copy behind a waiting kernel could then block the GEMM.
-        return wanted and not self._bytes_per_ns and not torch.cuda.is_current_stream_capturing()
+    def may_reorder(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
-    def push(self, lease: Lease, transfers: list[Transfer], how: Push, after: Any) -> torch.cuda.Event | None:
-        blocks, kernels = how.blocks or self._blocks, native.kernels
+    def by_kernel(self, how: Push) -> bool:
+        wanted = bool(settings.PUSH_BY_KERNEL()) if how.copy_engine is None else not how.copy_engine
+        # Out of order, a copy behind a waiting kernel could block the GEMM.
+        return wanted or self._bytes_per_ns > 0 or self.may_reorder()
+
+    @contextlib.contextmanager
+    def aside(self, after: Any) -> Iterator[None]:
+        if self.may_reorder():  # a wait might then come before what it waits for
+            yield
+            return
+        current = torch.cuda.current_stream(self.device)
+        self._aside.wait_event(after)
+        with torch.cuda.stream(self._aside):
+            yield
+        current.wait_stream(self._aside)
+
+    def push(
+        self, lease: Lease, transfers: list[Transfer], how: Push, after: Any, parts: int, part_stride: int
+    ) -> torch.cuda.Event | None:
+        blocks, kernels, message = how.blocks or self._blocks, native.kernels, (lease, transfers, parts, part_stride)
         if not how.beside:
-            kernels.push_by_kernel(
-                lease, transfers, 4 * blocks, True, self._bytes_per_ns, native.queue(self.device.index)
-            )
+            kernels.push_by_kernel(*message, 8 * blocks, True, self._bytes_per_ns, native.queue(self.device.index))
             return None
         self._link.wait_event(after or self.mark())
         link = (self.device.index, self._link.cuda_stream)
-        if self._by_copy_engine(how):
-            kernels.push_by_copy_engine(lease, transfers, link)
+        if self.by_kernel(how):
+            kernels.push_by_kernel(*message, blocks, False, self._bytes_per_ns, link)
         else:
-            kernels.push_by_kernel(lease, transfers, blocks, False, self._bytes_per_ns, link)
+            assert parts == 1
+            kernels.push_by_copy_engine(lease, transfers, link)
         return self._link.record_event()
 
     def sm_margin(self, how: Push) -> int:
         """Even the copy engine's helper warps find no registers on an SM that the GEMM holds."""
-        return 2 if self._by_copy_engine(how) else how.blocks or self._blocks
+        return (how.blocks or self._blocks) if self.by_kernel(how) else 2
 
-    def await_messages(self, lease: Lease, sources: int, buffer: int, nbytes: int) -> None:
-        native.kernels.await_messages(lease, sources, buffer, nbytes, native.queue(self.device.index))
+    def await_messages(self, lease: Lease, sources: int, part: Part, buffer: int, nbytes: int) -> None:
+        native.kernels.await_messages(lease, sources, part, buffer, nbytes, native.queue(self.device.index))
 
-    def add_produced(self, lease: Lease, chunk: int, elements: int) -> None:
+    def add_produced(self, lease: Lease, part: int, chunk: int, elements: int) -> None:
         raise AssertionError("on a GPU only the kernel may pass a gate")
 
     def join(self, push: Any) -> None:

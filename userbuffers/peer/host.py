@@ -1,18 +1,20 @@
 """The protocol between CPU ranks: the twin of csrc/userbuffers, with this thread as the stream."""
 
+import contextlib
 import ctypes
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from userbuffers.peer import layout
-from userbuffers.peer.layout import Health, Lane, Lease, Push, Transfer
+from userbuffers.peer.layout import MAX_PARTS, Health, Lane, Lease, Part, Push, Transfer
 from userbuffers.peer.shared_memory import fence, spin
 
 
-def _stamp(lease: Lease) -> int:
-    return (Lane.from_address(lease.lane).epoch + 1) << 16 | lease.tag
+def _stamp(lease: Lease, to_come: int) -> int:
+    return ((Lane.from_address(lease.lane).epoch + 1) * MAX_PARTS - to_come) << 16 | lease.tag
 
 
 def _fail(lease: Lease, fault: int, peer: int) -> bool:
@@ -31,11 +33,12 @@ def _reaches(lease: Lease, words: Any, peer: int, least: int, fault: int) -> boo
     )
 
 
-def _await_message(lease: Lease, source: int) -> bool:
-    arrived, expected = Lane.from_address(lease.lane).arrived, _stamp(lease)
-    if not _reaches(lease, arrived, source, expected >> 16 << 16, layout.NEVER_SENT):
+def _await_message(lease: Lease, source: int, to_come: int) -> bool:
+    arrived = Lane.from_address(lease.lane).arrived
+    if not _reaches(lease, arrived, source, _stamp(lease, to_come) >> 16 << 16, layout.NEVER_SENT):
         return False
-    return (arrived[source] == expected and not _faulted(lease)) or _fail(lease, layout.OTHER_SHAPE, source)
+    expected = arrived[source] <= _stamp(lease, 0) and arrived[source] & 0xFFFF == lease.tag
+    return (expected and not _faulted(lease)) or _fail(lease, layout.OTHER_SHAPE, source)
 
 
 def _store_release(address: int, value: int) -> None:
@@ -59,26 +62,39 @@ class HostEngine:
     def mark(self) -> object:
         return self
 
-    def push(self, lease: Lease, transfers: list[Transfer], how: Push, after: object) -> None:
+    def by_kernel(self, how: Push) -> bool:
+        return not how.copy_engine
+
+    def aside(self, after: object) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def may_reorder(self) -> bool:
+        return False
+
+    def push(
+        self, lease: Lease, transfers: list[Transfer], how: Push, after: object, parts: int, part_stride: int
+    ) -> None:
         lane = Lane.from_address(lease.lane)
-        for source, target, nbytes, _, peer, flag, _, awaited in transfers:
+        for part, (source, target, nbytes, _, peer, flag, _, awaited) in itertools.product(range(parts), transfers):
             if not _reaches(lease, lane.credits, peer, lane.epoch, layout.NEVER_FREED):
                 return
-            if not _reaches(lease, lane.produced, peer, awaited, layout.NEVER_PRODUCED):
+            if not _reaches(lease, lane.produced[part], peer, awaited, layout.NEVER_PRODUCED):
                 return
-            ctypes.memmove(target, source, nbytes)
+            ctypes.memmove(target + part * nbytes, source + part * part_stride, nbytes)
             if flag:
-                _store_release(flag, _stamp(lease))
+                _store_release(flag, _stamp(lease, parts - 1 - part))
 
     def sm_margin(self, how: Push) -> int:
         return 0
 
-    def await_messages(self, lease: Lease, sources: int, buffer: int, nbytes: int) -> None:
-        if not all(_await_message(lease, source) for source in range(sources.bit_length()) if sources >> source & 1):
+    def await_messages(self, lease: Lease, sources: int, part: Part, buffer: int, nbytes: int) -> None:
+        """This rank's own part is complete, since its GEMM ran on this thread."""
+        ranks = [source for source in range(sources.bit_length()) if sources >> source & 1]
+        if not all(_await_message(lease, source, part.parts - 1 - part.number) for source in ranks):
             ctypes.memset(buffer, 0xFF, nbytes)
 
-    def add_produced(self, lease: Lease, chunk: int, elements: int) -> None:
-        Lane.from_address(lease.lane).produced[chunk] += elements
+    def add_produced(self, lease: Lease, part: int, chunk: int, elements: int) -> None:
+        Lane.from_address(lease.lane).produced[part][chunk] += elements
 
     def join(self, push: object) -> None:
         return None

@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 MAX_RANKS = 32
+MAX_PARTS = 8
 MAX_LANES = 64
 
 _Word = ctypes.c_uint64
@@ -19,8 +21,8 @@ class Lane(ctypes.Structure):
         ("stamp", _Word),
         ("arrived", _Word * MAX_RANKS),
         ("credits", _Word * MAX_RANKS),
-        ("produced", _Word * MAX_RANKS),
-        ("pushed", _Word * MAX_RANKS),
+        ("produced", _Word * MAX_RANKS * MAX_PARTS),
+        ("pushed", _Word * MAX_RANKS * MAX_PARTS),
     )
 
 
@@ -44,6 +46,18 @@ class Lease(NamedTuple):
 
 # As in csrc/userbuffers/api.h: from, to, bytes, sender, peer, flag, the peer's health, awaited elements.
 Transfer = tuple[int, int, int, int, int, int, int, int]
+
+
+class Part(NamedTuple):
+    """One of the parts of a message, and the elements of it that this rank's GEMM must have written for itself."""
+
+    number: int = 0
+    parts: int = 1
+    own: int = 0
+    awaited: int = 0
+
+
+WHOLE = Part()
 
 
 class Region(NamedTuple):
@@ -78,15 +92,26 @@ class Engine(Protocol):
     def mark(self) -> object:
         """The present point of the stream, for a push that must not wait for what follows it."""
 
-    def push(self, lease: Lease, transfers: list[Transfer], how: Push, after: object) -> object:
+    def by_kernel(self, how: Push) -> bool:
+        """Whether such a push can send its messages in parts."""
+
+    def push(
+        self, lease: Lease, transfers: list[Transfer], how: Push, after: object, parts: int, part_stride: int
+    ) -> object:
         """Returns what `join` takes."""
+
+    def aside(self, after: object) -> AbstractContextManager[None]:
+        """What is queued inside may start at that mark, and the current stream then waits for it."""
+
+    def may_reorder(self) -> bool:
+        """Whether streams might run in another order than they were filled in, as the branches of a graph do."""
 
     def sm_margin(self, how: Push) -> int:
         """The SMs that a kernel beside such pushes must leave free."""
 
-    def await_messages(self, lease: Lease, sources: int, buffer: int, nbytes: int) -> None: ...
+    def await_messages(self, lease: Lease, sources: int, part: Part, buffer: int, nbytes: int) -> None: ...
 
-    def add_produced(self, lease: Lease, chunk: int, elements: int) -> None:
+    def add_produced(self, lease: Lease, part: int, chunk: int, elements: int) -> None:
         """For a GEMM that runs on the host. The kernel counts by itself."""
 
     def join(self, push: object) -> None:

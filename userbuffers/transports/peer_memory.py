@@ -18,7 +18,19 @@ from torch import Tensor
 from userbuffers import settings
 from userbuffers.errors import PeerError
 from userbuffers.peer import layout
-from userbuffers.peer.layout import MAX_LANES, MAX_RANKS, Control, Engine, Lane, Lease, Push, Region, Transfer
+from userbuffers.peer.layout import (
+    MAX_LANES,
+    MAX_RANKS,
+    WHOLE,
+    Control,
+    Engine,
+    Lane,
+    Lease,
+    Part,
+    Push,
+    Region,
+    Transfer,
+)
 from userbuffers.peer.shared_memory import AllGather
 from userbuffers.transports import AT_ONCE, BESIDE, Messages, Pending, ranks_after
 from userbuffers.transports.matching import agreed_sizes, padded_bytes
@@ -177,34 +189,35 @@ class PeerRound:
         self._held.append(tensor)
         return tensor.data_ptr(), self._buffers[peer] + offset, tensor.nbytes, alias, peer, flag, control, awaited
 
-    def push(self, transfers: list[Transfer], after: object = None) -> None:
+    def push(self, transfers: list[Transfer], after: object = None, parts: int = 1, part_stride: int = 0) -> None:
         for first in range(0, len(transfers), MAX_RANKS):
-            self._last_push = self._engine.push(self.lease, transfers[first : first + MAX_RANKS], self._how, after)
+            batch = transfers[first : first + MAX_RANKS]
+            self._last_push = self._engine.push(self.lease, batch, self._how, after, parts, part_stride)
 
-    def deliver(self, messages: Messages, after: object = None) -> None:
-        """With `after`, a mark from before the GEMM that writes the messages, each leaves as soon as it is counted."""
-        aliases, counted = self._transport.aliases, after is not None
-        transfers = [self.transfer(p, t, aliases[p] * t.nbytes, awaited=counted * t.numel()) for p, t in messages]
-        self.push(transfers, after)
+    def deliver(self, messages: Messages) -> None:
+        self.push([self.transfer(peer, t, self._transport.aliases[peer] * t.nbytes) for peer, t in messages])
+
+    def deliver_as_counted(self, pieces: Tensor, after: object) -> None:
+        """Send each of `pieces`, [parts, owners, ...], once the GEMM queued since mark `after` has counted it."""
+        first, aliases = pieces[0].unbind(), self._transport.aliases
+        transfers = [
+            self.transfer(p, first[p], aliases[p] * len(pieces) * first[p].nbytes, awaited=first[p].numel())
+            for p in ranks_after(self._transport)
+        ]
+        self.push(transfers, after, len(pieces), pieces.nbytes // len(pieces))
 
     def share(self, shard: Tensor, in_order: bool = False) -> None:
         self.deliver([(peer, shard) for peer in ranks_after(self._transport, -1)])
         self.slots[self._transport.rank] = shard
 
-    def wait(self, sources: Iterable[int]) -> None:
+    def wait(self, sources: Iterable[int], part: Part = WHOLE) -> None:
         if mask := sum(1 << source for source in sources):
-            if mask.bit_count() == self._transport.size - 1:
+            if mask.bit_count() == self._transport.size - 1 and self._engine.may_reorder():
                 self._engine.join(self._last_push)  # so that not even a graph can queue this wait ahead of our sends
-            self._engine.await_messages(self.lease, mask, self.slots.data_ptr(), self.slots.nbytes)
-
-    def mark(self) -> object:
-        return self._engine.mark()
+            self._engine.await_messages(self.lease, mask, part, self.slots.data_ptr(), self.slots.nbytes)
 
     def sm_margin(self) -> int:
         return self._engine.sm_margin(self._how)
-
-    def add_produced(self, chunk: int, elements: int) -> None:
-        self._engine.add_produced(self.lease, chunk, elements)
 
     def settle(self) -> None:
         """Order the current stream after the opening one and the pushes, which read the epoch and our tensors."""
