@@ -38,8 +38,32 @@ __device__ inline uint64_t load_relaxed(const uint64_t* word) {
   return value;
 }
 
+__device__ inline void store_relaxed(uint64_t* word, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+// Adds 1 and gives the count before. It both releases and acquires, among the blocks of this GPU.
+__device__ inline int count_in(uint64_t* word) {
+  uint64_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word) : "memory");
+  return before;
+}
+
 __device__ inline void store_release(uint64_t* word, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+// Between the warps of a block, through a word in shared memory.
+__device__ inline void publish(uint32_t* word, uint32_t value) {
+  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(word)), "r"(value) : "memory");
+}
+
+// Needs no deadline of its own: every word is published, even after a fault.
+__device__ inline void await_published(const uint32_t* word, uint32_t least) {
+  for (uint32_t value;; __nanosleep(100)) {
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(word)) : "memory");
+    if (value >= least) return;
+  }
 }
 
 __device__ inline uint64_t nanoseconds() {

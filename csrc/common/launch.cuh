@@ -22,6 +22,23 @@ inline void check(cudaError_t status, const char* what) {
 __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Looked up on first use, so that nothing links to libcuda.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Two kernels run on one SM only if they split its memory alike between L1 and shared memory. Those passed here do.
+template <class Kernel>
+Kernel* sharing_sms(Kernel* kernel) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 12), "cudaFuncSetAttribute");
+  return kernel;
+}
+
 // Makes a queue's device current for one launch. It sets the device even when that is current already,
 // since a thread that has made no CUDA call yet, such as autograd's, has no context.
 class OnQueue {

@@ -9,13 +9,8 @@ namespace distfp8 {
 
 // A map of `matrix` in boxes of 128 bytes by `box_rows`, swizzled. Loads read zeros past its edges, and stores
 // skip them. With `layers`, it has a third dimension: so many such matrices, one after another.
-// The driver's function is looked up on first use, so that nothing links to libcuda.
 inline CUtensorMap tensor_map(const Matrix& matrix, int box_rows, int layers = 0) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "TMA");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto [type, bytes] = matrix.type == Type::float32    ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4u)
                              : matrix.type == Type::float16  ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2u)
                              : matrix.type == Type::bfloat16 ? std::pair(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2u)
@@ -33,8 +28,6 @@ inline CUtensorMap tensor_map(const Matrix& matrix, int box_rows, int layers = 0
   }
   return map;
 }
-
-__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 namespace cluster {
 

@@ -6,18 +6,6 @@
 
 namespace distfp8::matmul {
 
-__device__ inline void publish(uint32_t* word, uint32_t value) {
-  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(word)), "r"(value) : "memory");
-}
-
-// Needs no deadline of its own: every word is published, even after a fault.
-__device__ inline void await_published(const uint32_t* word, uint32_t least) {
-  for (uint32_t value;; __nanosleep(100)) {
-    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(word)) : "memory");
-    if (value >= least) return;
-  }
-}
-
 // Takes the chunks in the order in which they are sent.
 __device__ inline void watch_flags(const Problem& p, Shared& shared) {
   const int chunks = p.m / p.rows_per_chunk;

@@ -42,6 +42,9 @@ struct Part {
 // Waits for that part from each rank whose bit is set. On a fault, fills `buffer` with NaN.
 void await_messages(Lease lease, uint32_t sources, Part part, Address buffer, int64_t bytes, Queue queue);
 
+// Holds the stream back, on no SM, until our GEMM has begun to count `chunk`. By then the GEMM has taken its SMs.
+void await_counting(Lease lease, int chunk, Queue queue);
+
 // Ends the lease, and writes the new epoch to our word of each peer's `credits`.
 void release(Lease lease, std::vector<Address> credits, Queue queue);
 

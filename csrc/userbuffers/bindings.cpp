@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("push_by_kernel", push_by_kernel);
   module.def("push_by_copy_engine", push_by_copy_engine);
   module.def("await_messages", await_messages);
+  module.def("await_counting", await_counting);
   module.def("release", release);
   module.def("sum_rows", sum_rows);
   module.def("encode_rows", encode_rows);

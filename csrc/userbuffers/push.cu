@@ -6,9 +6,10 @@
 
 namespace distfp8 {
 
-constexpr int kPushThreads = 512;  // leaves registers on its SMs for sums
+constexpr int kCopyWarps = 16;  // leaves registers on their SM for sums
+constexpr int kPushThreads = 32 * (kCopyWarps + 2);
 constexpr int kLoadsInFlight = 8;
-constexpr int64_t kBytesPerPass = kPushThreads * kLoadsInFlight * sizeof(uint4);
+constexpr int64_t kBytesPerPass = 32 * kCopyWarps * kLoadsInFlight * sizeof(uint4);
 
 struct Transfers {
   Transfer at[kMaxRanks];
@@ -20,81 +21,114 @@ struct Transfers {
   }
 };
 
-// This block's share of the copy. Loads go to L2, since a running GEMM may have just written the source.
+// A warp's share of a copy. Loads go to L2, since a running GEMM may have just written the source.
 template <class Word>
-__device__ void copy_words(Address from, Address to, int64_t words, int member, int members) {
-  const int64_t share = round_up(ceil_div(words, members), 32), end = min(words, (member + 1) * share);
-  const Word* source = reinterpret_cast<const Word*>(from);
-  Word* target = reinterpret_cast<Word*>(to);
-  int64_t i = member * share + threadIdx.x;
-  for (; i + (kLoadsInFlight - 1) * kPushThreads < end; i += kLoadsInFlight * kPushThreads) {
+__device__ void copy_words(Address from, Address to, int64_t words, int warp, int warps) {
+  constexpr int kBatch = 32 * kLoadsInFlight;
+  for (int64_t first = int64_t(warp) * kBatch + threadIdx.x % 32; first < words; first += int64_t(warps) * kBatch) {
+    const Word* source = reinterpret_cast<const Word*>(from) + first;
+    Word* target = reinterpret_cast<Word*>(to) + first;
+    const int left = min(words - first, int64_t(kBatch));
     Word held[kLoadsInFlight];
 #pragma unroll
-    for (int j = 0; j < kLoadsInFlight; ++j) held[j] = __ldcg(source + i + j * kPushThreads);
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (32 * i < left) held[i] = __ldcg(source + 32 * i);
+    }
 #pragma unroll
-    for (int j = 0; j < kLoadsInFlight; ++j) target[i + j * kPushThreads] = held[j];
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (32 * i < left) target[32 * i] = held[i];
+    }
   }
-  for (; i < end; i += kPushThreads) target[i] = __ldcg(source + i);
 }
 
-__device__ void copy_share(Address from, Address to, int64_t bytes, int member, int members) {
-  const int64_t wide = (from | to) % sizeof(uint4) ? 0 : bytes / sizeof(uint4), done = wide * sizeof(uint4);
-  copy_words<uint4>(from, to, wide, member, members);
-  copy_words<uint8_t>(from + done, to + done, bytes - done, member, members);
-}
-
-// Holds flags back until their bytes could have crossed a link, which takes waiting messages back to back.
-struct EmulatedLink {
-  float ns_per_byte;  // 0 for a real link
-  uint64_t free_at = 0;
-
-  __device__ void take(int64_t bytes, bool was_waiting) {
-    if (ns_per_byte > 0) free_at = (was_waiting ? free_at : max(free_at, nanoseconds())) + uint64_t(bytes * ns_per_byte);
-  }
-
-  // Time that a slow copy has lost is not made up.
-  __device__ void copied() {
-    if (ns_per_byte > 0) free_at = max(free_at, nanoseconds());
-  }
-
-  __device__ void finish() const {
-    while (ns_per_byte > 0 && nanoseconds() < free_at) {}
-  }
+// What a block's warps tell each other. A piece is one part of one transfer.
+struct Progress {
+  uint32_t cleared;             // pieces that may be copied
+  uint32_t refused;             // the first piece that never may, and so ends the push
+  uint32_t copied[kCopyWarps];  // pieces that each warp has done its share of
+  uint64_t due[kMaxParts * kMaxRanks];  // when each would have crossed an emulated link
 };
 
+// One warp waits ahead of the copies and another signals behind them, so the copying never pauses for a fence.
 // The blocks form `teams`, and team i takes transfers i, i + teams, and so on.
-__global__ void __maxnreg__(80)
-    push_kernel(Flags flags, const __grid_constant__ Transfers transfers, int parts, int64_t part_stride, int teams,
-                EmulatedLink link) {
-  const int member = blockIdx.x / teams, members = gridDim.x / teams;
-  for (int part = 0; part < parts; ++part) {
-    for (int i = blockIdx.x % teams; i < transfers.count; i += teams) {
-      const Transfer& t = transfers.at[i];
-      bool ready = true;
-      if (threadIdx.x == 0) {
-        const bool produced = t.awaited == 0 || load_acquire(&flags.lane->produced[part][t.peer]) >= t.awaited;
-        ready = (part > 0 || flags.await_credit(t.peer)) && (produced || flags.await_chunk(part, t.peer, t.awaited));
-        link.take(t.bytes, produced && (part > 0 || i >= teams));
-      }
-      if (!__syncthreads_and(ready)) return;  // also orders thread 0's acquires before the block's accesses
-      copy_share(t.from + part * part_stride, t.to + part * t.bytes, t.bytes, member, members);
-      __syncthreads();  // orders the block's writes before thread 0's fence
-      if (threadIdx.x == 0 && t.flag) {
-        // The fence releases this block's writes to the counter. The last block acquires them all through it, and
-        // its flag releases them to the peer.
-        __threadfence_system();
-        link.copied();
-        auto* finished = reinterpret_cast<unsigned long long*>(&flags.lane->pushed[part][t.peer]);
-        if (atomicAdd(finished, 1) == members - 1) {
-          __threadfence_system();
-          *finished = 0;
-          const uint64_t stamp = flags.stamp(parts - 1 - part);
-          link.finish();
-          store_release(reinterpret_cast<uint64_t*>(t.flag), stamp);
-        }
+struct Push {
+  Flags flags;
+  Transfers transfers;
+  int parts;
+  int64_t part_stride;
+  int teams;
+  float ns_per_byte;
+
+  __device__ int member() const { return blockIdx.x / teams; }
+  __device__ int members() const { return gridDim.x / teams; }
+
+  // Until `body` gives false.
+  template <class Body>
+  __device__ void for_each_piece(Body body) const {
+    uint32_t piece = 0;
+    for (int part = 0; part < parts; ++part) {
+      for (int i = blockIdx.x % teams; i < transfers.count; i += teams) {
+        if (!body(piece++, part, transfers.at[i])) return;
       }
     }
   }
+
+  __device__ static bool is_cleared(const Progress& progress, uint32_t piece) {
+    await_published(&progress.cleared, piece + 1);
+    return piece < *static_cast<const volatile uint32_t*>(&progress.refused);
+  }
+
+  __device__ void watch(Progress& progress) const {
+    uint64_t link_free = 0;
+    for_each_piece([&](uint32_t piece, int part, const Transfer& t) {
+      const bool ready =
+          (part > 0 || flags.await_credit(t.peer)) && (t.awaited == 0 || flags.await_chunk(part, t.peer, t.awaited));
+      if (!ready) progress.refused = piece;
+      if (ns_per_byte > 0) progress.due[piece] = link_free = max(link_free, nanoseconds()) + uint64_t(t.bytes * ns_per_byte);
+      publish(&progress.cleared, piece + 1);  // passes the acquires on to the copying warps
+      return ready;
+    });
+  }
+
+  __device__ void copy(Progress& progress, int warp) const {
+    for_each_piece([&](uint32_t piece, int part, const Transfer& t) {
+      if (!is_cleared(progress, piece)) return false;
+      const Address from = t.from + part * part_stride, to = t.to + part * t.bytes;
+      const int64_t wide = (from | to) % sizeof(uint4) ? 0 : t.bytes / sizeof(uint4), done = wide * sizeof(uint4);
+      copy_words<uint4>(from, to, wide, member() * kCopyWarps + warp, members() * kCopyWarps);
+      copy_words<uint8_t>(from + done, to + done, t.bytes - done, member() * kCopyWarps + warp, members() * kCopyWarps);
+      __syncwarp();  // orders the warp's writes before its first thread's release
+      if (threadIdx.x % 32 == 0) publish(&progress.copied[warp], piece + 1);
+      return true;
+    });
+  }
+
+  // The counter passes every block's writes to the last block, whose fence releases them all to the peer.
+  __device__ void signal(Progress& progress) const {
+    for_each_piece([&](uint32_t piece, int part, const Transfer& t) {
+      if (!is_cleared(progress, piece)) return false;
+      if (!t.flag) return true;
+      const uint64_t stamp = flags.stamp(parts - 1 - part);
+      for (const uint32_t& copied : progress.copied) await_published(&copied, piece + 1);
+      uint64_t* finished = &flags.lane->pushed[part][t.peer];
+      if (members() > 1 && count_in(finished) < members() - 1) return true;
+      *finished = 0;
+      asm volatile("fence.acq_rel.sys;" ::: "memory");
+      while (ns_per_byte > 0 && nanoseconds() < progress.due[piece]) {}
+      store_relaxed(reinterpret_cast<uint64_t*>(t.flag), stamp);
+      return true;
+    });
+  }
+};
+
+__global__ void __maxnreg__(64) push_kernel(const __grid_constant__ Push push) {
+  __shared__ Progress progress;
+  if (threadIdx.x < kCopyWarps) progress.copied[threadIdx.x] = 0;
+  if (threadIdx.x == 0) progress.cleared = 0, progress.refused = ~0u;
+  __syncthreads();
+  if (threadIdx.x < 32 * kCopyWarps) push.copy(progress, threadIdx.x / 32);
+  if (threadIdx.x == 32 * kCopyWarps) push.watch(progress);
+  if (threadIdx.x == 32 * (kCopyWarps + 1)) push.signal(progress);
 }
 
 void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int parts, int64_t part_stride, int blocks,
@@ -111,8 +145,8 @@ void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int parts, int
   if (!together && on.attribute(cudaDevAttrClusterLaunch)) {
     config.gridDim = round_up(members, 2), config.attrs = &pairs, config.numAttrs = 1;
   }
-  const EmulatedLink link = {bytes_per_ns > 0 ? teams / bytes_per_ns : 0};
-  check(cudaLaunchKernelEx(&config, push_kernel, Flags(lease), Transfers(transfers), parts, part_stride, teams, link), "push");
+  const Push push = {Flags(lease), Transfers(transfers), parts, part_stride, teams, bytes_per_ns > 0 ? teams / bytes_per_ns : 0};
+  check(cudaLaunchKernelEx(&config, sharing_sms(push_kernel), push), "push");
 }
 
 // Copies that are queued cannot be called off. So a peer whose credit never came is told that its buffer is

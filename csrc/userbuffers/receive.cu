@@ -1,4 +1,6 @@
 // The receiver's half of the protocol. Each kernel is one warp, so that waiting never keeps a sender off the GPU.
+#include <cuda.h>
+
 #include <algorithm>
 
 #include "common/flags.cuh"
@@ -17,9 +19,17 @@ __global__ void await_messages_kernel(Flags flags, uint32_t sources, Part part, 
 
 void await_messages(Lease lease, uint32_t sources, Part part, Address buffer, int64_t bytes, Queue queue) {
   const OnQueue on(queue);
-  await_messages_kernel<<<1, kMaxRanks, 0, on.stream>>>(Flags(lease), sources, part, reinterpret_cast<uint4*>(buffer),
-                                                       ceil_div(bytes, sizeof(uint4)));
+  sharing_sms(await_messages_kernel)<<<1, kMaxRanks, 0, on.stream>>>(
+      Flags(lease), sources, part, reinterpret_cast<uint4*>(buffer), ceil_div(bytes, sizeof(uint4)));
   check(cudaGetLastError(), "await_messages");
+}
+
+// Needs no deadline: a GEMM that counts waits for nothing.
+void await_counting(Lease lease, int chunk, Queue queue) {
+  static const auto wait = driver_function<decltype(cuStreamWaitValue64)>("cuStreamWaitValue64");
+  const OnQueue on(queue);
+  const Address count = lease.lane + offsetof(Lane, produced) + chunk * sizeof(uint64_t);
+  if (wait(on.stream, count, 1, CU_STREAM_WAIT_VALUE_GEQ) != CUDA_SUCCESS) throw std::runtime_error("cuStreamWaitValue64 failed");
 }
 
 struct Credits {

@@ -48,7 +48,7 @@ void sum_rows(Matrix slots, Address own, int own_row, Address bias, Matrix out, 
   const OnQueue on(queue);
   with_float_type(slots.type, [&](auto element) {
     using T = decltype(element);
-    sum_rows_kernel<<<grid_for(slots.columns, 1), kReduceThreads, 0, on.stream>>>(
+    sharing_sms(sum_rows_kernel<T>)<<<grid_for(slots.columns, 1), kReduceThreads, 0, on.stream>>>(
         Reader<T>(slots), Reader<T>({own, slots.type, 1, slots.columns, 0}), own ? own_row : -1,
         reinterpret_cast<const T*>(bias), out);
   });

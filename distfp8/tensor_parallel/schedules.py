@@ -159,9 +159,11 @@ def _scatter_atomically(a: Plane, product: Product, transport: PeerTransport, me
     round.deliver_as_counted(pieces, start)
 
     def finish() -> Tensor:
-        with engine.aside(start):
-            for part in range(parts):
-                add_up(part)
+        if parts > 1:
+            with engine.beside_gemm(round.lease, owners[0], start):
+                for part in range(parts - 1):
+                    add_up(part)
+        add_up(parts - 1)
         round.close()
         return out
 

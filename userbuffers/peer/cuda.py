@@ -99,12 +99,13 @@ class CudaEngine:
         return wanted or self._bytes_per_ns > 0 or self.may_reorder()
 
     @contextlib.contextmanager
-    def aside(self, after: Any) -> Iterator[None]:
+    def beside_gemm(self, lease: Lease, chunk: int, after: Any) -> Iterator[None]:
         if self.may_reorder():  # a wait might then come before what it waits for
             yield
             return
         current = torch.cuda.current_stream(self.device)
         self._aside.wait_event(after)
+        native.kernels.await_counting(lease, chunk, (self.device.index, self._aside.cuda_stream))
         with torch.cuda.stream(self._aside):
             yield
         current.wait_stream(self._aside)

@@ -65,7 +65,7 @@ class HostEngine:
     def by_kernel(self, how: Push) -> bool:
         return not how.copy_engine
 
-    def aside(self, after: object) -> contextlib.nullcontext[None]:
+    def beside_gemm(self, lease: Lease, chunk: int, after: object) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
     def may_reorder(self) -> bool:

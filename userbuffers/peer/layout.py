@@ -100,8 +100,8 @@ class Engine(Protocol):
     ) -> object:
         """Returns what `join` takes."""
 
-    def aside(self, after: object) -> AbstractContextManager[None]:
-        """What is queued inside may start at that mark, and the current stream then waits for it."""
+    def beside_gemm(self, lease: Lease, chunk: int, after: object) -> AbstractContextManager[None]:
+        """What is queued inside runs beside the GEMM that follows mark `after`, once that counts `chunk`."""
 
     def may_reorder(self) -> bool:
         """Whether streams might run in another order than they were filled in, as the branches of a graph do."""

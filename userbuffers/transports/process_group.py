@@ -33,7 +33,8 @@ class ProcessGroupTransport:
         self._group, self._device = group, device
         self.rank, self.size = group.rank(), group.size()
         self._sends_from_gpu = "cuda:gloo" not in dist.get_backend_config(group)
-        self.maximum_(torch.zeros(1, device=device))  # NCCL connects at its first call, which needs every rank
+        # NCCL connects at its first call, which needs every rank.
+        self.all_gather(torch.empty(self.size, device=device), torch.zeros(1, device=device)).wait()
 
     def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
         if not self._sends_from_gpu and any(tensor.is_cuda for _, tensor in (*sends, *receives)):
