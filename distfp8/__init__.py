@@ -1,6 +1,7 @@
 """FP8 transformer training across GPUs, with Transformer Engine's layers."""
 
-from distfp8 import module, recipe, settings
+from distfp8 import context_parallel, module, recipe, settings
+from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.integrations.explain import explain
 from distfp8.integrations.gradients import clip_grad_norm_, sync_gradients
 from distfp8.integrations.launch import init_distributed
@@ -23,11 +24,13 @@ __all__ = [
     "MultiheadAttention",
     "RMSNorm",
     "RotaryPositionEmbedding",
+    "SequenceLayout",
     "TransformerLayer",
     "UserBufferQuantizationMode",
     "apply_rotary_pos_emb",
     "autocast",
     "clip_grad_norm_",
+    "context_parallel",
     "destroy_ub",
     "explain",
     "fp8_autocast",

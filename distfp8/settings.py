@@ -22,7 +22,16 @@ BATCH_MHA_P2P_COMM = Setting[bool | None](
     "NVTE_BATCH_MHA_P2P_COMM",
     BOOLEAN_OR_AUTO,
     None,
-    "Exchange KV with `batch_isend_irecv`; unset, only between 2 ranks before Blackwell.",
+    "Exchange attention's tensors with `batch_isend_irecv`. Unset, a ring does so only between 2 ranks before "
+    "Blackwell, and the other modes always.",
+    collective=True,
+)
+ULYSSES_FLOAT8 = Setting(
+    "communication",
+    "DISTFP8_ULYSSES_FLOAT8",
+    BOOLEAN,
+    False,
+    "Q, V and the output cross an all-to-all in FP8.",
     collective=True,
 )
 EXT_MARGIN_SM = Setting("communication", "NVTE_EXT_MARGIN_SM", NATURAL, 0, "SMs that our GEMM leaves free for NCCL.")

@@ -22,6 +22,10 @@ void quantize(Matrix x, Type fp8, ScaleSource source, Address rows, Address colu
 // The transpose of an FP8 matrix, with its rows zero-padded to 16 bytes.
 void transpose(Matrix x, Address columns, Queue queue);
 
+// To dense E4M3, with a power of two for each row's scale_inv; and back, saturating at `largest`.
+void quantize_rows(Matrix x, Address out, Address scale_inv, Queue queue);
+void dequantize_rows(Matrix x, Address scale_inv, float largest, Address out, Type type, Queue queue);
+
 // Delayed scaling's update. `table` holds three int64 per slot: the address of its state (pending amax, scale,
 // history with the newest first), its position in `amaxes` and `old_scales`, and whether it scales a gradient.
 void update_scales(Address table, int slots, Address amaxes, Address old_scales, int history_length, bool most_recent,

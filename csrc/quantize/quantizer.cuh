@@ -19,15 +19,12 @@ template <__nv_fp8_interpretation_t Format>
 __device__ float resolve(const ScaleSource& source) {
   if (source.scale) return *reinterpret_cast<const float*>(source.scale);
   const float amax = fmaxf(*reinterpret_cast<const float*>(source.amax), source.epsilon);
-  const float scale = usable(amax) ? scale_for(amax, Format == __NV_E4M3 ? 448.f : 57344.f) : 1.f;
-  return source.power_of_two ? __uint_as_float(__float_as_uint(scale) & kInfinityBits) : scale;
+  return current_scale(amax, Format == __NV_E4M3 ? 448.f : 57344.f, source.power_of_two);
 }
 
-// The conversion saturates, Inf included. Adding x * 0 first turns Inf into NaN, which survives.
 template <__nv_fp8_interpretation_t Format>
 __device__ uint32_t to_fp8_pair(float a, float b, float scale) {
-  const float2 scaled = {__fmaf_rn(a, 0.f, __fmul_rn(a, scale)), __fmaf_rn(b, 0.f, __fmul_rn(b, scale))};
-  return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, Format);
+  return __nv_cvt_float2_to_fp8x2({scaled(a, scale), scaled(b, scale)}, __NV_SATFINITE, Format);
 }
 
 template <__nv_fp8_interpretation_t Format, class Source>

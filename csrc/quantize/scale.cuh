@@ -35,4 +35,12 @@ __device__ inline float scale_for(float amax, float limit) {
   return fmaxf(fminf(__fdiv_rn(limit, amax), 0x1p126f), 0x1p-126f);
 }
 
+__device__ inline float current_scale(float amax, float limit, bool power_of_two) {
+  const float scale = usable(amax) ? scale_for(amax, limit) : 1.f;
+  return power_of_two ? __uint_as_float(__float_as_uint(scale) & kInfinityBits) : scale;
+}
+
+// The conversion to FP8 saturates, Inf included. Adding x * 0 first turns Inf into NaN, which survives.
+__device__ inline float scaled(float x, float scale) { return __fmaf_rn(x, 0.f, __fmul_rn(x, scale)); }
+
 }  // namespace distfp8

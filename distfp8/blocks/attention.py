@@ -1,13 +1,18 @@
-"""Attention, on one rank or round a ring, as one operation forward and one backward."""
+"""Attention, on one rank or split among several, as one operation forward and one backward."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from distfp8.context_parallel.ring import ring_attention, ring_attention_backward
+from distfp8 import settings
+from distfp8.blocks.attention_call import WHOLE, AttentionCall, AttentionConfig
+from distfp8.context_parallel.ring import Ring
+from distfp8.context_parallel.schedule import Problem, own_segments
+from distfp8.context_parallel.ulysses import Ulysses
 from distfp8.ops.attention import (
     Choice,
+    Gradients,
     Packed,
     Partial,
     Segment,
@@ -20,35 +25,17 @@ from distfp8.ops.attention import (
 )
 from distfp8.ops.library import operation
 from distfp8.scaling.autocast import constant
-from userbuffers.workspace import Workspace
-
-NO_RING = -1
 
 
-class AttentionConfig(NamedTuple):
-    """The integers that describe a call. They cross an operation's boundary as one list."""
+class _Whole(NamedTuple):
+    segments: Segment | Packed
+    window: Window
 
-    sequence_first: int = False  # tensors are sbhd, not bshd
-    left: int = -1
-    right: int = -1
-    bottom_right: int = False
-    paired: int = False  # this and the next two are for packed sequences: see `Packed`
-    longest_query: int = 0
-    longest_key: int = 0
-    dropout_stream: int = 0  # tells apart ranks that drew the same seed
-    ring: int = NO_RING  # the handle of the context-parallel workspace
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Partial:
+        return attend(q, k, v, self.segments, self.window, softmax)
 
-
-class AttentionCall(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    config: AttentionConfig
-    scale: float
-    dropout: float = 0.0
-    hidden: Tensor | None = None
-    cu_queries: Tensor | None = None
-    cu_keys: Tensor | None = None  # None if they are `cu_queries`
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, softmax: Softmax) -> Gradients:
+        return attend_backward(grad, q, k, v, result, self.segments, self.window, softmax)
 
 
 def _batch_first(call: AttentionCall, *tensors: Tensor) -> list[Tensor]:
@@ -61,22 +48,22 @@ def _results(call: AttentionCall, *tensors: Tensor) -> list[Tensor]:
     return [tensor.to(call.q.dtype, memory_format=torch.contiguous_format).contiguous() for tensor in stored]
 
 
-def _describe(call: AttentionCall, seed: Tensor | None) -> tuple[Segment | Packed, Window, Softmax]:
-    config, softmax = call.config, Softmax(call.scale, call.dropout, hidden=call.hidden)
-    if seed is not None:
-        if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"A CUDA graph would repeat one mask of attention_dropout={call.dropout} at every replay. "
-                "Set attention_dropout=0, or leave attention out of the graph."
-            )
-        softmax = softmax._replace(seed=int(seed)).forked(config.dropout_stream)
-    window = Window(config.left, config.right)
-    if call.cu_queries is None:
-        queries, keys = (tensor.shape[0 if config.sequence_first else 1] for tensor in (call.q, call.k))
-        return Segment(range(queries), range(keys), keys - queries if config.bottom_right else 0), window, softmax
-    bounds = (call.cu_queries, call.cu_queries if call.cu_keys is None else call.cu_keys)
-    packed = Packed(*bounds, config.longest_query, config.longest_key, bool(config.bottom_right), bool(config.paired))
-    return packed, window, softmax
+def _runner(call: AttentionCall, direction: str) -> _Whole | Ring | Ulysses:
+    config = call.config
+    if config.order == WHOLE:
+        return _Whole(call.segments(), config.window)
+    groups, (q, v) = config.groups, _batch_first(call, call.q, call.v)
+
+    def describe() -> tuple[Problem, str]:
+        problem = call.problem(groups)
+        if not settings.UNFUSED_ATTN():  # there may be no backend, which must show while nothing is in flight
+            attention_backend(call)
+        sides = " against ".join(dict.fromkeys((problem.queries.summary, problem.keys.summary)))
+        shapes = f"batch {len(q)}, heads {list(q.shape[2:])} and {list(v.shape[2:])} of {q.dtype}"
+        mode = "a2a" if groups.team else "all_gather" if groups.at_once else "p2p"
+        return problem, f"{mode} attention's {direction} on {sides}, {shapes}, window {problem[2:]}"
+
+    return groups.runner(groups.agreed(describe), q.device)
 
 
 def _forward_fake(q: Tensor, k: Tensor, v: Tensor, config: list[int], *_: Any) -> tuple[Tensor, Tensor]:
@@ -92,18 +79,13 @@ def attention_forward(
     config: list[int],
     scale: float,
     dropout: float,
-    hidden: Tensor | None,
-    cu_queries: Tensor | None,
-    cu_keys: Tensor | None,
     seed: Tensor | None,
+    masks: list[Tensor | None],
 ) -> tuple[Tensor, Tensor]:
-    call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, hidden, cu_queries, cu_keys)
-    segments, window, softmax = _describe(call, seed)
-    q, k, v = _batch_first(call, q, k, v)
-    if call.config.ring == NO_RING:
-        out, lse = attend(q, k, v, segments, window, softmax)
-    else:
-        out, lse = ring_attention(q, k, v, window, softmax, Workspace.from_handle(call.config.ring))
+    """`masks` are the optional tensors of an `AttentionCall`."""
+    call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, *masks)
+    softmax, (q, k, v) = call.softmax(seed), _batch_first(call, q, k, v)
+    out, lse = _runner(call, "forward").forward(q, k, v, softmax)
     return _results(call, out)[0], lse.contiguous()
 
 
@@ -122,21 +104,12 @@ def attention_backward(
     config: list[int],
     scale: float,
     dropout: float,
-    hidden: Tensor | None,
-    cu_queries: Tensor | None,
-    cu_keys: Tensor | None,
     seed: Tensor | None,
+    masks: list[Tensor | None],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, hidden, cu_queries, cu_keys)
-    segments, window, softmax = _describe(call, seed)
-    grad, out, q, k, v = _batch_first(call, grad, out, q, k, v)
-    if call.config.ring == NO_RING:
-        dq, dk, dv = attend_backward(grad, q, k, v, Partial(out, lse), segments, window, softmax)
-    else:
-        workspace = Workspace.from_handle(call.config.ring)
-        dq, dk, dv = ring_attention_backward(grad, q, k, v, Partial(out, lse), window, softmax, workspace)
-        dv = dv.to(v.dtype, copy=True)  # it shares a buffer with dk, and results may not alias
-    dq, dk, dv = _results(call, dq, dk, dv)
+    call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, *masks)
+    softmax, (grad, out, q, k, v) = call.softmax(seed), _batch_first(call, grad, out, q, k, v)
+    dq, dk, dv = _results(call, *_runner(call, "backward").backward(grad, q, k, v, Partial(out, lse), softmax))
     return dq, dk, dv
 
 
@@ -150,22 +123,20 @@ class _Attention(torch.autograd.Function):
         config: AttentionConfig,
         scale: float,
         dropout: float,
-        hidden: Tensor | None,
-        cu_queries: Tensor | None,
-        cu_keys: Tensor | None,
         seed: Tensor | None,
+        masks: list[Tensor | None],
     ) -> Tensor:
-        out, lse = attention_forward(q, k, v, list(config), scale, dropout, hidden, cu_queries, cu_keys, seed)
-        ctx.save_for_backward(out, lse, q, k, v, hidden, cu_queries, cu_keys, seed)
+        out, lse = attention_forward(q, k, v, list(config), scale, dropout, seed, masks)
+        ctx.save_for_backward(out, lse, q, k, v, seed, *masks)
         ctx.config, ctx.scale, ctx.dropout = config, scale, dropout
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, q, k, v, *optional = ctx.saved_tensors
-        gradients = attention_backward(grad, out, lse, q, k, v, list(ctx.config), ctx.scale, ctx.dropout, *optional)
-        return *gradients, *[None] * 7
+        out, lse, q, k, v, seed, *masks = ctx.saved_tensors
+        gradients = attention_backward(grad, out, lse, q, k, v, list(ctx.config), ctx.scale, ctx.dropout, seed, masks)
+        return *gradients, *[None] * 5
 
 
 def attention(call: AttentionCall) -> Tensor:
@@ -175,10 +146,13 @@ def attention(call: AttentionCall) -> Tensor:
     q, k, v = call.q, call.k, call.v
     if k is q or v is q or v is k:  # the compiler refuses a Function that is given one tensor twice
         k, v = k.view_as(k), v.view_as(v)
-    return _Attention.apply(q, k, v, call.config, constant(call.scale), constant(call.dropout), *call[6:], seed)
+    return _Attention.apply(q, k, v, call.config, constant(call.scale), constant(call.dropout), seed, list(call[6:]))
 
 
 def attention_backend(call: AttentionCall) -> Choice:
-    """The backend of a call, or of its first step round a ring. Nothing is computed or sent."""
-    q, k, v = _batch_first(call, call.q, call.k, call.v)
-    return choose_backend(q, k, v, *_describe(call, None))
+    """The backend of a call or, if it is split, of this rank's own tokens. Nothing is computed or sent."""
+    (q, k, v), config = _batch_first(call, call.q, call.k, call.v), call.config
+    if config.order == WHOLE:
+        return choose_backend(q, k, v, call.segments(), config.window, call.softmax(None))
+    groups = config.groups
+    return choose_backend(q, k, v, own_segments(call.problem(groups), groups.rank), config.window, call.softmax(None))

@@ -1,105 +1,101 @@
-"""Ring attention: each rank keeps its queries while the keys and values travel once round the group."""
+"""Each rank keeps its queries, and the keys and values that they see come to it, a step ahead of the math."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from distfp8 import settings
-from distfp8.context_parallel.schedule import ring_schedule
+from distfp8.context_parallel.link import Link, blank
+from distfp8.context_parallel.schedule import Schedule, Step
 from distfp8.ops.attention import (
-    CAUSAL,
-    UNMASKED,
     Gradients,
     Partial,
-    Segment,
     Softmax,
-    Window,
-    accumulator_dtype,
-    attend,
-    attend_backward,
-    choose_backend,
+    added,
+    attend_backward_onto,
+    attend_onto,
+    completed,
+    partial_dtype,
 )
 from userbuffers.transports import Pending
-from userbuffers.workspace import Workspace
 
 
-def _batched(workspace: Workspace, device: torch.device) -> bool:
-    asked = settings.BATCH_MHA_P2P_COMM()
-    if asked is not None:
-        return asked
-    return workspace.size == 2 and (device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 10)
+class Ring(NamedTuple):
+    schedule: Schedule
+    link: Link | None  # None for a rank that is alone
 
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Partial:
+        window, blocks = self.schedule.window, self._blocks([k, v])
+        next(blocks)
+        total = attend_onto(None, q, k, v, self.schedule.own, window, softmax)
+        for number, (step, (keys, values)) in enumerate(zip(self.schedule.steps, blocks)):
+            total = attend_onto(total, q, keys, values, step.segments, window, softmax.forked(f"step {number}"))
+        return total or Partial.empty(q, v)
 
-def _pass_on(block: Tensor, workspace: Workspace) -> Pending[Tensor]:
-    """Send a contiguous block to the next rank, and receive one like it from the previous rank."""
-    received, rank, size = torch.empty_like(block), workspace.rank, workspace.size
-    transfer = workspace.transport(block.device).exchange(
-        [((rank + 1) % size, block)], [((rank - 1) % size, received)], batched=_batched(workspace, block.device)
-    )
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, softmax: Softmax) -> Gradients:
+        """A block's gradients go home during the next step, and are added there in FP32, in the order of the steps."""
+        window, blocks = self.schedule.window, self._blocks([k, v])
+        next(blocks)
+        dq, *first = attend_backward_onto((None,) * 3, grad, q, k, v, result, self.schedule.own, window, softmax)
+        returning = Pending(lambda: first)
+        for number, (step, (keys, values)) in enumerate(zip(self.schedule.steps, blocks)):
+            dq, *shares = attend_backward_onto(
+                (dq, None, None), grad, q, keys, values, result, step.segments, window, softmax.forked(f"step {number}")
+            )
+            returning = self._send_home(step, shares, returning.wait(), [k, v])
+        dk, dv = returning.wait()
+        return completed((dq, dk, dv), q, k, v)
 
-    def finish() -> Tensor:
-        transfer.wait()
-        return received
-
-    return Pending(finish)
-
-
-def _agreed_schedule(
-    operation: str, q: Tensor, k: Tensor, v: Tensor, window: Window, softmax: Softmax, workspace: Workspace
-) -> list[Segment]:
-    assert window in (CAUSAL, UNMASKED) and softmax.hidden is None
-    mask = "causal" if window == CAUSAL else "unmasked"
-    workspace.agree(
-        f"{mask} {operation} of {q.dtype} q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}",
-        "Every context-parallel rank must make the same calls, with equal numbers of tokens.",
-    )
-    schedule = ring_schedule(workspace.rank, workspace.size, q.shape[1], k.shape[1], window == CAUSAL)
-    choose_backend(q, k, v, schedule[0], window, softmax)  # raises now, with no transfer in flight
-    return schedule
-
-
-def _circulate(
-    k: Tensor, v: Tensor, schedule: list[Segment], softmax: Softmax, workspace: Workspace
-) -> Iterator[tuple[Tensor, Tensor, Segment, Softmax]]:
-    """Each step's keys and values. The next step's are on their way while the caller computes."""
-    block, widths = torch.cat([k, v], -1).contiguous(), [k.shape[-1], v.shape[-1]]
-    for step, segment in enumerate(schedule):
-        arriving = _pass_on(block, workspace) if step + 1 < len(schedule) else None
-        keys, values = block.split(widths, -1)
-        yield keys, values, segment, softmax.forked(step)
-        if arriving is not None:
+    def _blocks(self, own: list[Tensor]) -> Iterator[Sequence[Tensor]]:
+        """This rank's tensors, then each step's. The next are on their way while the caller computes."""
+        block: Sequence[Tensor] = own
+        for step in self.schedule.steps:
+            arriving = self._fetch(step, own)
+            yield block
             block = arriving.wait()
+        yield block
 
+    def _fetch(self, step: Step, own: list[Tensor]) -> Pending[Sequence[Tensor]]:
+        """What the tensors hold is no concern of the exchange. Dimension 1 is their tokens."""
+        assert self.link is not None
+        incoming = [[blank(tensor, rows.count) for tensor in own] for _, rows in step.receives]
+        transfer = self.link.exchange(
+            [(peer, rows.take(tensor)) for peer, rows in step.sends for tensor in own],
+            [(peer, tensor) for (peer, _), tensors in zip(step.receives, incoming) for tensor in tensors],
+        )
 
-def ring_attention(q: Tensor, k: Tensor, v: Tensor, window: Window, softmax: Softmax, workspace: Workspace) -> Partial:
-    schedule = _agreed_schedule("ring attention", q, k, v, window, softmax, workspace)
-    merged = Partial.empty(q, v)
-    for keys, values, segment, forked in _circulate(k, v, schedule, softmax, workspace):
-        attend(q, keys, values, segment, window, forked, into=merged)
-    return merged
+        def finish() -> Sequence[Tensor]:
+            transfer.wait()
+            if len(incoming) == 1:
+                return incoming[0]
+            block = [blank(tensor, sum(rows.count for _, rows in step.receives)) for tensor in own]
+            for (_, rows), tensors in zip(step.receives, incoming):
+                for whole, part in zip(block, tensors):
+                    rows.put(whole, part)
+            return block
 
+        return Pending(finish)
 
-def ring_attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    result: Partial,
-    window: Window,
-    softmax: Softmax,
-    workspace: Workspace,
-) -> Gradients:
-    """A block's FP32 gradient follows it one step behind, gains each rank's share, and ends at its owner."""
-    schedule = _agreed_schedule("ring attention backward", q, k, v, window, softmax, workspace)
-    widths, wide = [k.shape[-1], v.shape[-1]], accumulator_dtype(q)
-    dq = torch.zeros_like(q, dtype=wide)
-    arriving: Pending[Tensor] | None = None
-    for keys, values, segment, forked in _circulate(k, v, schedule, softmax, workspace):
-        share = k.new_zeros(*k.shape[:-1], sum(widths), dtype=wide)
-        dk, dv = share.split(widths, -1)
-        attend_backward(grad, q, keys, values, result, segment, window, forked, into=(dq, dk, dv))
-        arriving = _pass_on(share if arriving is None else share.add_(arriving.wait()), workspace)
-    assert arriving is not None
-    dk, dv = arriving.wait().split(widths, -1)
-    return dq, dk, dv
+    def _send_home(
+        self, step: Step, shares: list[Tensor | None], sums: list[Tensor | None], own: list[Tensor]
+    ) -> Pending[list[Tensor | None]]:
+        assert self.link is not None
+        dtype = partial_dtype(own[0])
+        incoming = [(peer, i, rows, blank(own[i], rows.count, dtype)) for peer, rows in step.sends for i in range(2)]
+        transfer = self.link.exchange(
+            [
+                (peer, rows.take(share).to(dtype))
+                for peer, rows in step.receives
+                for share in shares
+                if share is not None
+            ],
+            [(peer, part) for peer, _, _, part in incoming],
+        )
+
+        def finish() -> list[Tensor | None]:
+            transfer.wait()
+            for _, i, rows, part in incoming:
+                sums[i] = added(sums[i], part, rows, own[i])
+            return sums
+
+        return Pending(finish)

@@ -40,8 +40,10 @@ def _lines(model: nn.Module) -> Iterator[str]:
             choices = backends.taken.get((module._heads, module._groups, module._key_channels), {}).values()
             yield f"{title}: attention"
             yield f"  kernel for these heads: {' and '.join(map(str, choices)) or 'none has run yet'}"
-            for chosen in [] if module._cp is None else module._cp.choices():
-                yield f"  ring transport: {chosen.transport.name} ({chosen.why})"
+            levels = {"a2a": module._cp.team, "all_gather" if module._cp.at_once else "p2p": module._cp.ring}
+            for mode, workspace in levels.items():
+                for chosen in [] if workspace is None else workspace.choices():
+                    yield f"  {mode} transport: {chosen.transport.name} ({chosen.why})"
 
 
 def explain(model: nn.Module, file: TextIO | None = None) -> None:

@@ -8,9 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8.blocks.attention import NO_RING, AttentionCall, AttentionConfig, attention, attention_backend
+from distfp8.blocks.attention import attention, attention_backend
+from distfp8.blocks.attention_call import AttentionCall, AttentionConfig
+from distfp8.context_parallel.groups import Group
+from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.layers.arguments import check_choice, check_probability, check_sizes, divide, refuse_unimplemented
 from distfp8.layers.attention_masks import FORMATS, AttentionMask, Lengths, Mask, arbitrary_mask, packings
+from distfp8.layers.attention_split import split_of
 from distfp8.layers.base import Layer
 from distfp8.ops.attention import Choice
 from distfp8.ops.attention.padding import Packing
@@ -29,13 +33,22 @@ _UNIMPLEMENTED = {
 class _Prepared(NamedTuple):
     call: AttentionCall
     packing: Packing | None  # of the queries
+    by_entry: bool = False  # sbhd tensors were packed one batch entry after another
+
+    def restored(self, out: Tensor, shape: Sequence[int]) -> Tensor:
+        """With the heads merged, in the `shape` of the caller's tokens."""
+        out = out.flatten(-2)
+        if self.by_entry:
+            return out.view(shape[1], shape[0], out.shape[-1]).transpose(0, 1).contiguous()
+        return (out if self.packing is None else self.packing.unpack(out.squeeze(0))).view(*shape, out.shape[-1])
 
 
 class DotProductAttention(Layer):
     """softmax(q kᵀ * softmax_scale) v, with the heads merged in the result.
 
     Head counts are those of the whole model, and the tensors hold this tensor-parallel rank's share. Under context
-    parallelism they hold chunks r and 2C - 1 - r of a sequence cut in 2C. Dropout needs no `get_rng_state_tracker`.
+    parallelism they hold this rank's part of a `layout`, or else chunks r and 2C - 1 - r of each sequence cut in 2C.
+    Dropout needs no `get_rng_state_tracker`.
     """
 
     def __init__(
@@ -55,7 +68,7 @@ class DotProductAttention(Layer):
         tp_group: dist.ProcessGroup | None = None,
         layer_number: int | None = None,
         attention_type: str = "self",
-        cp_group: dist.ProcessGroup | None = None,
+        cp_group: Group = None,
         cp_global_ranks: list[int] | None = None,
         cp_stream: object = None,
         cp_comm_type: str | None = "p2p",
@@ -102,6 +115,7 @@ class DotProductAttention(Layer):
         attn_mask_type: str | None = None,
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        layout: SequenceLayout | None = None,
         checkpoint_core_attention: bool = False,
         fast_zero_fill: bool = True,
         pad_between_seqs: bool | None = None,
@@ -115,7 +129,7 @@ class DotProductAttention(Layer):
         padding is always zeroed, and the padded offsets say whether there is any.
         """
         _refuse(unimplemented)
-        call, packing = self._prepare(
+        prepared = self._prepare(
             query_layer,
             key_layer,
             value_layer,
@@ -130,9 +144,9 @@ class DotProductAttention(Layer):
             attn_mask_type=attn_mask_type,
             window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
+            layout=layout,
         )
-        out = attention(call).flatten(-2)
-        return out if packing is None else packing.unpack(out.squeeze(0)).view(*query_layer.shape[:-2], out.shape[-1])
+        return prepared.restored(attention(prepared.call), query_layer.shape[:-2])
 
     def backend(self, *args: Any, **kwargs: Any) -> Choice:
         """Which backend `forward` would take for these tensors, masks and lengths, and why. Computes no attention."""
@@ -155,6 +169,7 @@ class DotProductAttention(Layer):
         attn_mask_type: str | None = None,
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        layout: SequenceLayout | None = None,
     ) -> _Prepared:
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
         mask = Mask.of(
@@ -164,23 +179,27 @@ class DotProductAttention(Layer):
         )
         q, k, v = _autocast(query_layer), _autocast(key_layer), _autocast(value_layer)
         self._check_tensors(q, k, v, qkv_format)
-        if self._cp is not None:
-            _check_ring(q, k, mask, qkv_format)
-        dropout = float(self.attention_dropout) if self.training else 0.0
-        if qkv_format != "thd" and not mask.padding:
-            hidden = arbitrary_mask(attention_mask, q, k, qkv_format) if mask.name == "arbitrary" else None
-            config = self._config(mask, sequence_first=qkv_format == "sbhd")
-            return _Prepared(AttentionCall(q, k, v, config, self.softmax_scale, dropout, hidden), None)
-
         given_q = Lengths("q", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
         given_kv = Lengths("kv", cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
+        softmax = (self.softmax_scale, float(self.attention_dropout) if self.training else 0.0)
+        if layout is not None or self._cp.size > 1:
+            split = split_of(q, k, qkv_format, mask, given_q, given_kv, layout, self._cp)
+            if packed := qkv_format == "thd" or (layout is None and mask.padding):
+                q, k, v = ((t.transpose(0, 1) if qkv_format == "sbhd" else t).flatten(0, -3)[None] for t in (q, k, v))
+            config = split.applied(self._config(mask, qkv_format == "sbhd" and not packed), self._cp)
+            call = AttentionCall(q, k, v, config, *softmax, None, *split.offsets)
+            return _Prepared(call, None, by_entry=packed and qkv_format == "sbhd")
+        if qkv_format != "thd" and not mask.padding:
+            hidden = arbitrary_mask(attention_mask, q, k, qkv_format) if mask.name == "arbitrary" else None
+            return _Prepared(AttentionCall(q, k, v, self._config(mask, qkv_format == "sbhd"), *softmax, hidden), None)
+
         queries, keys, longest_query, longest_key = packings(q, k, qkv_format, mask, attention_mask, given_q, given_kv)
         same = keys.cu_seqlens is queries.cu_seqlens
         paired = same or (self.attention_type == "self" and q.shape[:-2] == k.shape[:-2])
         config = self._config(mask, paired=paired, longest_query=longest_query, longest_key=longest_key)
         q, k, v = (side.pack(tensor.flatten(0, -3))[None] for side, tensor in ((queries, q), (keys, k), (keys, v)))
         bounds = (queries.cu_seqlens, None if same else keys.cu_seqlens)
-        return _Prepared(AttentionCall(q, k, v, config, self.softmax_scale, dropout, None, *bounds), queries)
+        return _Prepared(AttentionCall(q, k, v, config, *softmax, None, *bounds), queries)
 
     def _config(
         self,
@@ -191,7 +210,6 @@ class DotProductAttention(Layer):
         longest_key: int = 0,
     ) -> AttentionConfig:
         self._require_tp_group()
-        group = self._cp if self._tp is None else self._tp
         return AttentionConfig(
             sequence_first=1 if sequence_first else 0,
             left=mask.left,
@@ -200,8 +218,7 @@ class DotProductAttention(Layer):
             paired=1 if paired else 0,
             longest_query=longest_query,
             longest_key=longest_key,
-            dropout_stream=0 if group is None else group.ranks[group.rank],
-            ring=NO_RING if self._cp is None else self._cp.handle,
+            dropout_stream=self._own_stream(),
         )
 
     def _check_tensors(self, q: Tensor, k: Tensor, v: Tensor, qkv_format: str) -> None:
@@ -257,18 +274,3 @@ def _autocast(tensor: Tensor) -> Tensor:
     if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype in _DTYPES[:3]:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
-
-
-def _check_ring(q: Tensor, k: Tensor, mask: Mask, qkv_format: str) -> None:
-    tokens = qkv_format.find("s")
-    if qkv_format == "thd":
-        missing = "qkv_format='thd'. Use 'sbhd' or 'bshd'"
-    elif mask.padding or mask.name == "arbitrary":
-        missing = f"attn_mask_type={mask.name!r}. Use 'causal' or 'no_mask'"
-    elif mask.left >= 0 or mask.right > 0:
-        missing = f"window_size={(mask.left, mask.right)}. Leave it at None"
-    elif mask.right == 0 and q.shape[tokens] != k.shape[tokens]:
-        missing = f"a causal mask on {q.shape[tokens]} queries and {k.shape[tokens]} keys. Make them equal"
-    else:
-        return
-    raise NotImplementedError(f"Under context parallelism, distfp8 does not implement {missing}.")

@@ -87,8 +87,8 @@ def arbitrary_mask(attention_mask: AttentionMask, q: Tensor, k: Tensor, qkv_form
     return _check_boolean(attention_mask, shape, "True where a key is hidden").to(q.device)
 
 
-def check_offsets(name: str, offsets: object, device: torch.device, entries: int | None = None) -> Tensor:
-    """Cumulative lengths, as int32 on `device`."""
+def check_offsets(name: str, offsets: object, device: torch.device | None, entries: int | None = None) -> Tensor:
+    """Cumulative lengths, as int32 on `device` if one is given."""
     if not isinstance(offsets, Tensor):
         given = repr(offsets)
     elif (
@@ -98,7 +98,8 @@ def check_offsets(name: str, offsets: object, device: torch.device, entries: int
     ):
         given = f"{offsets.dtype} {list(offsets.shape)}"
     else:
-        return offsets if offsets.dtype == torch.int32 and offsets.device == device else offsets.to(device, torch.int32)
+        ready = device is None or (offsets.dtype == torch.int32 and offsets.device == device)
+        return offsets if ready else offsets.to(device, torch.int32)
     raise ValueError(f"{name} is {given}. Pass an int32 tensor of {entries or 'batch + 1'} offsets, from 0.")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from distfp8.context_parallel.groups import Group, Groups
 from distfp8.layers.arguments import tensor_parallel_size, workspace_of
 from userbuffers.workspace import Workspace
 
@@ -18,7 +19,7 @@ class Layer(nn.Module):
         super().__init__()
         self.tp_size = tensor_parallel_size(tp_group, tp_size)
         self._tp = workspace_of(tp_group)
-        self._cp: Workspace | None = None
+        self._cp = Groups()
         self.sharded_parameters: set[str] = set()  # those of which each tensor-parallel rank holds a different part
 
     @property
@@ -37,18 +38,27 @@ class Layer(nn.Module):
 
     def set_context_parallel_group(
         self,
-        cp_group: dist.ProcessGroup | None,
+        cp_group: Group,
         cp_global_ranks: list[int] | None = None,
         cp_stream: object = None,
         cp_comm_type: str | None = "p2p",
     ) -> None:
-        """Split sequences over `cp_group`; None turns that off. The ranks and the stream are not needed."""
-        if cp_group is not None and cp_comm_type not in ("p2p", None):
-            raise NotImplementedError(f"distfp8 does not implement cp_comm_type={cp_comm_type!r}. Use 'p2p'.")
-        workspace = workspace_of(cp_group)
+        """Split sequences over `cp_group`; None turns that off. The ranks and the stream are not needed.
+
+        `cp_comm_type` is "p2p", "all_gather", "a2a", or "a2a+p2p" with `cp_group=[a2a_group, p2p_group]`.
+        """
+        groups = Groups.of(cp_group, cp_comm_type)
         for layer in self._layers():
-            layer._cp = workspace
+            layer._cp = groups
             layer._groups_changed()
+
+    def _workspaces(self, tensor_parallel: bool = True) -> list[Workspace]:
+        return [self._tp, *self._cp.workspaces] if tensor_parallel and self._tp is not None else self._cp.workspaces
+
+    def _own_stream(self) -> int:
+        """Of random numbers: it differs among the ranks of this layer's groups."""
+        workspaces = self._workspaces()
+        return workspaces[0].ranks[workspaces[0].rank] if workspaces else 0
 
     def _layers(self) -> list["Layer"]:
         return [module for module in self.modules() if isinstance(module, Layer)]

@@ -182,8 +182,9 @@ class MultiheadAttention(Layer):
             self.qkv_format,
             interleaved=self.rotary_pos_interleaved,
             cu_seqlens=attention.get(f"cu_seqlens_{side}") if offsets is None else offsets,
-            cp_size=1 if cp is None else cp.size,
-            cp_rank=0 if cp is None else cp.rank,
+            cp_size=cp.size,
+            cp_rank=cp.rank,
+            layout=attention.get("layout"),
         )
 
 

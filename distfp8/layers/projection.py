@@ -158,8 +158,8 @@ class ProjectionLayer(Layer):
 
     def _groups_changed(self) -> None:
         for projection in self._projections:
-            tp = self._tp if projection.mode is not None or self.sequence_parallel else None
-            projection.slots.reduce_over(tuple(group.handle for group in (tp, self._cp) if group is not None))
+            groups = self._workspaces(projection.mode is not None or bool(self.sequence_parallel))
+            projection.slots.reduce_over(tuple(group.handle for group in groups))
 
     def _project(self, inp: Tensor, before: list[Link], between: list[Link], add_bias: bool) -> Tensor:
         """`before`, then the projections with `between` after the first. `add_bias` concerns the last one."""

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.layers.arguments import check_choice, check_sizes, default_device
 from distfp8.layers.attention_masks import FORMATS, check_offsets
+from distfp8.layers.attention_split import check_layout
 from distfp8.ops.attention.padding import locate
 from distfp8.ops.rope import rotate
 
@@ -85,14 +87,19 @@ def apply_rotary_pos_emb(
     cu_seqlens: Tensor | None = None,
     cp_size: int = 1,
     cp_rank: int = 0,
+    *,
+    layout: SequenceLayout | None = None,
 ) -> Tensor:
     """Turn `t` by the angles `freqs`, [positions, 1, 1, width]. Channels past that width pass through.
 
     `start_positions` shifts each sequence. Under context parallelism `t` holds this rank's two chunks of each
-    sequence, while `freqs` and `cu_seqlens` describe whole ones. `fused` changes nothing.
+    sequence, while `freqs` and `cu_seqlens` describe whole ones. A `layout` stands for `cu_seqlens`, `cp_size` and
+    `cp_rank`. `fused` changes nothing.
     """
     _check(t, freqs, tensor_format, cp_size, cp_rank)
     table = freqs.flatten(1).to(t.device)
+    if layout is not None:
+        return rotate(t, _laid_out(t, table, tensor_format, check_layout(layout), start_positions), interleaved)
     if tensor_format == "thd":
         offsets = check_offsets("cu_seqlens", cu_seqlens, t.device)
         if cp_size > 1:
@@ -121,6 +128,21 @@ def apply_rotary_pos_emb(
             positions = positions + _starts(start_positions, batch, t.device)
         angles = table.index_select(0, positions.flatten()).view(*positions.shape, table.shape[1])
     return rotate(t, (angles if tensor_format == "sbhd" else angles.transpose(0, 1)).unsqueeze(2), interleaved)
+
+
+def _laid_out(t: Tensor, table: Tensor, tensor_format: str, layout: SequenceLayout, starts: Tensor | None) -> Tensor:
+    if starts is not None:
+        raise ValueError("start_positions cannot be used with a layout. Offset the table of angles instead.")
+    if t.shape[max(0, tensor_format.find("s"))] != layout.positions.shape[0]:
+        raise ValueError(
+            f"t has shape {list(t.shape)}, but this rank's part of the layout has {layout.local_length} tokens."
+        )
+    if layout._longest > table.shape[0]:
+        raise ValueError(
+            f"freqs has {table.shape[0]} positions, but the longest document has {layout._longest} tokens."
+        )
+    angles = table.index_select(0, layout.positions.to(t.device))[:, None]
+    return angles[:, None] if tensor_format == "sbhd" else angles
 
 
 def _positions(place: Tensor, chunk: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:

@@ -172,8 +172,7 @@ class TransformerLayer(Layer):
         """Ranks that hold the same tokens must drop the same elements, and the others must not."""
         if self._tp is not None and not self.sequence_parallel:
             return self._tp.ranks[0], self._tp.handle
-        group = self._cp if self._tp is None else self._tp
-        return 0 if group is None else group.ranks[group.rank], None
+        return self._own_stream(), None
 
 
 def _flag(own: bool | None, overall: bool | None) -> bool | None:

@@ -49,6 +49,17 @@ def scale_for(amax: Tensor, limit: float) -> Tensor:
     return (torch.full_like(amax, limit) / amax).clamp(2.0**-126, 2.0**126)
 
 
+def current_scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
+    scale = torch.where(usable(amax), scale_for(amax, torch.finfo(dtype).max), 1.0)
+    return (scale.view(torch.int32) & 0x7F800000).view(torch.float32) if power_of_two else scale
+
+
+def to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """torch's own cast saturates Inf in some versions, and turns large finite values into NaN in others."""
+    limit = torch.finfo(dtype).max
+    return torch.where(x.isfinite(), (x.float() * scale).clamp_(-limit, limit), torch.nan).to(dtype)
+
+
 def amax_reference(x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros((), dtype=torch.float32)
@@ -73,16 +84,11 @@ def _padded(data: Tensor) -> Tensor:
 def quantize_reference(
     x: Tensor, dtype: torch.dtype, scale: Tensor | FromAmax, rows: bool, columns: bool, record: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    limit = torch.finfo(dtype).max
     if isinstance(scale, FromAmax):
-        floored, power_of_two = scale.amax.clamp(min=scale.epsilon), scale.power_of_two
-        scale = torch.where(usable(floored), scale_for(floored, limit), 1.0)
-        if power_of_two:
-            scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+        scale = current_scale(scale.amax.clamp(min=scale.epsilon), dtype, scale.power_of_two)
     if record is not None:
         torch.maximum(record, amax_reference(x), out=record)
-    # torch's own cast saturates Inf in some versions, and turns large finite values into NaN in others.
-    data = torch.where(x.isfinite(), (x.float() * scale).clamp_(-limit, limit), torch.nan).to(dtype)
+    data = to_fp8(x, scale, dtype)
     return (
         _padded(data) if rows else data.new_empty(0),
         _padded(data.t()) if columns else data.new_empty(0),

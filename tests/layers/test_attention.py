@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from distfp8.blocks.attention import AttentionConfig, attention_backward, attention_forward
+from distfp8.blocks.attention import attention_backward, attention_forward
+from distfp8.blocks.attention_call import AttentionConfig
 from distfp8.layers.attention import DotProductAttention
 from tests.helpers import error, same_bits
 from tests.ops.attention_reference import assert_matches, dense, inputs, through, window_mask
@@ -167,7 +168,7 @@ def test_operations_pass_opcheck(monkeypatch, device, dtype, packed):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", str(int(not packed)))
     q, k, v, grad = inputs(device, dtype, 1 if packed else 6, 6, 6, value_channels=16 if packed else 12)
     config = AttentionConfig(sequence_first=int(not packed), right=0, paired=1)
-    call = (q, k, v, list(config), 0.25, 0.25, None, offsets([2, 3], device) if packed else None, None, torch.tensor(5))
+    call = (q, k, v, list(config), 0.25, 0.25, torch.tensor(5), [None, offsets([2, 3], device) if packed else None])
     torch.library.opcheck(attention_forward, call)
     torch.library.opcheck(attention_backward, (grad, *attention_forward(*call), *call))
 

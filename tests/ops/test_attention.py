@@ -10,6 +10,7 @@ from distfp8.ops.attention import (
     UNMASKED,
     Partial,
     Segment,
+    Segments,
     Softmax,
     Window,
     attend,
@@ -83,17 +84,16 @@ def test_any_strides_give_the_same_result(monkeypatch, backend, where, dtype):
 
 
 @each_backend
-def test_segments_merge_into_whole_attention(monkeypatch, backend, where, dtype):
+@pytest.mark.parametrize("recurring", [False, True])
+def test_segments_merge_into_whole_attention(monkeypatch, backend, where, dtype, recurring):
     force(monkeypatch, backend)
+    recurring |= backend == "cuDNN"  # which has no packed calls
     q, k, v, grad = inputs(where, dtype, 2, 90, 90)
     blocks = [range(50, 90), range(13), range(13, 50)]
     segments = [Segment(range(90), keys, -keys.start) for keys in blocks]
-    merged, softmax = Partial.empty(q, v), Softmax(0.25)
-    for segment in segments:
-        attend(q, k, v, segment, CAUSAL, softmax, into=merged)
-    sums = tuple(torch.zeros_like(tensor, dtype=torch.float32) for tensor in (q, k, v))
-    for segment in segments:
-        attend_backward(grad, q, k, v, Partial(merged.out.to(dtype), merged.lse), segment, CAUSAL, softmax, into=sums)
+    several, softmax = Segments(segments, CAUSAL, recurring), Softmax(0.25)
+    merged = attend(q, k, v, several, CAUSAL, softmax)
+    sums = attend_backward(grad, q, k, v, Partial(merged.out.to(dtype), merged.lse), several, CAUSAL, softmax)
     want = dense(q, k, v, grad, window_mask(90, 90, *CAUSAL))
     assert merged.out.dtype == torch.float32
     assert_matches((merged.out, *sums), want, dtype)

@@ -41,13 +41,18 @@ class ProcessGroupTransport:
             return self._exchange_through_host(sends, receives)
         outgoing = [(dist.isend, peer, _bytes(tensor)) for peer, tensor in sends if tensor.numel()]
         incoming = [(dist.irecv, peer, _bytes(tensor)) for peer, tensor in receives if tensor.numel()]
-        # Unbatched NCCL calls block their stream, so a ring in which everyone sends first would deadlock.
-        calls: list[Any] = incoming + outgoing if self._group.rank() % 2 else outgoing + incoming
+        calls: list[Any] = sorted(outgoing + incoming, key=lambda call: self._turn(call[1], call[0] is dist.isend))
         if batched and calls:
             operations = [dist.P2POp(call, data, group=self._group, group_peer=peer) for call, peer, data in calls]
             return _pending(dist.batch_isend_irecv(operations), calls)
         works = [call(data, dist.get_global_rank(self._group, peer), self._group) for call, peer, data in calls]
         return _pending(works, calls)
+
+    def _turn(self, peer: int, sending: bool) -> tuple[int, ...]:
+        """Unbatched NCCL calls block, so all ranks take messages in one order. In it, half of a ring sends at once."""
+        source, target = (self.rank, peer) if sending else (peer, self.rank)
+        distance = (target - source) % self.size
+        return distance, source // distance % 2, source
 
     def _exchange_through_host(self, sends: Messages, receives: Messages) -> Pending[None]:
         """gloo's point-to-point calls read host memory only."""

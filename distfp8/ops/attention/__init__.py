@@ -4,8 +4,18 @@ Tensors are [batch, tokens, heads, channels] with any strides. Log-sum-exps are 
 """
 
 from distfp8.ops.attention.backends import Choice
-from distfp8.ops.attention.merge import Partial, accumulator_dtype
-from distfp8.ops.attention.primitive import attend, attend_backward, choose_backend
+from distfp8.ops.attention.merge import Partial, accumulator_dtype, added, partial_dtype
+from distfp8.ops.attention.primitive import (
+    Sums,
+    attend,
+    attend_backward,
+    attend_backward_onto,
+    attend_onto,
+    choose_backend,
+    completed,
+)
+from distfp8.ops.attention.rows import Rows
+from distfp8.ops.attention.segments import Segments
 from distfp8.ops.attention.task import CAUSAL, UNMASKED, Gradients, Packed, Segment, Softmax, Window
 
 __all__ = [
@@ -15,11 +25,19 @@ __all__ = [
     "Gradients",
     "Packed",
     "Partial",
+    "Rows",
     "Segment",
+    "Segments",
     "Softmax",
+    "Sums",
     "Window",
     "accumulator_dtype",
+    "added",
     "attend",
     "attend_backward",
+    "attend_backward_onto",
+    "attend_onto",
     "choose_backend",
+    "completed",
+    "partial_dtype",
 ]

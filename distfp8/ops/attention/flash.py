@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distfp8 import settings
 from distfp8.ops.attention.merge import Partial
-from distfp8.ops.attention.operands import aligned, common_width, cropped, philox_state, seeded
+from distfp8.ops.attention.operands import aligned, as_batch, common_width, cropped, end_to_end, philox_state, seeded
 from distfp8.ops.attention.task import Gradients, Packed, Task, Window
 
 _aten = torch.ops.aten
@@ -29,10 +29,6 @@ def _repacked(q: Tensor, k: Tensor, task: Task) -> Task | None:
     entries = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
     packed = Packed(entries * queries, entries * keys, queries, keys, bottom_right=True, paired=False)
     return Task(task.band.shifted(queries - keys), packed, task.softmax)
-
-
-def _end_to_end(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.flatten(0, 1)[None] for tensor in tensors]
 
 
 def _longest(cu_seqlens: Tensor, given: int, tokens: int) -> int:
@@ -99,26 +95,25 @@ def _repeatable() -> Iterator[None]:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
     if repacked := _repacked(q, k, task):
-        queries, keys, values = _end_to_end(q, k, v)
-        out, lse = forward(queries, keys, values, repacked)
-        return Partial(out[0].unflatten(0, q.shape[:2]), lse[0].unflatten(1, q.shape[:2]).transpose(0, 1))
-    if task.packed:
+        out, lse = forward(end_to_end(q), end_to_end(k), end_to_end(v), repacked)
+        return Partial(as_batch(out, len(q)), as_batch(lse, len(q), 2))
+    if task.packed and not task.packed.exact:
         _check_on_device(task.packed, task, q.shape[1], k.shape[1])
     with seeded(task.softmax, q.device):
         out, lse, *_ = _aten._flash_attention_forward.default(
             *_operands(task, common_width(q, v), q, k, v), return_debug_mask=False, **_arguments(q, k, task)
         )
-    if task.packed:  # only here can a row be empty, which the kernel marks with +inf
+    if task.packed and not task.packed.exact:  # only here can a row be empty, which the kernel marks with +inf
         padding = _padding(task.packed.cu_queries, q.shape[1])
-        out = out.masked_fill_(padding, 0)[None]
-        lse = lse.masked_fill_(padding.view(-1) | (lse == math.inf), -math.inf)[None]
-    return Partial(cropped(out, v), lse)
+        out.masked_fill_(padding, 0)
+        lse.masked_fill_(padding.view(-1) | (lse == math.inf), -math.inf)
+    return Partial(cropped(out[None], v), lse[None]) if task.packed else Partial(cropped(out, v), lse)
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
     if repacked := _repacked(q, k, task):
-        grads, queries, keys, values, out = _end_to_end(grad, q, k, v, result.out)
-        result = Partial(out, result.lse.transpose(0, 1).flatten(1)[None])
+        grads, queries, keys, values, out = map(end_to_end, (grad, q, k, v, result.out))
+        result = Partial(out, end_to_end(result.lse, 2))
         dq, dk, dv = backward(grads, queries, keys, values, result, repacked)
         return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
     lse = result.lse[0].masked_fill(result.lse[0] == -math.inf, math.inf) if task.packed else result.lse
@@ -131,8 +126,11 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
             unused=state[1],
             **_arguments(q, k, task),
         )
-    if task.packed:
-        dq = dq.masked_fill_(_padding(task.packed.cu_queries, q.shape[1]), 0)[None]
+    if task.packed and not task.packed.exact:
+        dq.masked_fill_(_padding(task.packed.cu_queries, q.shape[1]), 0)
         padding = _padding(task.packed.cu_keys, k.shape[1])
-        dk, dv = dk.masked_fill_(padding, 0)[None], dv.masked_fill_(padding, 0)[None]
+        dk.masked_fill_(padding, 0)
+        dv.masked_fill_(padding, 0)
+    if task.packed:
+        dq, dk, dv = dq[None], dk[None], dv[None]
     return cropped(dq, q), cropped(dk, k), cropped(dv, v)

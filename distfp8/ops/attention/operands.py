@@ -31,6 +31,16 @@ def cropped(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor if tensor.shape[-1] == like.shape[-1] else tensor[..., : like.shape[-1]]
 
 
+def end_to_end(tensor: Tensor, tokens: int = 1) -> Tensor:
+    """As a batch of one, joined along dimension `tokens`."""
+    return tensor if len(tensor) == 1 else tensor.movedim(0, tokens - 1).flatten(tokens - 1, tokens)[None]
+
+
+def as_batch(tensor: Tensor, batch: int, tokens: int = 1) -> Tensor:
+    """Undoes `end_to_end`."""
+    return tensor if len(tensor) == batch else tensor[0].unflatten(tokens - 1, (batch, -1)).movedim(tokens - 1, 0)
+
+
 @contextlib.contextmanager
 def seeded(softmax: Softmax, device: torch.device) -> Iterator[None]:
     """The libraries draw from the default generator. Inside, its Philox state is (seed, offset 0)."""

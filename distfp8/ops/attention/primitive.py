@@ -1,89 +1,112 @@
 """Cuts a call down to the rows that matter, hands it to a backend, and puts the results in their place."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from distfp8.ops.attention.backends import BACKENDS, Backend, Choice, choose
-from distfp8.ops.attention.merge import Partial, accumulator_dtype
+from distfp8.ops.attention.merge import Partial, added, merged
+from distfp8.ops.attention.operands import as_batch, end_to_end
+from distfp8.ops.attention.rows import Rows
+from distfp8.ops.attention.segments import Call, Segments
 from distfp8.ops.attention.task import Band, Gradients, Packed, Segment, Softmax, Task, Window, rows
 from distfp8.settings import notice
 
+AnySegments = Segment | Segments | Packed
+Sums = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the gradients of q, k and v so far
+
 
 class _Cut(NamedTuple):
-    """The queries that see a key, and the keys that a query sees."""
+    """One call of a backend: queries that see a key, and keys that a query sees."""
 
-    queries: range
-    keys: range
-    tensors: tuple[Tensor, Tensor, Tensor]  # those rows of q, k and v
+    queries: Rows
+    keys: Rows
+    tensors: tuple[Tensor, Tensor, Tensor]  # those rows of q, k and v; a packed task's are a batch of one
     task: Task
 
-    @property
-    def empty(self) -> bool:
-        return not all(tensor.numel() for tensor in self.tensors)
+    def backend(self) -> Backend:
+        choice = choose(*self.tensors, self.task)
+        if self.tensors[0].is_cuda and choice.name == "PyTorch":
+            notice(f"Attention runs on its slowest backend, {choice}.")
+        return BACKENDS[choice.name]
 
 
-def _take(tensor: Tensor, span: range, dim: int = 1) -> Tensor:
-    return tensor if len(span) == tensor.shape[dim] else tensor.narrow(dim, span.start if span else 0, len(span))
-
-
-def _cut(q: Tensor, k: Tensor, v: Tensor, segments: Segment | Packed, window: Window, softmax: Softmax) -> _Cut:
+def _calls(q: Tensor, k: Tensor, segments: AnySegments, window: Window) -> list[Call]:
+    if isinstance(segments, Segments):
+        return segments.calls
     if isinstance(segments, Packed):
-        return _Cut(range(q.shape[1]), range(k.shape[1]), (q, k, v), Task(Band.of(window), segments, softmax))
-    band = Band.of(window).shifted(segments.offset)
-    seeing = band.queries_seeing(len(segments.queries), len(segments.keys))
-    seen = band.keys_seen(seeing, len(segments.keys))
-    queries, keys = segments.queries[rows(seeing)], segments.keys[rows(seen)]
-    if softmax.hidden is not None:
-        hidden = softmax.hidden.expand(len(q), q.shape[2], q.shape[1], k.shape[1])
-        softmax = softmax._replace(hidden=hidden[:, :, rows(queries), rows(keys)])
-    tensors = (_take(q, queries), _take(k, keys), _take(v, keys))
-    return _Cut(queries, keys, tensors, Task(band.within(seeing, seen), None, softmax))
+        return [Call(Rows([range(q.shape[1])]), Rows([range(k.shape[1])]), Band.of(window))]
+    return [Call.of(block)] if (block := segments.visible(window)) else []
 
 
-def _backend(cut: _Cut) -> Backend:
-    choice, q = choose(*cut.tensors, cut.task), cut.tensors[0]
-    if q.is_cuda and choice.name == "PyTorch":
-        notice(f"Attention runs on its slowest backend, {choice}.")
-    return BACKENDS[choice.name]
+def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Iterator[_Cut]:
+    if not (q.numel() and k.numel() and v.numel()):
+        return
+    for number, (queries, keys, band, bounds) in enumerate(_calls(q, k, segments, window)):
+        own = softmax.forked(number) if number else softmax
+        if softmax.hidden is not None:
+            hidden = softmax.hidden.expand(len(q), q.shape[2], q.shape[1], k.shape[1])
+            own = own._replace(hidden=hidden[:, :, rows(queries.spans[0]), rows(keys.spans[0])])
+        tensors = queries.take(q), keys.take(k), keys.take(v)
+        packed = segments if isinstance(segments, Packed) else None
+        if bounds is not None:
+            packed = bounds.packed(len(q), q.device)
+            tensors = end_to_end(tensors[0]), end_to_end(tensors[1]), end_to_end(tensors[2])
+        yield _Cut(queries, keys, tensors, Task(band, packed, own))
 
 
-def choose_backend(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segment | Packed, window: Window, softmax: Softmax
-) -> Choice:
-    """The backend that `attend` and `attend_backward` take for these arguments, and why."""
-    cut = _cut(q, k, v, segments, window, softmax)
-    return (
-        Choice("none", {"every backend": "is idle, as no query sees a key"})
-        if cut.empty
-        else choose(*cut.tensors, cut.task)
-    )
+def choose_backend(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Choice:
+    """The backend that `attend` and `attend_backward` take first for these arguments, and why."""
+    for cut in _cuts(q, k, v, segments, window, softmax):
+        return choose(*cut.tensors, cut.task)
+    return Choice("none", {"every backend": "is idle, as no query sees a key"})
 
 
-def attend(
+def attend_onto(
+    total: Partial | None, q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax
+) -> Partial | None:
+    """`total`, which may be changed, merged with these segments. None until some query has seen a key."""
+    for cut in _cuts(q, k, v, segments, window, softmax):
+        out, lse = cut.backend().forward(*cut.tensors, cut.task)
+        total = merged(total, Partial(as_batch(out, len(q)), as_batch(lse, len(q), 2)), cut.queries, q)
+    return total
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Partial:
+    """Output and log-sum-exp for all rows of q. The output is as wide as it was made, for the caller to round once."""
+    return attend_onto(None, q, k, v, segments, window, softmax) or Partial.empty(q, v)
+
+
+def attend_backward_onto(
+    sums: Sums,
+    grad: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    segments: Segment | Packed,
+    result: Partial,
+    segments: AnySegments,
     window: Window,
     softmax: Softmax,
-    *,
-    into: Partial | None = None,
-) -> Partial:
-    """Output and log-sum-exp for all rows of q. With `into`, they are merged into it and it is returned.
+) -> Sums:
+    """`sums`, which may be changed, plus these segments' share of the gradients.
 
-    The output is as wide as the backend made it, for the caller to round once.
+    `result` is over all the keys that the queries saw, in this call or any other, with its output in q's dtype.
     """
-    cut = _cut(q, k, v, segments, window, softmax)
-    if cut.empty:
-        return into or Partial.empty(q, v)
-    result = _backend(cut).forward(*cut.tensors, cut.task)
-    if into is None and len(cut.queries) == q.shape[1]:
-        return result
-    into = into or Partial.empty(q, v)
-    into.merge(result, rows(cut.queries))
-    return into
+    for cut in _cuts(q, k, v, segments, window, softmax):
+        d_out, out, lse = cut.queries.take(grad), cut.queries.take(result.out), cut.queries.take(result.lse, 2)
+        if cut.task.packed:
+            d_out, out, lse = end_to_end(d_out), end_to_end(out), end_to_end(lse, 2)
+        parts = cut.backend().backward(d_out, *cut.tensors, Partial(out, lse), cut.task)
+        places = zip(sums, parts, (cut.queries, cut.keys, cut.keys), (q, k, v))
+        dq, dk, dv = (added(total, as_batch(part, len(q)), where, like) for total, part, where, like in places)
+        sums = dq, dk, dv
+    return sums
+
+
+def completed(sums: Sums, q: Tensor, k: Tensor, v: Tensor) -> Gradients:
+    dq, dk, dv = (like.new_zeros(like.shape) if total is None else total for total, like in zip(sums, (q, k, v)))
+    return dq, dk, dv
 
 
 def attend_backward(
@@ -92,29 +115,8 @@ def attend_backward(
     k: Tensor,
     v: Tensor,
     result: Partial,
-    segments: Segment | Packed,
+    segments: AnySegments,
     window: Window,
     softmax: Softmax,
-    *,
-    into: Gradients | None = None,
 ) -> Gradients:
-    """These segments' share of the gradients. With `into`, FP32 accumulators, it is added to them.
-
-    `result` is over all the keys that the queries saw, in this call or any other, with its output in q's dtype.
-    """
-    cut = _cut(q, k, v, segments, window, softmax)
-    if cut.empty:
-        return into or _zeros(q, k, v)
-    result = Partial(_take(result.out, cut.queries), _take(result.lse, cut.queries, dim=2))
-    parts = _backend(cut).backward(_take(grad, cut.queries), *cut.tensors, result, cut.task)
-    if into is None and (len(cut.queries), len(cut.keys)) == (q.shape[1], k.shape[1]):
-        return parts
-    into = into or _zeros(q, k, v)
-    for total, span, part in zip(into, (cut.queries, cut.keys, cut.keys), parts):
-        _take(total, span).add_(part)
-    return into
-
-
-def _zeros(q: Tensor, k: Tensor, v: Tensor) -> Gradients:
-    dq, dk, dv = (torch.zeros_like(tensor, dtype=accumulator_dtype(q)) for tensor in (q, k, v))
-    return dq, dk, dv
+    return completed(attend_backward_onto((None,) * 3, grad, q, k, v, result, segments, window, softmax), q, k, v)

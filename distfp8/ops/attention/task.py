@@ -25,6 +25,15 @@ class Segment(NamedTuple):
     keys: range
     offset: int = 0  # the first query's position, less the first key's
 
+    def visible(self, window: Window) -> "Block | None":
+        """Without the queries that see no key and the keys that no query sees. None if that leaves nothing."""
+        band = Band.of(window).shifted(self.offset)
+        seeing = band.queries_seeing(len(self.queries), len(self.keys))
+        seen = band.keys_seen(seeing, len(self.keys))
+        if not (seeing and seen):
+            return None
+        return Block(self.queries[rows(seeing)], self.keys[rows(seen)], band.within(seeing, seen))
+
 
 class Packed(NamedTuple):
     """Documents end to end in a batch of one, with their bounds on the device. Later rows are padding."""
@@ -35,6 +44,7 @@ class Packed(NamedTuple):
     longest_key: int
     bottom_right: bool  # a document's last query and last key share a position; otherwise its first ones do
     paired: bool  # the caller expects every document to have as many queries as keys
+    exact: bool = False  # the bounds are known to be right and to cover all rows, and every query sees a key
 
 
 class Softmax(NamedTuple):
@@ -43,7 +53,7 @@ class Softmax(NamedTuple):
     seed: int = 0
     hidden: Tensor | None = None  # bool, broadcasts to [batch, heads, rows of q, rows of k]
 
-    def forked(self, stream: int) -> "Softmax":
+    def forked(self, stream: int | str) -> "Softmax":
         """The same, with a dropout mask unrelated to that of any other stream."""
         if not self.dropout:
             return self
@@ -81,6 +91,12 @@ class Band(NamedTuple):
             None if low is None or low <= 1 - len(queries) else low,
             None if high is None or high >= len(keys) - 1 else high,
         )
+
+
+class Block(NamedTuple):
+    queries: range
+    keys: range
+    band: Band
 
 
 class Task(NamedTuple):

@@ -1,0 +1,60 @@
+// Adds partial results of attention into their FP32 totals.
+#include "attention/api.h"
+#include "common/pack.cuh"
+
+namespace distfp8 {
+
+constexpr int kAccumulateThreads = 256;
+
+// `lanes` threads of one warp share a head of a token.
+template <class T>
+__global__ void __launch_bounds__(kAccumulateThreads)
+    accumulate_kernel(Heads total, Heads part, Reader<float> totals, Reader<T> parts, const int64_t* index,
+                      int64_t first, float* total_lse, const float* part_lse, unsigned lanes) {
+  const unsigned item = blockIdx.x * (kAccumulateThreads / lanes) + threadIdx.x / lanes, lane = threadIdx.x % lanes;
+  const unsigned token = item / unsigned(part.heads), head = item % unsigned(part.heads), entry = blockIdx.y;
+  if (token >= part.tokens) return;
+  const int64_t row = index ? index[token] : first + token;
+  totals.data += entry * total.batch_stride + row * total.token_stride + head * total.head_stride;
+  parts.data += entry * part.batch_stride + token * part.token_stride + head * part.head_stride;
+  float kept = 1, added = 1;
+  if (total_lse) {
+    float* ours = total_lse + (entry * total.heads + head) * total.tokens + row;
+    const float before = *ours, theirs = part_lse[(entry * part.heads + head) * part.tokens + token];
+    // Two empty rows would give NaN, and any weights will do for their zeros.
+    const float lead = before == theirs ? 0.f : theirs - before, minor = expf(-fabsf(lead));
+    kept = (lead > 0 ? minor : 1.f) / (1 + minor), added = (lead > 0 ? 1.f : minor) / (1 + minor);
+    __syncwarp();  // every lane has read the old value
+    if (lane == 0) *ours = fmaxf(before, theirs) + log1pf(minor);
+  }
+  for (int channel = lane * kPack; channel < part.channels; channel += lanes * kPack) {
+    const Pack<float> old = totals.clipped(0, channel);
+    const Pack<T> extra = parts.clipped(0, channel);
+    float sums[kPack];
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) sums[i] = fmaf(extra[i], added, old[i] * kept);
+    store_clipped(const_cast<float*>(totals.data), channel, part.channels, sums);
+  }
+}
+
+// Reads the first head, and is aligned only if every head is.
+template <class T>
+Reader<T> head_reader(const Heads& x) {
+  return Reader<T>({x.data, x.type, 2, x.channels, x.batch_stride | x.token_stride | x.head_stride});
+}
+
+void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse, Queue queue) {
+  const OnQueue on(queue);
+  unsigned lanes = 1;
+  while (lanes < 32 && lanes * kPack < part.channels) lanes *= 2;
+  const dim3 grid(ceil_div(part.tokens * part.heads, kAccumulateThreads / lanes), part.batch);
+  with_float_type(part.type, [&](auto element) {
+    accumulate_kernel<<<grid, kAccumulateThreads, 0, on.stream>>>(
+        total, part, head_reader<float>(total), head_reader<decltype(element)>(part),
+        reinterpret_cast<const int64_t*>(index), first, reinterpret_cast<float*>(total_lse),
+        reinterpret_cast<const float*>(part_lse), lanes);
+  });
+  check(cudaGetLastError(), "accumulate");
+}
+
+}  // namespace distfp8

@@ -1,0 +1,115 @@
+"""A call of attention in the plain values that can cross an operation's boundary, and what they stand for."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distfp8.context_parallel.groups import Groups
+from distfp8.context_parallel.padded import check_chunks, differences, read_offsets
+from distfp8.context_parallel.placement import ORDERS, Placement, place, place_padded
+from distfp8.context_parallel.schedule import Problem
+from distfp8.ops.attention import UNMASKED, Packed, Segment, Softmax, Window
+from userbuffers.workspace import Workspace
+
+ALONE = -1
+WHOLE, TWO_CHUNKS = -1, len(ORDERS)  # the orders that are no SequenceLayout's
+
+
+class AttentionConfig(NamedTuple):
+    """The integers. They cross as one list."""
+
+    sequence_first: int = 0  # tensors are sbhd, not bshd
+    left: int = -1
+    right: int = -1
+    bottom_right: int = 0
+    paired: int = 0  # this and the next two are for packed sequences: see `Packed`
+    longest_query: int = 0
+    longest_key: int = 0
+    dropout_stream: int = 0  # tells apart ranks that drew the same seed
+    order: int = WHOLE  # in which sequences are split among ranks
+    multiple: int = 1
+    team: int = ALONE  # this and the next two are `Groups`, by handle
+    ring: int = ALONE
+    at_once: int = 0
+
+    @property
+    def window(self) -> Window:
+        return Window(self.left, self.right)
+
+    @property
+    def groups(self) -> Groups:
+        team, ring = (None if handle == ALONE else Workspace.from_handle(handle) for handle in (self.team, self.ring))
+        return Groups(team, ring, bool(self.at_once))
+
+
+class AttentionCall(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    config: AttentionConfig
+    scale: float
+    dropout: float = 0.0
+    hidden: Tensor | None = None
+    cu_queries: Tensor | None = None  # of whole sequences, also where they are split
+    cu_keys: Tensor | None = None  # None if the keys lie as the queries do
+    cu_queries_padded: Tensor | None = None  # for TWO_CHUNKS only
+    cu_keys_padded: Tensor | None = None
+
+    def tokens(self, tensor: Tensor) -> int:
+        return tensor.shape[0 if self.config.sequence_first else 1]
+
+    def softmax(self, seed: Tensor | None) -> Softmax:
+        softmax = Softmax(self.scale, self.dropout, hidden=self.hidden)
+        if seed is None:
+            return softmax
+        if self.q.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"A CUDA graph would repeat one mask of attention_dropout={self.dropout} at every replay. "
+                "Set attention_dropout=0, or leave attention out of the graph."
+            )
+        return softmax._replace(seed=int(seed)).forked(self.config.dropout_stream)
+
+    def segments(self) -> Segment | Packed:
+        """For whole sequences."""
+        config, queries, keys = self.config, self.tokens(self.q), self.tokens(self.k)
+        if self.cu_queries is None:
+            return Segment(range(queries), range(keys), keys - queries if config.bottom_right else 0)
+        bounds = (self.cu_queries, self.cu_queries if self.cu_keys is None else self.cu_keys)
+        return Packed(*bounds, config.longest_query, config.longest_key, bool(config.bottom_right), bool(config.paired))
+
+    def problem(self, groups: Groups) -> Problem:
+        """For split ones."""
+        queries = ("q", self.cu_queries, self.cu_queries_padded)
+        keys = queries if self.cu_keys is None else ("kv", self.cu_keys, self.cu_keys_padded)
+        sides = (
+            self._placement(groups, self.tokens(self.q), *queries),
+            self._placement(groups, self.tokens(self.k), *keys),
+        )
+        return Problem(*sides, self.config.window, bool(self.config.bottom_right))
+
+    def _placement(
+        self, groups: Groups, tokens: int, side: str, offsets: Tensor | None, padded: Tensor | None
+    ) -> Placement:
+        config, size = self.config, groups.size
+        if offsets is None:
+            if config.window != UNMASKED:  # for which order does not matter
+                check_chunks((0, tokens * size), size)
+            return place((tokens * size,), size)
+        starts = read_offsets(f"cu_seqlens_{side}", offsets)
+        lengths = differences(starts)
+        if config.order != TWO_CHUNKS:
+            placement = place(lengths, size, ORDERS[config.order], config.multiple)
+            if tokens != (expected := placement.tokens[groups.rank]):
+                raise ValueError(
+                    f"Attention was given {tokens} tokens, but this rank's part of the layout has {expected}."
+                )
+            return placement
+        starts = starts if padded is None else read_offsets(f"cu_seqlens_{side}_padded", padded)
+        check_chunks(starts, size)
+        if starts[-1] > tokens * size or any(real > room for real, room in zip(lengths, differences(starts))):
+            raise ValueError(
+                f"Sequences of {list(lengths)} tokens do not fit at the offsets {list(starts)} of {size} x {tokens} "
+                f"tokens. cu_seqlens_{side} and cu_seqlens_{side}_padded describe whole sequences."
+            )
+        return place_padded(lengths, starts, size, tokens)

@@ -1,0 +1,95 @@
+"""The ranks among which sequences are split, and how they work together."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from distfp8 import settings
+from distfp8.context_parallel.all_to_all import AllToAll
+from distfp8.context_parallel.link import Link
+from distfp8.context_parallel.placement import pool
+from distfp8.context_parallel.ring import Ring
+from distfp8.context_parallel.schedule import Problem, schedule
+from distfp8.context_parallel.ulysses import Ulysses
+from userbuffers.transports import Transport
+from userbuffers.workspace import Workspace
+
+T = TypeVar("T")
+Group = dist.ProcessGroup | Sequence[dist.ProcessGroup] | None
+
+MODES = ("p2p", "all_gather", "a2a", "a2a+p2p")
+_REMEDY = "Every context-parallel rank must make the same calls, with one layout or else equal numbers of tokens."
+
+
+class Groups(NamedTuple):
+    """Teams of consecutive ranks trade tokens for heads, and a ring runs across the teams. None is a single rank."""
+
+    team: Workspace | None = None
+    ring: Workspace | None = None
+    at_once: bool = False  # the ring fetches all keys in one step
+
+    @staticmethod
+    def of(group: Group, mode: str | None) -> "Groups":
+        if mode is not None and mode not in MODES:
+            raise ValueError(f"cp_comm_type={mode!r} is not one of {', '.join(MODES)}.")
+        pair = isinstance(group, Sequence)
+        if group is not None and (pair != (mode == "a2a+p2p") or (isinstance(group, Sequence) and len(group) != 2)):
+            raise ValueError(
+                f"cp_comm_type={mode!r} does not fit cp_group={group!r}. "
+                "'a2a+p2p' takes [a2a_group, p2p_group], and the other types take one group."
+            )
+        levels = group if isinstance(group, Sequence) else (group, None) if mode == "a2a" else (None, group)
+        team, ring = (None if level is None else Workspace.of(level) for level in levels)
+        if team is not None and ring is not None and len(set(team.ranks) & set(ring.ranks)) > 1:
+            raise ValueError(
+                f"The groups of 'a2a+p2p', ranks {team.ranks} and {ring.ranks}, must share only this rank."
+            )
+        team, ring = (level if level is not None and level.size > 1 else None for level in (team, ring))
+        return Groups(team, ring, mode == "all_gather")
+
+    @property
+    def workspaces(self) -> list[Workspace]:
+        return [level for level in (self.team, self.ring) if level is not None]
+
+    @property
+    def size(self) -> int:
+        return (1 if self.team is None else self.team.size) * (1 if self.ring is None else self.ring.size)
+
+    @property
+    def rank(self) -> int:
+        team_rank, team_size = (0, 1) if self.team is None else (self.team.rank, self.team.size)
+        return (0 if self.ring is None else self.ring.rank) * team_size + team_rank
+
+    def agreed(self, describe: Callable[[], tuple[T, str]]) -> T:
+        """What `describe` gives, if its statement is the same on all ranks. A refusal on any rank raises on all."""
+        failure = None
+        try:
+            result, statement = describe()
+        except ValueError as error:
+            failure = error
+        for workspace in self.workspaces:
+            try:
+                workspace.agree(statement if failure is None else f"the error: {failure}", _REMEDY)
+            except ValueError as error:
+                failure = failure or error
+        if failure is not None:
+            raise failure
+        return result
+
+    def runner(self, problem: Problem, device: torch.device) -> Ring | Ulysses:
+        team, ring = (None if level is None else level.transport(device) for level in (self.team, self.ring))
+        return runner(problem, team, ring, self.at_once, device)
+
+
+def runner(
+    problem: Problem, team: Transport | None, ring: Transport | None, at_once: bool, device: torch.device
+) -> Ring | Ulysses:
+    place, link = (0, None) if ring is None else (ring.rank, Link.over(ring, device, at_once))
+    if team is None:
+        return Ring(schedule(problem, place, at_once), link)
+    queries, keys = (pool(side, place * team.size + team.rank, team.size) for side in (problem.queries, problem.keys))
+    across = Ring(schedule(problem._replace(queries=queries.placement, keys=keys.placement), place, at_once), link)
+    by_query, by_key = (AllToAll(Link.over(team, device, True), side.own, side.members) for side in (queries, keys))
+    return Ulysses(by_query, by_key, across, min(queries.placement.tokens), settings.ULYSSES_FLOAT8())

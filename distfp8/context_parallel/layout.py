@@ -1,0 +1,115 @@
+"""Splitting documents of any lengths among ranks."""
+
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import userbuffers
+from distfp8.context_parallel.groups import Group, Groups
+from distfp8.context_parallel.placement import ORDERS, interleave, place
+from distfp8.ops.attention import Rows
+from distfp8.ops.attention.rows import counting, uploaded
+
+
+class SequenceLayout:
+    """Where the tokens of documents, packed end to end, lie in a context-parallel group. Making one is local.
+
+    `group` is the layers' `cp_group`. In "balanced" order each rank holds an early and a late part of every
+    document, which evens out causal work. In "contiguous" order it holds one stretch of the whole. The ranks' counts
+    differ by at most 1, unless padding raises each to `multiple_of`, as sequence parallelism needs.
+    """
+
+    def __init__(
+        self,
+        lengths: int | Iterable[int] | Tensor,
+        group: Group = None,
+        *,
+        order: str = "balanced",
+        multiple_of: int = 1,
+    ) -> None:
+        if order not in ORDERS:
+            raise ValueError(f"order={order!r} is not one of {', '.join(ORDERS)}.")
+        if not isinstance(multiple_of, int) or multiple_of < 1:
+            raise ValueError(f"multiple_of={multiple_of!r} must be an integer above 0.")
+        self.lengths, self.order, self.multiple_of = _checked(lengths), order, multiple_of
+        self._groups = Groups.of(group, "a2a+p2p" if isinstance(group, list | tuple) else None)
+        self._rank, self._size = self._groups.rank, self._groups.size
+        self._placement = place(self.lengths, self._size, order, multiple_of)
+        self._starts = list(itertools.accumulate(self.lengths, initial=0))
+        self._offsets, self._longest = torch.tensor(self._starts, device="cpu"), max(self.lengths)
+        runs = self._placement.runs[self._rank]
+        places = [range(run.position, run.position + run.length) for run in runs]
+        firsts = (self._starts[run.document] + run.position for run in runs)
+        self._held = Rows(range(first, first + run.length) for first, run in zip(firsts, runs))
+        self.local_length = self._placement.tokens[self._rank]
+        """This rank's rows, padding included."""
+        positions = torch.nn.functional.pad(counting(places), (0, self.local_length - self._held.count))
+        self.positions = uploaded(positions, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        """Each row's place in its document, and 0 for padding. On the GPU if there is one."""
+
+    def shard(self, tensor: Tensor, dim: int = 0, *, fill: float = 0) -> Tensor:
+        """This rank's part of a tensor that has all the tokens along `dim`. Padding holds `fill`."""
+        _check_length(tensor, dim, self._starts[-1], "the layout has")
+        return _padded(self._held.take(tensor, dim), dim, self.local_length, fill).contiguous()
+
+    def unshard(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """All the tokens, in their order, from each rank's part. Collective.
+
+        Each rank is taken to compute the same loss from the result, so its part's gradient is its `shard` of that.
+        """
+        return _Unshard.apply(tensor, self, dim)
+
+    def _gathered(self, tensor: Tensor, dim: int) -> Tensor:
+        def describe() -> tuple[None, str]:
+            _check_length(tensor, dim, self.local_length, "this rank's part of the layout has")
+            return None, f"an unshard of {self._placement.summary}"
+
+        self._groups.agreed(describe)
+        parts = _padded(tensor.movedim(dim, 0), 0, max(self._placement.tokens), 0)[None]
+        for workspace in self._groups.workspaces:
+            parts = userbuffers.all_gather(parts, workspace.group)
+        whole = tensor.new_empty(self._starts[-1], *parts.shape[2:])
+        for rows, part in zip(interleave(self._placement.runs)[1], parts):
+            rows.put(whole, part[: rows.count], 0)
+        return whole.movedim(0, dim).contiguous()
+
+    def __repr__(self) -> str:
+        documents = f"{self._starts[-1]} tokens in {len(self.lengths)} documents"
+        return f"SequenceLayout({documents}, {self.order}, rank {self._rank} of {self._size})"
+
+
+class _Unshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, layout: SequenceLayout, dim: int) -> Tensor:
+        ctx.layout, ctx.dim = layout, dim
+        return layout._gathered(tensor, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.layout.shard(grad, ctx.dim), None, None
+
+
+def _checked(lengths: Any) -> tuple[int, ...]:
+    given = lengths.tolist() if hasattr(lengths, "tolist") else lengths
+    try:
+        counts = tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+    except TypeError:
+        counts = ()
+    if not counts or min(counts) < 0:
+        raise ValueError(f"lengths={given!r} must be one or more documents' token counts, each an integer from 0 up.")
+    return counts
+
+
+def _check_length(tensor: Tensor, dim: int, tokens: int, whose: str) -> None:
+    if not -tensor.dim() <= dim < tensor.dim() or tensor.shape[dim] != tokens:
+        raise ValueError(f"The tensor has shape {list(tensor.shape)}, but {whose} {tokens} tokens along dim={dim}.")
+
+
+def _padded(tensor: Tensor, dim: int, tokens: int, fill: float) -> Tensor:
+    shape = list(tensor.shape)
+    shape[dim] = tokens - shape[dim]
+    return torch.cat([tensor, tensor.new_full(shape, fill)], dim) if shape[dim] else tensor

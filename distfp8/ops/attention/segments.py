@@ -1,0 +1,67 @@
+"""Turns segments that the host knows into few calls of a backend."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from distfp8.ops.attention.rows import Rows, Table
+from distfp8.ops.attention.task import Band, Block, Packed, Segment, Window
+
+_WORTH_A_PLAN = 1 << 28  # scores, from which cuDNN's speed repays its planning for a shape that comes only once
+
+
+class Bounds:
+    """The lengths of blocks that run end to end."""
+
+    def __init__(self, blocks: list[Block]) -> None:
+        self._sides = [len(block.queries) for block in blocks], [len(block.keys) for block in blocks]
+        self._tables: dict[int, Table] = {}
+
+    def packed(self, batch: int, device: torch.device) -> Packed:
+        if batch not in self._tables:
+            offsets = [list(itertools.accumulate(side * batch, initial=0)) for side in self._sides]
+            self._tables[batch] = Table(torch.tensor(offsets, dtype=torch.int32, device="cpu"))
+        queries, keys = self._tables[batch].on(device)
+        return Packed(queries, keys, max(self._sides[0]), max(self._sides[1]), True, False, exact=True)
+
+
+class Call(NamedTuple):
+    queries: Rows
+    keys: Rows
+    band: Band
+    bounds: Bounds | None = None
+
+    @staticmethod
+    def of(block: Block) -> "Call":
+        return Call(Rows([block.queries]), Rows([block.keys]), block.band)
+
+
+class Segments:
+    """Any number of segments, in the order of their rows, under one window. No query meets a key twice.
+
+    With `recurring`, their shapes are likely to come again.
+    """
+
+    def __init__(self, segments: Sequence[Segment], window: Window, recurring: bool) -> None:
+        self.blocks = [block for segment in segments if (block := segment.visible(window))]
+        self.calls: list[Call] = []
+        # Blocks can share a packed call if they have one band from the bottom right, and no row in common.
+        packs: dict[Band, list[list[Block]]] = defaultdict(list)
+        for block in self.blocks:
+            if recurring or len(block.queries) * len(block.keys) >= _WORTH_A_PLAN:
+                self.calls.append(Call.of(block))
+                continue
+            alike = packs[block.band.shifted(len(block.queries) - len(block.keys))]
+            if pack := next((pack for pack in alike if _follows(block, pack[-1])), None):
+                pack.append(block)
+            else:
+                alike.append([block])
+        for band, alike in packs.items():
+            self.calls += [Call(Rows(b.queries for b in p), Rows(b.keys for b in p), band, Bounds(p)) for p in alike]
+
+
+def _follows(block: Block, last: Block) -> bool:
+    return block.queries.start >= last.queries.stop and block.keys.start >= last.keys.stop
