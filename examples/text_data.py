@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import random
 import re
 import sysconfig
 import unicodedata
@@ -19,13 +20,17 @@ CONTROL = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 STRAY_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(128, 256)}
 
 
-def standard_library() -> bytes:
+def standard_library_files() -> list[bytes]:
     """The source of Python's standard library: 10 to 35 MB of real text that every machine has."""
     sources = []
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = sorted(set(subfolders) - {"site-packages", "dist-packages", "__pycache__"})
         sources += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
-    return b"".join(source.read_bytes() for source in sources if source.is_file())
+    return [source.read_bytes() for source in sources if source.is_file()]
+
+
+def standard_library() -> bytes:
+    return b"".join(standard_library_files())
 
 
 def read_text(path: Path, tell: Callable[[str], None] = print) -> bytes:
@@ -82,3 +87,18 @@ def batches(text: bytes, batch: int, length: int, seed: int, device: str) -> Ite
             starts = torch.cat([starts, (order * length + shift).to(device)])
         yield tokens[(starts[:batch] + positions) % len(text)].long()
         starts = starts[batch:]
+
+
+def packs(documents: list[bytes], tokens: int, seed: int) -> Iterator[list[bytes]]:
+    """Endless lists of shuffled documents that have `tokens` bytes to predict. One that does not fit goes on in the
+    next list."""
+    generator, pack, room = random.Random(seed), list[bytes](), tokens
+    while True:
+        for document in generator.sample(documents, len(documents)):
+            start = 0
+            while (count := min(room, len(document) - 1 - start)) > 0:
+                pack.append(document[start : start + count + 1])
+                start, room = start + count, room - count
+                if not room:
+                    yield pack
+                    pack, room = [], tokens

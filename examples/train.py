@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -89,10 +90,10 @@ class Llama(nn.Module):
             self.layers.append(layer)
         self.angles = te.RotaryPositionEmbedding(size.head_size)(size.length).to(device)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, **attention: object) -> Tensor:
         x = self.embedding(tokens)
         for layer in self.layers:
-            x = layer(x, rotary_pos_emb=self.angles)
+            x = layer(x, rotary_pos_emb=self.angles, **attention)
         return self.head(self.norm(x))
 
 
@@ -103,16 +104,25 @@ def shard(tokens: Tensor, mesh: DeviceMesh) -> Tensor:
     return torch.cat([chunks[cp_rank], chunks[-1 - cp_rank]]).chunk(tp)[tp_rank]
 
 
-def compute_gradients(model: Llama, windows: Tensor, recipe: str, mesh: DeviceMesh) -> Tensor:
-    """Leaves the global batch's gradients in the model, and returns this rank's share of the mean loss."""
-    inputs, targets = windows[:-1], windows[1:]
+@contextmanager
+def precision(recipe: str, mesh: DeviceMesh) -> Iterator[None]:
     with torch.autocast(mesh.device_type, torch.bfloat16), te.autocast(recipe != "bf16", recipe=RECIPES[recipe]):
-        logits = model(shard(inputs, mesh))
-    loss = F.cross_entropy(logits.float().flatten(0, 1), shard(targets, mesh).flatten(), reduction="sum")
-    loss = loss / targets.numel()
+        yield
+
+
+def backward(model: Llama, loss: Tensor, mesh: DeviceMesh) -> Tensor:
     loss.backward()
     te.sync_gradients(model, mesh)
     return loss.detach()
+
+
+def compute_gradients(model: Llama, windows: Tensor, recipe: str, mesh: DeviceMesh) -> Tensor:
+    """Leaves the global batch's gradients in the model, and returns this rank's share of the mean loss."""
+    inputs, targets = windows[:-1], windows[1:]
+    with precision(recipe, mesh):
+        logits = model(shard(inputs, mesh))
+    loss = F.cross_entropy(logits.float().flatten(0, 1), shard(targets, mesh).flatten(), reduction="sum")
+    return backward(model, loss / targets.numel(), mesh)
 
 
 def schedule(step: int, steps: int) -> float:
@@ -123,8 +133,8 @@ def schedule(step: int, steps: int) -> float:
     return 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / max(1, steps - warmup))
 
 
-def train(model: Llama, text: bytes, args: argparse.Namespace, mesh: DeviceMesh) -> Iterator[float]:
-    """Yields the loss of each step."""
+def train(model: Llama, shares: Iterator[Tensor], args: argparse.Namespace, mesh: DeviceMesh) -> Iterator[float]:
+    """Yields the loss of each step. Taking the next of `shares` computes its gradients."""
     size, on_gpu = SIZES[args.size], mesh.device_type == "cuda"
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
@@ -132,10 +142,9 @@ def train(model: Llama, text: bytes, args: argparse.Namespace, mesh: DeviceMesh)
     ]
     optimizer = torch.optim.AdamW(groups, size.learning_rate, betas=(0.9, 0.95), fused=True)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(schedule, steps=args.steps))
-    batches = text_data.batches(text, args.batch, size.length, args.data_seed, mesh.device_type)
     unread = []
     for step in range(1, args.steps + 1):
-        unread.append(compute_gradients(model, next(batches), args.recipe, mesh))
+        unread.append(next(shares))
         te.clip_grad_norm_(model, 1.0, mesh)
         optimizer.step()
         scheduler.step()
@@ -163,38 +172,55 @@ def report(losses: Iterator[float], steps: int, tokens_per_step: int, log: TextI
             bar.update()
 
 
+def run(
+    model: Llama, shares: Iterator[Tensor], tokens: int, args: argparse.Namespace, mesh: DeviceMesh, log: TextIO | None
+) -> None:
+    report(train(model, shares, args, mesh), args.steps, tokens, log)
+    if args.explain and RANK == 0:
+        te.explain(model)
+    dist.destroy_process_group()
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not an integer above 0")
     return int(text)
 
 
-def parse_arguments() -> argparse.Namespace:
-    summary = __doc__.splitlines()[0]
-    parser = argparse.ArgumentParser(description=summary, allow_abbrev=False)
+def common_arguments(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--tp", type=positive, default=1, help="tensor-parallel ranks")
     parser.add_argument("--cp", type=positive, default=1, help="context-parallel ranks; the rest are data parallel")
     parser.add_argument("--recipe", choices=RECIPES, default="current", help="default: current")
     parser.add_argument("--size", choices=SIZES, type=str.lower, default="tiny", help="default: tiny")
     parser.add_argument("--steps", type=positive, default=100, help="default: 100")
-    parser.add_argument("--batch", type=positive, help="sequences per step over all ranks; default: set by --size")
     parser.add_argument("--seed", type=int, default=0, help="sets the weights and the order of the data")
-    parser.add_argument("--data-seed", type=int, help="sets the order of the data alone; default: --seed")
-    parser.add_argument("--data", type=Path, metavar="FILE", help="a text file; default: Python's standard library")
     parser.add_argument("--log", "--log-file", type=Path, metavar="FILE", help="JSON lines with step and loss")
     parser.add_argument("--explain", action="store_true", help="end with each layer's kernels and overlap methods")
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = common_arguments(__doc__)
+    parser.add_argument("--batch", type=positive, help="sequences per step over all ranks; default: set by --size")
+    parser.add_argument("--data-seed", type=int, help="sets the order of the data alone; default: --seed")
+    parser.add_argument("--data", type=Path, metavar="FILE", help="a text file; default: Python's standard library")
     args = parser.parse_args()
     args.batch = args.batch or SIZES[args.size].batch
     args.data_seed = args.seed if args.data_seed is None else args.data_seed
     return args
 
 
-def check_layout(args: argparse.Namespace, dp: int) -> None:
+def check_heads(args: argparse.Namespace) -> None:
     size = SIZES[args.size]
     if size.kv_heads % args.tp:
         choices = ", ".join(str(tp) for tp in range(1, size.kv_heads + 1) if size.kv_heads % tp == 0)
         raise ValueError(f"--tp {args.tp} does not divide the {size.kv_heads} KV heads. Use one of {choices}.")
-    pieces = args.cp * math.lcm(2, args.tp)
+
+
+def check_layout(args: argparse.Namespace, dp: int) -> None:
+    check_heads(args)
+    size, pieces = SIZES[args.size], args.cp * math.lcm(2, args.tp)
     if size.length % pieces:
         raise ValueError(
             f"--tp {args.tp} --cp {args.cp} cuts a sequence in {pieces}, which does not divide the {size.length} "
@@ -204,10 +230,10 @@ def check_layout(args: argparse.Namespace, dp: int) -> None:
         raise ValueError(f"--batch {args.batch} leaves some of {dp} data-parallel ranks idle. Use {dp} or more.")
 
 
-def open_log(path: Path, data: Path | None) -> TextIO:
+def open_log(path: Path, data: list[Path]) -> TextIO:
     """Replaces an earlier log, but no other file."""
     if path.is_file():
-        if data and path.samefile(data):
+        if any(map(path.samefile, data)):
             raise ValueError(f"--log {path} is the --data file. Give the log another name.")
         with path.open("rb") as existing:
             if existing.read(7) not in (b"", b'{"step"'):
@@ -228,17 +254,16 @@ def main() -> None:
         text = text_data.read_text(args.data, tell) if args.data else text_data.standard_library()
         mesh = te.init_distributed(tp=args.tp, cp=args.cp)
         check_layout(args, mesh["dp"].size())
-        log = open_log(args.log, args.data) if args.log and dist.get_rank() == 0 else None
+        log = open_log(args.log, [args.data] if args.data else []) if args.log and dist.get_rank() == 0 else None
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     dp, cp, tp = mesh.shape
     tell(f"{args.size} model, {args.recipe}, {mesh.device_type}: DP={dp} x CP={cp} x TP={tp}; {len(text):,} bytes")
     torch.manual_seed(args.seed)
     model = Llama(size, mesh.device_type, mesh)
-    report(train(model, text, args, mesh), args.steps, args.batch * size.length, log)
-    if args.explain and RANK == 0:
-        te.explain(model)
-    dist.destroy_process_group()
+    batches = text_data.batches(text, args.batch, size.length, args.data_seed, mesh.device_type)
+    shares = (compute_gradients(model, windows, args.recipe, mesh) for windows in batches)
+    run(model, shares, args.batch * size.length, args, mesh, log)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ TINY = train.SIZES["tiny"]
 STEPS = 30
 
 
-def launch(device, ranks, *arguments, transport="auto"):
+def launch(device, ranks, *arguments, transport="auto", script="train.py"):
     """The real command: under torchrun, or for one rank under plain Python."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *([*torchrun, "--"] if ranks > 1 else []), ROOT / "examples/train.py", *arguments]
+    command = [sys.executable, *([*torchrun, "--"] if ranks > 1 else []), ROOT / "examples" / script, *arguments]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "USERBUFFERS_TRANSPORT": transport}
     if device == "cpu":
@@ -176,9 +176,9 @@ def test_the_log_never_overwrites_another_file(story):
     link.symlink_to(story)
     for log in (story, link):
         with pytest.raises(ValueError, match="is the --data file"):
-            train.open_log(log, story)
+            train.open_log(log, [story])
     with pytest.raises(ValueError, match="is not a log"):
-        train.open_log(story, None)
+        train.open_log(story, [])
     assert story.read_bytes() == before
 
 
