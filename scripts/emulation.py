@@ -4,11 +4,17 @@ Its peers are its mirror images: what it sends to the rank d places on comes bac
 d places before. The product's own schedules, flags and kernels run, and every byte is really read and written.
 """
 
+import copy
+import math
+from typing import Any
+
 import torch
 
 from distfp8.ops.quantize import Plane
 from userbuffers.peer.cuda import CudaEngine
 from userbuffers.peer.layout import Region
+from userbuffers.transports import BESIDE, Messages, Pending
+from userbuffers.transports.matching import padded_bytes
 from userbuffers.transports.peer_memory import Peers, PeerTransport
 
 
@@ -22,6 +28,37 @@ def mirrored_rank(size: int, link_sms: int = 16, gigabytes_per_second: float = 0
 
     peers = Peers(0, range(size), allocate, lambda value: [value] * size, [-peer % size for peer in range(size)])
     return PeerTransport("emulated", CudaEngine(device, link_sms, gigabytes_per_second), peers)
+
+
+class AmongPeers:
+    """Any rank of a group, for exchanges. Each takes the link as long as its larger direction, and brings noise."""
+
+    name = "emulated"
+
+    def __init__(self, size: int, gigabytes_per_second: float, noise_bytes: int) -> None:
+        self.rank, self.size = 0, size
+        self._link = mirrored_rank(2, 2 * math.ceil(gigabytes_per_second / 44), gigabytes_per_second)
+        self._noise = torch.randn(noise_bytes // 2, device="cuda", dtype=torch.bfloat16).view(torch.uint8)
+
+    def as_rank(self, rank: int) -> Any:
+        other = copy.copy(self)
+        other.rank = rank
+        return other
+
+    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
+        nbytes = max(sum(padded_bytes(tensor) for _, tensor in side) for side in (sends, receives))
+        round = self._link.open((nbytes,), torch.uint8, BESIDE)
+        round.deliver([(1, self._noise[:nbytes])])
+
+        def finish(_held: Messages = sends) -> None:
+            round.wait([1])
+            start = 0
+            for _, tensor in receives:
+                tensor.view(-1).view(torch.uint8).copy_(round.slots[1, start : start + tensor.nbytes])
+                start += padded_bytes(tensor)
+            round.close()
+
+        return Pending(finish)
 
 
 def random_operand(rows: int, depth: int) -> Plane:
