@@ -48,8 +48,8 @@ class SequenceLayout:
         self.local_length = self._placement.tokens[self._rank]
         """This rank's rows, padding included."""
         positions = torch.nn.functional.pad(counting(places), (0, self.local_length - self._held.count))
-        self.positions = uploaded(positions, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        """Each row's place in its document, and 0 for padding. On the GPU if there is one."""
+        self.positions = uploaded(positions, torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
+        """Each row's place in its document, and 0 for padding. On the GPU if this process uses one."""
 
     def shard(self, tensor: Tensor, dim: int = 0, *, fill: float = 0) -> Tensor:
         """This rank's part of a tensor that has all the tokens along `dim`. Padding holds `fill`."""

@@ -6,23 +6,17 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.ops.attention import Rows
 from distfp8.ops.attention.rows import counting
 
-_read = WeakIdKeyDictionary()
-
 
 def read_offsets(name: str, offsets: Tensor) -> tuple[int, ...]:
-    """On a GPU this waits, but only once for each version of a tensor, and so not in every layer."""
-    version = None if offsets.is_cpu or offsets.is_inference() else offsets._version
+    """On a GPU this waits. Nothing is remembered, since a broadcast changes a tensor without a trace."""
     if offsets.is_cuda and torch.cuda.is_current_stream_capturing():
         raise ValueError(f"The host must read {name}, which a CUDA graph cannot repeat. Pass it on the CPU.")
-    if version is None or _read.get(offsets, (None,))[0] != version:
-        _read[offsets] = version, offsets.tolist()
-    values = _read[offsets][1]
+    values = offsets.tolist()
     if offsets.dim() != 1 or offsets.is_floating_point() or values[:1] != [0] or values != sorted(values):
         raise ValueError(f"{name}={values} must be integers that start at 0 and never fall.")
     return tuple(values)

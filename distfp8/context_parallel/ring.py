@@ -11,6 +11,7 @@ from distfp8.ops.attention import (
     Gradients,
     Partial,
     Softmax,
+    accumulator_dtype,
     added,
     attend_backward_onto,
     attend_onto,
@@ -80,7 +81,8 @@ class Ring(NamedTuple):
         self, step: Step, shares: list[Tensor | None], sums: list[Tensor | None], own: list[Tensor]
     ) -> Pending[list[Tensor | None]]:
         assert self.link is not None
-        dtype = partial_dtype(own[0])
+        # A block of all ranks' keys takes several calls, so its gradients are sums already.
+        dtype = (accumulator_dtype if self.schedule.at_once else partial_dtype)(own[0])
         incoming = [(peer, i, rows, blank(own[i], rows.count, dtype)) for peer, rows in step.sends for i in range(2)]
         transfer = self.link.exchange(
             [

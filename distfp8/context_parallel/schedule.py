@@ -35,6 +35,7 @@ class Schedule(NamedTuple):
     window: Window
     own: Segments  # this rank's queries against its keys
     steps: list[Step]
+    at_once: bool
 
 
 def _segment(queries: Run, keys: Run) -> Segment:
@@ -109,4 +110,4 @@ def schedule(problem: Problem, rank: int, at_once: bool) -> Schedule:
             [pair for pair in side if pair[1].count] for side in (zip(targets, wanted), zip(sources, places))
         )
         steps.append(Step(sends, receives, _segments(problem, asking, block)))
-    return Schedule(window, own_segments(problem, rank), steps)
+    return Schedule(window, own_segments(problem, rank), steps, at_once)

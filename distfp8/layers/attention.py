@@ -183,6 +183,8 @@ class DotProductAttention(Layer):
         given_kv = Lengths("kv", cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
         softmax = (self.softmax_scale, float(self.attention_dropout) if self.training else 0.0)
         if layout is not None or self._cp.size > 1:
+            if layout is not None and mask.padding and attention_mask is not None:
+                raise ValueError("layout cannot be used with a padding mask. Give it the documents' real lengths.")
             split = split_of(q, k, qkv_format, mask, given_q, given_kv, layout, self._cp)
             if packed := qkv_format == "thd" or (layout is None and mask.padding):
                 q, k, v = ((t.transpose(0, 1) if qkv_format == "sbhd" else t).flatten(0, -3)[None] for t in (q, k, v))

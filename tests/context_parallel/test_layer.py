@@ -128,6 +128,27 @@ def test_it_works_under_compile_recompute_and_opcheck(ranks, mode):
     ranks.run(2, under_stock_wrappers, mode)
 
 
+def replayed(group, device, mode):
+    os.environ["NVTE_ALLOW_NONDETERMINISTIC_ALGO"] = "0"
+    layer, layout, graph = build(group, mode), te.SequenceLayout([30, 9, 41, 7, 12, 5], group), torch.cuda.CUDAGraph()
+    tensors = [layout.shard(t, 1) for t in inputs(device, torch.bfloat16, 1, 104, 104)]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        through(layer, *tensors, layout=layout)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = through(layer, *tensors, layout=layout)
+    for _ in range(2):
+        tensors[1].normal_()
+        graph.replay()
+        assert all(map(same_bits, captured, through(layer, *tensors, layout=layout)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["p2p", "a2a"])
+def test_a_captured_call_replays(pools, mode):
+    pools["cuda"].run(2, replayed, mode)
+
+
 def whole_layer(group, device, mode):
     mesh, lengths = None if mode == "a2a+p2p" else mesh_of(2, 2), [23, 1, 9]
     tp, cp = (None, group_for(group, mode)) if mesh is None else (mesh.get_group("tp"), mesh.get_group("cp"))
@@ -181,6 +202,8 @@ def refusals(group, device, mode):
     refused("28 tokens.*multiples of 8, or use a SequenceLayout", 7)
     refused("rank 0 of 1, but this layer", layout=te.SequenceLayout(8))
     refused("Leave cu_seqlens_q", layout=te.SequenceLayout(32, cp), cu_seqlens_q=torch.tensor([0, 32]))
+    padding = {"attn_mask_type": "padding", "attention_mask": torch.ones(1, 1, 1, 8, dtype=torch.bool)}
+    refused("padding mask", layout=te.SequenceLayout(32, cp), **padding)
     refused("do not fit", qkv_format="thd", cu_seqlens_q=torch.tensor([0, 40]))
     refused("lengths in cu_seqlens_q", attn_mask_type="padding")
     refused("arbitrary", kind=NotImplementedError, attn_mask_type="arbitrary")

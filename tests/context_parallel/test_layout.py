@@ -67,6 +67,18 @@ def test_bad_arguments_name_themselves(arguments, message):
         te.SequenceLayout(**arguments)
 
 
+def evaluated_first(group, device):
+    x = torch.ones(63, device=device, requires_grad=True)
+    with torch.inference_mode():
+        (layout := te.SequenceLayout([9] * 7, group)).shard(x)
+    (layout.shard(x) * layout.positions.to(device)).sum().backward()
+    return x.grad.sum().item()
+
+
+def test_a_layout_from_inference_mode_can_train(ranks):
+    assert sum(ranks.run(2, evaluated_first)) == 7 * sum(range(9))
+
+
 def test_a_tensor_of_another_length_is_refused():
     with pytest.raises(ValueError, match=r"shape \[5\], but the layout has 4 tokens"):
         te.SequenceLayout([1, 3]).shard(torch.ones(5))

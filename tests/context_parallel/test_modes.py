@@ -100,8 +100,8 @@ def eight_ranks_over_one(device, mode, window=CAUSAL):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_error_at_eight_ranks_is_within_a_fifth_of_that_at_one(mode):
-    assert eight_ranks_over_one("cpu", mode).max() < 1.2
+def test_error_at_eight_ranks_is_within_a_fifth_of_that_at_one(device, mode):
+    assert eight_ranks_over_one(device, mode).max() < 1.2
 
 
 def sent_forward(group, device, mode, layout, heads, channels, **arguments):

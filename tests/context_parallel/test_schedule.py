@@ -84,6 +84,8 @@ def test_many_documents_take_few_calls_and_the_ranks_counts_differ_by_one():
         assert max(placement.tokens) - min(placement.tokens) <= 1 and sum(placement.tokens) == sum(lengths)
         plan = schedule(Problem(placement, placement, CAUSAL, False), 1, False)
         assert all(len(segments.calls) <= 3 for segments in (plan.own, *(step.segments for step in plan.steps)))
+        plan = schedule(Problem(placement, placement, Window(40, 0), False), 1, False)
+        assert all(len(step.segments.calls) <= 6 for step in plan.steps)
 
 
 def test_stages_deal_every_head_once_with_its_key_head():

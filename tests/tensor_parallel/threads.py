@@ -54,6 +54,11 @@ class Rank(PeerTransport):
         if self.engine.device.type == "cuda":
             self.meeting.barrier.wait()
 
+    def exchange(self, *args, **kwargs):
+        pending = super().exchange(*args, **kwargs)
+        self.meet()
+        return pending
+
     def open(self, *args):
         self.meet()
         self.dawdle()

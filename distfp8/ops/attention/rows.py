@@ -11,12 +11,11 @@ _held_by_graphs: list[Tensor] = []
 
 
 def uploaded(values: Tensor, device: torch.device) -> Tensor:
-    if device.type != "cuda":
-        return values.to(device)
-    pinned = values.pin_memory()
-    if torch.cuda.is_current_stream_capturing():
-        _held_by_graphs.append(pinned)
-    return pinned.to(device, non_blocking=True)
+    """A copy that autograd may save, even if it is made in inference mode."""
+    with torch.inference_mode(False):
+        return (
+            values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device, copy=True)
+        )
 
 
 class Table:
@@ -26,11 +25,12 @@ class Table:
         self._values, self._copies = values, dict[tuple[torch.device, int], Tensor]()
 
     def on(self, device: torch.device) -> Tensor:
-        if device.type != "cuda":
-            return self._values.to(device)
-        if torch.cuda.is_current_stream_capturing():  # a graph may outlive this table
-            return uploaded(self._values, device)
-        key = (device, torch.cuda.current_stream(device).cuda_stream)
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if not (copies := [copy for copy in self._copies.values() if copy.device == device]):
+                raise RuntimeError("A layout cannot be sent to the GPU during graph capture. Run it once beforehand.")
+            _held_by_graphs.append(copies[0])  # a graph may outlive this table
+            return copies[0]
+        key = (device, torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0)
         if key not in self._copies:
             self._copies[key] = uploaded(self._values, device)
         return self._copies[key]

@@ -10,6 +10,7 @@ import torch
 from distfp8.ops.attention.rows import Rows, Table
 from distfp8.ops.attention.task import Band, Block, Packed, Segment, Window
 
+_UNMASKED = Band(None, None)
 _WORTH_A_PLAN = 1 << 28  # scores, from which cuDNN's speed repays its planning for a shape that comes only once
 
 
@@ -54,13 +55,24 @@ class Segments:
             if recurring or len(block.queries) * len(block.keys) >= _WORTH_A_PLAN:
                 self.calls.append(Call.of(block))
                 continue
-            alike = packs[block.band.shifted(len(block.queries) - len(block.keys))]
-            if pack := next((pack for pack in alike if _follows(block, pack[-1])), None):
-                pack.append(block)
-            else:
-                alike.append([block])
+            for piece in _regular(block):
+                alike = packs[piece.band.shifted(len(piece.queries) - len(piece.keys))]
+                if pack := next((pack for pack in alike if _follows(piece, pack[-1])), None):
+                    pack.append(piece)
+                else:
+                    alike.append([piece])
         for band, alike in packs.items():
             self.calls += [Call(Rows(b.queries for b in p), Rows(b.keys for b in p), band, Bounds(p)) for p in alike]
+
+
+def _regular(block: Block) -> list[Block]:
+    """Cuts a block with one edge in two, if need be, so that the edge ends in a bottom-right corner."""
+    queries, keys, (low, high) = block
+    if low is not None and high is None and (cut := len(queries) + low) < len(keys):
+        return [Block(queries, keys[:cut], block.band), Block(queries, keys[cut:], _UNMASKED)]
+    if high is not None and low is None and (cut := len(keys) - high) < len(queries):
+        return [Block(queries[:cut], keys, block.band), Block(queries[cut:], keys, _UNMASKED)]
+    return [block]
 
 
 def _follows(block: Block, last: Block) -> bool:

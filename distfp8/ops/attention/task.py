@@ -27,12 +27,17 @@ class Segment(NamedTuple):
 
     def visible(self, window: Window) -> "Block | None":
         """Without the queries that see no key and the keys that no query sees. None if that leaves nothing."""
-        band = Band.of(window).shifted(self.offset)
-        seeing = band.queries_seeing(len(self.queries), len(self.keys))
-        seen = band.keys_seen(seeing, len(self.keys))
-        if not (seeing and seen):
+        queries, keys, offset = self
+        height, width = len(queries), len(keys)
+        low = -height if window.left < 0 else offset - window.left
+        high = width if window.right < 0 else offset + window.right
+        top, bottom = max(0, -high), min(height, width - low)
+        left, right = max(0, top + low), min(width, bottom + high)
+        if top >= bottom or left >= right:
             return None
-        return Block(self.queries[rows(seeing)], self.keys[rows(seen)], band.within(seeing, seen))
+        low, high = low + top - left, high + top - left
+        band = Band(low if low > top + 1 - bottom else None, high if high < right - left - 1 else None)
+        return Block(queries[top:bottom], keys[left:right], band)
 
 
 class Packed(NamedTuple):
@@ -77,11 +82,6 @@ class Band(NamedTuple):
     def keys_seen(self, queries: range, keys: int) -> range:
         start = 0 if self.low is None else max(0, queries.start + self.low)
         stop = keys if self.high is None else min(keys, queries.stop + self.high)
-        return range(start, max(start, stop))
-
-    def queries_seeing(self, queries: int, keys: int) -> range:
-        start = 0 if self.high is None else max(0, -self.high)
-        stop = queries if self.low is None else min(queries, keys - self.low)
         return range(start, max(start, stop))
 
     def within(self, queries: range, keys: range) -> "Band":
