@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import distfp8
-from distfp8.ops.gemm import has_kernel
+from distfp8.ops.gemm import gemm_kernel, has_kernel
 from distfp8.ops.quantize import Plane
 from distfp8.tensor_parallel.plans import ATOMIC, NONE, RING, Method
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
@@ -78,6 +78,10 @@ def measure(case: Case, clock: timing.Clock, rounds: int) -> dict[str, float]:
         require_close(f"{case.title}, {name}", case.run(method), case.run(NONE), 5e-3)
     steps: dict[str, timing.Step] = {name: partial(case.run, method) for name, method in methods.items()}
     steps["GEMM alone"] = partial(case.product.of, case.a, sm_margin=margin)
+    if margin:
+        steps["GEMM on all SMs"] = partial(
+            gemm_kernel, case.product.empty(len(case.a.data)), case.a, case.product.b, fast=True
+        )
     steps["link alone"] = partial(case.link_alone, case.message())
     return {name: 1e3 * time for name, time in timing.median_times(steps, clock, calls=6, rounds=rounds).items()}
 
@@ -134,9 +138,9 @@ def draw_timeline(shown: list[Case], title: str, picture: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--links", type=float, nargs="+", default=[350, 50], help="GB/s of the emulated links")
-    parser.add_argument("--link-sms", type=int, default=16, help="SMs of the emulated link; no GEMM gets them")
+    parser.add_argument("--link-sms", type=int, default=20, help="SMs for the emulated collective; no GEMM gets them")
     parser.add_argument("--timeline", type=Path, help="draw the first link's kernels in this picture")
     args = parser.parse_args()
     if not torch.cuda.is_available():

@@ -18,7 +18,7 @@ from userbuffers.transports.matching import padded_bytes
 from userbuffers.transports.peer_memory import Peers, PeerTransport
 
 
-def mirrored_rank(size: int, link_sms: int = 16, gigabytes_per_second: float = 0) -> PeerTransport:
+def mirrored_rank(size: int, link_sms: int = 20, gigabytes_per_second: float = 0) -> PeerTransport:
     """A paced link is a kernel on `link_sms` SMs, which holds each flag back until its bytes could have arrived."""
     device = torch.device("cuda", torch.cuda.current_device())
 

@@ -32,13 +32,6 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-// Two kernels run on one SM only if they split its memory alike between L1 and shared memory. Those passed here do.
-template <class Kernel>
-Kernel* sharing_sms(Kernel* kernel) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 12), "cudaFuncSetAttribute");
-  return kernel;
-}
-
 // Makes a queue's device current for one launch. It sets the device even when that is current already,
 // since a thread that has made no CUDA call yet, such as autograd's, has no context.
 class OnQueue {

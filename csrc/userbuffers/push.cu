@@ -6,7 +6,7 @@
 
 namespace distfp8 {
 
-constexpr int kCopyWarps = 16;  // leaves registers on their SM for sums
+constexpr int kCopyWarps = 16;
 constexpr int kPushThreads = 32 * (kCopyWarps + 2);
 constexpr int kLoadsInFlight = 8;
 constexpr int64_t kBytesPerPass = 32 * kCopyWarps * kLoadsInFlight * sizeof(uint4);
@@ -146,7 +146,7 @@ void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int parts, int
     config.gridDim = round_up(members, 2), config.attrs = &pairs, config.numAttrs = 1;
   }
   const Push push = {Flags(lease), Transfers(transfers), parts, part_stride, teams, bytes_per_ns > 0 ? teams / bytes_per_ns : 0};
-  check(cudaLaunchKernelEx(&config, sharing_sms(push_kernel), push), "push");
+  check(cudaLaunchKernelEx(&config, push_kernel, push), "push");
 }
 
 // Copies that are queued cannot be called off. So a peer whose credit never came is told that its buffer is

@@ -19,7 +19,7 @@ __global__ void await_messages_kernel(Flags flags, uint32_t sources, Part part, 
 
 void await_messages(Lease lease, uint32_t sources, Part part, Address buffer, int64_t bytes, Queue queue) {
   const OnQueue on(queue);
-  sharing_sms(await_messages_kernel)<<<1, kMaxRanks, 0, on.stream>>>(
+  await_messages_kernel<<<1, kMaxRanks, 0, on.stream>>>(
       Flags(lease), sources, part, reinterpret_cast<uint4*>(buffer), ceil_div(bytes, sizeof(uint4)));
   check(cudaGetLastError(), "await_messages");
 }

@@ -6,7 +6,7 @@
 
 namespace distfp8 {
 
-constexpr int kReduceThreads = 128;  // few, so that blocks fit beside a push on its SMs
+constexpr int kReduceThreads = 128;
 constexpr int kWireBlock = 32 * kPack;  // values under one scale: a warp's
 constexpr int kRowsInFlight = 4;
 
@@ -48,7 +48,7 @@ void sum_rows(Matrix slots, Address own, int own_row, Address bias, Matrix out, 
   const OnQueue on(queue);
   with_float_type(slots.type, [&](auto element) {
     using T = decltype(element);
-    sharing_sms(sum_rows_kernel<T>)<<<grid_for(slots.columns, 1), kReduceThreads, 0, on.stream>>>(
+    sum_rows_kernel<<<grid_for(slots.columns, 1), kReduceThreads, 0, on.stream>>>(
         Reader<T>(slots), Reader<T>({own, slots.type, 1, slots.columns, 0}), own ? own_row : -1,
         reinterpret_cast<const T*>(bias), out);
   });

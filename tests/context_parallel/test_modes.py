@@ -183,7 +183,10 @@ def dropped(group, device, mode, lengths):
     centred = (kept.float() - 0.5) * visible
     # Ranks, steps or stages that shared a mask would show as a peak at some shift.
     alike = torch.fft.irfftn(torch.fft.rfftn(centred).abs().square()).flatten()
-    assert centred.mean().abs() < 0.005 and alike[1:].max() < 0.03 * alike[0]
+    assert centred.mean().abs() < 0.005 and alike[1:].max() < 0.03 * alike[0], (
+        centred.mean(),
+        (alike / alike[0]).topk(5),
+    )
 
 
 @pytest.mark.parametrize("mode", [*MODES, "a2a+p2p"])

@@ -59,10 +59,11 @@ def share_device_memory(nbytes: int, rank: int, all_gather: AllGather, device: t
 class CudaEngine:
     """Pushes beside the math share one stream, as they share one link.
 
-    `blocks` is how many SMs a kernel push takes. `bytes_per_ns` above 0 paces it, to emulate a link.
+    `blocks` is how many SMs a kernel push is given. If it sends in parts, it leaves two fifths of them to the sums.
+    `bytes_per_ns` above 0 paces it, to emulate a link.
     """
 
-    def __init__(self, device: torch.device, blocks: int = 16, bytes_per_ns: float = 0) -> None:
+    def __init__(self, device: torch.device, blocks: int = 20, bytes_per_ns: float = 0) -> None:
         self.device, self._blocks, self._bytes_per_ns = device, blocks, bytes_per_ns
         self._link = torch.cuda.Stream(device, priority=-1)
         self._aside = torch.cuda.Stream(device)
@@ -115,12 +116,12 @@ class CudaEngine:
     ) -> torch.cuda.Event | None:
         blocks, kernels, message = how.blocks or self._blocks, native.kernels, (lease, transfers, parts, part_stride)
         if not how.beside:
-            kernels.push_by_kernel(*message, 8 * blocks, True, self._bytes_per_ns, native.queue(self.device.index))
+            kernels.push_by_kernel(*message, 6 * blocks, True, self._bytes_per_ns, native.queue(self.device.index))
             return None
         self._link.wait_event(after or self.mark())
         link = (self.device.index, self._link.cuda_stream)
         if self.by_kernel(how):
-            kernels.push_by_kernel(*message, blocks, False, self._bytes_per_ns, link)
+            kernels.push_by_kernel(*message, blocks - 2 * (blocks // 5) * (parts > 1), False, self._bytes_per_ns, link)
         else:
             assert parts == 1
             kernels.push_by_copy_engine(lease, transfers, link)
