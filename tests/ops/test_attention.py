@@ -103,11 +103,13 @@ def test_segments_merge_into_whole_attention(monkeypatch, backend, where, dtype,
 @each_backend
 def test_backward_uses_the_dropout_mask_of_the_forward(monkeypatch, backend, where, dtype):
     force(monkeypatch, backend)
+    monkeypatch.setenv("NVTE_FLASH_ATTN", str(int(backend != "PyTorch")))  # cuDNN must pass dropout on
     q, k, v, grad = inputs(where, dtype, 2, 128, 128, channels=128)
     identity = torch.eye(128).to(v)[None, :, None].expand_as(v)  # makes the output the weights themselves
     masks = [run(q, k, identity, grad, UNMASKED, dropout=0.25, seed=seed)[0].cpu() != 0 for seed in (1 << 60, 8)]
     assert abs(masks[0].float().mean() - 0.75) < 0.01
     assert abs((masks[0] & masks[1]).float().mean() - 0.75**2) < 0.01
+    assert all(abs((masks[0] & masks[0].roll(n, 1)).float().mean() - 0.75**2) < 0.01 for n in (1, 2, 8))
     want = dense(q, k, v, grad, window_mask(128, 128), kept=masks[0].transpose(1, 2) / 0.75)
     generators = torch.cuda if where == "cuda" else torch
     before = generators.get_rng_state()

@@ -38,6 +38,8 @@ def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
         yield "has no packed or padded sequences"
     if task.band not in ((None, None), (None, 0)):
         yield "has no sliding window and no bottom-right diagonal"
+    if task.softmax.dropout:
+        yield "drops much the same keys for neighbouring queries"  # a correlation of 0.75 in cuDNN 9.19
     if min(q.shape[1], k.shape[1]) < 2:
         yield "needs at least 2 queries and 2 keys"
     if not settings.ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from distfp8.ops.attention.merge import Partial
-from distfp8.ops.attention.operands import aligned, common_width, cropped, philox_state, seeded
+from distfp8.ops.attention.operands import aligned, common_width, cropped
 from distfp8.ops.attention.task import Gradients, Task
 
 _aten = torch.ops.aten
@@ -27,10 +27,9 @@ def _laid_out_like(query: Tensor, tensor: Tensor) -> Tensor:
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
     softmax, causal = task.softmax, task.band.high is not None
     query, key, value = _operands(common_width(q, v), q, k, v)
-    with seeded(softmax, q.device):
-        out, lse, *_ = _aten._scaled_dot_product_cudnn_attention.default(
-            query, key, value, None, True, softmax.dropout, causal, False, scale=softmax.scale
-        )
+    out, lse, *_ = _aten._scaled_dot_product_cudnn_attention.default(
+        query, key, value, None, True, 0.0, causal, False, scale=softmax.scale
+    )
     return Partial(cropped(out.transpose(1, 2), v), lse.reshape(query.shape[:3]))
 
 
@@ -39,7 +38,7 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
     d_out, query, key, value, out = _operands(common_width(q, v), grad, q, k, v, result.out)
     # Fresh tensors: the plan fixes the strides of `lse`, and wants every address aligned to 16 bytes.
     lse = result.lse.unsqueeze(-1).clone(memory_format=torch.contiguous_format)
-    seed, offset = philox_state(softmax, q.device)
+    seed, offset = q.new_empty(2, dtype=torch.int64)  # not read without dropout
     dq, dk, dv = _aten._scaled_dot_product_cudnn_attention_backward.default(
         _laid_out_like(query, d_out),
         query,
@@ -48,13 +47,13 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
         _laid_out_like(query, out),
         lse,
         philox_seed=seed,
-        philox_offset=offset.clone() if softmax.dropout else offset,
+        philox_offset=offset,
         attn_bias=None,
         cum_seq_q=None,
         cum_seq_k=None,
         max_q=q.shape[1],
         max_k=k.shape[1],
-        dropout_p=softmax.dropout,
+        dropout_p=0.0,
         is_causal=causal,
         scale=softmax.scale,
     )
