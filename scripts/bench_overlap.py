@@ -118,12 +118,12 @@ def draw_timeline(shown: list[Case], title: str, picture: Path) -> None:
                 if kind := next((kind for mark, kind in marks.items() if mark in kernel.name), None):
                     start, lane = (
                         kernel.time_range.start - sleep.time_range.end,
-                        row + (0.2 if kind == "link" else -0.2),
+                        row + 0.27 * (list(colors).index(kind) - 1),
                     )
                     axes.barh(
                         lane,
                         kernel.time_range.elapsed_us(),
-                        0.36,
+                        0.25,
                         start,
                         color=colors[kind],
                         edgecolor="white",

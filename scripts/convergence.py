@@ -14,8 +14,9 @@ import timing
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-# The first is the baseline. The second shows how far BF16 moves with other initial weights, on the same batches.
-RUNS = [("bf16", 0), ("bf16", 1), ("delayed", 0), ("current", 0)]
+RECIPES = {"bf16": "black", "delayed": "tab:orange", "current": "tab:blue"}  # the first is the baseline
+SEEDS = range(3)  # of the initial weights. One run's loss moves by about 0.5% even with the same seed.
+RUNS = [(recipe, seed) for seed in SEEDS for recipe in RECIPES]
 LAST_STEPS = 50
 TOLERANCE = 0.01
 
@@ -46,15 +47,15 @@ def read_losses(folder: Path) -> dict[tuple[str, int], list[float]]:
 
 
 def compare(losses: dict[tuple[str, int], list[float]]) -> bool:
-    """Prints the final losses. True if FP8's are within the tolerance of BF16's, or within its spread."""
-    finals = [statistics.mean(losses[run][-LAST_STEPS:]) for run in RUNS]
-    ratios = [final / finals[0] for final in finals]
-    rows = [[run[0], str(run[1]), f"{final:.4f}", f"{ratio:.4f}"] for run, final, ratio in zip(RUNS, finals, ratios)]
+    """Prints the final losses. True if FP8's means are within the tolerance of BF16's, or within its spread."""
+    finals = {recipe: [statistics.mean(losses[recipe, seed][-LAST_STEPS:]) for seed in SEEDS] for recipe in RECIPES}
+    ratios = {recipe: statistics.mean(each) / statistics.mean(finals["bf16"]) for recipe, each in finals.items()}
+    rows = [[recipe, *(f"{final:.4f}" for final in finals[recipe]), f"{ratios[recipe]:.4f}"] for recipe in RECIPES]
     steps = len(losses[RUNS[0]])
     title = f"Mean loss of the last {min(LAST_STEPS, steps)} of {steps} steps"
-    timing.print_table(title, ["recipe", "seed", "loss", "ratio to BF16, seed 0"], rows)
-    gap, spread = max(abs(ratio - 1) for ratio in ratios[2:]), abs(ratios[1] - 1)
-    print(f"\nFP8 is within {gap:.2%} of BF16. BF16's two seeds differ by {spread:.2%}.")
+    timing.print_table(title, ["recipe", *(f"seed {seed}" for seed in SEEDS), "mean over BF16's"], rows)
+    gap, spread = max(abs(ratio - 1) for ratio in ratios.values()), max(finals["bf16"]) / min(finals["bf16"]) - 1
+    print(f"\nFP8 is within {gap:.2%} of BF16. BF16's seeds differ by {spread:.2%}.")
     return gap <= max(TOLERANCE, spread)
 
 
@@ -66,12 +67,15 @@ def plot(losses: dict[tuple[str, int], list[float]], picture: Path) -> None:
     window = max(1, len(losses[RUNS[0]]) // 25)
     smooth = {run: torch.tensor(values).unfold(0, window, 1).mean(1).numpy() for run, values in losses.items()}
     steps = range(window, len(losses[RUNS[0]]) + 1)
-    for run, color in zip(RUNS, ("black", "darkgray", "tab:orange", "tab:blue")):
-        curves.plot(steps, smooth[run], color=color, linewidth=1.2, label=f"{run[0]}, seed {run[1]}")
-        gaps.plot(steps, 100 * (smooth[run] / smooth[RUNS[0]] - 1), color=color, linewidth=1.2)
+    means = {recipe: sum(smooth[recipe, seed] for seed in SEEDS) / len(SEEDS) for recipe in RECIPES}
+    for recipe, color in RECIPES.items():
+        curves.plot(steps, means[recipe], color=color, linewidth=1.2, label=recipe)
+        gaps.plot(steps, 100 * (means[recipe] / means["bf16"] - 1), color=color, linewidth=1.6)
+        for seed in SEEDS:
+            gaps.plot(steps, 100 * (smooth[recipe, seed] / means["bf16"] - 1), color=color, linewidth=0.6, alpha=0.4)
     gaps.axhspan(-100 * TOLERANCE, 100 * TOLERANCE, color="tab:green", alpha=0.1, linewidth=0)
     curves.set(xlabel="step", ylabel="nats per byte", title=f"Training loss, mean of {window} steps")
-    gaps.set(xlabel="step", ylabel="%", title="Difference from bf16, seed 0")
+    gaps.set(xlabel="step", ylabel="%", title="Difference from BF16's mean; thin lines are seeds")
     curves.legend(frameon=False)
     figure.savefig(picture, dpi=110)
 
@@ -81,7 +85,7 @@ def main() -> None:
     parser.add_argument("action", choices=["train", "plot"])
     parser.add_argument("--logs", type=Path, default=ROOT / "build" / "convergence", help="the folder of the logs")
     parser.add_argument("--steps", type=int, default=500)
-    parser.add_argument("--concurrent", action="store_true", help="train all four at once, on one card")
+    parser.add_argument("--concurrent", action="store_true", help="train all at once, on one card")
     parser.add_argument(
         "--smoke", action="store_true", help="10 steps of the tiny model, on the CPU if there is no GPU"
     )
