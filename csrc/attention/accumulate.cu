@@ -1,6 +1,5 @@
 // Adds partial results of attention into their FP32 totals.
-#include "attention/api.h"
-#include "common/pack.cuh"
+#include "attention/heads.cuh"
 
 namespace distfp8 {
 
@@ -15,8 +14,8 @@ __global__ void __launch_bounds__(kAccumulateThreads)
   const unsigned token = item / unsigned(part.heads), head = item % unsigned(part.heads), entry = blockIdx.y;
   if (token >= part.tokens) return;
   const int64_t row = index ? index[token] : first + token;
-  totals.data += entry * total.batch_stride + row * total.token_stride + head * total.head_stride;
-  parts.data += entry * part.batch_stride + token * part.token_stride + head * part.head_stride;
+  totals.data += offset(total, entry, row, head);
+  parts.data += offset(part, entry, token, head);
   float kept = 1, added = 1;
   if (total_lse) {
     float* ours = total_lse + (entry * total.heads + head) * total.tokens + row;
@@ -37,13 +36,8 @@ __global__ void __launch_bounds__(kAccumulateThreads)
   }
 }
 
-// Reads the first head, and is aligned only if every head is.
-template <class T>
-Reader<T> head_reader(const Heads& x) {
-  return Reader<T>({x.data, x.type, 2, x.channels, x.batch_stride | x.token_stride | x.head_stride});
-}
-
-void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse, Queue queue) {
+void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse,
+                Queue queue) {
   const OnQueue on(queue);
   unsigned lanes = 1;
   while (lanes < 32 && lanes * kPack < part.channels) lanes *= 2;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "common/types.h"
 
 namespace distfp8 {
@@ -13,6 +15,59 @@ struct Heads {
 
 // Adds `part` to rows of `total`, which is FP32: those that the int64 `index` lists, each at most once, or else
 // those from `first` on. Given their log-sum-exps, each dense FP32 [batch, heads, tokens], it merges two softmaxes.
-void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse, Queue queue);
+void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse,
+                Queue queue);
+
+// The rest is attention on bytes; distfp8/ops/attention/quantized.py explains its numbers. Heads have 64 or 128
+// channels. `real`, if given, is a bool for each token, and the others count as absent.
+
+// Raises `ranges`, FP32 [heads, 2 `width` + 1], to each channel's maximum, that of its negative, and the
+// largest squared norm of a token. NaN counts as +Inf.
+void measure_heads(Heads x, Address real, Address ranges, int width, Queue queue);
+
+// out = (x - centres) * scales in INT8 or E4M3, with zeros for absent tokens and channels. They are dense FP32
+// [heads, channels of out], or none, and [heads].
+void quantize_heads(Heads x, Address real, Address centres, Address scales, bool integers, Heads out, Queue queue);
+
+// E4M3 [batch, heads, channels, tokens rounded up to 16], with each 16 tokens in the order that wgmma needs.
+void transpose_heads(Heads x, bool integers, Address out, Queue queue);
+
+// FP32 [batch, heads, 2, `length`]: what the backward adds to each query's scores, and to its weights' gradients.
+void summarize_queries(Heads grad, Heads out, Address lse, Address factors, Address summaries, int64_t length,
+                       Queue queue);
+
+// Query row i sees key row j if low <= j - i <= high. With `documents`, that is within each, from its top-left or
+// bottom-right corner, and the two addresses hold their int32 bounds.
+struct Visibility {
+  int low, high, documents;
+  Address cu_queries, cu_keys;
+  bool bottom_right;
+};
+
+// A weight is dropped where its 32 random bits are below `threshold`.
+struct Dropout {
+  uint64_t seed;
+  uint32_t threshold;
+};
+
+enum class Pass { forward, queries, keys };
+
+// A block keeps a tile of `own`, and for each tile of the other side multiplies it by `early`, and the result by
+// `late`, which are transposed.
+//   forward: own q, early k, late v; gives the output, and its log-sum-exp in `statistics`
+//   queries: own q and grad, early k and v, late k; gives dq from the summaries in `statistics`
+//   keys:    own k and v, early q and grad, late q and grad; gives dk and dv likewise
+// The forward needs 128 bytes of `scratch`, and the backward `attention_scratch_bytes`.
+struct AttentionPass {
+  std::vector<Heads> own, early;
+  std::vector<Address> late;
+  std::vector<Heads> results;
+  Address factors, statistics;
+  int64_t statistics_length;
+  Address scratch;
+};
+
+int64_t attention_scratch_bytes(int device);
+void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, int sm_margin, Queue queue);
 
 }  // namespace distfp8

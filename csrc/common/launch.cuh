@@ -24,6 +24,9 @@ __host__ __device__ constexpr int64_t round_up(int64_t a, int64_t b) { return ce
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// The compiler keeps the result in a uniform register, where it would otherwise derive it again in the inner loop.
+__device__ inline uint32_t warp_uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+
 // Looked up on first use, so that nothing links to libcuda.
 template <class Function>
 Function* driver_function(const char* name) {

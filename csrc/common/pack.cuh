@@ -62,6 +62,18 @@ struct Reader {
   }
 };
 
+// Two 16-bit values.
+template <class Out>
+__device__ uint32_t pack_pair(float low, float high) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<Out, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  }
+  return bits;
+}
+
 // Rounds and writes those of the values from `first` on that lie within a row of `length`.
 template <class T>
 __device__ void store_clipped(T* row, int64_t first, int64_t length, const float (&values)[kPack]) {

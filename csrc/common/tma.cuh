@@ -7,26 +7,38 @@
 
 namespace distfp8 {
 
-// A map of `matrix` in boxes of 128 bytes by `box_rows`, swizzled. Loads read zeros past its edges, and stores
-// skip them. With `layers`, it has a third dimension: so many such matrices, one after another.
-inline CUtensorMap tensor_map(const Matrix& matrix, int box_rows, int layers = 0) {
+// A map in boxes of 128 bytes by `box_rows`, swizzled. Loads read zeros past its edges, and stores skip them.
+// Sizes go from the innermost dimension out, and the strides of all but that count elements.
+template <int Rank>
+CUtensorMap tensor_map(Address data, Type element, const int64_t (&shape)[Rank], const int64_t (&outer)[Rank - 1],
+                       int box_rows) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const auto [type, bytes] = matrix.type == Type::float32    ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4u)
-                             : matrix.type == Type::float16  ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2u)
-                             : matrix.type == Type::bfloat16 ? std::pair(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2u)
-                                                             : std::pair(CU_TENSOR_MAP_DATA_TYPE_UINT8, 1u);
-  const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows), cuuint64_t(layers)};
-  const cuuint64_t stride = matrix.stride * bytes, strides[] = {stride, stride * matrix.rows};
-  const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const auto [type, bytes] = element == Type::float32    ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4u)
+                             : element == Type::float16  ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2u)
+                             : element == Type::bfloat16 ? std::pair(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2u)
+                                                         : std::pair(CU_TENSOR_MAP_DATA_TYPE_UINT8, 1u);
+  cuuint64_t sizes[Rank], strides[Rank - 1];
+  for (int i = 0; i < Rank; ++i) sizes[i] = shape[i];
+  for (int i = 0; i < Rank - 1; ++i) strides[i] = outer[i] * bytes;
+  const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
   CUtensorMap map;
-  if (encode(&map, type, layers ? 3 : 2, reinterpret_cast<void*>(matrix.data), sizes, strides, box, steps,
+  if (encode(&map, type, Rank, reinterpret_cast<void*>(data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
-    throw std::invalid_argument("TMA needs rows aligned to 16 bytes, but a " + std::to_string(matrix.rows) + " x " +
-                                std::to_string(matrix.columns) + " matrix has a stride of " + std::to_string(stride) +
-                                " bytes and starts at offset " + std::to_string(matrix.data % 16));
+    throw std::invalid_argument("TMA needs rows aligned to 16 bytes, but a " + std::to_string(shape[1]) + " x " +
+                                std::to_string(shape[0]) + " matrix has a stride of " + std::to_string(strides[0]) +
+                                " bytes and starts at offset " + std::to_string(data % 16));
   }
   return map;
+}
+
+inline CUtensorMap tensor_map(const Matrix& m, int box_rows) {
+  return tensor_map<2>(m.data, m.type, {m.columns, m.rows}, {m.stride}, box_rows);
+}
+
+// Of so many such matrices, one after another.
+inline CUtensorMap tensor_map(const Matrix& m, int box_rows, int layers) {
+  return tensor_map<3>(m.data, m.type, {m.columns, m.rows, layers}, {m.stride, m.stride * m.rows}, box_rows);
 }
 
 namespace cluster {
@@ -54,6 +66,13 @@ __device__ inline void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// Once for the whole warp, after all its threads' earlier accesses.
+__device__ inline void arrive_as_warp(uint32_t barrier) {
+  __syncwarp();
+  asm volatile("{.reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier)
+               : "memory");
+}
+
 // On the same barrier of any block in the cluster.
 __device__ inline void arrive_at(uint32_t barrier, uint32_t block) {
   asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
@@ -70,6 +89,16 @@ __device__ inline void wait(uint32_t barrier, uint32_t parity) {
 
 }  // namespace mbarrier
 
+// A place in a ring of stages.
+template <int Stages>
+struct Cursor {
+  uint32_t stage = 0, parity = 0;
+
+  __device__ void advance() {
+    if (++stage == Stages) stage = 0, parity ^= 1;
+  }
+};
+
 namespace tma {
 
 __device__ inline void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
@@ -78,6 +107,21 @@ __device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier)
                : "memory");
+}
+
+__device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int row, int layer, int entry,
+                            uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(layer), "r"(entry), "r"(barrier)
+      : "memory");
+}
+
+// Plain bytes, aligned to 16.
+__device__ inline void load(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // To the same place and barrier in every block whose bit is set.

@@ -1,4 +1,4 @@
-// Hopper's warpgroup matrix instructions, for FP8 operands in shared memory.
+// Hopper's warpgroup matrix instructions, for 8-bit operands.
 #pragma once
 
 #include <cstdint>
@@ -24,61 +24,96 @@ __device__ void wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(StillRunning) : "memory");
 }
 
-// Keeps the compiler from moving accesses to accumulators across a wait.
+// The assembler moves a wait up past any math that does not depend on it, and so undoes their overlap. It moves
+// nothing past this branch, which is never taken. `value` must be one that it cannot know to differ from `Never`.
+template <int Never>
+__device__ void keep_order(int value) {
+  asm volatile("{.reg .pred p; setp.eq.s32 p, %0, %1; again: @p nanosleep.u32 0; @p bra.uni again;}"
+               ::"r"(value), "n"(Never) : "memory");
+}
+
+// Keeps the compiler from moving accesses to these registers across a wait.
 template <int Count>
 __device__ void pin(float* d) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
-#define WGMMA_FIRST_64 \
+template <int Count>
+__device__ void pin(uint32_t* d) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(d[i])::"memory");
+}
+
+#define NAMES_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128 NAMES_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA_SECOND_64 \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+#define NAMES_256 NAMES_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define WGMMA_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define WGMMA_16(i) WGMMA_4(i), WGMMA_4(i + 4), WGMMA_4(i + 8), WGMMA_4(i + 12)
-#define WGMMA_64(i) WGMMA_16(i), WGMMA_16(i + 16), WGMMA_16(i + 32), WGMMA_16(i + 48)
-#define WGMMA(types)                                                                                          \
-  if constexpr (N == 128) {                                                                                   \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32." types   \
-                 " {" WGMMA_FIRST_64 "}, %64, %65, p, 1, 1;}"                                                 \
-                 : WGMMA_64(0)                                                                                \
-                 : "l"(a), "l"(b), "r"(int(add)));                                                            \
-  } else {                                                                                                    \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256k32.f32." types  \
-                 " {" WGMMA_FIRST_64 ", " WGMMA_SECOND_64 "}, %128, %129, p, 1, 1;}"                          \
-                 : WGMMA_64(0), WGMMA_64(64)                                                                  \
-                 : "l"(a), "l"(b), "r"(int(add)));                                                            \
+#define EIGHT(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define SUMS_64(c, i) EIGHT(c, i), EIGHT(c, i + 8), EIGHT(c, i + 16), EIGHT(c, i + 24)
+#define SUMS_128(c, i) SUMS_64(c, i), SUMS_64(c, i + 32)
+#define SUMS_256(c, i) SUMS_128(c, i), SUMS_128(c, i + 64)
+// The inputs are `add`, then b, then a. `adds` and `operands` name them by their numbers.
+#define WGMMA(n, constraint, types, adds, operands, tail, ...)                                                    \
+  if constexpr (N == n) {                                                                                         \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k32." types   \
+                 " {" NAMES_##n "}, " operands ", p" tail ";}"                                                    \
+                 : SUMS_##n(constraint, 0)                                                                        \
+                 : "r"(int(add)), "l"(completed(b)), __VA_ARGS__);                                                \
   }
+#define FROM_SHARED(constraint, types, tail)                                     \
+  WGMMA(64, constraint, types, "%32", "%34, %33", tail, "l"(completed(a)))       \
+  WGMMA(128, constraint, types, "%64", "%66, %65", tail, "l"(completed(a)))      \
+  WGMMA(256, constraint, types, "%128", "%130, %129", tail, "l"(completed(a)))
+#define FROM_REGISTERS(types)                                                                                          \
+  WGMMA(64, "+f", types, "%32", "{%34, %35, %36, %37}, %33", ", 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))     \
+  WGMMA(128, "+f", types, "%64", "{%66, %67, %68, %69}, %65", ", 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
-enum class Formats { e4m3_e4m3, e5m2_e4m3, e4m3_e5m2 };
+enum class Formats { e4m3_e4m3, e5m2_e4m3, e4m3_e5m2, int8 };
 
-// d (+)= a[64 x 32] @ b[N x 32].T. Of warp w's 16 rows, d[4 j + 2 h + c] is row lane / 4 + 8 h and
-// column 8 j + 2 (lane % 4) + c.
-template <int N, Formats F>
-__device__ void multiply(float* d, uint32_t a_descriptor, uint32_t b_descriptor, bool add) {
-  static_assert(N == 128 || N == 256);
-  const uint64_t a = completed(a_descriptor), b = completed(b_descriptor);
-  if constexpr (F == Formats::e4m3_e4m3) {
-    WGMMA("e4m3.e4m3")
+// d (+)= a[64 x 32] @ b[N x 32].T, from descriptors. Of warp w's 16 rows, d[4 j + 2 h + c] is row lane / 4 + 8 h and
+// column 8 j + 2 (lane % 4) + c. Integers give their sums' bits in uint32_t.
+template <int N, Formats F, class Sum>
+__device__ void multiply(Sum* d, uint32_t a, uint32_t b, bool add) {
+  static_assert(N == 64 || N == 128 || N == 256);
+  if constexpr (F == Formats::int8) {
+    FROM_SHARED("+r", "s32.s8.s8", "")
+  } else if constexpr (F == Formats::e4m3_e4m3) {
+    FROM_SHARED("+f", "f32.e4m3.e4m3", ", 1, 1")
   } else if constexpr (F == Formats::e5m2_e4m3) {
-    WGMMA("e5m2.e4m3")
+    FROM_SHARED("+f", "f32.e5m2.e4m3", ", 1, 1")
   } else {
-    WGMMA("e4m3.e5m2")
+    FROM_SHARED("+f", "f32.e4m3.e5m2", ", 1, 1")
   }
 }
 
+// With a in registers: a[h + 2 u] holds row lane / 4 + 8 h, from column 16 u + 4 (lane % 4) on.
+template <int N, Formats F>
+__device__ void multiply(float* d, const uint32_t* a, uint32_t b, bool add) {
+  static_assert((N == 64 || N == 128) && (F == Formats::e4m3_e4m3 || F == Formats::e5m2_e4m3));
+  if constexpr (F == Formats::e4m3_e4m3) {
+    FROM_REGISTERS("f32.e4m3.e4m3")
+  } else {
+    FROM_REGISTERS("f32.e5m2.e4m3")
+  }
+}
+
+#undef FROM_REGISTERS
+#undef FROM_SHARED
 #undef WGMMA
-#undef WGMMA_64
-#undef WGMMA_16
-#undef WGMMA_4
-#undef WGMMA_SECOND_64
-#undef WGMMA_FIRST_64
+#undef SUMS_256
+#undef SUMS_128
+#undef SUMS_64
+#undef EIGHT
+#undef NAMES_256
+#undef NAMES_128
+#undef NAMES_64
 
 }  // namespace distfp8::wgmma

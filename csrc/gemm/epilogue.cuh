@@ -1,22 +1,12 @@
 // From a warp's 16 rows of sums to global memory. Each warp stores by itself, so none waits for another.
 #pragma once
 
+#include "common/pack.cuh"
 #include "gemm/gate.cuh"
 
 namespace distfp8::matmul {
 
 constexpr int kSums = kTileColumns / 2;  // for each thread
-
-template <class Out>
-__device__ uint32_t pack_pair(float low, float high) {
-  uint32_t bits;
-  if constexpr (std::is_same_v<Out, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-  }
-  return bits;
-}
 
 // Writes 128 bytes of each row in TMA's swizzle, under which 16-byte unit u of row r lies at u ^ r % 8.
 template <class Out>

@@ -8,13 +8,10 @@ namespace distfp8::matmul {
 
 using wgmma::Formats;
 
-// The compiler keeps the result in a uniform register, where it would otherwise derive it again in the inner loop.
-__device__ inline uint32_t warp_uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
-
 __device__ inline void load_tiles(const Problem& p, Shared& shared) {
   const uint32_t half = cluster::rank();
   uint32_t seen = 1u << p.local_chunk;
-  Cursor at;
+  Cursor<kStages> at;
   p.for_each_tile([&](const Tile& tile) {
     if (p.waits) await_rows(p, shared, tile.row, seen);
     for (int step = 0; step < p.steps; ++step, at.advance()) {
@@ -168,7 +165,8 @@ class MathWarp {
     }
 #pragma unroll
     for (int i = 0; i < kSums / 2; ++i) {
-      sums[i] = Mode == Sums::promoted ? sums[i] + product[i] : fmaf(product[i], i & 2 ? row_scales.y : row_scales.x, sums[i]);
+      sums[i] = Mode == Sums::promoted ? sums[i] + product[i]
+                                       : fmaf(product[i], i & 2 ? row_scales.y : row_scales.x, sums[i]);
     }
   }
 
@@ -177,7 +175,7 @@ class MathWarp {
   const int warp_, lane_;
   const uint32_t base_;
   Epilogue epilogue_;
-  Cursor at_;
+  Cursor<kStages> at_;
 };
 
 template <Formats F, Sums Mode>

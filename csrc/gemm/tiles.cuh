@@ -29,15 +29,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
 
-// A place in the ring of stages.
-struct Cursor {
-  uint32_t stage = 0, parity = 0;
-
-  __device__ void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
-  }
-};
-
 struct Tile {
   int row, column, part;
   bool wide;

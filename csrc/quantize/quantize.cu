@@ -16,7 +16,8 @@ void quantize(Matrix x, Type fp8, ScaleSource source, Address rows, Address colu
   const OnQueue on(queue);
   const QuantizerOutputs out = {reinterpret_cast<uint8_t*>(rows), reinterpret_cast<uint8_t*>(columns),
                                 reinterpret_cast<float*>(scale_inv), reinterpret_cast<float*>(record)};
-  with_float_type(x.type, [&](auto element) { launch_quantizer(Reader<decltype(element)>(x), fp8, source, out, on.stream); });
+  with_float_type(x.type,
+                  [&](auto element) { launch_quantizer(Reader<decltype(element)>(x), fp8, source, out, on.stream); });
 }
 
 void transpose(Matrix x, Address columns, Queue queue) {

@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kTileThreads, Source::kWide ? 2 : 4)
 
 template <class Source>
 void launch_quantizer(const Source& source, Type fp8, ScaleSource scaling, QuantizerOutputs out, cudaStream_t stream) {
-  const auto kernel = fp8 == Type::float8_e4m3fn ? quantize_kernel<__NV_E4M3, Source> : quantize_kernel<__NV_E5M2, Source>;
+  const auto kernel =
+      fp8 == Type::float8_e4m3fn ? quantize_kernel<__NV_E4M3, Source> : quantize_kernel<__NV_E5M2, Source>;
   kernel<<<tile_count(source.rows, source.columns), kTileThreads, 0, stream>>>(source, scaling, out);
   check(cudaGetLastError(), "quantize");
 }

@@ -9,7 +9,8 @@ __device__ inline int64_t own_row() { return int64_t(blockIdx.x) * kRowsPerBlock
 
 // The second pass finds the row in cache.
 template <class T>
-__global__ void __launch_bounds__(32 * kRowsPerBlock) quantize_rows_kernel(Reader<T> x, __nv_fp8_e4m3* out, float* scale_inv) {
+__global__ void __launch_bounds__(32 * kRowsPerBlock)
+    quantize_rows_kernel(Reader<T> x, __nv_fp8_e4m3* out, float* scale_inv) {
   const int64_t row = own_row(), start = threadIdx.x % 32 * kPack;
   if (row >= x.rows) return;
   uint32_t largest = 0;

@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kUpdateThreads)
   }
   largest = block_maximum<kUpdateThreads>(largest);
   if (threadIdx.x == 0) {
-    slot.state[1] = scale_for(most_recent ? amax : __uint_as_float(largest), slot.gradient ? gradient_limit : forward_limit);
+    slot.state[1] =
+        scale_for(most_recent ? amax : __uint_as_float(largest), slot.gradient ? gradient_limit : forward_limit);
   }
 }
 

@@ -16,7 +16,8 @@ struct pybind11::detail::type_caster<Part> : TupleCaster<Part, int, int, int, in
 PYBIND11_MODULE(_C, module) {
   module.def("allocate", allocate);
   module.def("deallocate", deallocate);
-  module.def("export_memory", [](Address memory, int device) { return pybind11::bytes(export_memory(memory, device)); });
+  module.def("export_memory",
+             [](Address memory, int device) { return pybind11::bytes(export_memory(memory, device)); });
   module.def("map_memory", map_memory);
   module.def("unmap_memory", unmap_memory);
   module.def("push_by_kernel", push_by_kernel);

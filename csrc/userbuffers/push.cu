@@ -84,7 +84,8 @@ struct Push {
       const bool ready =
           (part > 0 || flags.await_credit(t.peer)) && (t.awaited == 0 || flags.await_chunk(part, t.peer, t.awaited));
       if (!ready) progress.refused = piece;
-      if (ns_per_byte > 0) progress.due[piece] = link_free = max(link_free, nanoseconds()) + uint64_t(t.bytes * ns_per_byte);
+      if (ns_per_byte > 0)
+        progress.due[piece] = link_free = max(link_free, nanoseconds()) + uint64_t(t.bytes * ns_per_byte);
       publish(&progress.cleared, piece + 1);  // passes the acquires on to the copying warps
       return ready;
     });
@@ -145,7 +146,8 @@ void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int parts, int
   if (!together && on.attribute(cudaDevAttrClusterLaunch)) {
     config.gridDim = round_up(members, 2), config.attrs = &pairs, config.numAttrs = 1;
   }
-  const Push push = {Flags(lease), Transfers(transfers), parts, part_stride, teams, bytes_per_ns > 0 ? teams / bytes_per_ns : 0};
+  const Push push = {
+      Flags(lease), Transfers(transfers), parts, part_stride, teams, bytes_per_ns > 0 ? teams / bytes_per_ns : 0};
   check(cudaLaunchKernelEx(&config, push_kernel, push), "push");
 }
 
@@ -171,7 +173,9 @@ void push_by_copy_engine(Lease lease, std::vector<Transfer> transfers, Queue que
   const OnQueue on(queue);
   const Flags flags(lease);
   const auto copy = [&](Address to, Address from, int64_t bytes) {
-    check(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes, cudaMemcpyDeviceToDevice, on.stream), "push");
+    check(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes, cudaMemcpyDeviceToDevice,
+                          on.stream),
+          "push");
   };
   await_credits_kernel<<<1, kMaxRanks, 0, on.stream>>>(flags, Transfers(transfers));
   for (const Transfer& t : transfers) {

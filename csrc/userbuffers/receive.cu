@@ -29,7 +29,8 @@ void await_counting(Lease lease, int chunk, Queue queue) {
   static const auto wait = driver_function<decltype(cuStreamWaitValue64)>("cuStreamWaitValue64");
   const OnQueue on(queue);
   const Address count = lease.lane + offsetof(Lane, produced) + chunk * sizeof(uint64_t);
-  if (wait(on.stream, count, 1, CU_STREAM_WAIT_VALUE_GEQ) != CUDA_SUCCESS) throw std::runtime_error("cuStreamWaitValue64 failed");
+  if (wait(on.stream, count, 1, CU_STREAM_WAIT_VALUE_GEQ) != CUDA_SUCCESS)
+    throw std::runtime_error("cuStreamWaitValue64 failed");
 }
 
 struct Credits {

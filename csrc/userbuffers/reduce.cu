@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kReduceThreads)
       }
     } else {
 #pragma unroll
-      for (int r = 0; r < kRowsInFlight; ++r) packs[r] = row + r == own_row ? own.clipped(0, first) : slots.clipped(row + r, first);
+      for (int r = 0; r < kRowsInFlight; ++r)
+        packs[r] = row + r == own_row ? own.clipped(0, first) : slots.clipped(row + r, first);
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight * kPack; ++i) sums[i % kPack] += packs[i / kPack][i % kPack];
@@ -57,7 +58,8 @@ void sum_rows(Matrix slots, Address own, int own_row, Address bias, Matrix out, 
 
 // A block that holds Inf or NaN gets a scale that is not finite, and so decodes as NaN.
 template <class T>
-__global__ void __launch_bounds__(kReduceThreads) encode_rows_kernel(Reader<T> rows, uint8_t* messages, int64_t message_bytes) {
+__global__ void __launch_bounds__(kReduceThreads)
+    encode_rows_kernel(Reader<T> rows, uint8_t* messages, int64_t message_bytes) {
   const int64_t first = first_element(), padded = round_up(rows.columns, kWireBlock);
   if (first >= padded) return;
   const Pack<T> pack = rows.clipped(blockIdx.y, first);

@@ -1,0 +1,173 @@
+// The backward of byte attention, for one tile of queries or of keys.
+//
+// Each side has a pass of its own, and recomputes the scores. That is seven products where one pass would have five,
+// but it needs no atomics, no transposes in shared memory and no FP32 copy of dQ, and it repeats bit for bit.
+#pragma once
+
+#include "attention/warp.cuh"
+
+namespace distfp8::attention {
+
+__device__ inline void add_to_global(float4* to, float4 v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
+}
+
+template <Pass P, int D, bool Drops>
+class Backward {
+ public:
+  __device__ explicit Backward(Warp<P, D>& warp) : warp_(warp) {}
+
+  __device__ void run(int steps) {
+    const Problem& p = warp_.p;
+    if constexpr (!kKeys) {
+      const int64_t head = warp_.work().entry * p.heads + warp_.work().head;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        own_summaries_[i / 2][i % 2] = p.statistics[(2 * head + i / 2) * p.statistics_length + warp_.row(i % 2)];
+    }
+    if (steps > 0) {
+      part<0, true>();
+      if constexpr (kKeys) part<N, false>();
+#pragma unroll 1
+      for (int step = 1; step < steps; ++step) {
+        if (step % kStepsPerSum == 0) set_aside(step > kStepsPerSum);
+        part<0, false>();
+        if constexpr (kKeys) part<N, false>();
+      }
+      if constexpr (!kKeys) warp_.await_late();
+      wgmma::begin();
+      start_sums(kColumns - N);
+      finish_sums();
+      warp_.free_late();
+      if (steps > kStepsPerSum) take_back();
+    } else {
+#pragma unroll
+      for (float& sum : sums_) sum = 0;
+    }
+    const Factors& factors = p.factors[warp_.work().head * (kKeys ? p.group : 1)];
+#pragma unroll
+    for (int i = 0; i < 2 * kResults; ++i) {
+      warp_.store(p.results[i / 2], sums_ + i / 2 * D / 2, i % 2, factors.results[kKeys + i / 2]);
+    }
+  }
+
+ private:
+  // Keys hold two sums, which leaves registers for half a tile of columns at a time.
+  static constexpr bool kKeys = P == Pass::keys;
+  static constexpr int kResults = kKeys ? 2 : 1, N = kColumns / kResults, kMathThreads = Shape<P>::kMathThreads,
+                       kSums = kResults * D / 2;
+  // The tensor cores keep about 13 bits of a sum, so after this many tiles it moves to FP32 in global memory.
+  static constexpr int kStepsPerSum = 64;
+
+  // N columns from `First`. The previous part's operands go into the sums during this one's exponentials.
+  template <int First, bool Alone>
+  __device__ void part() {
+    constexpr int kPrevious = (First + kColumns - N) % kColumns;
+    uint32_t scores[N / 2];
+    float weights[N / 2], gradients[N / 2];
+    if constexpr (First == 0) warp_.await_early();
+    if constexpr (!Alone && kPrevious == 0) warp_.await_late();
+    const Step step = warp_.step();
+    float addends[N / 4], expectations[N / 4];
+    if constexpr (kKeys) load_summaries(addends, 0, First);  // now, or they would queue behind the products
+    if constexpr (!kKeys) warp_.await_turn();
+    wgmma::begin();
+    warp_.template start_early<N, Formats::int8>(scores, 0, First);
+    wgmma::commit();
+    warp_.template start_early<N, Formats::e4m3_e4m3>(gradients, 1, First);
+    wgmma::commit();
+    if constexpr (!Alone) start_sums(kPrevious);
+    if constexpr (!kKeys) warp_.pass_turn();
+
+    wgmma::wait<Alone ? 1 : 2>();
+    wgmma::pin<N / 2>(scores);
+    warp_.template hide<N>(scores, step.first_column + First);
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) weights[i] = weight_of(scores[i], step.score, summary(addends, 0, i));
+    if constexpr (kKeys) load_summaries(expectations, 1, First);
+    wgmma::pin<N / 2>(weights);
+    wgmma::keep_order<-1>(step.first_column);
+
+    wgmma::wait<Alone ? 0 : 1>();
+    wgmma::pin<N / 2>(gradients);
+    const auto lottery = warp_.lottery(step.random_key, step.first_column + First);
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const bool kept = !Drops || lottery.keeps(i);
+      gradients[i] = weights[i] * fmaf(kept ? gradients[i] : 0.f, step.weight_gradient, summary(expectations, 1, i));
+      weights[i] = kept ? weights[i] : 0.f;
+    }
+    wgmma::pin<N / 2>(gradients);
+    if constexpr (First + N == kColumns) warp_.free_early();
+
+    if constexpr (kKeys) wgmma::keep_order<-2>(step.first_column);  // the queries' one product has ended by now
+    if constexpr (!Alone) finish_sums();
+    if constexpr (!Alone && First == 0) warp_.free_late();
+    to_operand<N, __NV_E5M2>(gradients, operands_);
+    if constexpr (kKeys) to_operand<N, __NV_E5M2>(weights, operands_ + N / 8);
+  }
+
+  // The query's, which is a column for keys and otherwise a row.
+  __device__ float summary(const float* loaded, int which, int i) const {
+    return kKeys ? loaded[i / 4 * 2 + i % 2] : own_summaries_[which][row_of(i)];
+  }
+
+  __device__ void load_summaries(float* values, int which, int first) const {
+#pragma unroll
+    for (int j = 0; j < N / 8; ++j) {
+      asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(values[2 * j]), "=f"(values[2 * j + 1])
+                   : "r"(shared_address(warp_.summaries(which) + first + 8 * j)) : "memory");
+    }
+  }
+
+  __device__ void start_sums(int first) {
+#pragma unroll
+    for (int i = 0; i < kResults; ++i) {
+      warp_.template start_late<N, Formats::e5m2_e4m3>(sums_ + i * D / 2, operands_ + i * N / 8, i, first, summing_);
+    }
+    wgmma::commit();
+    summing_ = true;
+  }
+
+  __device__ void finish_sums() {
+    wgmma::wait<0>();
+    wgmma::pin<kSums>(sums_), wgmma::pin<kColumns / 8>(operands_);
+  }
+
+  // Only this thread touches these, so its additions keep their order.
+  __device__ float4* aside() const {
+    return reinterpret_cast<float4*>(warp_.p.scratch + kScratchHeader) + blockIdx.x * (kScratchFloats / 4) +
+           threadIdx.x;
+  }
+
+  __device__ void set_aside(bool add) {
+    float4* to = aside();
+    const auto four = [&](int i) { return float4{sums_[4 * i], sums_[4 * i + 1], sums_[4 * i + 2], sums_[4 * i + 3]}; };
+    if (add) {
+#pragma unroll
+      for (int i = 0; i < kSums / 4; ++i) add_to_global(to + i * kMathThreads, four(i));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSums / 4; ++i) __stcg(to + i * kMathThreads, four(i));
+    }
+    summing_ = false;
+  }
+
+  __device__ void take_back() {
+    const float4* from = aside();
+#pragma unroll
+    for (int i = 0; i < kSums / 4; ++i) {
+      const float4 earlier = __ldcg(from + i * kMathThreads);
+      sums_[4 * i] += earlier.x, sums_[4 * i + 1] += earlier.y, sums_[4 * i + 2] += earlier.z,
+          sums_[4 * i + 3] += earlier.w;
+    }
+  }
+
+  Warp<P, D>& warp_;
+  float sums_[kSums], own_summaries_[2][2];
+  bool summing_ = false;  // the next product adds to the sums, and does not replace them
+  uint32_t operands_[kColumns / 8];  // the scores' gradients and, for keys, the weights
+};
+
+}  // namespace distfp8::attention

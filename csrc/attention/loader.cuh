@@ -1,0 +1,188 @@
+// What the three passes of byte attention share: their shared memory, and the thread that takes work and feeds it.
+// A block's rows are its own side's tokens, and its columns the other side's.
+#pragma once
+
+#include "attention/heads.cuh"
+#include "common/tma.cuh"
+
+namespace distfp8::attention {
+
+constexpr int kColumns = 128, kPlaneBytes = kColumns * 128;
+constexpr int kScratchHeader = 128, kScratchFloats = 2 * 128 * 128;  // for each block
+
+// A warpgroup takes 64 rows. Three hide each other's latencies better than two, but have fewer registers.
+template <Pass P>
+struct Shape {
+  static constexpr int kGroups = P == Pass::forward ? 3 : 2;
+  static constexpr int kRows = 64 * kGroups, kMathWarps = 4 * kGroups, kMathThreads = 32 * kMathWarps;
+  static constexpr int kThreads = kMathThreads + 128, kMathRegisters = kGroups == 3 ? 160 : 240;
+};
+
+struct Problem {
+  CUtensorMap own[2], early[2], late[2];
+  Heads results[2];
+  int heads, group;  // of the queries, and how many share a key head
+  int rows, columns, tiles, items;
+  int low, high, documents;  // a row sees the columns from low to high after it
+  const int *cu_rows, *cu_columns;
+  bool bottom_right;
+  Dropout dropout;
+  const Factors* factors;
+  float* statistics;
+  int64_t statistics_length;
+  uint8_t* scratch;  // starts with the count of items taken
+};
+
+// One tile of rows of one head.
+struct Work {
+  int steps;  // -1 when no work is left
+  int entry, head, first_row, end_row;
+  int first_column, end_column, low, high;
+};
+
+// One tile of columns.
+struct alignas(16) Step {
+  int first_column;
+  float score, weight_gradient;
+  uint32_t random_key;
+};
+
+template <int Stages>
+struct Barriers {
+  uint64_t full[Stages], empty[Stages];
+
+  __device__ void init(int readers) {
+    for (int i = 0; i < Stages; ++i)
+      mbarrier::init(shared_address(full + i), 1), mbarrier::init(shared_address(empty + i), readers);
+  }
+
+  // For the loader: waits until the stage is free, and gives the barrier that will mark it full.
+  __device__ uint32_t claim(const Cursor<Stages>& at) {
+    mbarrier::wait(shared_address(empty + at.stage), at.parity ^ 1);
+    return shared_address(full + at.stage);
+  }
+};
+
+template <Pass P>
+struct Shared {
+  static constexpr int kRows = Shape<P>::kRows;
+  static constexpr bool kKeys = P == Pass::keys;
+  static constexpr int kPlanes = P == Pass::forward ? 1 : 2, kLatePlanes = kKeys ? 2 : 1;
+  static constexpr int kOwnStages = kKeys ? 1 : 2, kEarlyStages = P == Pass::forward ? 4 : 3,
+                       kLateStages = kKeys ? 2 : kEarlyStages;
+
+  uint8_t own[kOwnStages][kPlanes][kRows * 128];
+  uint8_t early[kEarlyStages][kPlanes][kPlaneBytes];
+  uint8_t late[kLateStages][kLatePlanes][kPlaneBytes];
+  float summaries[kEarlyStages][2][kColumns];  // where the columns are queries
+  Step steps[kEarlyStages];
+  Barriers<kOwnStages> own_barriers;
+  Barriers<kEarlyStages> early_barriers;
+  Barriers<kLateStages> late_barriers;
+  Work work[kOwnStages];
+};
+
+__device__ inline uint32_t scrambled(uint32_t x) {
+  x = (x ^ x >> 16) * 0x7feb352d;
+  return (x ^ x >> 15) * 0x846ca68b;
+}
+
+// Items go by tile, the longest under a causal mask first, then by head. Document d's tiles are numbered from
+// cu_rows[d] / kRows + d, which leaves room for all of them. False for a number that no tile has.
+template <Pass P>
+__device__ bool decode(const Problem& p, int item, Work& work) {
+  constexpr int kRows = Shape<P>::kRows;
+  const int heads = P == Pass::keys ? p.heads / p.group : p.heads, each = p.items / p.tiles;
+  int tile = P == Pass::keys ? item / each : p.tiles - 1 - item / each;
+  work.entry = item % each / heads, work.head = item % heads;
+  int2 rows = {0, p.rows}, columns = {0, p.columns};
+  if (p.documents) {
+    int document = 0;
+    for (int end = p.documents; end - document > 1;) {
+      const int middle = (document + end) / 2;
+      (p.cu_rows[middle] / kRows + middle <= tile ? document : end) = middle;
+    }
+    rows = {max(p.cu_rows[document], 0), min(p.cu_rows[document + 1], p.rows)};
+    columns = {max(p.cu_columns[document], 0), min(p.cu_columns[document + 1], p.columns)};
+    tile -= rows.x / kRows + document;
+  }
+  const int lead = p.bottom_right ? columns.y - rows.y : columns.x - rows.x;
+  work.low = p.low + lead, work.high = p.high + lead;
+  work.first_row = rows.x + tile * kRows, work.end_row = min(work.first_row + kRows, rows.y);
+  work.first_column = max(columns.x, work.first_row + work.low),
+  work.end_column = min(columns.y, work.end_row + work.high);
+  const int tiles =
+      work.first_column < work.end_column ? ceil_div(work.end_column - (work.first_column & ~15), kColumns) : 0;
+  work.steps = P == Pass::keys ? tiles * p.group : tiles;
+  return tile >= 0 && work.first_row < work.end_row;
+}
+
+template <Pass P, int D>
+class Loader {
+ public:
+  using Memory = Shared<P>;
+
+  __device__ Loader(const Problem& problem, Memory& shared) : p_(problem), shared_(shared) {}
+
+  __device__ void run() {
+    for (Cursor<Memory::kOwnStages> at;; at.advance()) {
+      const uint32_t full = shared_.own_barriers.claim(at);
+      Work& work = shared_.work[at.stage];
+      int item;
+      do item = atomicAdd(reinterpret_cast<int*>(p_.scratch), 1);
+      while (item < p_.items && !decode<P>(p_, item, work));
+      if (item >= p_.items) work.steps = -1;
+      // The arrival also releases `work`.
+      mbarrier::arrive_expecting(full, work.steps > 0 ? sizeof(shared_.own[0]) : 0);
+      if (work.steps < 0) return;
+      if (work.steps == 0) continue;
+#pragma unroll
+      for (int i = 0; i < Memory::kPlanes; ++i) {
+        tma::load(shared_address(shared_.own[at.stage][i]), p_.own[i], 0, work.first_row, work.head, work.entry, full);
+      }
+      for (int step = 0; step < work.steps; ++step) load_step(work, step);
+    }
+  }
+
+ private:
+  // Columns start at a multiple of 16, the unit of the transposed planes. Keys meet the last queries first, so
+  // that under a causal mask all blocks start together and share what they read in L2.
+  __device__ void load_step(const Work& work, int step) {
+    const int tile = Memory::kKeys ? (work.steps - 1 - step) / p_.group : step;
+    const int column = (work.first_column & ~15) + tile * kColumns;
+    const int query_head = Memory::kKeys ? work.head * p_.group + step % p_.group : work.head;
+    const int head = Memory::kKeys ? query_head : work.head / p_.group, flat_head = work.entry * p_.heads + query_head;
+    const Factors& factors = p_.factors[query_head];
+    const Step described = {
+        column, factors.score, factors.weight_gradient,
+        scrambled(scrambled(uint32_t(p_.dropout.seed) + flat_head) ^ uint32_t(p_.dropout.seed >> 32))};
+
+    uint32_t full = shared_.early_barriers.claim(early_);
+    shared_.steps[early_.stage] = described;
+    mbarrier::arrive_expecting(full, sizeof(shared_.early[0]) + (Memory::kKeys ? sizeof(shared_.summaries[0]) : 0));
+#pragma unroll
+    for (int i = 0; i < Memory::kPlanes; ++i) {
+      tma::load(shared_address(shared_.early[early_.stage][i]), p_.early[i], 0, column, head, work.entry, full);
+      if constexpr (Memory::kKeys) {
+        const float* summaries = p_.statistics + (2 * flat_head + i) * p_.statistics_length + column;
+        tma::load(shared_address(shared_.summaries[early_.stage][i]), summaries, kColumns * sizeof(float), full);
+      }
+    }
+    early_.advance();
+
+    full = shared_.late_barriers.claim(late_);
+    mbarrier::arrive_expecting(full, Memory::kLatePlanes * D * kColumns);
+#pragma unroll
+    for (int i = 0; i < Memory::kLatePlanes; ++i) {
+      tma::load(shared_address(shared_.late[late_.stage][i]), p_.late[i], column, 0, head, work.entry, full);
+    }
+    late_.advance();
+  }
+
+  const Problem& p_;
+  Memory& shared_;
+  Cursor<Memory::kEarlyStages> early_;
+  Cursor<Memory::kLateStages> late_;
+};
+
+}  // namespace distfp8::attention
