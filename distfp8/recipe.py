@@ -58,9 +58,8 @@ class Recipe:
     def __post_init__(self) -> None:
         formats = "Format.HYBRID or Format.E4M3, since no GEMM multiplies E5M2 by E5M2"
         _require(self, "fp8_format", self.fp8_format in (Format.HYBRID, Format.E4M3), formats)
-        for name in ("fp8_dpa", "fp8_mha", "backward_override"):
-            if value := getattr(self, name):
-                raise NotImplementedError(f"distfp8 does not implement {name}={value!r}. Leave it out.")
+        if value := self.backward_override:
+            raise NotImplementedError(f"distfp8 does not implement backward_override={value!r}. Leave it out.")
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)

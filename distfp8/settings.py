@@ -4,15 +4,44 @@ import functools
 import logging
 import os
 
-from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, NATURAL, REGISTRY, TEXT, Setting
+from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, NATURAL, REGISTRY, TEXT, Setting, one_of
 
 logger = logging.getLogger("distfp8")
 
-FUSED_ATTN = Setting("attention", "NVTE_FUSED_ATTN", BOOLEAN, True, "Allow cuDNN's attention.")
+FUSED_ATTN = Setting("attention", "NVTE_FUSED_ATTN", BOOLEAN, True, "Allow cuDNN's attention, and our FP8 kernels.")
 FLASH_ATTN = Setting("attention", "NVTE_FLASH_ATTN", BOOLEAN, True, "Allow FlashAttention.")
 UNFUSED_ATTN = Setting("attention", "NVTE_UNFUSED_ATTN", BOOLEAN, True, "Allow plain PyTorch attention.")
 ALLOW_NONDETERMINISTIC = Setting(
     "attention", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", BOOLEAN, True, "0 gives bit-identical reruns.", collective=True
+)
+FP8_DPA_BWD = Setting(
+    "attention",
+    "NVTE_FP8_DPA_BWD",
+    BOOLEAN,
+    True,
+    "0 runs FP8 attention's backward in the inputs' dtype.",
+    collective=True,
+)
+DPA_RECIPE = Setting[str | None](
+    "attention",
+    "NVTE_DPA_FP8_RECIPE",
+    one_of("F16", "DelayedScaling", "Float8CurrentScaling"),
+    None,
+    "Attention's own recipe. Under either FP8 one, the next two variables replace `fp8_dpa` and `fp8_mha`.",
+    collective=True,
+)
+DPA_RECIPE_DPA = Setting(
+    "attention", "NVTE_DPA_FP8_RECIPE_DPA", BOOLEAN, False, "That recipe's `fp8_dpa`.", collective=True
+)
+DPA_RECIPE_MHA = Setting(
+    "attention", "NVTE_DPA_FP8_RECIPE_MHA", BOOLEAN, False, "That recipe's `fp8_mha`.", collective=True
+)
+EMULATE_FP8_ATTN = Setting(
+    "attention",
+    "NVTE_UnfusedDPA_Emulate_FP8",
+    BOOLEAN,
+    False,
+    "On a GPU, let plain PyTorch emulate FP8 attention where our kernels cannot run.",
 )
 UNFUSED_FP8_UPDATE = Setting(
     "scaling", "NVTE_UNFUSED_FP8_UPDATE", BOOLEAN, False, "Update delayed scales in PyTorch; the results are the same."
@@ -34,7 +63,9 @@ ULYSSES_FLOAT8 = Setting(
     "Q, V and the output cross an all-to-all in FP8.",
     collective=True,
 )
-EXT_MARGIN_SM = Setting("communication", "NVTE_EXT_MARGIN_SM", NATURAL, 0, "SMs that our GEMM leaves free for NCCL.")
+EXT_MARGIN_SM = Setting(
+    "communication", "NVTE_EXT_MARGIN_SM", NATURAL, 0, "SMs that our GEMM and attention kernels leave free for NCCL."
+)
 AUTOTUNE = Setting(
     "communication",
     "DISTFP8_AUTOTUNE",

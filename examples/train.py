@@ -43,12 +43,14 @@ class Size(NamedTuple):
 SIZES = {
     "tiny": Size(2, 128, 384, heads=24, kv_heads=12, head_size=16, length=96, batch=8, learning_rate=1e-3),
     "100m": Size(8, 1024, 3072, heads=16, kv_heads=8, head_size=64, length=512, batch=16, learning_rate=3e-4),
+    "100m-4k": Size(8, 1024, 3072, heads=16, kv_heads=8, head_size=64, length=4096, batch=2, learning_rate=3e-4),
     "1b": Size(6, 4096, 11264, heads=32, kv_heads=8, head_size=128, length=4096, batch=4, learning_rate=2e-4),
 }
 RECIPES: dict[str, DelayedScaling | Float8CurrentScaling | None] = {
     "bf16": None,
     "delayed": DelayedScaling(warmup_steps=5),  # at a scale of 1, the first gradients would round to 0
     "current": Float8CurrentScaling(),
+    "current+attention": Float8CurrentScaling(fp8_dpa=True),
 }
 VOCABULARY = 256
 RANK = int(os.environ.get("RANK", 0))

@@ -33,6 +33,10 @@ class AttentionConfig(NamedTuple):
     ring: int = ALONE
     at_once: int = 0
 
+    def batch_first(self, *tensors: Tensor) -> list[Tensor]:
+        """From the caller's layout, or back to it."""
+        return [tensor.transpose(0, 1) if self.sequence_first else tensor for tensor in tensors]
+
     @property
     def window(self) -> Window:
         return Window(self.left, self.right)
@@ -58,6 +62,25 @@ class AttentionCall(NamedTuple):
 
     def tokens(self, tensor: Tensor) -> int:
         return tensor.shape[0 if self.config.sequence_first else 1]
+
+    def results(self, dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
+        """Contiguous in the caller's layout. What cuDNN returns is so already."""
+        return [
+            each.to(dtype, memory_format=torch.contiguous_format).contiguous()
+            for each in self.config.batch_first(*tensors)
+        ]
+
+    def real_tokens(self) -> tuple[Tensor | None, Tensor | None]:
+        """Which queries and which keys are not padding. None where all are."""
+        if self.cu_queries is None:
+            return None, None
+        sides, device = (self.tokens(self.q), self.tokens(self.k)), self.q.device
+        if self.config.order == WHOLE:
+            ends = self.cu_queries[-1], (self.cu_queries if self.cu_keys is None else self.cu_keys)[-1]
+            queries, keys = (torch.arange(tokens, device=device) < end for tokens, end in zip(sides, ends))
+            return queries, keys
+        problem, rank = self.problem(self.config.groups), self.config.groups.rank
+        return problem.queries.real_rows(rank, device), problem.keys.real_rows(rank, device)
 
     def softmax(self, seed: Tensor | None) -> Softmax:
         softmax = Softmax(self.scale, self.dropout, hidden=self.hidden)

@@ -30,6 +30,7 @@ class _Mail:
         if peer == self._link.transport.rank:
             return lambda: part
         shape, dtype = (len(part), tokens, heads, part.shape[3]), part.dtype
+        fp8 = fp8 and dtype.itemsize > 1
         if fp8 and part.numel():
             self._sends += [(peer, each) for each in quantize_rows(part.flatten(2).flatten(0, 1))]
         else:

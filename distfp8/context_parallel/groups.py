@@ -78,6 +78,10 @@ class Groups(NamedTuple):
             raise failure
         return result
 
+    def maximum_(self, values: torch.Tensor) -> None:
+        for workspace in self.workspaces:
+            workspace.transport(values.device).maximum_(values)
+
     def runner(self, problem: Problem, device: torch.device) -> Ring | Ulysses:
         team, ring = (None if level is None else level.transport(device) for level in (self.team, self.ring))
         return runner(problem, team, ring, self.at_once, device)

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from distfp8.ops.attention import Rows
 
 ORDERS = ("balanced", "contiguous")
@@ -30,6 +33,18 @@ class Placement:
     lengths: tuple[int, ...]  # of the documents
     runs: list[list[Run]]  # each rank's, by document and position, and so by row
     tokens: list[int]  # each rank's rows; those in no run are padding
+
+    @functools.cached_property
+    def rows(self) -> list[Rows]:
+        """Each rank's, without the padding."""
+        return [Rows(run.rows for run in runs) for runs in self.runs]
+
+    def real_rows(self, rank: int, device: torch.device) -> Tensor | None:
+        """As a mask, or None if there is no padding."""
+        if self.rows[rank].are_all(self.tokens[rank]):
+            return None
+        real = torch.zeros(self.tokens[rank], dtype=torch.bool, device=device)
+        return real.index_fill_(0, self.rows[rank].index(device), True)
 
     @functools.cached_property
     def summary(self) -> str:
@@ -120,4 +135,4 @@ def pool(placement: Placement, rank: int, team: int) -> Pooled:
     teams = [interleave(placement.runs[first : first + team]) for first in range(0, len(placement.runs), team)]
     tokens = [sum(run.length for run in runs) for runs, _ in teams]
     pooled = Placement(placement.lengths, [runs for runs, _ in teams], tokens)
-    return Pooled(pooled, Rows(run.rows for run in placement.runs[rank]), teams[rank // team][1])
+    return Pooled(pooled, placement.rows[rank], teams[rank // team][1])

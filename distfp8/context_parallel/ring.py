@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from distfp8.context_parallel.link import Link, blank
@@ -38,12 +39,14 @@ class Ring(NamedTuple):
         window, blocks = self.schedule.window, self._blocks([k, v])
         next(blocks)
         dq, *first = attend_backward_onto((None,) * 3, grad, q, k, v, result, self.schedule.own, window, softmax)
+        # A block of all ranks' keys takes several calls, so its gradients are sums already.
+        dtype = accumulator_dtype(k) if self.schedule.at_once else partial_dtype(k, softmax)
         returning = Pending(lambda: first)
         for number, (step, (keys, values)) in enumerate(zip(self.schedule.steps, blocks)):
             dq, *shares = attend_backward_onto(
                 (dq, None, None), grad, q, keys, values, result, step.segments, window, softmax.forked(f"step {number}")
             )
-            returning = self._send_home(step, shares, returning.wait(), [k, v])
+            returning = self._send_home(step, shares, returning.wait(), [k, v], dtype)
         dk, dv = returning.wait()
         return completed((dq, dk, dv), q, k, v)
 
@@ -78,11 +81,9 @@ class Ring(NamedTuple):
         return Pending(finish)
 
     def _send_home(
-        self, step: Step, shares: list[Tensor | None], sums: list[Tensor | None], own: list[Tensor]
+        self, step: Step, shares: list[Tensor | None], sums: list[Tensor | None], own: list[Tensor], dtype: torch.dtype
     ) -> Pending[list[Tensor | None]]:
         assert self.link is not None
-        # A block of all ranks' keys takes several calls, so its gradients are sums already.
-        dtype = (accumulator_dtype if self.schedule.at_once else partial_dtype)(own[0])
         incoming = [(peer, i, rows, blank(own[i], rows.count, dtype)) for peer, rows in step.sends for i in range(2)]
         transfer = self.link.exchange(
             [

@@ -34,13 +34,13 @@ class Ulysses(NamedTuple):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Partial:
         queries = self.queries.own.take(q)
-        out = queries.new_empty(*queries.shape[:3], v.shape[3])
+        out = queries.new_empty(*queries.shape[:3], v.shape[3], dtype=softmax.dtype_of(q))
         lse = queries.new_empty(*queries.shape[:3], 1, dtype=accumulator_dtype(q))
         leaving: Pending[None] = Pending(lambda: None)
         for number, (heads, (qs,), (ks, vs)) in enumerate(self._staged([(queries, self.fp8)], k, v)):
-            part, own = self.ring.forward(qs, ks, vs, softmax.forked(f"stage {number}")), [h.queries for h in heads]
+            part, own = self.ring.forward(qs, ks, vs, self._softmax(softmax, number, heads)), [h.queries for h in heads]
             leaving.wait()
-            cargo = [Cargo(part.out.to(q.dtype), own, self.fp8), Cargo(_by_token(part.lse), own)]
+            cargo = [Cargo(part.out.to(softmax.dtype_of(q)), own, self.fp8), Cargo(_by_token(part.lse), own)]
             leaving = self.queries.to_tokens(cargo, [out, lse], add=False)
         leaving.wait()
         lse = self.queries.padded(lse, q.shape[1], float("-inf"))
@@ -49,28 +49,33 @@ class Ulysses(NamedTuple):
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, softmax: Softmax) -> Gradients:
         """The inputs are traded again, so that a rank holds nothing but its own tokens between the two passes."""
         inputs = [(q, self.fp8), (result.out, self.fp8), (grad, False), (_by_token(result.lse), False)]
-        dq = blank(q, self.queries.own.count)
+        dq = blank(q, self.queries.own.count, softmax.dtype_of(q))
         dk, dv = (blank(tensor, self.keys.own.count, accumulator_dtype(q)).zero_() for tensor in (k, v))
         leaving: list[Pending[None]] = []
         carried: list[Tensor] = []  # the gradients of keys that the next stage uses too
         staged = self._staged([(self.queries.own.take(tensor), fp8) for tensor, fp8 in inputs], k, v)
         for number, (heads, (qs, out, grads, lse), (ks, vs)) in enumerate(staged):
             whole = Partial(out, lse.squeeze(-1).transpose(1, 2))
-            part, *shares = self.ring.backward(grads, qs, ks, vs, whole, softmax.forked(f"stage {number}"))
+            part, *shares = self.ring.backward(grads, qs, ks, vs, whole, self._softmax(softmax, number, heads))
             shares = [total.add_(share) for total, share in zip(carried, shares)] or shares
             finished = [h.finished for h in heads]
             done = len(finished[self.queries.link.transport.rank])
             carried = [] if done == ks.shape[2] else [share.to(accumulator_dtype(q)) for share in shares]
             for transfer in leaving:
                 transfer.wait()
-            key_cargo = [Cargo(share[:, :, :done].to(partial_dtype(k)), finished) for share in shares]
+            key_cargo = [Cargo(share[:, :, :done].to(partial_dtype(k, softmax)), finished) for share in shares]
             leaving = [
-                self.queries.to_tokens([Cargo(part.to(q.dtype), [h.queries for h in heads])], [dq], add=False),
+                self.queries.to_tokens(
+                    [Cargo(part.to(softmax.dtype_of(q)), [h.queries for h in heads])], [dq], add=False
+                ),
                 self.keys.to_tokens(key_cargo, [dk, dv], add=True),
             ]
         for transfer in leaving:
             transfer.wait()
         return self.queries.padded(dq, q.shape[1]), self.keys.padded(dk, k.shape[1]), self.keys.padded(dv, v.shape[1])
+
+    def _softmax(self, softmax: Softmax, number: int, heads: Heads) -> Softmax:
+        return softmax.forked(f"stage {number}").of_heads(heads[self.queries.link.transport.rank].queries)
 
     def _staged(
         self, by_query: list[tuple[Tensor, bool]], k: Tensor, v: Tensor

@@ -8,16 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8.blocks.attention import attention, attention_backend
+from distfp8.blocks.attention import attention
 from distfp8.blocks.attention_call import AttentionCall, AttentionConfig
+from distfp8.blocks.attention_runner import attention_backend
 from distfp8.context_parallel.groups import Group
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.layers.arguments import check_choice, check_probability, check_sizes, divide, refuse_unimplemented
 from distfp8.layers.attention_masks import FORMATS, AttentionMask, Lengths, Mask, arbitrary_mask, packings
+from distfp8.layers.attention_precision import precision_of
 from distfp8.layers.attention_split import split_of
 from distfp8.layers.base import Layer
 from distfp8.ops.attention import Choice
 from distfp8.ops.attention.padding import Packing
+from distfp8.scaling.autocast import Attention, active_mode, constant
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Transformer Engine's other arguments of `forward`, each with the only value that is accepted.
@@ -125,8 +128,9 @@ class DotProductAttention(Layer):
     ) -> Tensor:
         """Returns [s, b, heads * channels], [b, s, ...] or [t, ...], with zeros where a query sees no key.
 
-        `checkpoint_core_attention` and the arguments after it change nothing: scores are always recomputed,
-        padding is always zeroed, and the padded offsets say whether there is any.
+        `bf16_backward` keeps FP8 attention's backward in the inputs' dtype. `checkpoint_core_attention`,
+        `fast_zero_fill`, `pad_between_seqs` and `num_splits` change nothing: scores are always recomputed, padding
+        is always zeroed, and the padded offsets say whether there is any.
         """
         _refuse(unimplemented)
         prepared = self._prepare(
@@ -146,11 +150,31 @@ class DotProductAttention(Layer):
             bottom_right_diagonal=bottom_right_diagonal,
             layout=layout,
         )
-        return prepared.restored(attention(prepared.call), query_layer.shape[:-2])
+        return prepared.restored(
+            attention(prepared.call, self._precision(prepared.call, bf16_backward)), query_layer.shape[:-2]
+        )
 
     def backend(self, *args: Any, **kwargs: Any) -> Choice:
-        """Which backend `forward` would take for these tensors, masks and lengths, and why. Computes no attention."""
+        """Which backend `forward` would take outside FP8 for these arguments, and why. Computes no attention."""
         return attention_backend(self._prepare(*args, **kwargs).call)
+
+    def _precision(self, call: AttentionCall, wide_backward: bool) -> int:
+        precision = active_mode(self).precision
+        if precision is None or precision.attention == Attention.WIDE:
+            return Attention.WIDE
+        wanted, channels = (
+            Attention.FP8_FORWARD if wide_backward else precision.attention,
+            (self._key_channels, self._value_channels),
+        )
+        return precision_of(
+            wanted,
+            call.q.device,
+            call.q.dtype,
+            channels,
+            call.hidden is not None,
+            constant(call.scale),
+            bool(constant(call.dropout)),
+        )
 
     def _prepare(
         self,

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8 import settings
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
 from distfp8.scaling import recompute
 from distfp8.scaling.slots import Slot
@@ -23,12 +24,19 @@ class CastSpec(NamedTuple):
     epsilon: float = 0.0
 
 
+class Attention:
+    """How much of attention runs in FP8."""
+
+    WIDE, FP8_FORWARD, FP8 = range(3)
+
+
 class Precision(NamedTuple):
-    """A recipe as a linear needs it, in plain values."""
+    """A recipe as the layers need it, in plain values."""
 
     casts: tuple[CastSpec, ...]  # of the input, the weight and the gradient
     fast: tuple[bool, ...]  # accumulation of the forward, input-gradient and weight-gradient GEMMs
     delayed: bool
+    attention: int
 
 
 class Mode(NamedTuple):
@@ -36,15 +44,23 @@ class Mode(NamedTuple):
     checkpointed: bool  # gradients are off, but this is training: a reentrant checkpoint will run it again
 
 
+def _attention(recipe: Recipe) -> int:
+    own = settings.DPA_RECIPE()
+    asked = (recipe.fp8_dpa, recipe.fp8_mha) if own is None else (settings.DPA_RECIPE_DPA(), settings.DPA_RECIPE_MHA())
+    if own == "F16" or not any(asked):
+        return Attention.WIDE
+    return Attention.FP8 if settings.FP8_DPA_BWD() else Attention.FP8_FORWARD
+
+
 def _precision(recipe: Recipe) -> Precision:
     forward = torch.float8_e4m3fn
     dtypes = (forward, forward, torch.float8_e5m2 if recipe.fp8_format is Format.HYBRID else forward)
     if not isinstance(recipe, Float8CurrentScaling):
-        return Precision(tuple(map(CastSpec, dtypes)), (True, False, False), delayed=True)
+        return Precision(tuple(map(CastSpec, dtypes)), (True, False, False), True, _attention(recipe))
     tensors = (recipe.fp8_quant_fwd_inp, recipe.fp8_quant_fwd_weight, recipe.fp8_quant_bwd_grad)
     gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
     casts = [CastSpec(d, recipe.use_power_2_scales or t.power_2_scale, t.amax_epsilon) for d, t in zip(dtypes, tensors)]
-    return Precision(tuple(casts), tuple(not gemm.use_split_accumulator for gemm in gemms), delayed=False)
+    return Precision(tuple(casts), tuple(not gemm.use_split_accumulator for gemm in gemms), False, _attention(recipe))
 
 
 class _Region:
@@ -194,7 +210,7 @@ def active_mode(layer: Any) -> Mode:
         precision, checkpointed = _this_module.guarded_mode
         if precision is not None:
             casts = [CastSpec(spec.dtype, spec.power_of_two, constant(spec.epsilon)) for spec in precision.casts]
-            precision = Precision(tuple(casts), precision.fast, precision.delayed)
+            precision = Precision(tuple(casts), precision.fast, precision.delayed, precision.attention)
         return Mode(precision, checkpointed)
     return _mode(id(layer))
 

@@ -159,7 +159,7 @@ def test_a_copy_starts_from_the_same_state_and_then_has_its_own(device):
         (DelayedScaling, {"scaling_factor_compute_algo": 2}),
         (DelayedScaling, {"warmup_steps": -1}),
         (DelayedScaling, {"fp8_format": Format.E5M2}),
-        (DelayedScaling, {"fp8_dpa": True}),
+        (DelayedScaling, {"backward_override": "high_precision"}),
         (Float8CurrentScaling, {"fp8_format": "HYBRID"}),
         (Float8CurrentScaling, {"fp8_gemm_fprop": True}),
         (Float8CurrentScaling, {"backward_override": "dequantized"}),

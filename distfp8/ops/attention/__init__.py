@@ -16,7 +16,7 @@ from distfp8.ops.attention.primitive import (
 )
 from distfp8.ops.attention.rows import Rows
 from distfp8.ops.attention.segments import Segments
-from distfp8.ops.attention.task import CAUSAL, UNMASKED, Gradients, Packed, Segment, Softmax, Window
+from distfp8.ops.attention.task import CAUSAL, UNMASKED, Gradients, Packed, Quantized, Segment, Softmax, Window
 
 __all__ = [
     "CAUSAL",
@@ -25,6 +25,7 @@ __all__ = [
     "Gradients",
     "Packed",
     "Partial",
+    "Quantized",
     "Rows",
     "Segment",
     "Segments",

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from distfp8 import settings
-from distfp8.ops.attention import cudnn, flash, plain
+from distfp8.ops.attention import bytes_kernel, bytes_reference, cudnn, flash, plain
 from distfp8.ops.attention.merge import Partial
 from distfp8.ops.attention.task import Gradients, Task
+from distfp8.ops.gemm import has_kernel
 
 
 @functools.cache
@@ -53,12 +54,22 @@ def _flash_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
         yield "has no top-left diagonal for packed cross-attention"
 
 
+def _kernel_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+    if not has_kernel(q):
+        yield "needs a Hopper GPU and a build for sm_90"
+
+
+def _no_objections(*_: object) -> Iterator[str]:
+    return iter(())
+
+
 class Backend(NamedTuple):
     name: str
     switch: settings.Setting[bool]
     objections: Callable[[Tensor, Tensor, Tensor, Task], Iterator[str]]
     forward: Callable[[Tensor, Tensor, Tensor, Task], Partial]
     backward: Callable[[Tensor, Tensor, Tensor, Tensor, Partial, Task], Gradients]
+    quantized: bool = False
 
 
 BACKENDS = {
@@ -66,7 +77,18 @@ BACKENDS = {
     for backend in (
         Backend("cuDNN", settings.FUSED_ATTN, _cudnn_objections, cudnn.forward, cudnn.backward),
         Backend("FlashAttention", settings.FLASH_ATTN, _flash_objections, flash.forward, flash.backward),
-        Backend("PyTorch", settings.UNFUSED_ATTN, lambda *_: iter(()), plain.forward, plain.backward),
+        Backend("PyTorch", settings.UNFUSED_ATTN, _no_objections, plain.forward, plain.backward),
+        Backend(
+            "FP8 kernel", settings.FUSED_ATTN, _kernel_objections, bytes_kernel.forward, bytes_kernel.backward, True
+        ),
+        Backend(
+            "FP8 in PyTorch",
+            settings.UNFUSED_ATTN,
+            _no_objections,
+            bytes_reference.forward,
+            bytes_reference.backward,
+            True,
+        ),
     )
 }
 
@@ -92,6 +114,8 @@ taken: dict[tuple[int, int, int], dict[str, Choice]] = defaultdict(dict)
 def choose(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Choice:
     passed_over: dict[str, str] = {}
     for name, backend in BACKENDS.items():
+        if backend.quantized != (task.softmax.quantized is not None):
+            continue
         off = None if backend.switch() else f"is turned off by {backend.switch.name}=0"
         objection = off or next(backend.objections(q, k, v, task), None)
         if objection is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from distfp8 import settings
 from distfp8.ops.attention.merge import Partial
 from distfp8.ops.attention.operands import aligned, as_batch, common_width, cropped, end_to_end, philox_state, seeded
+from distfp8.ops.attention.padding import check_bounds
 from distfp8.ops.attention.task import Gradients, Packed, Task, Window
 
 _aten = torch.ops.aten
@@ -60,13 +61,7 @@ def _arguments(q: Tensor, k: Tensor, task: Task) -> dict[str, Any]:
 
 
 def _check_on_device(packed: Packed, task: Task, queries: int, keys: int) -> None:
-    """The kernel trusts its bounds, and the host cannot read them without waiting."""
-    sides = [(packed.cu_queries, packed.longest_query, queries), (packed.cu_keys, packed.longest_key, keys)]
-    for cu_seqlens, longest, tokens in sides[:1] if packed.cu_keys is packed.cu_queries else sides:
-        lengths = cu_seqlens.diff()
-        fits = (lengths.clamp(0, longest or tokens) == lengths).all() & (cu_seqlens[0] == 0)
-        message = "cu_seqlens must start at 0, rise by at most max_seqlen, and end within the tokens."
-        torch._assert_async(fits & (cu_seqlens[-1] <= tokens), message)
+    check_bounds(packed, queries, keys)
     if packed.cu_keys is not packed.cu_queries and not packed.bottom_right and task.band != (None, None):
         message = "cu_seqlens_q and cu_seqlens_kv differ. Build the layer with attention_type='cross'."
         torch._assert_async((packed.cu_queries == packed.cu_keys).all(), message)

@@ -4,22 +4,23 @@ A total starts as None. A first part that covers it is kept as it is, and is wid
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8.ops import native
 from distfp8.ops.attention.rows import Rows
+from distfp8.ops.attention.task import Softmax
 
 
 def accumulator_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
-def partial_dtype(tensor: Tensor) -> torch.dtype:
+def partial_dtype(tensor: Tensor, softmax: Softmax) -> torch.dtype:
     """What holds a partial gradient of `tensor` as exactly as it is computed. A GPU's backends round theirs."""
-    return tensor.dtype if tensor.is_cuda else accumulator_dtype(tensor)
+    return softmax.dtype_of(tensor) if tensor.is_cuda else accumulator_dtype(tensor)
 
 
 class Partial(NamedTuple):
@@ -45,19 +46,15 @@ def accumulate_reference(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Te
     rows.put(lses[0], torch.logaddexp(before, lses[1]), 2)
 
 
-def _heads(x: Tensor) -> tuple[Any, ...]:
-    return x.data_ptr(), native.TYPES[x.dtype], *x.shape, *x.stride()[:3]
-
-
 def accumulate(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:
     """Add `part` to those rows of the wide `total`. With both their log-sum-exps, merge two softmaxes instead."""
     if not (part.numel() and len(part) < 65536 and native.runs_kernels(total)):
         return accumulate_reference(total, part, rows, lses)
-    part = part if part.stride(3) == 1 else part.clone(memory_format=torch.contiguous_format)
+    part = native.with_dense_channels(part)
     index = rows.index(total.device) if len(rows.spans) > 1 else None
     ours, theirs = (None, None) if lses is None else (lses[0], lses[1].contiguous())
     places = (native.address(index), rows.spans[0].start, native.address(ours), native.address(theirs))
-    native.kernels.accumulate(_heads(total), _heads(part), *places, native.queue(total))
+    native.kernels.accumulate(native.heads(total), native.heads(part), *places, native.queue(total))
 
 
 def _wide(tensor: Tensor) -> Tensor:

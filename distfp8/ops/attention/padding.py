@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8.ops.attention.task import Packed
+
 
 class Packing(NamedTuple):
     cu_seqlens: Tensor
@@ -38,6 +40,16 @@ class Packing(NamedTuple):
 
     def unpack(self, rows: Tensor) -> Tensor:
         return rows if self.order is None else rows.index_select(0, self.order.argsort())
+
+
+def check_bounds(packed: Packed, queries: int, keys: int) -> None:
+    """On the device. Kernels trust their bounds, and the host cannot read them without waiting."""
+    sides = [(packed.cu_queries, packed.longest_query, queries), (packed.cu_keys, packed.longest_key, keys)]
+    for cu_seqlens, longest, tokens in sides[:1] if packed.cu_keys is packed.cu_queries else sides:
+        lengths = cu_seqlens.diff()
+        fits = (lengths.clamp(0, longest or tokens) == lengths).all() & (cu_seqlens[0] == 0)
+        message = "cu_seqlens must start at 0, rise by at most max_seqlen, and end within the tokens."
+        torch._assert_async(fits & (cu_seqlens[-1] <= tokens), message)
 
 
 def locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ neighbouring rows of one matrix, [batch * KV heads, tokens * group, channels], s
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -80,8 +80,8 @@ def _tiles(q: Tensor, k: Tensor, shape: torch.Size, task: Task) -> Iterator[_Til
         hidden = None if softmax.hidden is None else softmax.hidden[:, :, rows(queries), rows(keys)]
         if hidden is not None and hidden.is_cpu and hidden.all():  # on a GPU, asking would stall the host
             continue
-        grouped = slice(queries.start * group, queries.stop * group)
-        scores = torch.bmm(q[:, grouped], k[:, rows(keys)].mT)
+        down = slice(queries.start * group, queries.stop * group)
+        scores = torch.bmm(q[:, down], k[:, rows(keys)].mT)
         by_head = scores.view(batch, kv_heads, len(queries), group, len(keys))
         _hide(by_head, band)
         if hidden is not None:
@@ -89,24 +89,25 @@ def _tiles(q: Tensor, k: Tensor, shape: torch.Size, task: Task) -> Iterator[_Til
         kept = None
         if generator is not None:
             kept = torch.empty_like(scores).uniform_(generator=generator).ge_(softmax.dropout).div_(1 - softmax.dropout)
-        yield _Tile(grouped, rows(keys), scores, kept, queries != previous)
+        yield _Tile(down, rows(keys), scores, kept, queries != previous)
         previous = queries
 
 
-def _grouped(tensor: Tensor, kv_heads: int) -> Tensor:
+def grouped(tensor: Tensor, kv_heads: int) -> Tensor:
     """A wide copy of [batch, tokens, heads, channels] as [batch * KV heads, tokens * group, channels]."""
     by_head = tensor.unflatten(2, (kv_heads, -1)).transpose(1, 2)
     copy = by_head.to(accumulator_dtype(tensor), copy=True, memory_format=torch.contiguous_format)
     return copy.flatten(2, 3).flatten(0, 1)
 
 
-def _ungrouped(tensor: Tensor, like: Tensor) -> Tensor:
+def ungrouped(tensor: Tensor, like: Tensor) -> Tensor:
     batch, tokens, heads, _ = like.shape
     return tensor.unflatten(1, (tokens, -1)).unflatten(0, (batch, -1)).transpose(1, 2).reshape(batch, tokens, heads, -1)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
-    queries, keys, values = (_grouped(tensor, k.shape[2]) for tensor in (q, k, v))
+def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, rounding: Callable[[Tensor], Tensor] | None = None) -> Partial:
+    """`rounding` changes the weights on their way to V. They are then powers of two apart under any tiling."""
+    queries, keys, values = (grouped(tensor, k.shape[2]) for tensor in (q, k, v))
     queries.mul_(task.softmax.scale * _LOG2_E)
     floor = torch.finfo(queries.dtype).min  # finite, so that a hidden score less its row's peak is still -inf
     out = queries.new_zeros(*queries.shape[:2], v.shape[-1])
@@ -114,6 +115,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
     for tile in _tiles(queries, keys, q.shape, task):
         peak, total, sums = peaks[:, tile.queries], totals[:, tile.queries], out[:, tile.queries]
         raised = torch.maximum(peak, tile.scores.amax(-1, keepdim=True))
+        raised = raised if rounding is None else raised.ceil_()
         if not tile.first:
             decay = (peak - raised).exp2_()
             total.mul_(decay)
@@ -121,29 +123,36 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
         peak.copy_(raised)
         weights = tile.scores.sub_(raised).exp2_()
         total.add_(weights.sum(-1, keepdim=True))
+        weights = weights if rounding is None else rounding(weights)
         sums.add_(torch.bmm(weights if tile.kept is None else weights.mul_(tile.kept), values[:, tile.keys]))
     lse = totals.log2().add_(peaks).div_(_LOG2_E)
-    out.div_(totals.clamp_(min=1))  # the peak's own weight is 1, so this changes only empty rows
-    return Partial(_ungrouped(out, q), _ungrouped(lse, q).squeeze(-1).transpose(1, 2))
+    out.div_(totals.clamp_(min=0.5))  # the peak's own weight is more, so this changes only empty rows
+    return Partial(ungrouped(out, q), ungrouped(lse, q).squeeze(-1).transpose(1, 2))
 
 
-def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
-    kv_heads, scale = k.shape[2], task.softmax.scale
-    grads, queries, keys, values = (_grouped(tensor, kv_heads) for tensor in (grad, q, k, v))
-    scaled = queries * (scale * _LOG2_E)
-    lse = _grouped(result.lse.transpose(1, 2).unsqueeze(-1), kv_heads).mul_(_LOG2_E)
+def score_gradients(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task
+) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    """For each tile: its grouped queries and its keys, its weights after dropout, and its logits' gradients."""
+    kv_heads = k.shape[2]
+    grads, queries, keys, values = (grouped(tensor, kv_heads) for tensor in (grad, q, k, v))
+    lse = grouped(result.lse.transpose(1, 2).unsqueeze(-1), kv_heads).mul_(_LOG2_E)
     lse.masked_fill_(lse == -math.inf, math.inf)  # gives an empty row weights of 0
-    expected = _grouped(result.out, kv_heads).mul_(grads).sum(-1, keepdim=True)
-    dq, dk, dv = (torch.zeros_like(tensor) for tensor in (queries, keys, values))
-    for tile in _tiles(scaled, keys, q.shape, task):
+    expected = grouped(result.out, kv_heads).mul_(grads).sum(-1, keepdim=True)
+    for tile in _tiles(queries.mul_(task.softmax.scale * _LOG2_E), keys, q.shape, task):
         weights = tile.scores.sub_(lse[:, tile.queries]).exp2_()
         d_weights = torch.bmm(grads[:, tile.queries], values[:, tile.keys].mT)
         if tile.kept is not None:
             d_weights.mul_(tile.kept)
         d_scores = d_weights.sub_(expected[:, tile.queries]).mul_(weights)
-        if tile.kept is not None:
-            weights.mul_(tile.kept)
-        dq[:, tile.queries].add_(torch.bmm(d_scores, keys[:, tile.keys]), alpha=scale)
-        dk[:, tile.keys].add_(torch.bmm(d_scores.mT, queries[:, tile.queries]), alpha=scale)
-        dv[:, tile.keys].add_(torch.bmm(weights.mT, grads[:, tile.queries]))
-    return _ungrouped(dq, q), _ungrouped(dk, k), _ungrouped(dv, v)
+        yield tile.queries, tile.keys, weights if tile.kept is None else weights.mul_(tile.kept), d_scores
+
+
+def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
+    grads, queries, keys = (grouped(tensor, k.shape[2]) for tensor in (grad, q, k))
+    dq, dk, dv = torch.zeros_like(queries), torch.zeros_like(keys), keys.new_zeros(*keys.shape[:2], v.shape[3])
+    for down, across, weights, d_scores in score_gradients(grad, q, k, v, result, task):
+        dq[:, down].add_(torch.bmm(d_scores, keys[:, across]), alpha=task.softmax.scale)
+        dk[:, across].add_(torch.bmm(d_scores.mT, queries[:, down]), alpha=task.softmax.scale)
+        dv[:, across].add_(torch.bmm(weights.mT, grads[:, down]))
+    return ungrouped(dq, q), ungrouped(dk, k), ungrouped(dv, v)

@@ -27,7 +27,7 @@ class _Cut(NamedTuple):
 
     def backend(self) -> Backend:
         choice = choose(*self.tensors, self.task)
-        if self.tensors[0].is_cuda and choice.name == "PyTorch":
+        if self.tensors[0].is_cuda and choice.name.endswith("PyTorch"):
             notice(f"Attention runs on its slowest backend, {choice}.")
         return BACKENDS[choice.name]
 

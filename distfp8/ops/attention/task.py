@@ -3,6 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
@@ -52,11 +53,28 @@ class Packed(NamedTuple):
     exact: bool = False  # the bounds are known to be right and to cover all rows, and every query sees a key
 
 
+class Quantized(NamedTuple):
+    """Says that q, k, v and the output's gradient are bytes. See `quantized`."""
+
+    factors: Tensor  # a row for each query head
+    dtype: torch.dtype  # of the results
+
+
 class Softmax(NamedTuple):
     scale: float
     dropout: float = 0.0
     seed: int = 0
     hidden: Tensor | None = None  # bool, broadcasts to [batch, heads, rows of q, rows of k]
+    quantized: Quantized | None = None
+
+    def dtype_of(self, operand: Tensor) -> torch.dtype:
+        """That of a finished result."""
+        return operand.dtype if self.quantized is None else self.quantized.dtype
+
+    def of_heads(self, heads: range) -> "Softmax":
+        if self.quantized is None:
+            return self
+        return self._replace(quantized=self.quantized._replace(factors=self.quantized.factors[rows(heads)]))
 
     def forked(self, stream: int | str) -> "Softmax":
         """The same, with a dropout mask unrelated to that of any other stream."""

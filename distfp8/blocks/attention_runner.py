@@ -1,0 +1,61 @@
+"""What computes a call of attention: the primitive alone, or a context-parallel mode that all ranks agree on."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from distfp8 import settings
+from distfp8.blocks.attention_call import WHOLE, AttentionCall
+from distfp8.context_parallel.ring import Ring
+from distfp8.context_parallel.schedule import Problem, own_segments
+from distfp8.context_parallel.ulysses import Ulysses
+from distfp8.ops.attention import (
+    Choice,
+    Gradients,
+    Packed,
+    Partial,
+    Segment,
+    Softmax,
+    Window,
+    attend,
+    attend_backward,
+    choose_backend,
+)
+
+
+class _Whole(NamedTuple):
+    segments: Segment | Packed
+    window: Window
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Partial:
+        return attend(q, k, v, self.segments, self.window, softmax)
+
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, softmax: Softmax) -> Gradients:
+        return attend_backward(grad, q, k, v, result, self.segments, self.window, softmax)
+
+
+def runner_of(call: AttentionCall, direction: str) -> _Whole | Ring | Ulysses:
+    config = call.config
+    if config.order == WHOLE:
+        return _Whole(call.segments(), config.window)
+    groups, (q, v) = config.groups, call.config.batch_first(call.q, call.v)
+
+    def describe() -> tuple[Problem, str]:
+        problem = call.problem(groups)
+        if not settings.UNFUSED_ATTN():  # there may be no backend, which must show while nothing is in flight
+            attention_backend(call)
+        sides = " against ".join(dict.fromkeys((problem.queries.summary, problem.keys.summary)))
+        shapes = f"batch {len(q)}, heads {list(q.shape[2:])} and {list(v.shape[2:])} of {q.dtype}"
+        mode = "a2a" if groups.team else "all_gather" if groups.at_once else "p2p"
+        return problem, f"{mode} attention's {direction} on {sides}, {shapes}, window {problem[2:]}"
+
+    return groups.runner(groups.agreed(describe), q.device)
+
+
+def attention_backend(call: AttentionCall) -> Choice:
+    """The backend of a call or, if it is split, of this rank's own tokens. Nothing is computed or sent."""
+    (q, k, v), config = call.config.batch_first(call.q, call.k, call.v), call.config
+    if config.order == WHOLE:
+        return choose_backend(q, k, v, call.segments(), config.window, call.softmax(None))
+    groups = config.groups
+    return choose_backend(q, k, v, own_segments(call.problem(groups), groups.rank), config.window, call.softmax(None))

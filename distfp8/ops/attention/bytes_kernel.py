@@ -1,0 +1,99 @@
+"""Our Hopper kernels for attention on bytes. `quantized` describes their operands."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfp8.ops import native
+from distfp8.ops.attention.merge import Partial
+from distfp8.ops.attention.padding import check_bounds
+from distfp8.ops.attention.task import Gradients, Task
+from distfp8.ops.quantize import aligned
+from distfp8.settings import EXT_MARGIN_SM
+
+_FORWARD, _QUERIES, _KEYS = range(3)  # as `Pass` in csrc/attention/api.h
+_TILE = 128
+_UNBOUNDED = 1 << 29
+
+
+def transposed(x: Tensor, integers: bool) -> Tensor:
+    """E4M3 [batch, heads, channels, tokens], for the products that sum over tokens."""
+    batch, tokens, heads, channels = x.shape
+    out = x.new_empty(batch, heads, channels, aligned(tokens))
+    native.kernels.transpose_heads(native.heads(x), integers, out.data_ptr(), native.queue(x))
+    return out
+
+
+@functools.cache
+def _scratch_bytes(device: int) -> int:
+    return native.kernels.attention_scratch_bytes(device)
+
+
+def _result(like: Tensor, task: Task) -> Tensor:
+    """The kernels leave the rows after the last document alone."""
+    make = like.new_zeros if task.packed and not task.packed.exact else like.new_empty
+    return make(like.shape, dtype=task.softmax.dtype_of(like))
+
+
+def _run(
+    kind: int,
+    own: list[Tensor],
+    early: list[Tensor],
+    late: list[Tensor],
+    results: list[Tensor],
+    statistics: Tensor,
+    task: Task,
+) -> None:
+    (low, high), packed, softmax = task
+    assert softmax.quantized is not None
+    band = (
+        max(-_UNBOUNDED, -_UNBOUNDED if low is None else low),
+        min(_UNBOUNDED, _UNBOUNDED if high is None else high),
+    )
+    documents: tuple[Any, ...] = (0, 0, 0, False)
+    if packed:
+        bounds = packed.cu_queries.contiguous(), packed.cu_keys.contiguous()
+        documents = (len(bounds[0]) - 1, bounds[0].data_ptr(), bounds[1].data_ptr(), packed.bottom_right)
+    scratch = own[0].new_empty(_TILE if kind == _FORWARD else _scratch_bytes(own[0].get_device()))
+    tensors = (
+        *([native.heads(x) for x in side] for side in (own, early)),
+        [x.data_ptr() for x in late],
+        [native.heads(x) for x in results],
+        softmax.quantized.factors.data_ptr(),
+        statistics.data_ptr(),
+        statistics.shape[-1],
+        scratch.data_ptr(),
+    )
+    dropout = (softmax.seed, min(math.ceil(softmax.dropout * 2**32), 2**32 - 1))
+    native.kernels.attend(kind, tensors, (*band, *documents), dropout, EXT_MARGIN_SM(), native.queue(own[0]))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
+    if task.packed and not task.packed.exact:
+        check_bounds(task.packed, q.shape[1], k.shape[1])
+    out, lse = _result(q, task), q.new_full((len(q), q.shape[2], q.shape[1]), -math.inf, dtype=torch.float32)
+    _run(_FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task)
+    return Partial(out, lse)
+
+
+def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
+    assert task.softmax.quantized is not None
+    out, lse = native.with_dense_channels(result.out), result.lse.contiguous()
+    summaries = lse.new_empty(*lse.shape[:2], 2, aligned(q.shape[1]) + _TILE)  # a tile may start at any query
+    inputs = native.heads(grad), native.heads(out), lse.data_ptr(), task.softmax.quantized.factors.data_ptr()
+    native.kernels.summarize_queries(*inputs, summaries.data_ptr(), summaries.shape[-1], native.queue(q))
+    dq, dk, dv = (_result(x, task) for x in (q, k, v))
+    _run(_QUERIES, [q, grad], [k, v], [transposed(k, integers=True)], [dq], summaries, task)
+    _run(
+        _KEYS,
+        [k, v],
+        [q, grad],
+        [transposed(q, integers=True), transposed(grad, integers=False)],
+        [dk, dv],
+        summaries,
+        task,
+    )
+    return dq, dk, dv

@@ -1,0 +1,59 @@
+"""Attention on bytes in PyTorch's operations, rounding where the kernels do: their specification, and the CPU path."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from distfp8.ops.attention import plain
+from distfp8.ops.attention.merge import Partial
+from distfp8.ops.attention.quantized import BACKWARD_BITS, E4M3, FORWARD_BITS, Factors
+from distfp8.ops.attention.task import Gradients, Task
+
+E5M2 = torch.float8_e5m2
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype).float()
+
+
+def _unpacked(q: Tensor, task: Task) -> tuple[Factors, Tensor, Task]:
+    """The factors as columns, and queries that give the logits under a scale of 1."""
+    assert task.softmax.quantized is not None
+    factors = Factors(*task.softmax.quantized.factors.split(1, 1))
+    return factors, q * (factors.score * math.log(2)), task._replace(softmax=task.softmax._replace(scale=1.0))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
+    (factors, queries, unit), keep = _unpacked(q, task), 1 - task.softmax.dropout
+
+    def rounding(weights: Tensor) -> Tensor:
+        return _rounded(weights * 2**FORWARD_BITS, E4M3) * (keep / 2**FORWARD_BITS)
+
+    out, lse = plain.forward(queries, k.float(), v.view(E4M3).float(), unit, rounding)
+    return Partial(out * factors.query_result, lse)
+
+
+def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
+    (factors, queries, unit), keep, heads = _unpacked(q, task), 1 - task.softmax.dropout, k.shape[2]
+    grad, gain = grad.view(E4M3).float(), factors.weight_gradient * keep
+    out = torch.nn.functional.pad(result.out.float(), (0, v.shape[3] - result.out.shape[3]))
+    scaled = Partial(out * (factors.expectation / gain), result.lse)
+    tiles = plain.score_gradients(
+        grad * (gain * 2**BACKWARD_BITS), queries, k.float(), v.view(E4M3).float(), scaled, unit
+    )
+    queries, keys, grads = (
+        plain.grouped(x, heads) for x in (_rounded(q.float(), E4M3), _rounded(k.float(), E4M3), grad)
+    )
+    dq, dk, dv = (torch.zeros_like(x) for x in (queries, keys, keys))
+    for down, across, weights, d_scores in tiles:
+        d_scores = _rounded(d_scores, E5M2)
+        dq[:, down] += d_scores @ keys[:, across]
+        dk[:, across] += d_scores.mT @ queries[:, down]
+        dv[:, across] += _rounded(weights * (keep * 2**BACKWARD_BITS), E5M2).mT @ grads[:, down]
+    first = slice(None, None, q.shape[2] // heads)
+    return (
+        plain.ungrouped(dq, q) * factors.query_result,
+        plain.ungrouped(dk, k) * factors.key_result[first],
+        plain.ungrouped(dv, v) * factors.value_result[first],
+    )
