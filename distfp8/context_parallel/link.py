@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distfp8 import settings
+from distfp8.ops.native import capability
 from userbuffers.transports import Messages, Pending, Transport
 
 
@@ -21,7 +22,7 @@ class Link(NamedTuple):
     def over(transport: Transport, device: torch.device, all_to_all: bool) -> "Link":
         batched = settings.BATCH_MHA_P2P_COMM()
         if batched is None:
-            before_blackwell = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 10
+            before_blackwell = capability(device) < (10, 0)
             batched = all_to_all or (transport.size == 2 and before_blackwell)
         return Link(transport, batched)
 

@@ -77,12 +77,12 @@ def gemm_reference(
 
 def has_kernel(tensor: Tensor) -> bool:
     """Whether our GEMM runs on this tensor's device."""
-    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.get_device())
+    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.device)
 
 
 @functools.cache
-def _built_for(device: int) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0) and native.kernels.has_gemm(device)
+def _built_for(device: torch.device) -> bool:
+    return native.capability(device) == (9, 0) and native.kernels.has_gemm(device.index)
 
 
 def _operand(plane: Plane) -> tuple[Any, ...]:

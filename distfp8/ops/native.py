@@ -1,5 +1,6 @@
 """The door to distfp8._C, which knows addresses and sizes but no tensors."""
 
+import functools
 import importlib
 import importlib.util
 from typing import Any
@@ -16,20 +17,17 @@ kernels: Any = importlib.import_module("distfp8._C") if importlib.util.find_spec
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 TYPES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
-_capabilities: dict[int, tuple[int, int]] = {}
 
-
-def capability(tensor: Tensor) -> tuple[int, int]:
-    index = tensor.get_device()
-    if index not in _capabilities:
-        _capabilities[index] = torch.cuda.get_device_capability(index)
-    return _capabilities[index]
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """(0, 0) for anything but a GPU."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
 def has_fp8_cores(tensor: Tensor) -> bool:
     if not tensor.is_cuda:
         return False
-    if capability(tensor) < (8, 9):
+    if capability(tensor.device) < (8, 9):
         notice("this GPU has no FP8 tensor cores (they begin at sm_89), so FP8 is emulated, slowly.")
         return False
     return True

@@ -1,6 +1,5 @@
 """What each backend can do. A call goes to the first that is allowed and has no objection."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -13,15 +12,11 @@ from distfp8.ops.attention import bytes_kernel, bytes_reference, cudnn, flash, p
 from distfp8.ops.attention.merge import Partial
 from distfp8.ops.attention.task import Gradients, Task
 from distfp8.ops.gemm import has_kernel
-
-
-@functools.cache
-def _capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+from distfp8.ops.native import capability
 
 
 def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterator[str]:
-    if _capability(q.device) < (8, 0):
+    if capability(q.device) < (8, 0):
         yield "needs a CUDA device of compute capability 8.0 or more"
     if q.dtype not in (torch.float16, torch.bfloat16):
         yield f"needs FP16 or BF16, not {q.dtype}"
@@ -49,7 +44,7 @@ def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
 
 def _flash_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
     # Wider heads need more shared memory in backward than the other GPUs have.
-    yield from _library_objections(q, v, task, 256 if _capability(q.device) in ((8, 0), (9, 0)) else 192)
+    yield from _library_objections(q, v, task, 256 if capability(q.device) in ((8, 0), (9, 0)) else 192)
     if task.packed and task.band != (None, None) and not (task.packed.bottom_right or task.packed.paired):
         yield "has no top-left diagonal for packed cross-attention"
 

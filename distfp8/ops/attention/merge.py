@@ -30,9 +30,9 @@ class Partial(NamedTuple):
     lse: Tensor  # [batch, heads, tokens]
 
     @staticmethod
-    def empty(q: Tensor, v: Tensor, dtype: torch.dtype | None = None) -> "Partial":
+    def empty(q: Tensor, v: Tensor) -> "Partial":
         (batch, tokens, heads, _), wide = q.shape, accumulator_dtype(q)
-        out = q.new_zeros(batch, tokens, heads, v.shape[-1], dtype=dtype or wide)
+        out = q.new_zeros(batch, tokens, heads, v.shape[-1], dtype=wide)
         return Partial(out, q.new_full((batch, heads, tokens), -math.inf, dtype=wide))
 
 
