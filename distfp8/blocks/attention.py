@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distfp8.blocks.attention_call import AttentionCall, AttentionConfig
 from distfp8.blocks.attention_fp8 import Fp8Attention
-from distfp8.blocks.attention_runner import runner_of
+from distfp8.blocks.attention_runner import agreed_problem, runner_of
 from distfp8.ops.attention import (
     Partial,
     accumulator_dtype,
@@ -35,7 +35,7 @@ def attention_forward(
     """`masks` are the optional tensors of an `AttentionCall`."""
     call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, *masks)
     softmax, (q, k, v) = call.softmax(seed), call.config.batch_first(q, k, v)
-    out, lse = runner_of(call, "forward").forward(q, k, v, softmax)
+    out, lse = runner_of(call, agreed_problem(call, "forward")).forward(q, k, v, softmax)
     return call.results(q.dtype, out)[0], lse.contiguous()
 
 
@@ -59,7 +59,8 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, *masks)
     softmax, (grad, out, q, k, v) = call.softmax(seed), call.config.batch_first(grad, out, q, k, v)
-    dq, dk, dv = call.results(q.dtype, *runner_of(call, "backward").backward(grad, q, k, v, Partial(out, lse), softmax))
+    runner = runner_of(call, agreed_problem(call, "backward"))
+    dq, dk, dv = call.results(q.dtype, *runner.backward(grad, q, k, v, Partial(out, lse), softmax))
     return dq, dk, dv
 
 

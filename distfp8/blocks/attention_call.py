@@ -70,16 +70,16 @@ class AttentionCall(NamedTuple):
             for each in self.config.batch_first(*tensors)
         ]
 
-    def real_tokens(self) -> tuple[Tensor | None, Tensor | None]:
+    def real_tokens(self, problem: Problem | None) -> tuple[Tensor | None, Tensor | None]:
         """Which queries and which keys are not padding. None where all are."""
         if self.cu_queries is None:
             return None, None
         sides, device = (self.tokens(self.q), self.tokens(self.k)), self.q.device
-        if self.config.order == WHOLE:
+        if problem is None:
             ends = self.cu_queries[-1], (self.cu_queries if self.cu_keys is None else self.cu_keys)[-1]
             queries, keys = (torch.arange(tokens, device=device) < end for tokens, end in zip(sides, ends))
             return queries, keys
-        problem, rank = self.problem(self.config.groups), self.config.groups.rank
+        rank = self.config.groups.rank
         return problem.queries.real_rows(rank, device), problem.keys.real_rows(rank, device)
 
     def softmax(self, seed: Tensor | None) -> Softmax:
@@ -103,13 +103,13 @@ class AttentionCall(NamedTuple):
 
     def problem(self, groups: Groups) -> Problem:
         """For split ones."""
-        queries = ("q", self.cu_queries, self.cu_queries_padded)
-        keys = queries if self.cu_keys is None else ("kv", self.cu_keys, self.cu_keys_padded)
-        sides = (
-            self._placement(groups, self.tokens(self.q), *queries),
-            self._placement(groups, self.tokens(self.k), *keys),
-        )
-        return Problem(*sides, self.config.window, bool(self.config.bottom_right))
+        offsets, key_tokens = ("q", self.cu_queries, self.cu_queries_padded), self.tokens(self.k)
+        queries = keys = self._placement(groups, self.tokens(self.q), *offsets)
+        if self.cu_keys is not None:
+            keys = self._placement(groups, key_tokens, "kv", self.cu_keys, self.cu_keys_padded)
+        elif key_tokens != self.tokens(self.q):
+            keys = self._placement(groups, key_tokens, *offsets)
+        return Problem(queries, keys, self.config.window, bool(self.config.bottom_right))
 
     def _placement(
         self, groups: Groups, tokens: int, side: str, offsets: Tensor | None, padded: Tensor | None

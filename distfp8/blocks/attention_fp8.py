@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distfp8.blocks.attention_call import AttentionCall, AttentionConfig
-from distfp8.blocks.attention_runner import runner_of
+from distfp8.blocks.attention_runner import agreed_problem, runner_of
 from distfp8.ops.attention import Partial, Quantized
 from distfp8.ops.attention.quantized import Scales, dequantize, quantize_gradient, quantize_inputs, width_of
 from distfp8.ops.library import operation
@@ -39,8 +39,9 @@ def fp8_attention_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output, its log-sum-exp, the inputs' bytes with the batch first, and their scales."""
     call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, *masks)
-    softmax, runner, (q, k, v) = call.softmax(seed), runner_of(call, "FP8 forward"), call.config.batch_first(q, k, v)
-    q8, k8, v8, scales = quantize_inputs(q, k, v, call.real_tokens(), call.config.groups.maximum_)
+    softmax, problem = call.softmax(seed), agreed_problem(call, "FP8 forward")
+    runner, (q, k, v) = runner_of(call, problem), call.config.batch_first(q, k, v)
+    q8, k8, v8, scales = quantize_inputs(q, k, v, call.real_tokens(problem), call.config.groups.maximum_)
     quantized = Quantized(Scales.of(scales).forward(scale, dropout), q.dtype)
     out, lse = runner.forward(q8, k8, v8, softmax._replace(quantized=quantized))
     return call.results(q.dtype, out[..., : v.shape[3]])[0], lse.contiguous(), q8, k8, v8, scales
@@ -72,10 +73,10 @@ def fp8_attention_backward(
     described = AttentionConfig(*config)
     stored_q, stored_k, stored_v = described.batch_first(q, k, v)
     call = AttentionCall(stored_q, stored_k, stored_v, described, scale, dropout, *masks)
-    softmax, runner = call.softmax(seed), runner_of(call, "FP8 backward" if in_fp8 else "backward")
-    (grad, out), steps = call.config.batch_first(grad, out), Scales.of(scales)
+    softmax, problem = call.softmax(seed), agreed_problem(call, "FP8 backward" if in_fp8 else "backward")
+    runner, (grad, out), steps = runner_of(call, problem), call.config.batch_first(grad, out), Scales.of(scales)
     if in_fp8:
-        grad, *sizes = quantize_gradient(grad, k.shape[2], call.real_tokens()[0], call.config.groups.maximum_)
+        grad, *sizes = quantize_gradient(grad, k.shape[2], call.real_tokens(problem)[0], call.config.groups.maximum_)
         softmax = softmax._replace(quantized=Quantized(steps.backward(scale, dropout, *sizes), out.dtype))
     else:
         q, k, v = dequantize(q, k, v, steps, out.dtype, out.shape[3])

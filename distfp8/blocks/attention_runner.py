@@ -34,10 +34,11 @@ class _Whole(NamedTuple):
         return attend_backward(grad, q, k, v, result, self.segments, self.window, softmax)
 
 
-def runner_of(call: AttentionCall, direction: str) -> _Whole | Ring | Ulysses:
+def agreed_problem(call: AttentionCall, direction: str) -> Problem | None:
+    """Collective. None where sequences are whole."""
     config = call.config
     if config.order == WHOLE:
-        return _Whole(call.segments(), config.window)
+        return None
     groups, (q, v) = config.groups, call.config.batch_first(call.q, call.v)
 
     def describe() -> tuple[Problem, str]:
@@ -49,7 +50,13 @@ def runner_of(call: AttentionCall, direction: str) -> _Whole | Ring | Ulysses:
         mode = "a2a" if groups.team else "all_gather" if groups.at_once else "p2p"
         return problem, f"{mode} attention's {direction} on {sides}, {shapes}, window {problem[2:]}"
 
-    return groups.runner(groups.agreed(describe), q.device)
+    return groups.agreed(describe)
+
+
+def runner_of(call: AttentionCall, problem: Problem | None) -> _Whole | Ring | Ulysses:
+    if problem is None:
+        return _Whole(call.segments(), call.config.window)
+    return call.config.groups.runner(problem, call.q.device)
 
 
 def attention_backend(call: AttentionCall) -> Choice:
