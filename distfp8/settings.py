@@ -22,6 +22,13 @@ FP8_DPA_BWD = Setting(
     "0 runs FP8 attention's backward in the inputs' dtype.",
     collective=True,
 )
+DPA_OUTPUT_IN_F16 = Setting(
+    "attention",
+    "NVTE_DPA_FP8CS_O_in_F16",
+    BOOLEAN,
+    True,
+    "0 saves FP8 attention's output for the backward as bytes.",
+)
 DPA_RECIPE = Setting[str | None](
     "attention",
     "NVTE_DPA_FP8_RECIPE",
