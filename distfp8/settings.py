@@ -4,13 +4,29 @@ import functools
 import logging
 import os
 
-from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, NATURAL, REGISTRY, TEXT, Setting, one_of
+from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, COUNT, NATURAL, REGISTRY, TEXT, Setting, one_of
 
 logger = logging.getLogger("distfp8")
 
 FUSED_ATTN = Setting("attention", "NVTE_FUSED_ATTN", BOOLEAN, True, "Allow cuDNN's attention, and our FP8 kernels.")
 FLASH_ATTN = Setting("attention", "NVTE_FLASH_ATTN", BOOLEAN, True, "Allow FlashAttention.")
 UNFUSED_ATTN = Setting("attention", "NVTE_UNFUSED_ATTN", BOOLEAN, True, "Allow plain PyTorch attention.")
+FUSED_ATTN_BACKEND = Setting(
+    "attention",
+    "NVTE_FUSED_ATTN_BACKEND",
+    one_of("auto", "0", "1", "2"),
+    "auto",
+    "Inside an FP8 autocast, 0 and 1 keep attention in its inputs' dtype, and 2 runs in FP8 every call that FP8 "
+    "attention covers. All three override the recipe and `NVTE_DPA_FP8_RECIPE`.",
+    collective=True,
+)
+APPLY_QK_LAYER_SCALING = Setting(
+    "attention",
+    "NVTE_APPLY_QK_LAYER_SCALING",
+    BOOLEAN,
+    False,
+    "Changes no result. It guards FP16 logits against overflow, and every backend here holds its logits in FP32.",
+)
 ALLOW_NONDETERMINISTIC = Setting(
     "attention", "NVTE_ALLOW_NONDETERMINISTIC_ALGO", BOOLEAN, True, "0 gives bit-identical reruns.", collective=True
 )
@@ -42,6 +58,35 @@ DPA_RECIPE_DPA = Setting(
 )
 DPA_RECIPE_MHA = Setting(
     "attention", "NVTE_DPA_FP8_RECIPE_MHA", BOOLEAN, False, "That recipe's `fp8_mha`.", collective=True
+)
+DPA_FORMAT = Setting(
+    "attention",
+    "NVTE_DPA_FP8_FORMAT",
+    one_of("HYBRID", "E4M3", "E5M2"),
+    "HYBRID",
+    "Changes no result: FP8 attention's [formats](attention.md#fp8) are fixed. Another value gets one notice.",
+)
+DPA_AMAX_ALGO = Setting(
+    "attention",
+    "NVTE_DPA_FP8DS_AMAX_ALGO",
+    one_of("most_recent", "max"),
+    "most_recent",
+    "Changes no result: FP8 attention scales from its tensors' current ranges. Another value gets one notice.",
+)
+DPA_AMAX_HISTLEN = Setting(
+    "attention",
+    "NVTE_DPA_FP8DS_AMAX_HISTLEN",
+    COUNT,
+    1,
+    "Changes no result: FP8 attention keeps no amax history. Another value gets one notice.",
+)
+DPA_REDUCE_AMAX = Setting(
+    "attention",
+    "NVTE_DPA_FP8DS_REDUCE_AMAX",
+    BOOLEAN,
+    True,
+    "Changes no result: FP8 attention always pools its ranges over the context-parallel ranks, and over no others. "
+    "0 gets one notice.",
 )
 EMULATE_FP8_ATTN = Setting(
     "attention",
@@ -90,6 +135,16 @@ CACHE_DIR = Setting[str | None](
 def notice(message: str) -> None:
     """Tell the user something, once per process."""
     logger.warning("distfp8: %s", message)
+
+
+def notice_fixed_attention_scaling() -> None:
+    """For the variables that tune Transformer Engine's FP8 attention, where ours has no choice to make."""
+    for setting in (DPA_FORMAT, DPA_AMAX_ALGO, DPA_AMAX_HISTLEN, DPA_REDUCE_AMAX):
+        if setting() != setting.default:
+            notice(
+                f"{setting.name} has no effect here. FP8 attention always scales from its tensors' current ranges, "
+                "pooled over the context-parallel ranks, in fixed formats."
+            )
 
 
 def notice_unknown_variables() -> None:

@@ -18,7 +18,8 @@ def test_the_page_is_current():
     "name, value",
     [(name, "perhaps") for name, setting in REGISTRY.items() if setting.kind is not TEXT]
     + [("UB_TIMEOUT", value) for value in ("0", "-1", "nan", "inf")]
-    + [("MAX_JOBS", "0"), ("MAX_JOBS", "1.5"), ("NVTE_FLASH_ATTN", "2"), ("NVTE_CUDA_ARCHS", ";")],
+    + [("MAX_JOBS", "0"), ("MAX_JOBS", "1.5"), ("NVTE_FLASH_ATTN", "2"), ("NVTE_CUDA_ARCHS", ";")]
+    + [("NVTE_FUSED_ATTN_BACKEND", "3"), ("NVTE_DPA_FP8DS_AMAX_HISTLEN", "0")],
 )
 def test_a_bad_value_raises_and_names_the_variable(monkeypatch, name, value):
     monkeypatch.setenv(name, value)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8 import settings
 from distfp8.blocks.attention import attention
 from distfp8.blocks.attention_call import AttentionCall, AttentionConfig
 from distfp8.blocks.attention_runner import attention_backend
@@ -94,6 +95,7 @@ class DotProductAttention(Layer):
         check_choice("qkv_format", qkv_format, FORMATS)
         check_choice("attention_type", attention_type, ("self", "cross"))
         Mask.of(attn_mask_type, window_size, bottom_right_diagonal)
+        settings.APPLY_QK_LAYER_SCALING()  # only to refuse a bad value: logits in FP32 need no such guard
         self.num_attention_heads, self.num_gqa_groups = num_attention_heads, groups
         self.attention_dropout, self.qkv_format, self.attention_type = attention_dropout, qkv_format, attention_type
         self.attn_mask_type, self.window_size = attn_mask_type, window_size

@@ -44,11 +44,18 @@ class Mode(NamedTuple):
     checkpointed: bool  # gradients are off, but this is training: a reentrant checkpoint will run it again
 
 
-def _attention(recipe: Recipe) -> int:
+def _asks_for_fp8_attention(recipe: Recipe) -> bool:
+    if (backend := settings.FUSED_ATTN_BACKEND()) != "auto":
+        return backend == "2"
     own = settings.DPA_RECIPE()
     asked = (recipe.fp8_dpa, recipe.fp8_mha) if own is None else (settings.DPA_RECIPE_DPA(), settings.DPA_RECIPE_MHA())
-    if own == "F16" or not any(asked):
+    return own != "F16" and any(asked)
+
+
+def _attention(recipe: Recipe) -> int:
+    if not _asks_for_fp8_attention(recipe):
         return Attention.WIDE
+    settings.notice_fixed_attention_scaling()
     return Attention.FP8 if settings.FP8_DPA_BWD() else Attention.FP8_FORWARD
 
 
