@@ -14,11 +14,15 @@ import timing
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-RECIPES = {"bf16": "black", "delayed": "tab:orange", "current": "tab:blue"}  # the first is the baseline
+COLORS = {"bf16": "black", "delayed": "tab:orange", "current": "tab:blue", "current+attention": "tab:red"}
+LINEARS, ATTENTION = ["bf16", "delayed", "current"], ["bf16", "current", "current+attention"]
 SEEDS = range(3)  # of the initial weights. One run's loss moves by about 0.5% even with the same seed.
-RUNS = [(recipe, seed) for seed in SEEDS for recipe in RECIPES]
 LAST_STEPS = 50
 TOLERANCE = 0.01
+
+
+def runs_of(recipes: list[str]) -> list[tuple[str, int]]:
+    return [(recipe, seed) for seed in SEEDS for recipe in recipes]
 
 
 def log_of(folder: Path, run: tuple[str, int]) -> Path:
@@ -26,7 +30,7 @@ def log_of(folder: Path, run: tuple[str, int]) -> Path:
 
 
 def train_one(args: argparse.Namespace, run: tuple[str, int]) -> bool:
-    size, steps = ("tiny", 10) if args.smoke else ("100m", args.steps)
+    size, steps = ("tiny", 10) if args.smoke else ("100m-4k" if args.attention else "100m", args.steps)
     command = [sys.executable, str(ROOT / "examples" / "train.py"), "--size", size, "--steps", str(steps)]
     command += ["--recipe", run[0], "--seed", str(run[1]), "--data-seed", "0", "--log", str(log_of(args.logs, run))]
     start = time.perf_counter()
@@ -36,22 +40,23 @@ def train_one(args: argparse.Namespace, run: tuple[str, int]) -> bool:
     return result.returncode == 0
 
 
-def read_losses(folder: Path) -> dict[tuple[str, int], list[float]]:
+def read_losses(folder: Path, recipes: list[str]) -> dict[tuple[str, int], list[float]]:
     try:
-        logs = {run: log_of(folder, run).read_text().splitlines() for run in RUNS}
+        logs = {run: log_of(folder, run).read_text().splitlines() for run in runs_of(recipes)}
     except FileNotFoundError as error:
         sys.exit(f"{error.filename} does not exist. Run `convergence.py train` first.")
-    if len({len(lines) for lines in logs.values()}) > 1 or not logs[RUNS[0]]:
+    if len({len(lines) for lines in logs.values()}) > 1 or not logs["bf16", 0]:
         sys.exit(f"The logs in {folder} are empty or differ in length. Run `convergence.py train` again.")
     return {run: [json.loads(line)["loss"] for line in lines] for run, lines in logs.items()}
 
 
 def compare(losses: dict[tuple[str, int], list[float]]) -> bool:
     """Prints the final losses. True if FP8's means are within the tolerance of BF16's, or within its spread."""
-    finals = {recipe: [statistics.mean(losses[recipe, seed][-LAST_STEPS:]) for seed in SEEDS] for recipe in RECIPES}
+    recipes = [recipe for recipe, seed in losses if seed == 0]
+    finals = {recipe: [statistics.mean(losses[recipe, seed][-LAST_STEPS:]) for seed in SEEDS] for recipe in recipes}
     ratios = {recipe: statistics.mean(each) / statistics.mean(finals["bf16"]) for recipe, each in finals.items()}
-    rows = [[recipe, *(f"{final:.4f}" for final in finals[recipe]), f"{ratios[recipe]:.4f}"] for recipe in RECIPES]
-    steps = len(losses[RUNS[0]])
+    rows = [[recipe, *(f"{final:.4f}" for final in finals[recipe]), f"{ratios[recipe]:.4f}"] for recipe in recipes]
+    steps = len(losses["bf16", 0])
     title = f"Mean loss of the last {min(LAST_STEPS, steps)} of {steps} steps"
     timing.print_table(title, ["recipe", *(f"seed {seed}" for seed in SEEDS), "mean over BF16's"], rows)
     gap, spread = max(abs(ratio - 1) for ratio in ratios.values()), max(finals["bf16"]) / min(finals["bf16"]) - 1
@@ -64,11 +69,12 @@ def plot(losses: dict[tuple[str, int], list[float]], picture: Path) -> None:
 
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     curves, gaps = figure.subplots(1, 2)
-    window = max(1, len(losses[RUNS[0]]) // 25)
+    window = max(1, len(losses["bf16", 0]) // 25)
     smooth = {run: torch.tensor(values).unfold(0, window, 1).mean(1).numpy() for run, values in losses.items()}
-    steps = range(window, len(losses[RUNS[0]]) + 1)
-    means = {recipe: sum(smooth[recipe, seed] for seed in SEEDS) / len(SEEDS) for recipe in RECIPES}
-    for recipe, color in RECIPES.items():
+    steps = range(window, len(losses["bf16", 0]) + 1)
+    means = {recipe: sum(smooth[recipe, seed] for seed in SEEDS) / len(SEEDS) for recipe, _ in losses}
+    for recipe in means:
+        color = COLORS[recipe]
         curves.plot(steps, means[recipe], color=color, linewidth=1.2, label=recipe)
         gaps.plot(steps, 100 * (means[recipe] / means["bf16"] - 1), color=color, linewidth=1.6)
         for seed in SEEDS:
@@ -84,23 +90,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["train", "plot"])
     parser.add_argument("--logs", type=Path, default=ROOT / "build" / "convergence", help="the folder of the logs")
+    parser.add_argument(
+        "--attention", action="store_true", help="compare FP8 attention at 4,096 tokens; logs go to LOGS/attention"
+    )
+    parser.add_argument("--recipes", nargs="+", choices=COLORS, help="train only these, and reuse the others' logs")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--concurrent", action="store_true", help="train all at once, on one card")
     parser.add_argument(
         "--smoke", action="store_true", help="10 steps of the tiny model, on the CPU if there is no GPU"
     )
-    parser.add_argument("--picture", type=Path, default=ROOT / "docs" / "convergence.png")
+    parser.add_argument("--picture", type=Path, help="default: docs/convergence.png, or convergence-attention.png")
     args = parser.parse_args()
+    recipes, picture = (ATTENTION, "convergence-attention.png") if args.attention else (LINEARS, "convergence.png")
+    args.logs = args.logs / "attention" if args.attention else args.logs
+    if not set(args.recipes or ()) <= set(recipes):
+        parser.error(
+            f"--recipes must be among {', '.join(recipes)} {'with' if args.attention else 'without'} --attention."
+        )
     if args.action == "plot":
-        compare(losses := read_losses(args.logs))
-        plot(losses, args.picture)
+        compare(losses := read_losses(args.logs, recipes))
+        plot(losses, args.picture or ROOT / "docs" / picture)
         return
     if not (args.smoke or torch.cuda.is_available()):
         sys.exit("Training the 100M model needs a GPU. --smoke trains a tiny one on the CPU.")
-    with ThreadPoolExecutor(len(RUNS) if args.concurrent else 1) as pool:
-        finished = list(pool.map(partial(train_one, args), RUNS))
+    runs = runs_of([recipe for recipe in recipes if recipe in (args.recipes or recipes)])
+    with ThreadPoolExecutor(len(runs) if args.concurrent else 1) as pool:
+        finished = list(pool.map(partial(train_one, args), runs))
     print(timing.describe_machine("cuda" if torch.cuda.is_available() else "cpu"))
-    sys.exit(0 if all(finished) and compare(read_losses(args.logs)) else 1)
+    if all(finished) and (missing := {run[0] for run in runs_of(recipes) if not log_of(args.logs, run).exists()}):
+        print(f"The comparison still needs --recipes {' '.join(sorted(missing))}.")
+        return
+    sys.exit(0 if all(finished) and compare(read_losses(args.logs, recipes)) else 1)
 
 
 if __name__ == "__main__":
