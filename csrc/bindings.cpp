@@ -23,6 +23,9 @@ struct pybind11::detail::type_caster<Heads>
     : TupleCaster<Heads, Address, Type, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> {};
 
 template <>
+struct pybind11::detail::type_caster<Side> : TupleCaster<Side, int, Heads, Address> {};
+
+template <>
 struct pybind11::detail::type_caster<Visibility> : TupleCaster<Visibility, int, int, int, Address, Address, bool> {};
 
 template <>
@@ -31,7 +34,7 @@ struct pybind11::detail::type_caster<Dropout> : TupleCaster<Dropout, uint64_t, u
 template <>
 struct pybind11::detail::type_caster<AttentionPass>
     : TupleCaster<AttentionPass, std::vector<Heads>, std::vector<Heads>, std::vector<Address>, std::vector<Heads>,
-                  Address, Address, int64_t, Address> {};
+                  Address, Address, int64_t, Address, bool> {};
 
 PYBIND11_MODULE(_C, module) {
   module.def("amax", amax);
@@ -41,6 +44,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("dequantize_rows", dequantize_rows);
   module.def("accumulate", accumulate);
   module.def("measure_heads", measure_heads);
+  module.def("derive_factors", derive_factors);
   module.def("quantize_heads", quantize_heads);
   module.def("transpose_heads", transpose_heads);
   module.def("summarize_queries", summarize_queries);

@@ -26,7 +26,7 @@ def runs_of(recipes: list[str]) -> list[tuple[str, int]]:
 
 
 def log_of(folder: Path, run: tuple[str, int]) -> Path:
-    return folder / f"{run[0]}-seed{run[1]}.jsonl"
+    return folder / f"{run[0].replace('+', '-')}-seed{run[1]}.jsonl"
 
 
 def train_one(args: argparse.Namespace, run: tuple[str, int]) -> bool:

@@ -19,12 +19,10 @@ __global__ void __launch_bounds__(kAccumulateThreads)
   float kept = 1, added = 1;
   if (total_lse) {
     float* ours = total_lse + (entry * total.heads + head) * total.tokens + row;
-    const float before = *ours, theirs = part_lse[(entry * part.heads + head) * part.tokens + token];
-    // Two empty rows would give NaN, and any weights will do for their zeros.
-    const float lead = before == theirs ? 0.f : theirs - before, minor = expf(-fabsf(lead));
-    kept = (lead > 0 ? minor : 1.f) / (1 + minor), added = (lead > 0 ? 1.f : minor) / (1 + minor);
+    const Merge merged(*ours, part_lse[(entry * part.heads + head) * part.tokens + token]);
+    kept = merged.kept, added = merged.added;
     __syncwarp();  // every lane has read the old value
-    if (lane == 0) *ours = fmaxf(before, theirs) + log1pf(minor);
+    if (lane == 0) *ours = merged.lse;
   }
   for (int channel = lane * kPack; channel < part.channels; channel += lanes * kPack) {
     const Pack<float> old = totals.clipped(0, channel);

@@ -18,26 +18,39 @@ struct Heads {
 void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse,
                 Queue queue);
 
-// The rest is attention on bytes; distfp8/ops/attention/quantized.py explains its numbers. Heads have 64 or 128
-// channels. `real`, if given, is a bool for each token, and the others count as absent.
+// The rest is attention on bytes; distfp8/ops/attention/quantized.py explains its numbers. As bytes, heads have 64 or
+// 128 channels.
 
-// Raises `ranges`, FP32 [heads, 2 `width` + 1], to each channel's maximum, that of its negative, and the
-// largest squared norm of a token. NaN counts as +Inf.
-void measure_heads(Heads x, Address real, Address ranges, int width, Queue queue);
+enum class Role { query, key, value, gradient, output };
 
-// out = (x - centres) * scales in INT8 or E4M3, with zeros for absent tokens and channels. They are dense FP32
-// [heads, channels of out], or none, and [heads].
-void quantize_heads(Heads x, Address real, Address centres, Address scales, bool integers, Heads out, Queue queue);
+// `real`, if given, is a bool for each token, and the others count as absent. Sides that go together have one type.
+struct Side {
+  int role;
+  Heads x;
+  Address real;
+};
+
+// The `Ranges` of all their heads, with NaN counted as +Inf. `scratch` has room for `chunks` times as many.
+void measure_heads(std::vector<Side> sides, int chunks, Address scratch, Address ranges, Queue queue);
+
+// The forward's `Factors` from the ranges of q, k and v or, given those as `known`, the backward's from the gradient's.
+void derive_factors(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
+                    float dropout, Queue queue);
+
+// To dense bytes, `width` to a head, with zeros for absent tokens and channels.
+void quantize_heads(std::vector<Side> sides, Address factors, int heads, std::vector<Address> outs, int width,
+                    Queue queue);
 
 // E4M3 [batch, heads, channels, tokens rounded up to 16], with each 16 tokens in the order that wgmma needs.
 void transpose_heads(Heads x, bool integers, Address out, Queue queue);
 
-// FP32 [batch, heads, 2, `length`]: what the backward adds to each query's scores, and to its weights' gradients.
-void summarize_queries(Heads grad, Heads out, Address lse, Address factors, Address summaries, int64_t length,
-                       Queue queue);
+// [batch, heads, 2, `length`]: the int32 that the backward adds to a query's scores, and the FP32 for their gradients.
+// The same pass transposes `grad`.
+void summarize_queries(Heads grad, Heads out, Address lse, Address factors, Address transposed, Address summaries,
+                       int64_t length, Queue queue);
 
 // Query row i sees key row j if low <= j - i <= high. With `documents`, that is within each, from its top-left or
-// bottom-right corner, and the two addresses hold their int32 bounds.
+// bottom-right corner, and the two addresses hold their int32 bounds. Rows after the last see nothing.
 struct Visibility {
   int low, high, documents;
   Address cu_queries, cu_keys;
@@ -57,6 +70,7 @@ enum class Pass { forward, queries, keys };
 //   forward: own q, early k, late v; gives the output, and its log-sum-exp in `statistics`
 //   queries: own q and grad, early k and v, late k; gives dq from the summaries in `statistics`
 //   keys:    own k and v, early q and grad, late q and grad; gives dk and dv likewise
+// With `adds`, the first two join their result, and its log-sum-exp, to the FP32 one that is in place.
 // The forward needs 128 bytes of `scratch`, and the backward `attention_scratch_bytes`.
 struct AttentionPass {
   std::vector<Heads> own, early;
@@ -65,6 +79,7 @@ struct AttentionPass {
   Address factors, statistics;
   int64_t statistics_length;
   Address scratch;
+  bool adds;
 };
 
 int64_t attention_scratch_bytes(int device);

@@ -19,9 +19,16 @@ __global__ void __launch_bounds__(Shape<P>::kThreads, 1) attention_kernel(const 
     shared.own_barriers.init(kMathWarps), shared.early_barriers.init(kMathWarps), shared.late_barriers.init(kMathWarps);
     mbarrier::publish();
   }
+  if constexpr (P == Pass::forward) {
+    static_assert(kOnes * kColumns / 4 <= Shape<P>::kThreads);
+    if (threadIdx.x < kOnes * kColumns / 4) {
+      for (auto& stage : shared.late) reinterpret_cast<uint32_t*>(stage[0] + D * kColumns)[threadIdx.x] = 0x38383838;
+    }
+    tma::fence_shared();  // orders these writes of E4M3's 1 before the tensor cores' reads
+  }
   __syncthreads();
   if (index >= kMathWarps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Shape<P>::kLoaderRegisters));
     if (threadIdx.x == 32 * kMathWarps) Loader<P, D>(p, shared).run();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Shape<P>::kMathRegisters));
@@ -55,7 +62,7 @@ Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout)
   for (size_t i = 0; i < t.own.size(); ++i)
     p.own[i] = map_of(t.own[i], kRows), p.early[i] = map_of(t.early.at(i), kColumns);
   for (size_t i = 0; i < t.late.size(); ++i) p.late[i] = map_of(transposed(other, t.late[i]), other.channels);
-  std::copy(t.results.begin(), t.results.end(), p.results);
+  std::copy(t.results.begin(), t.results.end(), p.results), p.adds = t.adds;
   p.heads = keys ? other.heads : own.heads, p.group = p.heads / (keys ? own.heads : other.heads);
   p.rows = own.tokens, p.columns = other.tokens;
   p.tiles = ceil_div(p.rows, kRows) + v.documents, p.items = p.tiles * own.batch * own.heads;

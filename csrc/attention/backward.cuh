@@ -48,7 +48,8 @@ class Backward {
     const Factors& factors = p.factors[warp_.work().head * (kKeys ? p.group : 1)];
 #pragma unroll
     for (int i = 0; i < 2 * kResults; ++i) {
-      warp_.store(p.results[i / 2], sums_ + i / 2 * D / 2, i % 2, factors.results[kKeys + i / 2]);
+      warp_.store(p.results[i / 2], sums_ + i / 2 * D / 2, i % 2, factors.results[kKeys + i / 2],
+                  !kKeys && p.adds);
     }
   }
 
@@ -60,7 +61,7 @@ class Backward {
   // The tensor cores keep about 13 bits of a sum, so after this many tiles it moves to FP32 in global memory.
   static constexpr int kStepsPerSum = 64;
 
-  // N columns from `First`. The previous part's operands go into the sums during this one's exponentials.
+  // N columns from `First`. The previous part's operands go into the sums while this one's are made.
   template <int First, bool Alone>
   __device__ void part() {
     constexpr int kPrevious = (First + kColumns - N) % kColumns;
@@ -69,8 +70,8 @@ class Backward {
     if constexpr (First == 0) warp_.await_early();
     if constexpr (!Alone && kPrevious == 0) warp_.await_late();
     const Step step = warp_.step();
-    float addends[N / 4], expectations[N / 4];
-    if constexpr (kKeys) load_summaries(addends, 0, First);  // now, or they would queue behind the products
+    float offsets[N / 4], expectations[N / 4];
+    if constexpr (kKeys) load_summaries(offsets, 0, First);  // now, or they would queue behind the products
     if constexpr (!kKeys) warp_.await_turn();
     wgmma::begin();
     warp_.template start_early<N, Formats::int8>(scores, 0, First);
@@ -82,12 +83,13 @@ class Backward {
 
     wgmma::wait<Alone ? 1 : 2>();
     wgmma::pin<N / 2>(scores);
-    warp_.template hide<N>(scores, step.first_column + First);
+    warp_.template hide<N>(scores, step, First);
 #pragma unroll
-    for (int i = 0; i < N / 2; ++i) weights[i] = weight_of(scores[i], step.score, summary(addends, 0, i));
-    if constexpr (kKeys) load_summaries(expectations, 1, First);
+    for (int i = 0; i < N / 2; ++i)
+      weights[i] = __uint_as_float(above(scores[i], __float_as_int(summary(offsets, 0, i))) * step.slope);
     wgmma::pin<N / 2>(weights);
     wgmma::keep_order<-1>(step.first_column);
+    if constexpr (kKeys) load_summaries(expectations, 1, First);  // into the offsets' registers
 
     wgmma::wait<Alone ? 0 : 1>();
     wgmma::pin<N / 2>(gradients);
@@ -104,8 +106,8 @@ class Backward {
     if constexpr (kKeys) wgmma::keep_order<-2>(step.first_column);  // the queries' one product has ended by now
     if constexpr (!Alone) finish_sums();
     if constexpr (!Alone && First == 0) warp_.free_late();
-    to_operand<N, __NV_E5M2>(gradients, operands_);
-    if constexpr (kKeys) to_operand<N, __NV_E5M2>(weights, operands_ + N / 8);
+    to_operand<N>(gradients, operands_);
+    if constexpr (kKeys) to_operand<N>(weights, operands_ + N / 8);
   }
 
   // The query's, which is a column for keys and otherwise a row.

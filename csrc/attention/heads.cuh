@@ -12,20 +12,43 @@ __device__ inline int64_t offset(const Heads& x, int64_t entry, int64_t token, i
 
 // Reads the first head, and is aligned only if every head is.
 template <class T>
-Reader<T> head_reader(const Heads& x) {
+__host__ __device__ Reader<T> head_reader(const Heads& x) {
   return Reader<T>({x.data, x.type, 2, x.channels, x.batch_stride | x.token_stride | x.head_stride});
 }
 
-// For each query head, as in distfp8/ops/attention/quantized.py.
-struct Factors {
-  float score, weight_gradient, expectation, results[3];
+// The shares of two softmaxes in their union, from their log-sum-exps.
+struct Merge {
+  float kept, added, lse;
+
+  __device__ Merge(float before, float theirs) {
+    // Two empty rows would give NaN, and any weights will do for their zeros.
+    const float lead = before == theirs ? 0.f : theirs - before, minor = expf(-fabsf(lead));
+    kept = (lead > 0 ? minor : 1.f) / (1 + minor), added = (lead > 0 ? 1.f : minor) / (1 + minor);
+    lse = fmaxf(before, theirs) + log1pf(minor);
+  }
 };
 
-// An integer score s, with these bits added, reads as the float kShift + s. That is cheaper than a conversion.
-constexpr uint32_t kShiftBits = 0x4b400000;
-constexpr float kShift = 12582912.f;
-constexpr uint32_t kHidden = 0xff800000 - kShiftBits;  // reads as -Inf, and is below every score
+constexpr int kWidest = 128;
+
+// These two are as in distfp8/ops/attention/factors.py.
+struct Ranges {
+  float high[kWidest], low[kWidest], mean[kWidest], negated_mean[kWidest], square;
+};
+
+struct alignas(16) Factors {
+  float key_centre[kWidest], value_centre[kWidest];
+  float query_step, key_step, value_step, output_step, longest_value, score;
+  float gradient_step, weight_gradient, expectation, results[3];
+};
+
+// A float's bits rise almost as its logarithm does. So an integer score, times a slope and read as a float, is a
+// weight: exact at whole bits of the logit, and on the chord in between, which on average is so many bits too high.
+constexpr float kChordExcess = 0.0572f;
+constexpr float kSlopeOfABit = 1 << 23;  // in FP32
+constexpr int kLargestScore = 1 << 21;
+constexpr uint32_t kHidden = 0x80800000;  // stays negative under any offset that a score is given
 constexpr float kLog2E = 1.4426950408889634f;
-constexpr float kForwardBits = 8, kBackwardBits = 15;  // by which weights are raised before they are rounded
+constexpr float kForwardBits = 15.7f;  // that E4M3's bytes span
+constexpr float kBackwardBits = 15;    // by which weights are raised before they are rounded
 
 }  // namespace distfp8

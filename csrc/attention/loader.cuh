@@ -8,6 +8,7 @@
 namespace distfp8::attention {
 
 constexpr int kColumns = 128, kPlaneBytes = kColumns * 128;
+constexpr int kOnes = 8;  // channels that the forward adds to V, whose product is the weights' total
 constexpr int kScratchHeader = 128, kScratchFloats = 2 * 128 * 128;  // for each block
 
 // A warpgroup takes 64 rows. Three hide each other's latencies better than two, but have fewer registers.
@@ -16,11 +17,13 @@ struct Shape {
   static constexpr int kGroups = P == Pass::forward ? 3 : 2;
   static constexpr int kRows = 64 * kGroups, kMathWarps = 4 * kGroups, kMathThreads = 32 * kMathWarps;
   static constexpr int kThreads = kMathThreads + 128, kMathRegisters = kGroups == 3 ? 160 : 240;
+  static constexpr int kLoaderRegisters = kGroups == 3 ? 32 : 24;
 };
 
 struct Problem {
   CUtensorMap own[2], early[2], late[2];
   Heads results[2];
+  bool adds;
   int heads, group;  // of the queries, and how many share a key head
   int rows, columns, tiles, items;
   int low, high, documents;  // a row sees the columns from low to high after it
@@ -43,7 +46,10 @@ struct Work {
 // One tile of columns.
 struct alignas(16) Step {
   int first_column;
-  float score, weight_gradient;
+  uint32_t masked;  // a bit for each warp that must hide some of it
+  uint32_t slope;   // the `score` factor, for FP32's bits
+  float weight_gradient, score, scores_per_bit;
+  int widest_gap;  // between scores whose weights both fit E4M3
   uint32_t random_key;
 };
 
@@ -58,8 +64,8 @@ struct Barriers {
 
   // For the loader: waits until the stage is free, and gives the barrier that will mark it full.
   __device__ uint32_t claim(const Cursor<Stages>& at) {
-    mbarrier::wait(shared_address(empty + at.stage), at.parity ^ 1);
-    return shared_address(full + at.stage);
+    mbarrier::wait(shared_address(empty + at.stage()), at.parity() ^ 1);
+    return shared_address(full + at.stage());
   }
 };
 
@@ -70,10 +76,11 @@ struct Shared {
   static constexpr int kPlanes = P == Pass::forward ? 1 : 2, kLatePlanes = kKeys ? 2 : 1;
   static constexpr int kOwnStages = kKeys ? 1 : 2, kEarlyStages = P == Pass::forward ? 4 : 3,
                        kLateStages = kKeys ? 2 : kEarlyStages;
+  static constexpr int kLateBytes = kPlaneBytes + (P == Pass::forward ? kOnes * kColumns : 0);
 
   uint8_t own[kOwnStages][kPlanes][kRows * 128];
   uint8_t early[kEarlyStages][kPlanes][kPlaneBytes];
-  uint8_t late[kLateStages][kLatePlanes][kPlaneBytes];
+  uint8_t late[kLateStages][kLatePlanes][kLateBytes];
   float summaries[kEarlyStages][2][kColumns];  // where the columns are queries
   Step steps[kEarlyStages];
   Barriers<kOwnStages> own_barriers;
@@ -88,7 +95,8 @@ __device__ inline uint32_t scrambled(uint32_t x) {
 }
 
 // Items go by tile, the longest under a causal mask first, then by head. Document d's tiles are numbered from
-// cu_rows[d] / kRows + d, which leaves room for all of them. False for a number that no tile has.
+// cu_rows[d] / kRows + d, which leaves room for all of them. The rows after the last document are one more, with no
+// columns. False for a number that no tile has.
 template <Pass P>
 __device__ bool decode(const Problem& p, int item, Work& work) {
   constexpr int kRows = Shape<P>::kRows;
@@ -98,17 +106,21 @@ __device__ bool decode(const Problem& p, int item, Work& work) {
   int2 rows = {0, p.rows}, columns = {0, p.columns};
   if (p.documents) {
     int document = 0;
-    for (int end = p.documents; end - document > 1;) {
+    for (int end = p.documents + 1; end - document > 1;) {
       const int middle = (document + end) / 2;
       (p.cu_rows[middle] / kRows + middle <= tile ? document : end) = middle;
     }
-    rows = {max(p.cu_rows[document], 0), min(p.cu_rows[document + 1], p.rows)};
-    columns = {max(p.cu_columns[document], 0), min(p.cu_columns[document + 1], p.columns)};
+    const int next = min(document + 1, p.documents);
+    rows = {max(p.cu_rows[document], 0), next == document ? p.rows : min(p.cu_rows[next], p.rows)};
+    columns = {max(p.cu_columns[document], 0), min(p.cu_columns[next], p.columns)};
     tile -= rows.x / kRows + document;
   }
   const int lead = p.bottom_right ? columns.y - rows.y : columns.x - rows.x;
   work.low = p.low + lead, work.high = p.high + lead;
-  work.first_row = rows.x + tile * kRows, work.end_row = min(work.first_row + kRows, rows.y);
+  // The forward's tiles divide no usual length. Its short one comes first, where a causal mask leaves the least work.
+  const int spare = P == Pass::forward ? (kRows - (rows.y - rows.x) % kRows) % kRows : 0;
+  work.first_row = max(rows.x + tile * kRows - spare, rows.x);
+  work.end_row = min(rows.x + (tile + 1) * kRows - spare, rows.y);
   work.first_column = max(columns.x, work.first_row + work.low),
   work.end_column = min(columns.y, work.end_row + work.high);
   const int tiles =
@@ -127,7 +139,7 @@ class Loader {
   __device__ void run() {
     for (Cursor<Memory::kOwnStages> at;; at.advance()) {
       const uint32_t full = shared_.own_barriers.claim(at);
-      Work& work = shared_.work[at.stage];
+      Work& work = shared_.work[at.stage()];
       int item;
       do item = atomicAdd(reinterpret_cast<int*>(p_.scratch), 1);
       while (item < p_.items && !decode<P>(p_, item, work));
@@ -138,7 +150,7 @@ class Loader {
       if (work.steps == 0) continue;
 #pragma unroll
       for (int i = 0; i < Memory::kPlanes; ++i) {
-        tma::load(shared_address(shared_.own[at.stage][i]), p_.own[i], 0, work.first_row, work.head, work.entry, full);
+        tma::load(shared_address(shared_.own[at.stage()][i]), p_.own[i], 0, work.first_row, work.head, work.entry, full);
       }
       for (int step = 0; step < work.steps; ++step) load_step(work, step);
     }
@@ -153,19 +165,21 @@ class Loader {
     const int query_head = Memory::kKeys ? work.head * p_.group + step % p_.group : work.head;
     const int head = Memory::kKeys ? query_head : work.head / p_.group, flat_head = work.entry * p_.heads + query_head;
     const Factors& factors = p_.factors[query_head];
+    const float scores_per_bit = __fdividef(1, factors.score);
     const Step described = {
-        column, factors.score, factors.weight_gradient,
+        column, masked_warps(work, column), uint32_t(factors.score * kSlopeOfABit), factors.weight_gradient,
+        factors.score, scores_per_bit, int(kForwardBits * scores_per_bit),
         scrambled(scrambled(uint32_t(p_.dropout.seed) + flat_head) ^ uint32_t(p_.dropout.seed >> 32))};
 
     uint32_t full = shared_.early_barriers.claim(early_);
-    shared_.steps[early_.stage] = described;
+    shared_.steps[early_.stage()] = described;
     mbarrier::arrive_expecting(full, sizeof(shared_.early[0]) + (Memory::kKeys ? sizeof(shared_.summaries[0]) : 0));
 #pragma unroll
     for (int i = 0; i < Memory::kPlanes; ++i) {
-      tma::load(shared_address(shared_.early[early_.stage][i]), p_.early[i], 0, column, head, work.entry, full);
+      tma::load(shared_address(shared_.early[early_.stage()][i]), p_.early[i], 0, column, head, work.entry, full);
       if constexpr (Memory::kKeys) {
         const float* summaries = p_.statistics + (2 * flat_head + i) * p_.statistics_length + column;
-        tma::load(shared_address(shared_.summaries[early_.stage][i]), summaries, kColumns * sizeof(float), full);
+        tma::load(shared_address(shared_.summaries[early_.stage()][i]), summaries, kColumns * sizeof(float), full);
       }
     }
     early_.advance();
@@ -174,9 +188,17 @@ class Loader {
     mbarrier::arrive_expecting(full, Memory::kLatePlanes * D * kColumns);
 #pragma unroll
     for (int i = 0; i < Memory::kLatePlanes; ++i) {
-      tma::load(shared_address(shared_.late[late_.stage][i]), p_.late[i], column, 0, head, work.entry, full);
+      tma::load(shared_address(shared_.late[late_.stage()][i]), p_.late[i], column, 0, head, work.entry, full);
     }
     late_.advance();
+  }
+
+  // All but the warps whose 16 rows each see all of these columns.
+  __device__ static uint32_t masked_warps(const Work& work, int column) {
+    if (column < work.first_column || column + kColumns > work.end_column) return ~0u;
+    const int first = (column + kColumns - 1 - work.high - work.first_row + 15) >> 4;
+    const int end = (column - work.low - work.first_row + 1) >> 4;
+    return ~(~0u << min(max(first, 0), 16)) | ~0u << min(max(end, 0), 16);
   }
 
   const Problem& p_;

@@ -2,8 +2,6 @@
 // Of a thread's values, number i is in its row i / 2 % 2 and its column 8 (i / 4) + i % 2.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "attention/loader.cuh"
 #include "common/wgmma.cuh"
 
@@ -19,23 +17,23 @@ __device__ inline float power_of_two(float exponent) {
   return exponent;
 }
 
-// The addend takes kShift * factor away again.
-__device__ inline float weight_of(uint32_t score, float factor, float addend) {
-  return power_of_two(fmaf(__uint_as_float(score + kShiftBits), factor, addend));
+__device__ inline void add_to_global(float2* to, float2 v) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(v.x), "f"(v.y) : "memory");
 }
 
-// Rounds N columns of values into the first operand of the next product.
-template <int N, __nv_fp8_interpretation_t Format>
+__device__ inline uint32_t above(uint32_t score, int offset) { return __viaddmax_s32(score, offset, 0); }
+
+// Word i of an operand holds this value of a thread's, the next, and the two that are four further on.
+__device__ constexpr int first_of_word(int i) { return i / 2 * 8 + i % 2 * 2; }
+
+// Rounds N columns of values to E5M2, as the first operand of the next product.
+template <int N>
 __device__ void to_operand(const float* values, uint32_t* operand) {
 #pragma unroll
   for (int i = 0; i < N / 8; ++i) {
-    const float* v = values + i / 2 * 8 + i % 2 * 2;
-#define FOUR(type)                                                                             \
-  asm("{.reg .b16 low, high; cvt.rn.satfinite." type "x2.f32 low, %2, %1; cvt.rn.satfinite." type \
-      "x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"                                         \
-      : "=r"(operand[i]) : "f"(v[0]), "f"(v[1]), "f"(v[4]), "f"(v[5]))
-    if constexpr (Format == __NV_E4M3) FOUR("e4m3"); else FOUR("e5m2");
-#undef FOUR
+    const float* v = values + first_of_word(i);
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e5m2x2.f32 low, %2, %1; cvt.rn.satfinite.e5m2x2.f32 high, %4, %3;"
+        " mov.b32 %0, {low, high};}" : "=r"(operand[i]) : "f"(v[0]), "f"(v[1]), "f"(v[4]), "f"(v[5]));
   }
 }
 
@@ -45,7 +43,7 @@ class Warp {
   using Memory = Shared<P>;
 
   __device__ Warp(const Problem& problem, Memory& shared, int warp) : p(problem), shared_(shared), warp_(warp) {
-    if (warp / 4 == Shape<P>::kGroups - 1) pass_turn();
+    if (P == Pass::queries && warp / 4 == 1) pass_turn();
   }
 
   // Calls `body` with each tile of rows.
@@ -55,16 +53,12 @@ class Warp {
       await(shared_.own_barriers, own_);
       const int steps = warp_uniform(work().steps);
       if (steps < 0) return;
-      // Columns in between need no mask in any of this warp's rows.
-      const int top = work().first_row + 16 * warp_;
-      clear_from_ = max(work().first_column, top + 15 + work().low),
-      clear_to_ = min(work().end_column, top + work().high + 1);
       body(steps);
       free(shared_.own_barriers, own_);
     }
   }
 
-  __device__ const Work& work() const { return shared_.work[own_.stage]; }
+  __device__ const Work& work() const { return shared_.work[own_.stage()]; }
   __device__ int row(int which) const { return work().first_row + 16 * warp_ + threadIdx.x % 32 / 4 + 8 * which; }
   __device__ static int column() { return threadIdx.x % 4 * 2; }
 
@@ -73,43 +67,41 @@ class Warp {
   __device__ void free_early() { free(shared_.early_barriers, early_), early_.advance(); }
   __device__ void free_late() { free(shared_.late_barriers, late_), late_.advance(); }
 
-  // Left alone, the warpgroups fall into step, and want the same units at the same time. So they take turns.
+  // Left alone, two warpgroups fall into step, and want the same units at the same time. So they take turns.
   __device__ void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + warp_ / 4) : "memory"); }
-  __device__ void pass_turn() const {
-    asm volatile("bar.arrive %0, 256;" ::"r"(warp_ / 4 == Shape<P>::kGroups - 1 ? 1 : 2 + warp_ / 4) : "memory");
-  }
+  __device__ void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp_ / 4) : "memory"); }
 
-  __device__ Step step() const { return shared_.steps[early_.stage]; }
-  __device__ const float* summaries(int which) const { return shared_.summaries[early_.stage][which] + column(); }
+  __device__ Step step() const { return shared_.steps[early_.stage()]; }
+  __device__ const float* summaries(int which) const { return shared_.summaries[early_.stage()][which] + column(); }
 
   // Starts this warpgroup's rows of an own plane against N columns of an early one, from column `first`.
   template <int N, Formats F, class Sum>
   __device__ void start_early(Sum* sums, int plane, int first) const {
     const uint32_t a = wgmma::descriptor(shared_address(shared_.own)) +
-                       (own_.stage * Memory::kPlanes + plane) * (Memory::kRows * 8) + warp_ / 4 * (64 * 8);
+                       (own_.stage() * Memory::kPlanes + plane) * (Memory::kRows * 8) + warp_ / 4 * (64 * 8);
     const uint32_t b = wgmma::descriptor(shared_address(shared_.early)) +
-                       (early_.stage * Memory::kPlanes + plane) * kPlaneUnits + first * 8;
+                       (early_.stage() * Memory::kPlanes + plane) * kPlaneUnits + first * 8;
 #pragma unroll
     for (int k = 0; k < D / 32; ++k) wgmma::multiply<N, F>(sums, a + 2 * k, b + 2 * k, k > 0);
   }
 
   // Starts an operand for those columns against a late plane.
-  template <int N, Formats F>
+  template <int N, Formats F, int Channels = D>
   __device__ void start_late(float* sums, const uint32_t* operand, int plane, int first, bool add) const {
     const uint32_t b = wgmma::descriptor(shared_address(shared_.late)) +
-                       (late_.stage * Memory::kLatePlanes + plane) * kPlaneUnits + first / 16;
+                       (late_.stage() * Memory::kLatePlanes + plane) * (Memory::kLateBytes / 16) + first / 16;
 #pragma unroll
-    for (int k = 0; k < N / 32; ++k) wgmma::multiply<D, F>(sums, operand + 4 * k, b + 2 * k, add || k > 0);
+    for (int k = 0; k < N / 32; ++k) wgmma::multiply<Channels, F>(sums, operand + 4 * k, b + 2 * k, add || k > 0);
   }
 
   template <int N>
-  __device__ void hide(uint32_t* scores, int first_column) const {
-    if (first_column >= clear_from_ && first_column + N <= clear_to_) return;
+  __device__ void hide(uint32_t* scores, const Step& step, int first) const {
+    if (!(step.masked >> warp_ & 1)) return;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int from = max(work().first_column, row(which) + work().low),
                 to = min(work().end_column, row(which) + work().high + 1);
-      const uint32_t width = max(to - from, 0), start = first_column + column() - from;
+      const uint32_t width = max(to - from, 0), start = step.first_column + first + column() - from;
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) {
         if (row_of(i) == which && start + column_of(i) >= width) scores[i] = kHidden;
@@ -132,20 +124,28 @@ class Warp {
     return {key + row(0) * Lottery::kRow + (first_column + column()) * Lottery::kColumn, p.dropout.threshold};
   }
 
-  __device__ void store(const Heads& result, const float* sums, int which, float scale) const {
+  // Of this thread's first values in a row, counted in pairs.
+  __device__ int64_t place(const Heads& result, int which) const {
+    return (offset(result, work().entry, row(which), work().head) + column()) / 2;
+  }
+
+  // A launch adds to each element once, so `add` keeps reruns alike.
+  __device__ void store(const Heads& result, const float* sums, int which, float scale, bool add) const {
     if (row(which) >= work().end_row) return;
-    const int64_t at = offset(result, work().entry, row(which), work().head) + column();
+    const int64_t at = place(result, which);
     const auto each_pair = [&](auto write) {
 #pragma unroll
       for (int j = 0; j < D / 8; ++j)
-        write(at / 2 + 4 * j, sums[4 * j + 2 * which] * scale, sums[4 * j + 2 * which + 1] * scale);
+        write(at + 4 * j, sums[4 * j + 2 * which] * scale, sums[4 * j + 2 * which + 1] * scale);
     };
     uint32_t* words = reinterpret_cast<uint32_t*>(result.data);
+    float2* pairs = reinterpret_cast<float2*>(result.data);
+    if (add) return each_pair([&](int64_t i, float a, float b) { add_to_global(pairs + i, {a, b}); });
     switch (result.type) {
       case Type::bfloat16:
         return each_pair([&](int64_t i, float a, float b) { words[i] = pack_pair<__nv_bfloat16>(a, b); });
       case Type::float16: return each_pair([&](int64_t i, float a, float b) { words[i] = pack_pair<__half>(a, b); });
-      default: each_pair([&](int64_t i, float a, float b) { reinterpret_cast<float2*>(words)[i] = {a, b}; });
+      default: each_pair([&](int64_t i, float a, float b) { pairs[i] = {a, b}; });
     }
   }
 
@@ -156,17 +156,16 @@ class Warp {
 
   template <int Stages>
   __device__ static void await(Barriers<Stages>& barriers, const Cursor<Stages>& at) {
-    mbarrier::wait(shared_address(barriers.full + at.stage), at.parity);
+    mbarrier::wait(shared_address(barriers.full + at.stage()), at.parity());
   }
 
   template <int Stages>
   __device__ static void free(Barriers<Stages>& barriers, const Cursor<Stages>& at) {
-    mbarrier::arrive_as_warp(shared_address(barriers.empty + at.stage));
+    mbarrier::arrive_as_warp(shared_address(barriers.empty + at.stage()));
   }
 
   Memory& shared_;
   const int warp_;
-  int clear_from_, clear_to_;
   Cursor<Memory::kOwnStages> own_;
   Cursor<Memory::kEarlyStages> early_;
   Cursor<Memory::kLateStages> late_;

@@ -37,7 +37,7 @@ struct Reader {
   int64_t rows, columns, stride;
   bool aligned;
 
-  explicit Reader(const Matrix& m)
+  __host__ __device__ explicit Reader(const Matrix& m)
       : data(reinterpret_cast<const T*>(m.data)), rows(m.rows), columns(m.columns), stride(m.stride),
         aligned(m.data % alignof(Pack<T>) == 0 && (m.rows == 1 || m.stride * sizeof(T) % alignof(Pack<T>) == 0)) {}
 

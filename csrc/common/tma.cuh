@@ -89,14 +89,18 @@ __device__ inline void wait(uint32_t barrier, uint32_t parity) {
 
 }  // namespace mbarrier
 
-// A place in a ring of stages.
+// A place in a ring of stages, in one register.
 template <int Stages>
-struct Cursor {
-  uint32_t stage = 0, parity = 0;
+class Cursor {
+ public:
+  __device__ uint32_t stage() const { return kWraps ? count_ % Stages : count_ % kLap; }
+  __device__ uint32_t parity() const { return count_ / kLap % 2; }
+  __device__ void advance() { count_ += kWraps || stage() < Stages - 1 ? 1 : kLap - Stages + 1; }
 
-  __device__ void advance() {
-    if (++stage == Stages) stage = 0, parity ^= 1;
-  }
+ private:
+  static constexpr bool kWraps = (Stages & (Stages - 1)) == 0;
+  static constexpr uint32_t kLap = kWraps ? Stages : 16;
+  uint32_t count_ = 0;
 };
 
 namespace tma {

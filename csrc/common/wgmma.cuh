@@ -48,9 +48,11 @@ __device__ void pin(uint32_t* d) {
 #define NAMES_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_72 NAMES_64 ", %32, %33, %34, %35"
 #define NAMES_128 NAMES_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_136 NAMES_128 ", %64, %65, %66, %67"
 #define NAMES_256 NAMES_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
@@ -58,7 +60,9 @@ __device__ void pin(uint32_t* d) {
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define EIGHT(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
 #define SUMS_64(c, i) EIGHT(c, i), EIGHT(c, i + 8), EIGHT(c, i + 16), EIGHT(c, i + 24)
+#define SUMS_72(c, i) SUMS_64(c, i), c(d[32]), c(d[33]), c(d[34]), c(d[35])
 #define SUMS_128(c, i) SUMS_64(c, i), SUMS_64(c, i + 32)
+#define SUMS_136(c, i) SUMS_128(c, i), c(d[64]), c(d[65]), c(d[66]), c(d[67])
 #define SUMS_256(c, i) SUMS_128(c, i), SUMS_128(c, i + 64)
 // The inputs are `add`, then b, then a. `adds` and `operands` name them by their numbers.
 #define WGMMA(n, constraint, types, adds, operands, tail, ...)                                                    \
@@ -72,9 +76,12 @@ __device__ void pin(uint32_t* d) {
   WGMMA(64, constraint, types, "%32", "%34, %33", tail, "l"(completed(a)))       \
   WGMMA(128, constraint, types, "%64", "%66, %65", tail, "l"(completed(a)))      \
   WGMMA(256, constraint, types, "%128", "%130, %129", tail, "l"(completed(a)))
-#define FROM_REGISTERS(types)                                                                                          \
-  WGMMA(64, "+f", types, "%32", "{%34, %35, %36, %37}, %33", ", 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))     \
-  WGMMA(128, "+f", types, "%64", "{%66, %67, %68, %69}, %65", ", 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define A_WORDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define FROM_REGISTERS(types)                                                    \
+  WGMMA(64, "+f", types, "%32", "{%34, %35, %36, %37}, %33", ", 1, 1", A_WORDS)  \
+  WGMMA(72, "+f", types, "%36", "{%38, %39, %40, %41}, %37", ", 1, 1", A_WORDS)  \
+  WGMMA(128, "+f", types, "%64", "{%66, %67, %68, %69}, %65", ", 1, 1", A_WORDS) \
+  WGMMA(136, "+f", types, "%68", "{%70, %71, %72, %73}, %69", ", 1, 1", A_WORDS)
 
 enum class Formats { e4m3_e4m3, e5m2_e4m3, e4m3_e5m2, int8 };
 
@@ -97,7 +104,7 @@ __device__ void multiply(Sum* d, uint32_t a, uint32_t b, bool add) {
 // With a in registers: a[h + 2 u] holds row lane / 4 + 8 h, from column 16 u + 4 (lane % 4) on.
 template <int N, Formats F>
 __device__ void multiply(float* d, const uint32_t* a, uint32_t b, bool add) {
-  static_assert((N == 64 || N == 128) && (F == Formats::e4m3_e4m3 || F == Formats::e5m2_e4m3));
+  static_assert((N == 64 || N == 72 || N == 128 || N == 136) && (F == Formats::e4m3_e4m3 || F == Formats::e5m2_e4m3));
   if constexpr (F == Formats::e4m3_e4m3) {
     FROM_REGISTERS("f32.e4m3.e4m3")
   } else {
@@ -106,14 +113,19 @@ __device__ void multiply(float* d, const uint32_t* a, uint32_t b, bool add) {
 }
 
 #undef FROM_REGISTERS
+#undef A_WORDS
 #undef FROM_SHARED
 #undef WGMMA
 #undef SUMS_256
+#undef SUMS_136
 #undef SUMS_128
+#undef SUMS_72
 #undef SUMS_64
 #undef EIGHT
 #undef NAMES_256
+#undef NAMES_136
 #undef NAMES_128
+#undef NAMES_72
 #undef NAMES_64
 
 }  // namespace distfp8::wgmma

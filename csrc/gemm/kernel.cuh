@@ -15,9 +15,9 @@ __device__ inline void load_tiles(const Problem& p, Shared& shared) {
   p.for_each_tile([&](const Tile& tile) {
     if (p.waits) await_rows(p, shared, tile.row, seen);
     for (int step = 0; step < p.steps; ++step, at.advance()) {
-      Stage& stage = shared.stages[at.stage];
-      const uint32_t full = shared_address(&shared.full[at.stage]);
-      mbarrier::wait(shared_address(&shared.empty[at.stage]), at.parity ^ 1);
+      Stage& stage = shared.stages[at.stage()];
+      const uint32_t full = shared_address(&shared.full[at.stage()]);
+      mbarrier::wait(shared_address(&shared.empty[at.stage()]), at.parity() ^ 1);
       mbarrier::arrive_expecting(full, sizeof(stage.a) + (tile.wide ? 2 : 1) * sizeof(stage.b[0]));
       tma::load(shared_address(stage.a), p.a, step * kDepth, tile.row, full);
       if (tile.wide || half == 0) {
@@ -68,7 +68,7 @@ class MathWarp {
 
   // Of this warpgroup's rows and of b, in the current stage.
   __device__ Descriptors descriptors() const {
-    const uint32_t stage = wgmma::descriptor(base_) + at_.stage * (sizeof(Stage) / 16);
+    const uint32_t stage = wgmma::descriptor(base_) + at_.stage() * (sizeof(Stage) / 16);
     return {stage + warp_ / 4 * (64 * kDepth / 16), stage + uint32_t(offsetof(Stage, b) / 16)};
   }
 
@@ -82,7 +82,7 @@ class MathWarp {
     wgmma::commit();
   }
 
-  __device__ void await_stage() { mbarrier::wait(base_ + offsetof(Shared, full) + 8 * at_.stage, at_.parity); }
+  __device__ void await_stage() { mbarrier::wait(base_ + offsetof(Shared, full) + 8 * at_.stage(), at_.parity()); }
 
   // Both blocks' loaders write to this stage, so both are told.
   __device__ void free_stage(uint32_t stage) {
@@ -101,7 +101,7 @@ class MathWarp {
       wgmma::wait<1>();
       if (step > 0) free_stage(previous);
       if (step == kReportingStep) epilogue_.report();
-      previous = at_.stage;
+      previous = at_.stage();
     }
     wgmma::wait<0>();
     wgmma::pin<N / 2>(sums);
@@ -117,7 +117,7 @@ class MathWarp {
     Descriptors operands = descriptors();
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
-      const uint32_t stage = at_.stage;
+      const uint32_t stage = at_.stage();
 #pragma unroll
       for (int half = 0; half < Halves; ++half) {
         float product[kSums / 2];

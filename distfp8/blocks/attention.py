@@ -1,4 +1,8 @@
-"""Attention, on one rank or split among several, as one operation forward and one backward."""
+"""Attention, on one rank or split among several, as one operation forward and one backward.
+
+In FP8 the inputs are quantized once, before anything travels, and only their bytes are saved. The ranks that split a
+sequence pool their ranges first, so they share their scales and none need travel.
+"""
 
 from typing import Any
 
@@ -6,19 +10,32 @@ import torch
 from torch import Tensor
 
 from distfp8.blocks.attention_call import AttentionCall, AttentionConfig
-from distfp8.blocks.attention_fp8 import Fp8Attention
 from distfp8.blocks.attention_runner import agreed_problem, runner_of
-from distfp8.ops.attention import (
-    Partial,
-    accumulator_dtype,
+from distfp8.ops.attention import Partial, Quantized, accumulator_dtype
+from distfp8.ops.attention.factors import FACTOR_WIDTHS
+from distfp8.ops.attention.quantized import (
+    OUTPUT,
+    Side,
+    from_bytes,
+    quantize_gradient,
+    quantize_inputs,
+    to_bytes,
+    width_of,
 )
 from distfp8.ops.library import operation
 from distfp8.scaling.autocast import Attention, constant
+from distfp8.settings import DPA_OUTPUT_IN_F16
 
 
-def _forward_fake(q: Tensor, k: Tensor, v: Tensor, config: list[int], *_: Any) -> tuple[Tensor, Tensor]:
-    batch, tokens = (q.shape[1], q.shape[0]) if AttentionConfig(*config).sequence_first else q.shape[:2]
-    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(batch, q.shape[2], tokens, dtype=accumulator_dtype(q))
+def _forward_fake(q: Tensor, k: Tensor, v: Tensor, config: list[int], *_: Any) -> list[Tensor]:
+    described = AttentionConfig(*config)
+    batch, tokens, heads, _channels = described.batch_first(q)[0].shape
+    results = [q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(batch, heads, tokens, dtype=accumulator_dtype(q))]
+    if described.precision == Attention.WIDE:
+        return results
+    shapes = [x.shape[:3] for x in described.batch_first(q, k, v, *[q] * described.output_as_bytes)]
+    as_bytes = [q.new_empty(*shape, width_of(q.shape[3]), dtype=torch.int8) for shape in shapes]
+    return [*results, q.new_empty(heads, sum(FACTOR_WIDTHS), dtype=torch.float32), *as_bytes]
 
 
 @operation(_forward_fake)
@@ -31,37 +48,65 @@ def attention_forward(
     dropout: float,
     seed: Tensor | None,
     masks: list[Tensor | None],
-) -> tuple[Tensor, Tensor]:
-    """`masks` are the optional tensors of an `AttentionCall`."""
+) -> list[Tensor]:
+    """The output and its log-sum-exp; in FP8 also the factors, and the bytes of q, k, v and perhaps the output, with
+    the batch first. `masks` are the optional tensors of an `AttentionCall`."""
     call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, *masks)
-    softmax, (q, k, v) = call.softmax(seed), call.config.batch_first(q, k, v)
-    out, lse = runner_of(call, agreed_problem(call, "forward")).forward(q, k, v, softmax)
-    return call.results(q.dtype, out)[0], lse.contiguous()
+    softmax, problem, dtype, channels = call.softmax(seed), agreed_problem(call, "forward"), q.dtype, v.shape[3]
+    runner, (q, k, v), saved = runner_of(call, problem), call.config.batch_first(q, k, v), list[Tensor]()
+    if call.config.precision != Attention.WIDE:
+        q, k, v, factors = quantize_inputs(q, k, v, call.real_tokens(problem), call.config.groups.maximum_, softmax)
+        softmax, saved = softmax._replace(quantized=Quantized(factors, dtype)), [factors, q, k, v]
+    out, lse = runner.forward(q, k, v, softmax)
+    if call.config.output_as_bytes:
+        saved += to_bytes([Side(OUTPUT, out)], saved[0])
+    return [*call.results(dtype, channels, out), lse.contiguous(), *saved]
 
 
-def _backward_fake(grad: Tensor, out: Tensor, lse: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:3])
+def _backward_fake(grad: Tensor, lse: Tensor, saved: list[Tensor], config: list[int], *_: Any) -> tuple[Tensor, ...]:
+    described = AttentionConfig(*config)
+    if described.precision == Attention.WIDE:
+        return tuple(x.new_empty(x.shape) for x in saved[:3])
+    return tuple(grad.new_empty(*x.shape[:3], grad.shape[3]) for x in described.batch_first(*saved[1:4]))
 
 
 @operation(_backward_fake)
 def attention_backward(
     grad: Tensor,
-    out: Tensor,
     lse: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    saved: list[Tensor],
     config: list[int],
     scale: float,
     dropout: float,
     seed: Tensor | None,
     masks: list[Tensor | None],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, *masks)
-    softmax, (grad, out, q, k, v) = call.softmax(seed), call.config.batch_first(grad, out, q, k, v)
-    runner = runner_of(call, agreed_problem(call, "backward"))
-    dq, dk, dv = call.results(q.dtype, *runner.backward(grad, q, k, v, Partial(out, lse), softmax))
+    """`saved` is as `saved_for_backward` gives it."""
+    described, dtype, channels = AttentionConfig(*config), grad.dtype, grad.shape[3]
+    wide, (q, k, v, out) = described.precision == Attention.WIDE, saved[-4:]
+    inputs = (q, k, v) if wide else described.batch_first(q, k, v)
+    call = AttentionCall(inputs[0], inputs[1], inputs[2], described, scale, dropout, *masks)
+    softmax, problem = call.softmax(seed), agreed_problem(call, "backward")
+    grad, q, k, v = described.batch_first(grad, *inputs)
+    if described.output_as_bytes:
+        out = from_bytes(OUTPUT, out, saved[0], dtype, channels)
+    else:
+        out = described.batch_first(out)[0]
+    if described.precision == Attention.FP8:
+        real = call.real_tokens(problem)[0]
+        grad, factors = quantize_gradient(grad, saved[0], k.shape[2], real, described.groups.maximum_, softmax)
+        softmax = softmax._replace(quantized=Quantized(factors, dtype))
+    elif not wide:
+        q, k, v = (from_bytes(role, x, saved[0], dtype, channels) for role, x in enumerate((q, k, v)))
+    gradients = runner_of(call, problem).backward(grad, q, k, v, Partial(out, lse), softmax)
+    dq, dk, dv = call.results(dtype, None if wide else channels, *gradients)
     return dq, dk, dv
+
+
+def saved_for_backward(q: Tensor, k: Tensor, v: Tensor, results: list[Tensor]) -> list[Tensor]:
+    """In FP8 the factors, and then in any case q, k, v and the output, as bytes where the forward gave them."""
+    out, _lse, *quantized = results
+    return [*quantized, out][:5] if quantized else [q, k, v, out]
 
 
 class _Attention(torch.autograd.Function):
@@ -77,27 +122,31 @@ class _Attention(torch.autograd.Function):
         seed: Tensor | None,
         masks: list[Tensor | None],
     ) -> Tensor:
-        out, lse = attention_forward(q, k, v, list(config), scale, dropout, seed, masks)
-        ctx.save_for_backward(out, lse, q, k, v, seed, *masks)
-        ctx.config, ctx.scale, ctx.dropout = config, scale, dropout
-        return out
+        results = attention_forward(q, k, v, list(config), scale, dropout, seed, masks)
+        ctx.save_for_backward(results[1], seed, *masks, *saved_for_backward(q, k, v, results))
+        ctx.config, ctx.scale, ctx.dropout, ctx.masks = config, scale, dropout, len(masks)
+        return results[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, q, k, v, seed, *masks = ctx.saved_tensors
-        gradients = attention_backward(grad, out, lse, q, k, v, list(ctx.config), ctx.scale, ctx.dropout, seed, masks)
-        return *gradients, *[None] * 5
+        lse, seed, *rest = ctx.saved_tensors
+        masks, saved = rest[: ctx.masks], rest[ctx.masks :]
+        return *attention_backward(grad, lse, saved, list(ctx.config), ctx.scale, ctx.dropout, seed, masks), *[None] * 5
+
+
+@torch.compiler.assume_constant_result
+def _saves_wide_output() -> bool:
+    return DPA_OUTPUT_IN_F16()
 
 
 def attention(call: AttentionCall, precision: int) -> Tensor:
     """The output, shaped like q with v's channels."""
     # Drawn on the host, so that reading it stalls nothing, and from the generator that checkpointing restores.
     seed = torch.randint(1 << 62, (), device="cpu") if call.dropout else None
-    q, k, v = call.q, call.k, call.v
+    q, k, v, config = call.q, call.k, call.v, call.config
     if k is q or v is q or v is k:  # the compiler refuses a Function that is given one tensor twice
         k, v = k.view_as(k), v.view_as(v)
-    arguments = (q, k, v, call.config, constant(call.scale), constant(call.dropout), seed, list(call[6:]))
-    if precision == Attention.WIDE:
-        return _Attention.apply(*arguments)
-    return Fp8Attention.apply(*arguments, precision == Attention.FP8)
+    if precision != Attention.WIDE:
+        config = AttentionConfig(*config[:-2], precision, 0 if _saves_wide_output() else 1)
+    return _Attention.apply(q, k, v, config, constant(call.scale), constant(call.dropout), seed, list(call[6:]))

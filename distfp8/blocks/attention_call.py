@@ -32,6 +32,8 @@ class AttentionConfig(NamedTuple):
     team: int = ALONE  # this and the next two are `Groups`, by handle
     ring: int = ALONE
     at_once: int = 0
+    precision: int = 0  # an `Attention`
+    output_as_bytes: int = 0  # for the backward
 
     def batch_first(self, *tensors: Tensor) -> list[Tensor]:
         """From the caller's layout, or back to it."""
@@ -63,12 +65,10 @@ class AttentionCall(NamedTuple):
     def tokens(self, tensor: Tensor) -> int:
         return tensor.shape[0 if self.config.sequence_first else 1]
 
-    def results(self, dtype: torch.dtype, *tensors: Tensor) -> list[Tensor]:
-        """Contiguous in the caller's layout. What cuDNN returns is so already."""
-        return [
-            each.to(dtype, memory_format=torch.contiguous_format).contiguous()
-            for each in self.config.batch_first(*tensors)
-        ]
+    def results(self, dtype: torch.dtype, channels: int | None, *tensors: Tensor) -> list[Tensor]:
+        """Contiguous in the caller's layout, without padded channels. What cuDNN returns is so already."""
+        cut = (each if channels in (None, each.shape[3]) else each[..., :channels] for each in tensors)
+        return [x.to(dtype, memory_format=torch.contiguous_format).contiguous() for x in self.config.batch_first(*cut)]
 
     def real_tokens(self, problem: Problem | None) -> tuple[Tensor | None, Tensor | None]:
         """Which queries and which keys are not padding. None where all are."""
@@ -76,9 +76,11 @@ class AttentionCall(NamedTuple):
             return None, None
         sides, device = (self.tokens(self.q), self.tokens(self.k)), self.q.device
         if problem is None:
-            ends = self.cu_queries[-1], (self.cu_queries if self.cu_keys is None else self.cu_keys)[-1]
-            queries, keys = (torch.arange(tokens, device=device) < end for tokens, end in zip(sides, ends))
-            return queries, keys
+            queries = torch.arange(sides[0], device=device) < self.cu_queries[-1]
+            if self.cu_keys is None and sides[0] == sides[1]:
+                return queries, queries
+            key_bounds = self.cu_queries if self.cu_keys is None else self.cu_keys
+            return queries, torch.arange(sides[1], device=device) < key_bounds[-1]
         rank = self.config.groups.rank
         return problem.queries.real_rows(rank, device), problem.keys.real_rows(rank, device)
 

@@ -21,6 +21,7 @@ from distfp8.ops.attention import (
     attend_backward,
     choose_backend,
 )
+from distfp8.scaling.autocast import Attention
 
 
 class _Whole(NamedTuple):
@@ -43,12 +44,14 @@ def agreed_problem(call: AttentionCall, direction: str) -> Problem | None:
 
     def describe() -> tuple[Problem, str]:
         problem = call.problem(groups)
-        if not settings.UNFUSED_ATTN():  # there may be no backend, which must show while nothing is in flight
+        # There may be no backend, which must show while nothing is in flight. The layer has checked FP8's.
+        if direction == "forward" and config.precision != Attention.FP8 and not settings.UNFUSED_ATTN():
             attention_backend(call)
         sides = " against ".join(dict.fromkeys((problem.queries.summary, problem.keys.summary)))
         shapes = f"batch {len(q)}, heads {list(q.shape[2:])} and {list(v.shape[2:])} of {q.dtype}"
         mode = "a2a" if groups.team else "all_gather" if groups.at_once else "p2p"
-        return problem, f"{mode} attention's {direction} on {sides}, {shapes}, window {problem[2:]}"
+        fp8 = ("", " forward-only FP8", " FP8")[config.precision]
+        return problem, f"{mode}{fp8} attention's {direction} on {sides}, {shapes}, window {problem[2:]}"
 
     return groups.agreed(describe)
 

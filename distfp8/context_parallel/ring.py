@@ -29,7 +29,8 @@ class Ring(NamedTuple):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Partial:
         window, blocks = self.schedule.window, self._blocks([k, v])
         next(blocks)
-        total = attend_onto(None, q, k, v, self.schedule.own, window, softmax)
+        own, softmax = self._softmaxes(softmax)
+        total = attend_onto(None, q, k, v, self.schedule.own, window, own)
         for number, (step, (keys, values)) in enumerate(zip(self.schedule.steps, blocks)):
             total = attend_onto(total, q, keys, values, step.segments, window, softmax.forked(f"step {number}"))
         return total or Partial.empty(q, v)
@@ -38,7 +39,8 @@ class Ring(NamedTuple):
         """A block's gradients go home during the next step, and are added there in FP32, in the order of the steps."""
         window, blocks = self.schedule.window, self._blocks([k, v])
         next(blocks)
-        dq, *first = attend_backward_onto((None,) * 3, grad, q, k, v, result, self.schedule.own, window, softmax)
+        own, softmax = self._softmaxes(softmax)
+        dq, *first = attend_backward_onto((None,) * 3, grad, q, k, v, result, self.schedule.own, window, own)
         # A block of all ranks' keys takes several calls, so its gradients are sums already.
         dtype = accumulator_dtype(k) if self.schedule.at_once else partial_dtype(k, softmax)
         returning = Pending(lambda: first)
@@ -49,6 +51,9 @@ class Ring(NamedTuple):
             returning = self._send_home(step, shares, returning.wait(), [k, v], dtype)
         dk, dv = returning.wait()
         return completed((dq, dk, dv), q, k, v)
+
+    def _softmaxes(self, softmax: Softmax) -> tuple[Softmax, Softmax]:
+        return softmax.among_steps() if self.schedule.steps else (softmax, softmax)
 
     def _blocks(self, own: list[Tensor]) -> Iterator[Sequence[Tensor]]:
         """This rank's tensors, then each step's. The next are on their way while the caller computes."""

@@ -8,11 +8,18 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
-from distfp8.blocks.attention import attention_backward, attention_forward
 from distfp8.context_parallel import generate_positional_ids_for_cp, get_batch_on_this_cp_rank, pad_thd_sequences_for_cp
 from tests.context_parallel.cases import MODES, assert_close, build, documents_mask, group_for, mask_arguments
 from tests.helpers import error, same_bits
-from tests.ops.attention_reference import TOLERANCE, assert_matches, dense, inputs, through, window_mask
+from tests.ops.attention_reference import (
+    TOLERANCE,
+    assert_matches,
+    dense,
+    inputs,
+    opcheck_attention,
+    through,
+    window_mask,
+)
 from tests.scaling.model import mesh_of
 from tests.tensor_parallel.compare import RECIPES, run, seeded
 
@@ -119,8 +126,7 @@ def under_stock_wrappers(group, device, mode):
         assert all(error(leaf.grad, exact) < TOLERANCE[torch.float32] for leaf, exact in zip(leaves, want[1:]))
     described = layer._prepare(*tensors[:3], layout=layout).call
     call = (*tensors[:3], list(described.config), 0.25, 0.0, None, list(described[6:]))
-    torch.library.opcheck(attention_forward, call)
-    torch.library.opcheck(attention_backward, (tensors[3], *attention_forward(*call), *call))
+    opcheck_attention(tensors[3], *call)
 
 
 @pytest.mark.parametrize("mode", ["p2p", "a2a"])

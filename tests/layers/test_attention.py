@@ -5,11 +5,10 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from distfp8.blocks.attention import attention_backward, attention_forward
 from distfp8.blocks.attention_call import AttentionConfig
 from distfp8.layers.attention import DotProductAttention
 from tests.helpers import error, same_bits
-from tests.ops.attention_reference import assert_matches, dense, inputs, through, window_mask
+from tests.ops.attention_reference import assert_matches, dense, inputs, opcheck_attention, through, window_mask
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 PADDING_MASKS = ["padding", "padding_causal", "padding_causal_bottom_right"]
@@ -169,8 +168,7 @@ def test_operations_pass_opcheck(monkeypatch, device, dtype, packed):
     q, k, v, grad = inputs(device, dtype, 1 if packed else 6, 6, 6, value_channels=16 if packed else 12)
     config = AttentionConfig(sequence_first=int(not packed), right=0, paired=1)
     call = (q, k, v, list(config), 0.25, 0.25, torch.tensor(5), [None, offsets([2, 3], device) if packed else None])
-    torch.library.opcheck(attention_forward, call)
-    torch.library.opcheck(attention_backward, (grad, *attention_forward(*call), *call))
+    opcheck_attention(grad, *call)
 
 
 def test_torch_autocast_lowers_the_inputs(device):

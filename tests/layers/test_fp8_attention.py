@@ -7,10 +7,13 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
 from distfp8 import settings
-from distfp8.blocks.attention_fp8 import fp8_attention_backward, fp8_attention_forward
+from distfp8.ops.attention import Softmax
+from distfp8.ops.attention.factors import Factors
+from distfp8.ops.attention.quantized import quantize_gradient, quantize_inputs
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
+from distfp8.scaling.autocast import Attention
 from tests.helpers import error, same_bits
-from tests.ops.attention_reference import dense, inputs, through, window_mask
+from tests.ops.attention_reference import dense, inputs, opcheck_attention, through, window_mask
 
 RECIPE = Float8CurrentScaling(fp8_dpa=True)
 LIMITS = (0.05, 0.09, 0.09, 0.075)  # of the output, dq, dk and dv against exact attention
@@ -196,8 +199,43 @@ def test_it_works_under_compile_recompute_and_opcheck(device):
             out = checkpoint(layer, *leaves, use_reentrant=reentrant)
         out.backward(stored[3].flatten(2))
         assert all(same_bits(leaf.grad.transpose(0, 1), exact) for leaf, exact in zip(leaves, want[1:]))
-    options = (list(layer._prepare(*stored[:3]).call.config), 0.25, 0.0, None, [])
-    torch.library.opcheck(fp8_attention_forward, (*stored[:3], *options))
-    torch.library.opcheck(
-        fp8_attention_backward, (stored[3], *fp8_attention_forward(*stored[:3], *options), *options, True)
-    )
+    for as_bytes in (0, 1):
+        config = layer._prepare(*stored[:3]).call.config._replace(precision=Attention.FP8, output_as_bytes=as_bytes)
+        opcheck_attention(stored[3], *stored[:3], list(config), 0.25, 0.0, None, [])
+
+
+def test_the_output_can_be_saved_as_bytes(device, monkeypatch):
+    q, k, v, grad = inputs(device, torch.bfloat16, 2, 200, 200, channels=40)
+    monkeypatch.setenv("NVTE_DPA_FP8CS_O_in_F16", "0")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype) or t, lambda t: t):
+        got = in_fp8(q, k, v, grad, qkv_format="sbhd")
+    assert saved.count(torch.int8) == 4 and torch.bfloat16 not in saved
+    assert_fp8s_error(got, dense(q, k, v, grad, window_mask(200, 200, -1, 0))[:4])
+
+
+def test_an_offset_in_v_costs_nothing(device):
+    q, k, v, grad = inputs(device, torch.float32, 1, 200, 200, channels=64)
+    offset = 30 * v[:, :1]
+    out, *gradients = in_fp8(q, k, v + offset, grad)
+    got = [out - offset.repeat_interleave(2, 2), *gradients]
+    assert_fp8s_error(got, dense(q, k, v, grad, window_mask(200, 200, -1, 0))[:4])
+
+
+@pytest.mark.gpu
+def test_the_quantizers_match_their_references():
+    rng = random.Random(2)
+    for number in range(20):
+        (q, k, v, grad), _ = random_call(rng, "cpu", 600)
+        q, k, v, grad = (t.nan_to_num() + rng.choice([0, 3]) for t in (q, k, v, grad))
+        real = [rng.choice([None, torch.rand(t.shape[1]) < 0.7]) for t in (q, k)]
+        softmax, results = Softmax(0.1, rng.choice([0, 0.1])), []
+        for device in ("cpu", "cuda"):
+            given = [t if t is None else t.to(device) for t in (q, k, v, grad, *real)]
+            *operands, table = quantize_inputs(*given[:3], given[4:], lambda _: None, softmax)
+            grad8, table = quantize_gradient(given[3], table, k.shape[2], given[4], lambda _: None, softmax)
+            results.append([t.cpu() for t in (table, *operands, grad8)])
+        want, got = (Factors.of(side[0]) for side in results)
+        for name, ours, exact in zip(Factors._fields, got, want):
+            assert torch.allclose(ours, exact, 1e-5, 1e-5 if "centre" in name else 1e-30), (number, name)
+        assert all((a != b).sum() <= 2 + a.numel() / 200 for a, b in zip(results[0][1:], results[1][1:])), number

@@ -2,6 +2,7 @@
 
 import torch
 
+from distfp8.blocks.attention import attention_backward, attention_forward, saved_for_backward
 from tests.helpers import error
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.015, torch.bfloat16: 0.015}
@@ -57,3 +58,9 @@ def assert_matches(got, want, dtype, case=""):
             assert ours.shape == exact.shape and (ours.abs() < TOLERANCE[dtype]).all(), f"{name} {case}"
         else:
             assert error(ours, exact) < TOLERANCE[dtype], f"{name} {case}"
+
+
+def opcheck_attention(grad, q, k, v, *options):
+    torch.library.opcheck(attention_forward, (q, k, v, *options))
+    results = attention_forward(q, k, v, *options)
+    torch.library.opcheck(attention_backward, (grad, results[1], saved_for_backward(q, k, v, results), *options))

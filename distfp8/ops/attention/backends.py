@@ -62,9 +62,10 @@ class Backend(NamedTuple):
     name: str
     switch: settings.Setting[bool]
     objections: Callable[[Tensor, Tensor, Tensor, Task], Iterator[str]]
-    forward: Callable[[Tensor, Tensor, Tensor, Task], Partial]
-    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Partial, Task], Gradients]
+    forward: Callable[..., Partial]  # of q, k, v and a task
+    backward: Callable[..., Gradients]  # of the output's gradient, q, k, v, the forward's result and a task
     quantized: bool = False
+    accumulates: bool = False  # both also take a total, of the output or of dq, to which they add
 
 
 BACKENDS = {
@@ -74,7 +75,13 @@ BACKENDS = {
         Backend("FlashAttention", settings.FLASH_ATTN, _flash_objections, flash.forward, flash.backward),
         Backend("PyTorch", settings.UNFUSED_ATTN, _no_objections, plain.forward, plain.backward),
         Backend(
-            "FP8 kernel", settings.FUSED_ATTN, _kernel_objections, bytes_kernel.forward, bytes_kernel.backward, True
+            "FP8 kernel",
+            settings.FUSED_ATTN,
+            _kernel_objections,
+            bytes_kernel.forward,
+            bytes_kernel.backward,
+            quantized=True,
+            accumulates=True,
         ),
         Backend(
             "FP8 in PyTorch",

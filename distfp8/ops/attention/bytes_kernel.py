@@ -10,7 +10,7 @@ from torch import Tensor
 from distfp8.ops import native
 from distfp8.ops.attention.merge import Partial
 from distfp8.ops.attention.padding import check_bounds
-from distfp8.ops.attention.task import Gradients, Task
+from distfp8.ops.attention.task import Gradients, Quantized, Task
 from distfp8.ops.quantize import aligned
 from distfp8.settings import EXT_MARGIN_SM
 
@@ -19,10 +19,14 @@ _TILE = 128
 _UNBOUNDED = 1 << 29
 
 
+def _empty_transposed(x: Tensor) -> Tensor:
+    batch, tokens, heads, channels = x.shape
+    return x.new_empty((batch, heads, channels, aligned(tokens)))
+
+
 def transposed(x: Tensor, integers: bool) -> Tensor:
     """E4M3 [batch, heads, channels, tokens], for the products that sum over tokens."""
-    batch, tokens, heads, channels = x.shape
-    out = x.new_empty(batch, heads, channels, aligned(tokens))
+    out = _empty_transposed(x)
     native.kernels.transpose_heads(native.heads(x), integers, out.data_ptr(), native.queue(x))
     return out
 
@@ -33,9 +37,7 @@ def _scratch_bytes(device: int) -> int:
 
 
 def _result(like: Tensor, task: Task) -> Tensor:
-    """The kernels leave the rows after the last document alone."""
-    make = like.new_zeros if task.packed and not task.packed.exact else like.new_empty
-    return make(like.shape, dtype=task.softmax.dtype_of(like))
+    return like.new_empty(like.shape, dtype=task.softmax.dtype_of(like))
 
 
 def _run(
@@ -46,6 +48,7 @@ def _run(
     results: list[Tensor],
     statistics: Tensor,
     task: Task,
+    adds: bool = False,
 ) -> None:
     (low, high), packed, softmax = task
     assert softmax.quantized is not None
@@ -64,36 +67,50 @@ def _run(
         [native.heads(x) for x in results],
         softmax.quantized.factors.data_ptr(),
         statistics.data_ptr(),
-        statistics.shape[-1],
+        statistics.stride(-2) if statistics.shape[-2] > 1 else statistics.stride(0),
         scratch.data_ptr(),
+        adds,
     )
     dropout = (softmax.seed, min(math.ceil(softmax.dropout * 2**32), 2**32 - 1))
     native.kernels.attend(kind, tensors, (*band, *documents), dropout, EXT_MARGIN_SM(), native.queue(own[0]))
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
+def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = None) -> Partial:
+    """`into` is a span of the rows of a contiguous FP32 result, with which this one is merged."""
     if task.packed and not task.packed.exact:
         check_bounds(task.packed, q.shape[1], k.shape[1])
-    out, lse = _result(q, task), q.new_full((len(q), q.shape[2], q.shape[1]), -math.inf, dtype=torch.float32)
-    _run(_FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task)
+    out, lse = into or (_result(q, task), q.new_empty((len(q), q.shape[2], q.shape[1]), dtype=torch.float32))
+    _run(_FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task, into is not None)
     return Partial(out, lse)
 
 
-def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
-    assert task.softmax.quantized is not None
+def _query_side(grad: Tensor, q: Tensor, result: Partial, quantized: Quantized) -> list[Tensor]:
+    """The queries' summaries, and q and grad transposed. The steps of a ring mostly share them."""
+    # The cache holds these tensors, so that no others can take their addresses.
+    sources = [grad, q, *result, quantized.factors]
+    key = [(x.data_ptr(), x.shape, x.stride()) for x in sources]
+    if quantized.cache and quantized.cache[0] == key:
+        return quantized.cache[1]
+    if quantized.cache:
+        quantized.cache.clear()
     out, lse = native.with_dense_channels(result.out), result.lse.contiguous()
-    summaries = lse.new_empty(*lse.shape[:2], 2, aligned(q.shape[1]) + _TILE)  # a tile may start at any query
-    inputs = native.heads(grad), native.heads(out), lse.data_ptr(), task.softmax.quantized.factors.data_ptr()
-    native.kernels.summarize_queries(*inputs, summaries.data_ptr(), summaries.shape[-1], native.queue(q))
-    dq, dk, dv = (_result(x, task) for x in (q, k, v))
-    _run(_QUERIES, [q, grad], [k, v], [transposed(k, integers=True)], [dq], summaries, task)
-    _run(
-        _KEYS,
-        [k, v],
-        [q, grad],
-        [transposed(q, integers=True), transposed(grad, integers=False)],
-        [dk, dv],
-        summaries,
-        task,
-    )
+    summaries = lse.new_empty((*lse.shape[:2], 2, aligned(q.shape[1]) + _TILE))  # a tile may start at any query
+    inputs = native.heads(grad), native.heads(out), lse.data_ptr(), quantized.factors.data_ptr()
+    made = [summaries, transposed(q, integers=True), _empty_transposed(grad)]
+    outputs = made[2].data_ptr(), summaries.data_ptr(), summaries.shape[-1]
+    native.kernels.summarize_queries(*inputs, *outputs, native.queue(q))
+    if quantized.cache is not None:
+        quantized.cache.extend([key, made, sources])
+    return made
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task, into: Tensor | None = None
+) -> Gradients:
+    """dq is added to `into`, which is FP32."""
+    assert task.softmax.quantized is not None
+    summaries, *columns = _query_side(grad, q, result, task.softmax.quantized)
+    dq, dk, dv = _result(q, task) if into is None else into, _result(k, task), _result(v, task)
+    _run(_QUERIES, [q, grad], [k, v], [transposed(k, integers=True)], [dq], summaries, task, into is not None)
+    _run(_KEYS, [k, v], [q, grad], columns, [dk, dv], summaries, task)
     return dq, dk, dv

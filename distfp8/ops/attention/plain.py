@@ -20,6 +20,8 @@ _CPU_TILE, _GPU_TILE = (64, 512), (512, 1024)
 # Scores are kept in base 2: on a CPU, exp takes a slow path for masked entries and exp2 does not.
 _LOG2_E = math.log2(math.e)
 
+Power = Callable[[Tensor], Tensor]  # of two, for a tile's logits, which it may overwrite
+
 
 class _Tile(NamedTuple):
     queries: slice  # of the grouped rows
@@ -105,8 +107,7 @@ def ungrouped(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.unflatten(1, (tokens, -1)).unflatten(0, (batch, -1)).transpose(1, 2).reshape(batch, tokens, heads, -1)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, rounding: Callable[[Tensor], Tensor] | None = None) -> Partial:
-    """`rounding` changes the weights on their way to V. They are then powers of two apart under any tiling."""
+def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, power: Power = Tensor.exp2_) -> Partial:
     queries, keys, values = (grouped(tensor, k.shape[2]) for tensor in (q, k, v))
     queries.mul_(task.softmax.scale * _LOG2_E)
     floor = torch.finfo(queries.dtype).min  # finite, so that a hidden score less its row's peak is still -inf
@@ -114,24 +115,23 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, rounding: Callable[[Ten
     peaks, totals = torch.full_like(out[..., :1], floor), torch.zeros_like(out[..., :1])
     for tile in _tiles(queries, keys, q.shape, task):
         peak, total, sums = peaks[:, tile.queries], totals[:, tile.queries], out[:, tile.queries]
-        raised = torch.maximum(peak, tile.scores.amax(-1, keepdim=True))
-        raised = raised if rounding is None else raised.ceil_()
+        # Whole bits, so that an inexact `power` errs alike under any tiling.
+        raised = torch.maximum(peak, tile.scores.amax(-1, keepdim=True).ceil_())
         if not tile.first:
             decay = (peak - raised).exp2_()
             total.mul_(decay)
             sums.mul_(decay)
         peak.copy_(raised)
-        weights = tile.scores.sub_(raised).exp2_()
+        weights = power(tile.scores.sub_(raised))
         total.add_(weights.sum(-1, keepdim=True))
-        weights = weights if rounding is None else rounding(weights)
         sums.add_(torch.bmm(weights if tile.kept is None else weights.mul_(tile.kept), values[:, tile.keys]))
     lse = totals.log2().add_(peaks).div_(_LOG2_E)
-    out.div_(totals.clamp_(min=0.5))  # the peak's own weight is more, so this changes only empty rows
+    out.div_(totals.clamp_(min=0.25))  # the peak's own weight is more, so this changes only empty rows
     return Partial(ungrouped(out, q), ungrouped(lse, q).squeeze(-1).transpose(1, 2))
 
 
 def score_gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task, power: Power = Tensor.exp2_
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
     """For each tile: its grouped queries and its keys, its weights after dropout, and its logits' gradients."""
     kv_heads = k.shape[2]
@@ -140,7 +140,7 @@ def score_gradients(
     lse.masked_fill_(lse == -math.inf, math.inf)  # gives an empty row weights of 0
     expected = grouped(result.out, kv_heads).mul_(grads).sum(-1, keepdim=True)
     for tile in _tiles(queries.mul_(task.softmax.scale * _LOG2_E), keys, q.shape, task):
-        weights = tile.scores.sub_(lse[:, tile.queries]).exp2_()
+        weights = power(tile.scores.sub_(lse[:, tile.queries]))
         d_weights = torch.bmm(grads[:, tile.queries], values[:, tile.keys].mT)
         if tile.kept is not None:
             d_weights.mul_(tile.kept)

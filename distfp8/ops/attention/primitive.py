@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from distfp8.ops.attention.backends import BACKENDS, Backend, Choice, choose
@@ -30,6 +31,11 @@ class _Cut(NamedTuple):
         if self.tensors[0].is_cuda and choice.name.endswith("PyTorch"):
             notice(f"Attention runs on its slowest backend, {choice}.")
         return BACKENDS[choice.name]
+
+    def adds_in_place(self, backend: Backend, *totals: Tensor) -> bool:
+        """Whether the backend can reach its queries' rows of these."""
+        one_view = len(self.queries.spans) == 1 and len(self.tensors[0]) == len(totals[0])
+        return backend.accumulates and one_view and all(x.dtype == torch.float32 and x.is_contiguous() for x in totals)
 
 
 def _calls(q: Tensor, k: Tensor, segments: AnySegments, window: Window) -> list[Call]:
@@ -68,7 +74,13 @@ def attend_onto(
 ) -> Partial | None:
     """`total`, which may be changed, merged with these segments. None until some query has seen a key."""
     for cut in _cuts(q, k, v, segments, window, softmax):
-        out, lse = cut.backend().forward(*cut.tensors, cut.task)
+        backend = cut.backend()
+        if total is not None and cut.adds_in_place(backend, *total):
+            backend.forward(
+                *cut.tensors, cut.task, Partial(cut.queries.take(total.out), cut.queries.take(total.lse, 2))
+            )
+            continue
+        out, lse = backend.forward(*cut.tensors, cut.task)
         total = merged(total, Partial(as_batch(out, len(q)), as_batch(lse, len(q), 2)), cut.queries, q)
     return total
 
@@ -97,10 +109,11 @@ def attend_backward_onto(
         d_out, out, lse = cut.queries.take(grad), cut.queries.take(result.out), cut.queries.take(result.lse, 2)
         if cut.task.packed:
             d_out, out, lse = end_to_end(d_out), end_to_end(out), end_to_end(lse, 2)
-        parts = cut.backend().backward(d_out, *cut.tensors, Partial(out, lse), cut.task)
-        places = zip(sums, parts, (cut.queries, cut.keys, cut.keys), (q, k, v))
-        dq, dk, dv = (added(total, as_batch(part, len(q)), where, like) for total, part, where, like in places)
-        sums = dq, dk, dv
+        backend, (dq, dk, dv) = cut.backend(), sums
+        into = [cut.queries.take(dq)] if dq is not None and cut.adds_in_place(backend, dq) else []
+        parts = [as_batch(x, len(q)) for x in backend.backward(d_out, *cut.tensors, Partial(out, lse), cut.task, *into)]
+        dq = dq if into else added(dq, parts[0], cut.queries, q)
+        sums = dq, added(dk, parts[1], cut.keys, k), added(dv, parts[2], cut.keys, v)
     return sums
 
 

@@ -1,172 +1,143 @@
-"""Attention's operands as bytes, and the numbers that go with them.
+"""Attention's operands as bytes.
 
 Q and K are INT8, which has twice E4M3's precision where the softmax is most sensitive. K first loses the middle of
-each channel's range, which no softmax notices. V and the output's gradient are E4M3. Each head has one step, from
-the tensor's own range. All are held as int8 tensors, with their channels padded to 64 or 128.
+each channel's range, which no softmax notices. V and the output's gradient are E4M3, and V first loses its mean, which
+the output gets back. Each head has one step, from the tensor's own range. All are held as int8 tensors, with their
+channels padded to 64 or 128.
 
-Weights are rounded to E4M3 in the forward. The backward rounds them and the scores' gradients to E5M2, whose range
-holds them under scales that are known beforehand.
+A weight is its logit in fixed point, read as a float, which is within 4% of the exponential: E4M3 in the forward, and
+FP32 in the backward. That rounds the weights and the scores' gradients to E5M2, whose range holds them under scales
+that are known beforehand.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from distfp8.ops import native
+from distfp8.ops.attention.factors import (
+    FACTOR_WIDTHS,
+    RANGE_WIDTHS,
+    WIDEST,
+    Factors,
+    backward_factors,
+    forward_factors,
+)
+from distfp8.ops.attention.task import Softmax
 
 E4M3 = torch.float8_e4m3fn
-WIDEST = 128
-FORWARD_BITS, BACKWARD_BITS = 8, 15  # by which weights are raised before they are rounded
-
-_TINY = 2.0**-126
+QUERY, KEY, VALUE, GRADIENT, OUTPUT = range(5)  # as `Role` in csrc/attention/api.h
 Share = Callable[[Tensor], None]  # replaces values by their maximum over the ranks that split the sequence
 
-
-class Factors(NamedTuple):
-    """For each query head. In this order they are the columns of a table, as in csrc/attention/heads.cuh."""
-
-    score: Tensor  # from an integer score to a base-2 logit
-    weight_gradient: Tensor  # from grad @ v.T, so that a raised weight times it fits E5M2
-    expectation: Tensor  # likewise from grad . out
-    query_result: Tensor  # from sums of bytes to the output, or to dq
-    key_result: Tensor
-    value_result: Tensor
+_MEASURING_BLOCKS = 528  # about one wave; a constant, so that the means do not depend on the GPU
 
 
-class Scales(NamedTuple):
-    """What a byte is worth. Each is [key heads, query heads of each], or broadcasts to that."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    longest_value: Tensor  # the largest norm of a token of V, in its steps
-
-    @staticmethod
-    def of(table: Tensor) -> "Scales":
-        q, k, v, longest = table.split([table.shape[1] - 3, 1, 1, 1], 1)
-        return Scales(q, k, v, longest)
-
-    def forward(self, softmax_scale: float, dropout: float) -> Tensor:
-        score = self._score(softmax_scale)
-        return _table(Factors(score, score, score, self.v / (1 - dropout), score, score))
-
-    def backward(self, softmax_scale: float, dropout: float, step: Tensor, longest_gradient: Tensor) -> Tensor:
-        """A score's gradient is at most half the product of the two longest tokens. Heads that add to one dk bring
-        their steps of Q with them."""
-        room = 2 * 57344 * (1 - dropout) / (longest_gradient * self.longest_value)
-        raised, coarsest = room.log2().floor().exp2(), self.q.amax(1, keepdim=True)
-        own, unit = raised * (self.q / coarsest), step * self.v * softmax_scale
-        lowered, kept = own * 2.0**-BACKWARD_BITS, 1 / (1 - dropout)
-        results = unit / own * self.k, unit / raised * coarsest, step * (2.0**-BACKWARD_BITS * kept)
-        return _table(Factors(self._score(softmax_scale), lowered * kept, lowered / self.v, *results))
-
-    def _score(self, softmax_scale: float) -> Tensor:
-        return (self.q * self.k * (softmax_scale * math.log2(math.e))).clamp(min=2.0**-100)
-
-
-def _table(factors: Factors) -> Tensor:
-    return torch.stack(torch.broadcast_tensors(*factors), -1).flatten(0, 1)
+class Side(NamedTuple):
+    role: int
+    x: Tensor
+    real: Tensor | None = None  # marks the tokens that are no padding
 
 
 def width_of(channels: int) -> int:
     return 64 if channels <= 64 else WIDEST
 
 
-def measure_reference(x: Tensor, real: Tensor | None, ranges: Tensor) -> None:
-    wide = pad(x.float(), (0, width_of(x.shape[3]) - x.shape[3]))
-    found = torch.cat([wide, -wide, wide.square().sum(3, keepdim=True)], 3).nan_to_num(math.inf, math.inf, -math.inf)
-    found = found if real is None else found.masked_fill(~real[:, None, None], -math.inf)
-    torch.maximum(ranges, found.amax((0, 1)), out=ranges)
+def _step_and_centre(role: int, table: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    row = Factors.of(table[:: len(table) // heads])
+    step = (row.query_step, row.key_step, row.value_step, row.gradient_step, row.output_step)[role]
+    centres = {KEY: row.key_centre, VALUE: row.value_centre, OUTPUT: row.value_centre}
+    return step, centres.get(role, torch.zeros_like(row.key_centre))
 
 
-def measure(x: Tensor, real: Tensor | None, ranges: Tensor) -> None:
-    """Raise each head's row of `ranges` to its channels' maxima, their negatives', and its largest squared norm."""
-    if x.numel() and native.runs_kernels(x):
-        x = native.with_dense_channels(x)
-        native.kernels.measure_heads(
-            native.heads(x), native.address(real), ranges.data_ptr(), width_of(x.shape[3]), native.queue(x)
-        )
-    elif x.numel():
-        measure_reference(x, real, ranges)
+def measure_reference(side: Side) -> Tensor:
+    wide = pad(side.x.float(), (0, WIDEST - side.x.shape[3]))
+    if not wide.numel():
+        return wide.new_full((wide.shape[2], sum(RANGE_WIDTHS)), -math.inf)
+    real = (wide.new_ones(wide.shape[1], dtype=torch.bool) if side.real is None else side.real)[:, None, None]
+    mean = (wide.masked_fill(~real, 0).sum((0, 1)) / (len(wide) * real.sum())).expand_as(wide)
+    found = torch.cat([wide, -wide, mean, -mean, wide.square().sum(3, keepdim=True)], 3)
+    return found.nan_to_num_(math.inf, math.inf, -math.inf).masked_fill_(~real, -math.inf).amax((0, 1))
 
 
-def to_bytes_reference(
-    x: Tensor, real: Tensor | None, centres: Tensor | None, scales: Tensor, integers: bool
-) -> Tensor:
-    wide = pad(x.float(), (0, width_of(x.shape[3]) - x.shape[3]))
-    wide = (wide if centres is None else wide - centres) * scales[:, None]
-    wide = wide if real is None else wide.masked_fill(~real[:, None, None], 0)
-    return (
-        wide.nan_to_num(-127).clamp(-127, 127).round().char()
-        if integers
-        else wide.clamp(-448, 448).to(E4M3).view(torch.int8)
-    )
+def to_bytes_reference(side: Side, table: Tensor) -> Tensor:
+    (role, x, real), width = side, width_of(side.x.shape[3])
+    step, centre = _step_and_centre(role, table, x.shape[2])
+    wide = (pad(x.float(), (0, width - x.shape[3])) - centre[:, :width]) * step.reciprocal()
+    wide = (wide if real is None else wide.masked_fill(~real[:, None, None], 0)).contiguous()
+    if role in (QUERY, KEY):
+        return wide.nan_to_num(-127).clamp(-127, 127).round().char()
+    return wide.clamp(-448, 448).to(E4M3).view(torch.int8)
 
 
-def to_bytes(x: Tensor, real: Tensor | None, centres: Tensor | None, scales: Tensor, integers: bool) -> Tensor:
+def _for_kernels(sides: list[Side]) -> tuple[list[Tensor], list[tuple[Any, ...]]]:
+    """The tensors must outlive the launch."""
+    dense = [native.with_dense_channels(side.x) for side in sides]
+    return dense, [(side.role, native.heads(x), native.address(side.real)) for side, x in zip(sides, dense)]
+
+
+def measure(sides: list[Side]) -> Tensor:
+    """The `Ranges` of all their heads."""
+    first, heads = sides[0].x, sum([side.x.shape[2] for side in sides])
+    if not native.runs_kernels(first):
+        return torch.cat([measure_reference(side) for side in sides])
+    chunks, (_dense, described) = max(1, _MEASURING_BLOCKS // heads), _for_kernels(sides)
+    ranges = first.new_empty((heads, sum(RANGE_WIDTHS)), dtype=torch.float32)
+    partials = ranges.new_empty((chunks, *ranges.shape))
+    native.kernels.measure_heads(described, chunks, partials.data_ptr(), ranges.data_ptr(), native.queue(first))
+    return ranges
+
+
+def to_bytes(sides: list[Side], table: Tensor) -> list[Tensor]:
     """Contiguous, with zeros for tokens that are not real. A step that is not finite keeps an overflow visible."""
-    if not (x.numel() and native.runs_kernels(x)):
-        return to_bytes_reference(x, real, centres, scales, integers).contiguous()
-    x, out = native.with_dense_channels(x), x.new_empty(*x.shape[:3], width_of(x.shape[3]), dtype=torch.int8)
-    inputs = native.heads(x), native.address(real), native.address(centres), scales.data_ptr()
-    native.kernels.quantize_heads(*inputs, integers, native.heads(out), native.queue(x))
-    return out
+    if not native.runs_kernels(sides[0].x):
+        return [to_bytes_reference(side, table) for side in sides]
+    (dense, described), width = _for_kernels(sides), width_of(sides[0].x.shape[3])
+    outs = [x.new_empty((*x.shape[:3], width), dtype=torch.int8) for x in dense]
+    addresses = [out.data_ptr() for out in outs]
+    native.kernels.quantize_heads(described, table.data_ptr(), len(table), addresses, width, native.queue(table))
+    return outs
 
 
-def _ranges(tensors: list[tuple[Tensor, Tensor | None]], share: Share) -> Tensor:
-    counts, first = [x.shape[2] for x, _ in tensors], tensors[0][0]
-    ranges = first.new_full((sum(counts), 2 * width_of(first.shape[3]) + 1), -math.inf, dtype=torch.float32)
-    for (x, real), rows in zip(tensors, ranges.split(counts)):
-        measure(x, real, rows)
-    share(ranges)
-    return ranges.nan_to_num_(posinf=math.inf, neginf=0)
+def from_bytes(role: int, x: Tensor, table: Tensor, dtype: torch.dtype, channels: int) -> Tensor:
+    """K stays centred."""
+    step, centre = _step_and_centre(role, table, x.shape[2])
+    values = (x if role in (QUERY, KEY) else x.view(E4M3))[..., :channels].float() * step
+    return (values if role == KEY else values.add_(centre[:, :channels])).to(dtype)
 
 
-def _longest(squares: Tensor, step: Tensor, width: int) -> Tensor:
-    """The bounds always hold, and stand in where the squares have left FP32's range."""
-    return (squares.sqrt() / step).clamp(448, 448 * math.sqrt(width))
+def factors_of(ranges: Tensor, known: Tensor | None, key_heads: int, softmax: Softmax) -> Tensor:
+    """The forward's table or, given that, the backward's."""
+    if not native.runs_kernels(ranges):
+        if known is None:
+            return forward_factors(ranges, key_heads, softmax)
+        return backward_factors(ranges, known, key_heads, softmax)
+    heads = len(ranges) - (2 * key_heads if known is None else 0)
+    table = ranges.new_empty((heads, sum(FACTOR_WIDTHS)))
+    addresses = ranges.data_ptr(), native.address(known), table.data_ptr()
+    native.kernels.derive_factors(*addresses, heads, key_heads, softmax.scale, softmax.dropout, native.queue(table))
+    return table
 
 
 def quantize_inputs(
-    q: Tensor, k: Tensor, v: Tensor, real: tuple[Tensor | None, Tensor | None], share: Share
+    q: Tensor, k: Tensor, v: Tensor, real: tuple[Tensor | None, Tensor | None], share: Share, softmax: Softmax
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The three as bytes, and the table of their `Scales`. `real` marks the queries and keys that are no padding."""
-    counts, width = [x.shape[2] for x in (q, k, v)], width_of(q.shape[3])
-    ranges = _ranges([(q, real[0]), (k, real[1]), (v, real[1])], share)
-    high, low, _ = ranges.split(counts)[1].split([width, width, 1], 1)
-    centres = torch.add(high * 0.5, low, alpha=-0.5)
-    high.sub_(centres), low.add_(centres)
-    q_amax, k_amax, v_amax = ranges[:, :-1].amax(1, keepdim=True).split(counts)
-    # A head far smaller than its neighbours would lose its scores' gradients to underflow.
-    q_amax = q_amax.view(counts[1], -1)
-    q_amax = torch.maximum(q_amax, q_amax.amax(1, keepdim=True) / 8)
-    steps = torch.cat([(q_amax / 127).view(-1, 1), k_amax / 127, v_amax / 448]).clamp_(min=_TINY)
-    (q_step, k_step, v_step), inverses = steps.split(counts), steps.view(-1).reciprocal().split(counts)
-    return (
-        to_bytes(q, real[0], None, inverses[0], integers=True),
-        to_bytes(k, real[1], centres, inverses[1], integers=True),
-        to_bytes(v, real[1], None, inverses[2], integers=False),
-        torch.cat([q_step.view(counts[1], -1), k_step, v_step, _longest(ranges[-counts[2] :, -1:], v_step, width)], 1),
-    )
+    """The three as bytes, and the table of their `Factors`. `real` is for the queries and for the keys."""
+    sides = [Side(QUERY, q, real[0]), Side(KEY, k, real[1]), Side(VALUE, v, real[1])]
+    share(ranges := measure(sides))
+    table = factors_of(ranges, None, k.shape[2], softmax)
+    q, k, v = to_bytes(sides, table)
+    return q, k, v, table
 
 
-def quantize_gradient(grad: Tensor, key_heads: int, real: Tensor | None, share: Share) -> tuple[Tensor, Tensor, Tensor]:
-    """Its bytes, and for each key head the step and the longest token. The heads that add to one dv share a step."""
-    ranges = _ranges([(grad, real)], share).unflatten(0, (key_heads, -1)).amax(1)
-    step = (ranges[:, :-1].amax(1, keepdim=True) / 448).clamp_(min=_TINY)
-    inverse = step.reciprocal().expand(-1, grad.shape[2] // key_heads).flatten().contiguous()
-    return (
-        to_bytes(grad, real, None, inverse, integers=False),
-        step,
-        _longest(ranges[:, -1:], step, width_of(grad.shape[3])),
-    )
-
-
-def dequantize(q: Tensor, k: Tensor, v: Tensor, scales: Scales, dtype: torch.dtype, channels: int) -> list[Tensor]:
-    """K stays centred."""
-    pairs = ((q, scales.q), (k, scales.k), (v.view(E4M3), scales.v))
-    return [(x[..., :channels].float() * step.reshape(-1, 1)).to(dtype) for x, step in pairs]
+def quantize_gradient(
+    grad: Tensor, factors: Tensor, key_heads: int, real: Tensor | None, share: Share, softmax: Softmax
+) -> tuple[Tensor, Tensor]:
+    """Its bytes, and the backward's table."""
+    sides = [Side(GRADIENT, grad, real)]
+    share(ranges := measure(sides))
+    table = factors_of(ranges, factors, key_heads, softmax)
+    return to_bytes(sides, table)[0], table

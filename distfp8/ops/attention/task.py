@@ -1,7 +1,7 @@
 """Descriptions of which queries see which keys, and of how their scores become weights."""
 
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +58,7 @@ class Quantized(NamedTuple):
 
     factors: Tensor  # a row for each query head
     dtype: torch.dtype  # of the results
+    cache: list[Any] | None = None  # where a backend may keep what it made of the queries, for its next call
 
 
 class Softmax(NamedTuple):
@@ -70,6 +71,13 @@ class Softmax(NamedTuple):
     def dtype_of(self, operand: Tensor) -> torch.dtype:
         """That of a finished result."""
         return operand.dtype if self.quantized is None else self.quantized.dtype
+
+    def among_steps(self) -> tuple["Softmax", "Softmax"]:
+        """For the first of several calls with the same queries, whose results are the start of sums, and the rest."""
+        if self.quantized is None:
+            return self, self
+        rest = self.quantized._replace(cache=[])
+        return self._replace(quantized=rest._replace(dtype=torch.float32)), self._replace(quantized=rest)
 
     def of_heads(self, heads: range) -> "Softmax":
         if self.quantized is None:
