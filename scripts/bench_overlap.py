@@ -20,7 +20,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import distfp8
 from distfp8.ops.gemm import gemm_kernel, has_kernel
-from distfp8.ops.quantize import Plane
+from distfp8.ops.plane import Plane
 from distfp8.tensor_parallel.plans import ATOMIC, NONE, RING, Method
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
 from userbuffers.transports import BESIDE, Transport, ranks_after

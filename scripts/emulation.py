@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from distfp8.ops.quantize import Plane
+from distfp8.ops.plane import Plane
 from userbuffers.peer.cuda import CudaEngine
 from userbuffers.peer.layout import Region
 from userbuffers.transports import BESIDE, Messages, Pending

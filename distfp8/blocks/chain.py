@@ -17,16 +17,16 @@ class NormStep(NamedTuple):
     zero_centered: bool
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, needs: Needs) -> tuple[Tensor, Tensors]:
-        y, mean, rstd = normalize(x, weight, bias, self.eps, self.zero_centered)
-        return y, (x, weight, None if bias is None else mean, rstd) if any(needs) else ()
+        y, statistics = normalize(x, weight, bias, self.eps, self.zero_centered)
+        return y, (x, weight, statistics) if any(needs) else ()
 
     def backward(self, dy: Tensor, saved: Any, needs: Needs) -> Tensors:
-        dx, dweight, dbias = normalize_backward(dy, saved[0], saved[1], saved[2], saved[3], self.zero_centered)
+        dx, dweight, dbias = normalize_backward(dy, saved[0], saved[1], saved[2], self.zero_centered, None)
         return dx if needs.input else None, dweight if needs.weight else None, dbias if needs.bias else None
 
 
 class ActivationStep(NamedTuple):
-    name: str
+    name: int
 
     def forward(self, x: Tensor, weight: None, bias: None, needs: Needs) -> tuple[Tensor, Tensors]:
         return activate(x, self.name), (x,) if needs.input else ()

@@ -11,7 +11,7 @@ from distfp8.blocks.chain import ActivationStep, Link
 from distfp8.layers.arguments import check_choice, check_sizes, divide, refuse_unimplemented
 from distfp8.layers.norm import NormedLayer
 from distfp8.layers.projection import InitMethod, Projection, Shape
-from distfp8.ops.activation import GATED, PLAIN
+from distfp8.ops.activation import NAMES, is_gated
 from distfp8.tensor_parallel.linear import Overlap
 
 
@@ -67,18 +67,18 @@ class LayerNormMLP(NormedLayer):
         overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_dgrad, ub_bulk_wgrad)
         super().__init__(tp_group, tp_size, sequence_parallel, overlap, get_rng_state_tracker)
         check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
-        check_choice("activation", activation, (*PLAIN, *GATED))
+        check_choice("activation", activation, NAMES)
         divide("ffn_hidden_size", ffn_hidden_size, self.tp_size if set_parallel_mode else 1)
         self.activation, self.set_parallel_mode, self.name = activation, set_parallel_mode, name
         self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         factory = self._factory(params_dtype, device)
         self._add_norm(hidden_size, normalization, eps, zero_centered_gamma, **factory)
-        sections = (ffn_hidden_size,) * (2 if activation in GATED else 1)
+        sections = (ffn_hidden_size,) * (2 if is_gated(NAMES[activation]) else 1)
         up = Shape(hidden_size, {"": sections}, "column" if set_parallel_mode else None)
         down = Shape(ffn_hidden_size, {"": (hidden_size,)}, "row" if set_parallel_mode else None)
         fc1 = Projection("fc1_", up, bias, init_method, self.tp_size)
         self._build([fc1, Projection("fc2_", down, bias, output_layer_init_method, self.tp_size)], factory)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Tensor | tuple[Tensor, ...]:
-        return self._norm_and_project(inp, [Link(ActivationStep(self.activation))])
+        return self._norm_and_project(inp, [Link(ActivationStep(NAMES[self.activation]))])

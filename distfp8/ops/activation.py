@@ -7,53 +7,68 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distfp8.ops.library import operation
+
 aten = torch.ops.aten
 
 
 class _Curve(NamedTuple):
+    plain_name: str | None
+    gated_name: str
     forward: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor, Tensor], Tensor]  # (gradient, x)
 
 
-def _quick_gelu(x: Tensor) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (wide * torch.sigmoid(1.702 * wide)).to(x.dtype)
-
-
-def _quick_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return aten.silu_backward(grad.to(wide), 1.702 * x.to(wide)).to(x.dtype)
-
-
-_GELU = _Curve(
-    lambda x: functional.gelu(x, approximate="tanh"), lambda g, x: aten.gelu_backward(g, x, approximate="tanh")
+_CURVES = (
+    _Curve(
+        "gelu",
+        "geglu",
+        lambda x: functional.gelu(x, approximate="tanh"),
+        lambda g, x: aten.gelu_backward(g, x, approximate="tanh"),
+    ),
+    _Curve("qgelu", "qgeglu", lambda x: x * torch.sigmoid(1.702 * x), lambda g, x: aten.silu_backward(g, 1.702 * x)),
+    _Curve("relu", "reglu", torch.relu, lambda g, x: g * (x > 0)),
+    _Curve("srelu", "sreglu", lambda x: torch.relu(x).square(), lambda g, x: 2 * g * torch.relu(x)),
+    _Curve("silu", "swiglu", functional.silu, aten.silu_backward),
+    _Curve(None, "glu", torch.sigmoid, lambda g, x: g * torch.sigmoid(x) * torch.sigmoid(-x)),
 )
-_QUICK_GELU = _Curve(_quick_gelu, _quick_gelu_backward)
-_RELU = _Curve(lambda x: torch.relu(x), lambda g, x: g * (x > 0))
-_SQUARED_RELU = _Curve(lambda x: torch.relu(x).square(), lambda g, x: 2 * g * torch.relu(x))
-_SILU = _Curve(lambda x: functional.silu(x), lambda g, x: aten.silu_backward(g, x))
-_SIGMOID = _Curve(lambda x: torch.sigmoid(x), lambda g, x: g * torch.sigmoid(x) * torch.sigmoid(-x))
-
-PLAIN = {"gelu": _GELU, "qgelu": _QUICK_GELU, "relu": _RELU, "srelu": _SQUARED_RELU, "silu": _SILU}
-GATED = {
-    "geglu": _GELU,
-    "qgeglu": _QUICK_GELU,
-    "reglu": _RELU,
-    "sreglu": _SQUARED_RELU,
-    "swiglu": _SILU,
-    "glu": _SIGMOID,
+# Operations know an activation by its index: twice its curve's, plus one if it is gated.
+NAMES = {
+    name: 2 * i + gated for i, curve in enumerate(_CURVES) for gated, name in enumerate(curve[:2]) if name is not None
 }
 
 
-def activate(x: Tensor, name: str) -> Tensor:
-    if name in PLAIN:
-        return PLAIN[name].forward(x)
-    gate, up = x.chunk(2, dim=1)
-    return GATED[name].forward(gate) * up
+def is_gated(activation: int) -> bool:
+    return activation % 2 == 1
 
 
-def activate_backward(grad: Tensor, x: Tensor, name: str) -> Tensor:
-    if name in PLAIN:
-        return PLAIN[name].backward(grad, x)
+def _wide(x: Tensor) -> Tensor:
+    return x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
+
+
+def activate_reference(x: Tensor, activation: int) -> Tensor:
+    """Not rounded to x's dtype."""
+    curve, x = _CURVES[activation // 2], _wide(x)
+    if not is_gated(activation):
+        return curve.forward(x)
     gate, up = x.chunk(2, dim=1)
-    return torch.cat([GATED[name].backward(grad * up, gate), grad * GATED[name].forward(gate)], dim=1)
+    return curve.forward(gate) * up
+
+
+def activate_backward_reference(grad: Tensor, x: Tensor, activation: int) -> Tensor:
+    """Not rounded to x's dtype."""
+    curve, grad, x = _CURVES[activation // 2], _wide(grad), _wide(x)
+    if not is_gated(activation):
+        return curve.backward(grad, x)
+    gate, up = x.chunk(2, dim=1)
+    return torch.cat([curve.backward(grad * up, gate), grad * curve.forward(gate)], dim=1)
+
+
+@operation(lambda x, activation: x.new_empty(x.shape[0], x.shape[1] // (1 + is_gated(activation))))
+def activate(x: Tensor, activation: int) -> Tensor:
+    return activate_reference(x, activation).to(x.dtype)
+
+
+@operation(lambda grad, x, activation: x.new_empty(x.shape))
+def activate_backward(grad: Tensor, x: Tensor, activation: int) -> Tensor:
+    return activate_backward_reference(grad, x, activation).to(x.dtype)

@@ -15,10 +15,9 @@ from torch.nn.functional import pad
 
 from distfp8.ops import native
 from distfp8.ops.library import operation
-from distfp8.ops.quantize import Plane, aligned
+from distfp8.ops.plane import BLOCK, Plane, aligned
 from distfp8.settings import EXT_MARGIN_SM
 
-BLOCK = 128
 _NO_GATE = ((0, 0, 0, 0), False, 1, 0, 1)
 
 

@@ -1,37 +1,63 @@
 """Registers functions as `torch.ops.distfp8.*`, which the compiler treats as opaque."""
 
 import functools
+import inspect
+import typing
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
+from torch._C import _AutoDispatchBelowADInplaceOrView, _DisableAutocast, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("distfp8", "DEF")
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def _schema(function: Callable[..., Any]) -> str:
+    """Of the positional parameters. A result that may be None is a plain Tensor there, as in PyTorch's own schemas."""
+    signature = inspect.signature(function)
+    result: Any = signature.return_annotation
+    if typing.get_origin(result) is tuple:
+        result = tuple.__class_getitem__((Tensor,) * len(typing.get_args(result)))
+    positional = [each for each in signature.parameters.values() if each.kind is not each.KEYWORD_ONLY]
+
+    def prototype() -> None: ...
+
+    vars(prototype)["__signature__"] = inspect.Signature(positional, return_annotation=result)
+    return torch.library.infer_schema(prototype, mutates_args=())
 
 
 def operation(fake: Callable[..., Any]) -> Callable[[Function], Function]:
     """Turn an annotated function into an operation of its name. `fake` gives the results' shapes.
 
-    An operation changes none of its arguments, and returns new contiguous tensors. Its body runs eagerly,
-    even in a compiled graph, and outside `torch.autocast`.
+    An operation changes none of its positional arguments, and returns new contiguous tensors or None. Its body runs
+    eagerly, even in a compiled graph, and outside `torch.autocast`. Keyword-only parameters serve eager callers alone.
+    The dispatcher costs as much as a launch, so it is used only when something is watching it.
     """
 
     def register(function: Function) -> Function:
         name = function.__name__.lstrip("_")
 
-        @functools.wraps(function)
-        def body(*args: Any, **kwargs: Any) -> Any:
-            # A result that autograd knew to be a view could not be changed in place by the user.
-            with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
-                return function(*args, **kwargs)
-
-        _library.define(
-            name + torch.library.infer_schema(function, mutates_args=()), tags=[torch.Tag.pt2_compliant_tag]
-        )
-        _library.impl(name, body, "CompositeExplicitAutograd")
+        _library.define(name + _schema(function), tags=[torch.Tag.pt2_compliant_tag])
         torch.library.register_fake(f"distfp8::{name}", fake, lib=_library)
-        return cast(Function, getattr(torch.ops.distfp8, name).default)
+        registered = getattr(torch.ops.distfp8, name).default
+
+        @functools.wraps(function)
+        def call(*args: Any, **eager: Any) -> Any:
+            first = args[0]
+            watched = is_compiling() or _len_torch_dispatch_stack() or type(first) not in _ORDINARY or first.is_meta
+            return registered(*args) if watched and not eager else body(*args, **eager)
+
+        def body(*args: Any, **eager: Any) -> Any:
+            # A result that autograd knew to be a view could not be changed in place by the user.
+            with _DisableAutocast(), _AutoDispatchBelowADInplaceOrView():
+                return function(*args, **eager)
+
+        _library.impl(name, body, "CompositeExplicitAutograd")
+        return cast(Function, call)
 
     return register

@@ -1,4 +1,4 @@
-"""Casting to FP8 under one scale: q = fp8(x * scale), and x is about q * scale_inv."""
+"""Casting a source to FP8, as operands for products along its rows and along its columns."""
 
 from typing import NamedTuple
 
@@ -7,72 +7,76 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distfp8.ops import native
-
-ALIGNMENT = 16  # the FP8 GEMM's unit along the contracted dimension
-
-
-class Plane(NamedTuple):
-    """A GEMM operand, contracted along its rows. In FP8 the rows are zero-padded to 16; otherwise it has no scale."""
-
-    data: Tensor
-    scale_inv: Tensor | None
+from distfp8.ops.norm import empty_statistics
+from distfp8.ops.plane import ALIGNMENT, BLOCK, Plane, aligned, block_height, blocks_in
+from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling, current_scale, to_fp8
+from distfp8.ops.source import ACTIVATION, DEQUANTIZE, NORM, Source, produce_reference, width_of
 
 
-class FromAmax(NamedTuple):
-    """A scale to be derived from an amax."""
+class Recomputed(NamedTuple):
+    """Asks an activation's backward for the activation's own columns too, from the same read of its input."""
 
-    amax: Tensor
-    epsilon: float = 0.0
-    power_of_two: bool = False
-
-
-def aligned(size: int) -> int:
-    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+    dtype: torch.dtype
+    scaling: FromInverse | Blocks
 
 
-def empty_planes(x: Tensor, dtype: torch.dtype, rows: bool, columns: bool) -> tuple[Tensor, Tensor, Tensor]:
+class Quantized(NamedTuple):
+    """What was not asked for is None. Planes are laid out as `Plane` says."""
+
+    rows: Tensor | None
+    columns: Tensor | None
+    scale_inv: Tensor | None  # of the rows; one scale serves the columns too. FromInverse has it already.
+    column_scales: Tensor | None = None  # for blocks
+    sums: Tensor | None = None  # of each column before the cast, in FP32: a bias's gradient
+    statistics: Tensor | None = None  # of a norm that was given none
+    activation: Tensor | None = None  # the `Recomputed` columns
+    activation_scales: Tensor | None = None  # for blocks
+
+
+def _empty_plane(x: Tensor, dtype: torch.dtype, height: int, width: int, scaling: Scaling) -> tuple[Tensor | None, ...]:
+    data = x.new_empty((height, aligned(width)), dtype=dtype)
+    if not isinstance(scaling, Blocks):
+        return data, None
+    return data, x.new_empty((blocks_in(width), blocks_in(height, scaling.height)), dtype=torch.float32)
+
+
+def empty_quantized(
+    source: Source,
+    dtype: torch.dtype,
+    scaling: Scaling,
+    rows: bool,
+    columns: bool,
+    sums: bool = False,
+    recomputed: Recomputed | None = None,
+) -> Quantized:
     """What `quantize` returns, unwritten."""
-    height, width = x.shape
-    return (
-        x.new_empty((height, aligned(width)) if rows else 0, dtype=dtype),
-        x.new_empty((width, aligned(height)) if columns else 0, dtype=dtype),
-        x.new_empty((), dtype=torch.float32),
-    )
+    x, producer, option, _, others = source
+    height, width, nothing = x.shape[0], width_of(x, producer, option), (None, None)
+    by_rows, scale_inv = _empty_plane(x, dtype, height, width, scaling) if rows else nothing
+    by_columns, column_scales = _empty_plane(x, dtype, width, height, scaling) if columns else nothing
+    if not isinstance(scaling, Blocks | FromInverse):
+        scale_inv = x.new_empty((), dtype=torch.float32)
+    activation: tuple[Tensor | None, ...] = nothing
+    if recomputed is not None:
+        activation = _empty_plane(x, recomputed.dtype, width_of(x, ACTIVATION, option), height, recomputed.scaling)
+    totals = x.new_empty(width, dtype=torch.float32) if sums else None
+    statistics = empty_statistics(x, others[1]) if producer == NORM and others[2] is None else None
+    return Quantized(by_rows, by_columns, scale_inv, column_scales, totals, statistics, *activation)
 
 
-def usable(amax: Tensor) -> Tensor:
-    return (amax > 0) & amax.isfinite()
-
-
-def scale_for(amax: Tensor, limit: float) -> Tensor:
-    """Bounded so that both the scale and its inverse are normal numbers."""
-    return (torch.full_like(amax, limit) / amax).clamp(2.0**-126, 2.0**126)
-
-
-def current_scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
-    scale = torch.where(usable(amax), scale_for(amax, torch.finfo(dtype).max), 1.0)
-    return (scale.view(torch.int32) & 0x7F800000).view(torch.float32) if power_of_two else scale
-
-
-def to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """torch's own cast saturates Inf in some versions, and turns large finite values into NaN in others."""
-    limit = torch.finfo(dtype).max
-    return torch.where(x.isfinite(), (x.float() * scale).clamp_(-limit, limit), torch.nan).to(dtype)
-
-
-def amax_reference(x: Tensor) -> Tensor:
+def _largest(x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros((), dtype=torch.float32)
     return x.abs().amax().float().nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
-def amax(x: Tensor) -> Tensor:
-    """max |x| of a matrix. NaN counts as +Inf, which a MAX collective cannot drop."""
-    if not native.runs_kernels(x):
-        return amax_reference(x)
-    x, result = native.with_dense_rows(x), x.new_empty((), dtype=torch.float32)
-    native.kernels.amax(native.matrix(x), result.data_ptr(), native.queue(x))
-    return result
+def amax_reference(source: Source) -> Tensor:
+    return _largest(produce_reference(source)[0])
+
+
+def amax(source: Source) -> Tensor:
+    """max |x|. NaN counts as +Inf, which a MAX collective cannot drop."""
+    return amax_reference(source)
 
 
 def _padded(data: Tensor) -> Tensor:
@@ -81,38 +85,63 @@ def _padded(data: Tensor) -> Tensor:
     return padded.clone(memory_format=torch.contiguous_format).view(data.dtype)
 
 
+def _in_blocks(x: Tensor, dtype: torch.dtype, scaling: Blocks) -> tuple[Tensor, Tensor]:
+    (height, width), tall = x.shape, scaling.height
+    whole = pad(x.float(), (0, -width % BLOCK, 0, -height % tall))
+    blocks = whole.reshape(blocks_in(height, tall), tall, blocks_in(width), BLOCK)
+    largest = blocks.abs().amax((1, 3), keepdim=True)
+    scale = current_scale(largest.clamp(min=scaling.epsilon), dtype, scaling.power_of_two)
+    data = to_fp8(blocks, scale, dtype).reshape(whole.shape)[:height, :width]
+    return _padded(data), scale[:, 0, :, 0].reciprocal().t().clone(memory_format=torch.contiguous_format)
+
+
+def _planes(x: Tensor, dtype: torch.dtype, scaling: Scaling, rows: bool, columns: bool) -> Quantized:
+    if isinstance(scaling, Blocks):
+        by_rows, scale_inv = _in_blocks(x, dtype, scaling) if rows else (None, None)
+        by_columns, column_scales = _in_blocks(x.t(), dtype, scaling) if columns else (None, None)
+        return Quantized(by_rows, by_columns, scale_inv, column_scales)
+    if isinstance(scaling, FromAmax):
+        largest = _largest(x) if scaling.amax is None else scaling.amax
+        scale = current_scale(largest.clamp(min=scaling.epsilon), dtype, scaling.power_of_two)
+    else:
+        scale = scaling.scale_inv.reciprocal() if isinstance(scaling, FromInverse) else scaling
+    data, scale_inv = to_fp8(x, scale, dtype), None if isinstance(scaling, FromInverse) else scale.reciprocal()
+    return Quantized(_padded(data) if rows else None, _padded(data.t()) if columns else None, scale_inv)
+
+
 def quantize_reference(
-    x: Tensor, dtype: torch.dtype, scale: Tensor | FromAmax, rows: bool, columns: bool, record: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    if isinstance(scale, FromAmax):
-        scale = current_scale(scale.amax.clamp(min=scale.epsilon), dtype, scale.power_of_two)
+    source: Source,
+    dtype: torch.dtype,
+    scaling: Scaling,
+    rows: bool,
+    columns: bool,
+    record: Tensor | None = None,
+    sums: bool = False,
+    recomputed: Recomputed | None = None,
+) -> Quantized:
+    x, statistics = produce_reference(source)
     if record is not None:
-        torch.maximum(record, amax_reference(x), out=record)
-    data = to_fp8(x, scale, dtype)
-    return (
-        _padded(data) if rows else data.new_empty(0),
-        _padded(data.t()) if columns else data.new_empty(0),
-        scale.reciprocal(),
-    )
+        torch.maximum(record, _largest(x), out=record)
+    totals = x.sum(0, dtype=torch.float32) if sums else None
+    result = _planes(x, dtype, scaling, rows, columns)._replace(sums=totals, statistics=statistics)
+    if recomputed is None:
+        return result
+    activation = _planes(produce_reference(Source(source.x, ACTIVATION, source.option))[0], *recomputed, False, True)
+    return result._replace(activation=activation.columns, activation_scales=activation.column_scales)
 
 
 def quantize(
-    x: Tensor, dtype: torch.dtype, scale: Tensor | FromAmax, rows: bool, columns: bool, record: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The FP8 matrix and its transpose, each empty unless asked for, and scale_inv.
-
-    Finite values saturate; Inf and NaN become NaN. `record` is raised to x's amax in the same pass.
-    """
-    if not native.runs_kernels(x):
-        return quantize_reference(x, dtype, scale, rows, columns, record)
-    x, planes = native.with_dense_rows(x), empty_planes(x, dtype, rows, columns)
-    if isinstance(scale, FromAmax):
-        source = (0, scale.amax.data_ptr(), scale.epsilon, scale.power_of_two)
-    else:
-        source = (scale.data_ptr(), 0, 0.0, False)
-    outputs = map(native.address, (*planes, record))
-    native.kernels.quantize(native.matrix(x), native.TYPES[dtype], source, *outputs, native.queue(x))
-    return planes
+    source: Source,
+    dtype: torch.dtype,
+    scaling: Scaling,
+    rows: bool,
+    columns: bool,
+    record: Tensor | None = None,
+    sums: bool = False,
+    recomputed: Recomputed | None = None,
+) -> Quantized:
+    """Finite values saturate; Inf and NaN become NaN. `record` is raised to the source's amax in the same pass."""
+    return quantize_reference(source, dtype, scaling, rows, columns, record, sums, recomputed)
 
 
 def transpose_reference(data: Tensor, width: int) -> Tensor:
@@ -120,10 +149,21 @@ def transpose_reference(data: Tensor, width: int) -> Tensor:
 
 
 def transpose(plane: Plane, width: int) -> Plane:
-    """The same values as an operand along the other dimension. `width` is the length of a row without padding."""
+    """The same values as an operand along the other dimension. `width` is the length of a row without padding.
+
+    Blocks of 1 x 128 are cast again. Where their scales are powers of two, that rounds only what underflows.
+    """
     data, scale_inv = plane
     if scale_inv is None:
         return Plane(data.t(), None)
+    if height := block_height(data, scale_inv):
+        if height == 1:
+            again = quantize(
+                Source(data[:, :width], DEQUANTIZE, others=(scale_inv,)), data.dtype, Blocks(1), False, True
+            )
+            assert again.columns is not None
+            return Plane(again.columns, again.column_scales)
+        scale_inv = scale_inv.t().clone(memory_format=torch.contiguous_format)
     if not native.runs_kernels(data):
         return Plane(transpose_reference(data, width), scale_inv)
     columns = data.new_empty(width, aligned(len(data)))

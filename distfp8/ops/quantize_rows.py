@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from distfp8.ops import native
-from distfp8.ops.quantize import current_scale, to_fp8
+from distfp8.ops.scales import current_scale, to_fp8
 
 FP8 = torch.float8_e4m3fn
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distfp8.ops import native
-from distfp8.ops.quantize import scale_for, usable
+from distfp8.ops.scales import scale_for, usable
 from distfp8.settings import UNFUSED_FP8_UPDATE
 
 PENDING, SCALE, HISTORY = 0, 1, 2

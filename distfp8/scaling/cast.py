@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from distfp8.ops.library import operation
-from distfp8.ops.quantize import FromAmax, amax, empty_planes, quantize
+from distfp8.ops.quantize import amax, empty_quantized, quantize
+from distfp8.ops.scales import FromAmax
+from distfp8.ops.source import Source
 from distfp8.ops.update_scales import PENDING, SCALE
 from distfp8.scaling import recompute
 from distfp8.scaling.autocast import active_step, replayed_scale
@@ -40,7 +42,7 @@ def _delayed_scale(
 
 
 def _fake(x: Tensor, dtype: torch.dtype, rows: bool, columns: bool, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_planes(x, dtype, rows, columns)
+    return empty_quantized(Source(x), dtype, FromAmax(), rows, columns)[:3]
 
 
 @operation(_fake)
@@ -61,10 +63,10 @@ def cast(
     if slots is not None:
         stored, record = _delayed_scale(int(slots), role, x.device, trains, group is not None)
     if stored is not None:
-        return quantize(x, dtype, stored, rows, columns, record)
-    largest = amax(x)
+        return quantize(Source(x), dtype, stored, rows, columns, record)[:3]
+    largest = amax(Source(x))
     if group is not None:
         workspace = Workspace.from_handle(group)
         workspace.agree(f"{len(x)} tokens of {x.shape[1]} features to scale for {dtype}")
         workspace.transport(x.device).maximum_(largest)
-    return quantize(x, dtype, FromAmax(largest, epsilon, power_of_two), rows, columns, record)
+    return quantize(Source(x), dtype, FromAmax(largest, epsilon, power_of_two), rows, columns, record)[:3]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from distfp8.ops.gemm import gemm
-from distfp8.ops.quantize import Plane
+from distfp8.ops.plane import Plane
 from distfp8.scaling.autocast import Precision
 from distfp8.scaling.cast import cast
 from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT
@@ -109,7 +109,7 @@ class LinearStep(NamedTuple):
             return row_backward(
                 dy_rows.data, dy_rows.scale_inv, *common, *self._site(parallel, parallel.overlap.gather)
             )
-        dy_rows, dy_columns = self._planes(dy, GRADIENT, needs.input, needs.weight)
+        dy_rows, dy_columns = self._planes(dy, GRADIENT, True, needs.weight)
         if parallel is not None and parallel.column and (needs.input or parallel.sequence):
             overlap = parallel.overlap
             site = self._site(parallel, overlap.scatter_dgrad)

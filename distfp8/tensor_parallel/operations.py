@@ -11,7 +11,8 @@ from torch import Tensor
 
 import userbuffers
 from distfp8.ops.library import operation
-from distfp8.ops.quantize import Plane, transpose
+from distfp8.ops.plane import Plane
+from distfp8.ops.quantize import transpose
 from distfp8.tensor_parallel.choosing import ALL_REDUCE, GATHER, SCATTER, Site, choose
 from distfp8.tensor_parallel.plans import BULK, Method
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
@@ -173,7 +174,7 @@ def _fake_column_backward(
 @operation(_fake_column_backward)
 def column_backward(
     dy_rows: Tensor,
-    dy_columns: Tensor,
+    dy_columns: Tensor | None,
     dy_scale: Tensor | None,
     w_columns: Tensor | None,
     w_scale: Tensor | None,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distfp8.ops.quantize import aligned
+from distfp8.ops.plane import aligned
 from userbuffers.peer.layout import Push
 from userbuffers.transports import AT_ONCE
 

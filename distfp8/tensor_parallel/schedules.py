@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distfp8.ops.gemm import Gate, gemm_into, widened
-from distfp8.ops.quantize import Plane
+from distfp8.ops.plane import Plane
 from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, Step, atomic_parts, feature_parts, plan
 from userbuffers.collectives import Scatter
 from userbuffers.peer.layout import Part

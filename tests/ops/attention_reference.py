@@ -3,7 +3,7 @@
 import torch
 
 from distfp8.blocks.attention import attention_backward, attention_forward, saved_for_backward
-from tests.helpers import error
+from tests.helpers import error, opcheck
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.015, torch.bfloat16: 0.015}
 SWITCHES = {"cuDNN": "NVTE_FUSED_ATTN", "FlashAttention": "NVTE_FLASH_ATTN", "PyTorch": "NVTE_UNFUSED_ATTN"}
@@ -61,6 +61,6 @@ def assert_matches(got, want, dtype, case=""):
 
 
 def opcheck_attention(grad, q, k, v, *options):
-    torch.library.opcheck(attention_forward, (q, k, v, *options))
+    opcheck(attention_forward, (q, k, v, *options))
     results = attention_forward(q, k, v, *options)
-    torch.library.opcheck(attention_backward, (grad, results[1], saved_for_backward(q, k, v, results), *options))
+    opcheck(attention_backward, (grad, results[1], saved_for_backward(q, k, v, results), *options))

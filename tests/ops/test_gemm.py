@@ -4,14 +4,17 @@ import pytest
 import torch
 
 from distfp8.ops.gemm import gemm, gemm_into
-from distfp8.ops.quantize import FromAmax, Plane, amax, quantize
+from distfp8.ops.plane import Plane
+from distfp8.ops.quantize import quantize
+from distfp8.ops.scales import FromAmax
+from distfp8.ops.source import Source
 from tests.helpers import error, opcheck
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def operand(x, dtype):
-    rows, _, scale_inv = quantize(x, dtype, FromAmax(amax(x)), True, False)
+    rows, _, scale_inv = quantize(Source(x), dtype, FromAmax(), True, False)[:3]
     return rows, scale_inv
 
 

@@ -8,7 +8,7 @@ import distfp8 as te
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, QParams
 from distfp8.scaling.cast import cast
 from distfp8.scaling.slots import LinearSlots
-from tests.helpers import error, same_bits
+from tests.helpers import error, opcheck, same_bits
 from tests.scaling.model import (
     E4M3,
     GEMM_ERROR,
@@ -190,4 +190,4 @@ def test_cast_passes_opcheck(device, delayed, rows, columns):
     slots, x = LinearSlots("A test"), randn(5, 19, device=device, seed=0)
     arguments = (x, E4M3, rows, columns, False, 0.0, slots.handle if delayed else None, 0, True, None)
     with te.autocast(recipe=RECIPES["delayed"]):
-        assert set(torch.library.opcheck(cast, arguments).values()) == {"SUCCESS"}
+        assert set(opcheck(cast, arguments).values()) == {"SUCCESS"}

@@ -10,7 +10,7 @@ import torch
 
 import distfp8 as te
 import userbuffers
-from distfp8.ops.quantize import Plane
+from distfp8.ops.plane import Plane
 from distfp8.tensor_parallel import tuning
 from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, atomic_parts
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter

@@ -9,7 +9,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import distfp8 as te
 import userbuffers
-from distfp8.ops.quantize import FromAmax, quantize
+from distfp8.ops.quantize import quantize
+from distfp8.ops.scales import FromAmax
+from distfp8.ops.source import Source
 from distfp8.tensor_parallel import operations
 from tests.helpers import error, opcheck
 from tests.tensor_parallel.compare import part, run, seeded
@@ -114,7 +116,8 @@ def check_operations(group, device):
     handle, one, dtype = Workspace.of(group).handle, torch.ones((), device=device), torch.bfloat16
 
     def planes(rows, columns):
-        return quantize(torch.randn(rows, columns, device=device), torch.float8_e4m3fn, FromAmax(one * 4), True, True)
+        x = Source(torch.randn(rows, columns, device=device))
+        return quantize(x, torch.float8_e4m3fn, FromAmax(one * 4), True, True)[:3]
 
     (x, x_columns, scale), (w, w_columns, _) = planes(6, 20), planes(10, 20)
     (dy_shard, _, _), (dy, dy_columns, _) = planes(3, 10), planes(6, 10)

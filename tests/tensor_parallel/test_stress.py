@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from distfp8.ops.quantize import Plane
+from distfp8.ops.plane import Plane
 from distfp8.tensor_parallel import plans
 from distfp8.tensor_parallel.plans import ATOMIC, NONE, PIPELINE, RING, Method
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter

@@ -11,7 +11,7 @@ from distfp8.ops import native
 from distfp8.ops.attention.merge import Partial
 from distfp8.ops.attention.padding import check_bounds
 from distfp8.ops.attention.task import Gradients, Quantized, Task
-from distfp8.ops.quantize import aligned
+from distfp8.ops.plane import aligned
 from distfp8.settings import EXT_MARGIN_SM
 
 _FORWARD, _QUERIES, _KEYS = range(3)  # as `Pass` in csrc/attention/api.h

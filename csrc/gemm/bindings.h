@@ -1,0 +1,17 @@
+#pragma once
+
+#include "common/casters.h"
+#include "gemm/api.h"
+
+using namespace distfp8;
+
+template <>
+struct pybind11::detail::type_caster<Operand> : TupleCaster<Operand, Matrix, Address, int> {};
+
+template <>
+struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int, int, int> {};
+
+inline void bind_gemm(pybind11::module_& module) {
+  module.def("gemm", gemm);
+  module.def("has_gemm", has_gemm);
+}

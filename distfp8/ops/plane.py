@@ -1,0 +1,41 @@
+"""A GEMM's operand: FP8 values with their scales, or a matrix as it is."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 16  # the FP8 GEMM's unit along the contracted dimension
+BLOCK = 128
+
+
+class Plane(NamedTuple):
+    """It is contracted along its rows, which in FP8 are zero-padded to 16. Its values are data * scale_inv.
+
+    `scale_inv` is None outside FP8, one number for the whole, [ceil(K / 128), rows] for blocks of 1 x 128, or
+    [ceil(K / 128), ceil(rows / 128)] for blocks of 128 x 128.
+    """
+
+    data: Tensor
+    scale_inv: Tensor | None
+
+
+def aligned(size: int) -> int:
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+def blocks_in(size: int, block: int = BLOCK) -> int:
+    return (size + block - 1) // block
+
+
+def block_height(data: Tensor, scale_inv: Tensor) -> int:
+    """The rows that share a scale, or 0 if all elements do."""
+    return 0 if scale_inv.dim() < 2 else 1 if scale_inv.shape[1] == data.shape[0] else BLOCK
+
+
+def dequantized(data: Tensor, scale_inv: Tensor) -> Tensor:
+    """In FP32."""
+    if height := block_height(data, scale_inv):
+        by_row = scale_inv.t().repeat_interleave(height, 0)[: data.shape[0]]
+        scale_inv = by_row.repeat_interleave(BLOCK, 1)[:, : data.shape[1]]
+    return data.to(torch.float32) * scale_inv
