@@ -1,8 +1,7 @@
-"""a @ b.T + bias, on FP8 or unquantized operands.
+"""a @ b.T + bias + addend, on FP8 or unquantized operands.
 
-cuBLASLt does plain products. Our kernel does what it cannot: wait on or report to a gate, add to the output,
-leave SMs free, and take block scales. An operand's block scales are [ceil(K / 128), rows] for blocks of 1 x 128,
-or [ceil(K / 128), ceil(rows / 128)] for blocks of 128 x 128.
+On Hopper our kernel does what cuBLASLt cannot: wait on or report to a gate, add a matrix, leave SMs free, and take
+block scales. Those may be column slices of a larger table.
 """
 
 import functools
@@ -15,8 +14,8 @@ from torch.nn.functional import pad
 
 from distfp8.ops import native
 from distfp8.ops.library import operation
-from distfp8.ops.plane import BLOCK, Plane, aligned
-from distfp8.settings import EXT_MARGIN_SM
+from distfp8.ops.plane import Plane, aligned, block_height, dequantized
+from distfp8.settings import EXT_MARGIN_SM, notice
 
 _NO_GATE = ((0, 0, 0, 0), False, 1, 0, 1)
 
@@ -39,24 +38,19 @@ class Gate(NamedTuple):
     parts: int = 1
 
 
-def _block_rows(plane: Plane) -> int:
-    assert plane.scale_inv is not None
-    return 0 if plane.scale_inv.dim() < 2 else 1 if plane.scale_inv.shape[1] == len(plane.data) else BLOCK
-
-
 def _unscaled(plane: Plane, rows: slice) -> tuple[Tensor, Tensor]:
     """The values with any block scales applied, and the one scale that is left."""
     data, scale_inv = plane
     assert scale_inv is not None
-    if not (block_rows := _block_rows(plane)):
-        return data[rows].float(), scale_inv
-    scales = scale_inv.t().repeat_interleave(block_rows, 0)[: len(data)][rows].repeat_interleave(BLOCK, 1)
-    return data[rows].float() * scales[:, : data.shape[1]], scale_inv.new_ones(())
+    if block_height(data, scale_inv):
+        return dequantized(data, scale_inv)[rows], scale_inv.new_ones(())
+    return data[rows].float(), scale_inv
 
 
 def gemm_reference(
-    out: Tensor, a: Plane, b: Plane, bias: Tensor | None = None, accumulate: bool = False, gate: Gate | None = None
+    out: Tensor, a: Plane, b: Plane, bias: Tensor | None = None, addend: Tensor | None = None, gate: Gate | None = None
 ) -> None:
+    """Sums in FP32, and rounds once."""
     b_values, b_scale = _unscaled(b, slice(None))
     out = out.movedim(0, 1) if out.dim() == 3 else out[:, None]
     chunks, first = (1, 0) if gate is None else (len(out) // gate.rows_per_chunk, gate.first_chunk)
@@ -67,8 +61,8 @@ def gemm_reference(
         a_values, a_scale = _unscaled(a, rows)
         # The two scales are not multiplied first, since their product may overflow when the result does not.
         product = (a_values @ b_values.t()).mul_(torch.minimum(a_scale, b_scale)).mul_(torch.maximum(a_scale, b_scale))
-        product = (product if bias is None else product.add_(bias)).view(out[rows].shape)
-        out[rows] = out[rows] + product.to(out.dtype) if accumulate else product
+        product = product if bias is None else product.add_(bias)
+        out[rows] = (product if addend is None else product.add_(addend[rows])).view(out[rows].shape)
         if gate is not None and not gate.waits:
             for part in range(gate.parts):
                 gate.on_host(part, chunk)
@@ -85,8 +79,9 @@ def _built_for(device: torch.device) -> bool:
 
 
 def _operand(plane: Plane) -> tuple[Any, ...]:
-    assert plane.scale_inv is not None and plane.scale_inv.is_contiguous()
-    return native.matrix(plane.data), plane.scale_inv.data_ptr(), _block_rows(plane)
+    data, scale_inv = plane
+    assert scale_inv is not None
+    return native.matrix(data), scale_inv.data_ptr(), block_height(data, scale_inv)
 
 
 def gemm_kernel(
@@ -95,36 +90,71 @@ def gemm_kernel(
     b: Plane,
     bias: Tensor | None = None,
     fast: bool = False,
-    accumulate: bool = False,
+    addend: Tensor | None = None,
     gate: Gate | None = None,
     sm_margin: int = 0,
 ) -> None:
     """The rows of `out` are aligned to 16 bytes."""
     bias = None if bias is None else bias.contiguous()
-    options = (accumulate, fast, sm_margin + EXT_MARGIN_SM(), _NO_GATE if gate is None else (*gate[:4], gate.parts))
+    a, b = (Plane(data, scale_inv.contiguous()) for data, scale_inv in (a, b) if scale_inv is not None)
+    if addend is not None:
+        out.copy_(addend)
+    margin = sm_margin + EXT_MARGIN_SM()
+    options = (addend is not None, fast, margin, _NO_GATE if gate is None else (*gate[:4], gate.parts))
     first_part = native.matrix(out[0] if out.dim() == 3 else out)
     native.kernels.gemm(_operand(a), _operand(b), first_part, native.address(bias), *options, native.queue(out))
 
 
-def _cublaslt(out: Tensor, a: Plane, b: Plane, bias: Tensor | None, fast: bool) -> None:
+def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:
+    """If `out` has another dtype than the operands, nothing is rounded to theirs."""
+    if addend is None:
+        addend = bias
+    elif bias is not None:
+        addend = torch.add(addend, bias, out=out)
+    if out.dtype == a.dtype:
+        return torch.mm(a, b.t(), out=out) if addend is None else torch.addmm(addend, a, b.t(), out=out)
+    if out.dtype != torch.float32:
+        total = _unquantized(torch.empty_like(out, dtype=torch.float32), a, b, None, addend)
+        return out.copy_(total)
+    if addend is not None:
+        addend = out.copy_(addend)
+    if not (out.is_cuda and a.numel()):
+        return _unquantized(out, a.float(), b.float(), None, addend)
+    if addend is None:
+        return torch.mm(a, b.t(), out_dtype=out.dtype, out=out)
+    return torch.addmm(out, a, b.t(), out_dtype=out.dtype, out=out)
+
+
+def _library(out: Tensor, a: Plane, b: Plane, bias: Tensor | None, fast: bool, addend: Tensor | None) -> None:
     assert a.scale_inv is not None and b.scale_inv is not None
-    # Its epilogue takes an aligned bias, and none beside FP32 output.
+    if a.scale_inv.dim() == 2 or b.scale_inv.dim() == 2:
+        notice("our block-scaled GEMM needs a Hopper GPU and a build for it, so these products run in BF16, slowly.")
+        # BF16 holds each value exactly if its scale is a power of two.
+        values = dequantized(a.data, a.scale_inv).bfloat16(), dequantized(b.data, b.scale_inv).bfloat16()
+        _unquantized(out, *values, bias, addend)
+        return
+    # cuBLASLt's epilogue takes an aligned bias, and none beside FP32 output.
     fused = out.dtype != torch.float32
     if bias is not None and (bias.data_ptr() % 16 or not bias.is_contiguous()):
         bias = bias.clone(memory_format=torch.contiguous_format)
+    product = out if addend is None else torch.empty_like(out)
     torch._scaled_mm(
-        a.data, b.data.t(), a.scale_inv, b.scale_inv, bias if fused else None, None, out.dtype, fast, out=out
+        a.data, b.data.t(), a.scale_inv, b.scale_inv, bias if fused else None, None, out.dtype, fast, out=product
     )
     if bias is not None and not fused:
-        out.add_(bias)
+        product.add_(bias)
+    if addend is not None:
+        torch.add(addend, product, out=out)
 
 
 def widened(b: Plane, bias: Tensor | None) -> tuple[Plane, Tensor | None]:
     """With zeros added, so that the product's rows are aligned as the GPU's GEMMs need."""
-    if not (padding := aligned(len(b.data)) - len(b.data)):
+    data, scale_inv = b
+    if not (padding := aligned(len(data)) - len(data)):
         return b, bias
-    data = pad(b.data.view(torch.uint8), (0, 0, 0, padding)).view(b.data.dtype)
-    scale_inv = pad(b.scale_inv, (0, padding)) if b.scale_inv is not None and _block_rows(b) == 1 else b.scale_inv
+    if scale_inv is not None and block_height(data, scale_inv) == 1:
+        scale_inv = pad(scale_inv, (0, padding))
+    data = pad(data.view(torch.uint8), (0, 0, 0, padding)).view(data.dtype)
     return Plane(data, scale_inv), None if bias is None else pad(bias, (0, padding))
 
 
@@ -135,33 +165,29 @@ def gemm_into(
     bias: Tensor | None = None,
     fast: bool = False,
     *,
-    accumulate: bool = False,
+    addend: Tensor | None = None,
     gate: Gate | None = None,
     sm_margin: int = 0,
 ) -> Tensor:
     """`out` is contiguous and `bias` has its dtype. `fast` keeps FP8 sums in the tensor cores' short accumulator.
 
+    `addend` is a contiguous matrix of the shape and dtype of `out`, and may be `out` itself.
     A gate needs FP8 operands with `b` widened and, on a GPU, `has_kernel`.
     """
-    if a.scale_inv is None:
-        addend = bias if not accumulate else out if bias is None else out.add_(bias)
-        return (
-            torch.mm(a.data, b.data.t(), out=out)
-            if addend is None
-            else torch.addmm(addend, a.data, b.data.t(), out=out)
-        )
-    blocks = bool(_block_rows(a) or _block_rows(b))
-    ours = has_kernel(out) and (gate is not None or accumulate or blocks or sm_margin > 0 or EXT_MARGIN_SM() > 0)
-    library = not (accumulate or blocks) and native.has_fp8_cores(out)
-    if not (a.data.numel() and out.dtype in native.TYPES and (ours or library)):
-        gemm_reference(out, a, b, bias, accumulate, gate)
+    if a.scale_inv is None or b.scale_inv is None:
+        return _unquantized(out, a.data, b.data, bias, addend)
+    blocks = a.scale_inv.dim() == 2 or b.scale_inv.dim() == 2
+    ours = has_kernel(out) and (gate is not None or addend is not None or blocks or sm_margin + EXT_MARGIN_SM() > 0)
+    if not (a.data.numel() and out.dtype in native.TYPES and (ours or native.has_fp8_cores(out))):
+        gemm_reference(out, a, b, bias, addend, gate)
     elif (padded := widened(b, bias))[0] is not b:
-        wide = pad(out, (0, len(padded[0].data) - len(b.data)))
-        out.copy_(gemm_into(wide, a, *padded, fast, accumulate=accumulate, sm_margin=sm_margin)[:, : len(b.data)])
+        wide = out.new_empty((len(out), len(padded[0].data)))
+        addend = None if addend is None else pad(addend, (0, wide.shape[1] - len(b.data)))
+        out.copy_(gemm_into(wide, a, *padded, fast, addend=addend, sm_margin=sm_margin)[:, : len(b.data)])
     elif ours:
-        gemm_kernel(out, a, b, bias, fast, accumulate, gate, sm_margin)
+        gemm_kernel(out, a, b, bias, fast, addend, gate, sm_margin)
     else:
-        _cublaslt(out, a, b, bias, fast)
+        _library(out, a, b, bias, fast, addend)
     return out
 
 
@@ -172,7 +198,9 @@ def plain_kernel(tensor: Tensor) -> str:
     return "cuBLASLt" if native.has_fp8_cores(tensor) else "PyTorch reference"
 
 
-def _fake(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, dtype: torch.dtype, fast: bool) -> Tensor:
+def _fake(
+    a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, dtype: torch.dtype, fast: bool, addend: Any = None
+) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
 
 
@@ -185,5 +213,8 @@ def gemm(
     bias: Tensor | None,
     dtype: torch.dtype,
     fast: bool,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    return gemm_into(a.new_empty((len(a), len(b)), dtype=dtype), Plane(a, a_scale), Plane(b, b_scale), bias, fast)
+    """Pass `addend` by position, or the compiler will not see the call."""
+    out = a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
+    return gemm_into(out, Plane(a, a_scale), Plane(b, b_scale), bias, fast, addend=addend)

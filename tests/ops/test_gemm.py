@@ -42,7 +42,7 @@ def test_error_against_unquantized_operands_is_fp8s(device, dtype, low, high, fa
 def test_opcheck(device):
     a, b = torch.randn(2, 20, 30, device=device)
     opcheck(gemm, (*operand(a, E5M2), *operand(b, E4M3), None, torch.bfloat16, True))
-    opcheck(gemm, (a, None, b, None, b[:, 0], torch.float32, False))
+    opcheck(gemm, (a, None, b, None, b[:, 0], torch.float32, False, a @ b.t()))
 
 
 def scaled(rows, depth, dtype, block_rows, device):
@@ -65,10 +65,10 @@ def test_our_gemm_matches_on_random_problems(device):
         bias, accumulate = torch.randn(n, device=device).to(dtype) if rng.random() < 0.5 else None, rng.random() < 0.3
         guarded = torch.randn(m + 1, n, device=device).to(dtype)
         out, guard = guarded[:m], guarded[m].clone()
-        want = (exact_a @ exact_b.t() + (0 if bias is None else bias)).to(dtype) + (out if accumulate else 0)
+        want = (exact_a @ exact_b.t() + (0 if bias is None else bias) + (out if accumulate else 0)).to(dtype)
         fast = k <= 400 and rng.random() < 0.5
         out = out if accumulate else out.fill_(torch.nan)
-        gemm_into(out, a, b, bias, fast, accumulate=accumulate, sm_margin=rng.choice([1, 120]))
+        gemm_into(out, a, b, bias, fast, addend=out if accumulate else None, sm_margin=rng.choice([1, 120]))
         assert error(out, want) < 2e-3, (m, n, k, dtype, formats, blocks, accumulate, fast)
         assert out.isfinite().all() and torch.equal(guarded[m], guard)
 
