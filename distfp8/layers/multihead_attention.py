@@ -13,9 +13,7 @@ from distfp8.layers.attention_masks import AttentionMask
 from distfp8.layers.base import Layer
 from distfp8.layers.linear import LayerNormLinear, Linear
 from distfp8.layers.projection import InitMethod, Sections, Split
-from distfp8.layers.rope import apply_rotary_pos_emb
-
-Rotary = Tensor | tuple[Tensor, Tensor] | None
+from distfp8.layers.qkv import MixedHeads, Rotary, attend_mixed
 
 
 class MultiheadAttention(Layer):
@@ -97,8 +95,7 @@ class MultiheadAttention(Layer):
             **(group if set_parallel_mode else {}),
         )
         groups = core_attention.num_gqa_groups
-        self._head_size, self._queries_per_group = channels, num_attention_heads // groups
-        self._local_groups = groups // core_attention.tp_size
+        self._heads = (groups // core_attention.tp_size, num_attention_heads // groups, channels)
         sizes = {"query": num_attention_heads * channels, "key": groups * channels, "value": groups * channels}
         split: Split = sizes
         if fuse_qkv_params:
@@ -159,33 +156,10 @@ class MultiheadAttention(Layer):
             )
         mixed = (self.layernorm_qkv if self.input_layernorm else self.qkv)(hidden_states, is_first_microbatch)
         mixed, *normed = mixed if self.return_layernorm_output else (mixed,)
-        q, k, v = self._split(mixed)
-        if rotary_pos_emb is not None:
-            tables = (rotary_pos_emb, rotary_pos_emb) if isinstance(rotary_pos_emb, Tensor) else rotary_pos_emb
-            q, k = self._rotate(q, tables[0], "q", attention), self._rotate(k, tables[1], "kv", attention)
-        out = self.proj(self.core_attention(q, k, v, attention_mask, **attention), is_first_microbatch)
+        heads = MixedHeads(*self._heads, self.qkv_weight_interleaved, self.qkv_format, self.rotary_pos_interleaved)
+        context = attend_mixed(self.core_attention, mixed, heads, self._cp, rotary_pos_emb, attention_mask, attention)
+        out = self.proj(context, is_first_microbatch)
         return (*(out if self.return_bias else (out,)), *normed) if normed else out
-
-    def _split(self, mixed: Tensor) -> Sequence[Tensor]:
-        groups, queries = self._local_groups, self._queries_per_group
-        if not self.qkv_weight_interleaved:
-            heads = mixed.unflatten(-1, (groups * (queries + 2), self._head_size))
-            return heads.split([groups * queries, groups, groups], dim=-2)
-        parts = mixed.unflatten(-1, (groups, queries + 2, self._head_size)).split([queries, 1, 1], dim=-2)
-        return [part.flatten(-3, -2) for part in parts]
-
-    def _rotate(self, t: Tensor, table: Tensor, side: str, attention: dict[str, Any]) -> Tensor:
-        offsets, cp = attention.get(f"cu_seqlens_{side}_padded"), self._cp
-        return apply_rotary_pos_emb(
-            t,
-            table,
-            self.qkv_format,
-            interleaved=self.rotary_pos_interleaved,
-            cu_seqlens=attention.get(f"cu_seqlens_{side}") if offsets is None else offsets,
-            cp_size=cp.size,
-            cp_rank=cp.rank,
-            layout=attention.get("layout"),
-        )
 
 
 def _head_size(hidden_size: int, heads: int, kv_channels: int | None) -> int:
