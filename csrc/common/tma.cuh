@@ -113,6 +113,18 @@ __device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int
                : "memory");
 }
 
+__device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int row, int layer, uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(layer), "r"(barrier)
+               : "memory");
+}
+
+// Brings a box into L2.
+__device__ inline void prefetch(const CUtensorMap& map, int column, int row, int layer) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(column), "r"(row), "r"(layer));
+}
+
 __device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int row, int layer, int entry,
                             uint32_t barrier) {
   asm volatile(

@@ -4,12 +4,13 @@
 
 namespace distfp8 {
 
-// FP8 values and their FP32 scale_inv. With `block_rows` 0 that is one number. Otherwise it is
-// [ceil(K / 128), ceil(rows / block_rows)], for blocks of 1 or 128 rows by 128 columns.
+// FP8 values and their FP32 scale_inv. With `block_rows` 0 that is one number, and the strides are 0. Or it is
+// [ceil(K / 128), ceil(rows / block_rows)] with these strides, for blocks of 1 or 128 rows by 128 columns.
 struct Operand {
   Matrix values;
   Address scale_inv;
   int block_rows;
+  int64_t step_stride, block_stride;
 };
 
 // Ties the GEMM's rows, in chunks, to a lease. One that waits reads each chunk of `a` after its flag is up, except
@@ -26,9 +27,10 @@ struct Gate {
 // Whether this is a Hopper GPU, and the build has code for it.
 bool has_gemm(int device);
 
-// out (+)= a @ b.T + bias, on sm_90. Rows are aligned to 16 bytes, and `bias` has the type of `out`.
-// `fast` keeps the sums in the tensor cores' short accumulator; block scales never do.
-void gemm(Operand a, Operand b, Matrix out, Address bias, bool accumulate, bool fast, int sm_margin, Gate gate,
+// out = a @ b.T + bias + addend, on sm_90. Rows are aligned to 16 bytes. `bias` has the type of `out`; `addend` has its
+// layout too, and may be `out` itself. `fast` keeps the sums in the tensor cores' short accumulator; block scales never
+// do.
+void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool fast, int sm_margin, Gate gate,
           Queue queue);
 
 }  // namespace distfp8

@@ -6,7 +6,7 @@
 using namespace distfp8;
 
 template <>
-struct pybind11::detail::type_caster<Operand> : TupleCaster<Operand, Matrix, Address, int> {};
+struct pybind11::detail::type_caster<Operand> : TupleCaster<Operand, Matrix, Address, int, int64_t, int64_t> {};
 
 template <>
 struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int, int, int> {};

@@ -8,40 +8,69 @@ namespace distfp8::matmul {
 
 constexpr int kSums = kTileColumns / 2;  // for each thread
 
-// Writes 128 bytes of each row in TMA's swizzle, under which 16-byte unit u of row r lies at u ^ r % 8.
+// This lane's place in the i-th 32 bytes of a box's rows. Under TMA's swizzle, 16-byte unit u of row r lies at
+// u ^ r % 8. Sixteen-bit values move as 8 x 8 matrices, and FP32 in pairs, with the lane's second row 1024 bytes on.
 template <class Out>
-__device__ void fill_box(uint32_t box, const float* sums, float scale, int lane) {
+__device__ uint32_t place_in_box(int i, int lane) {
+  return sizeof(Out) == 2 ? lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16
+                          : lane / 4 * 128 + ((2 * i + lane % 4 / 2) ^ lane / 4) * 16 + lane % 2 * 8;
+}
+
+template <class Out>
+__device__ void fill_box(uint32_t box, const float* sums, int lane) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
+    const uint32_t at = box + place_in_box<Out>(i, lane);
     if constexpr (sizeof(Out) == 2) {
       const float* s = sums + 8 * i;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(box + lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16),
-                   "r"(pack_pair<Out>(s[0] * scale, s[1] * scale)), "r"(pack_pair<Out>(s[2] * scale, s[3] * scale)),
-                   "r"(pack_pair<Out>(s[4] * scale, s[5] * scale)), "r"(pack_pair<Out>(s[6] * scale, s[7] * scale))
-                   : "memory");
+                   ::"r"(at), "r"(pack_pair<Out>(s[0], s[1])), "r"(pack_pair<Out>(s[2], s[3])),
+                   "r"(pack_pair<Out>(s[4], s[5])), "r"(pack_pair<Out>(s[6], s[7])) : "memory");
     } else {
-      const uint32_t at = box + lane / 4 * 128 + ((2 * i + lane % 4 / 2) ^ lane / 4) * 16 + lane % 2 * 8;
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(at + h * 1024), "f"(sums[4 * i + 2 * h] * scale),
-                     "f"(sums[4 * i + 2 * h + 1] * scale) : "memory");
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(at + h * 1024), "f"(sums[4 * i + 2 * h]),
+                     "f"(sums[4 * i + 2 * h + 1]) : "memory");
       }
     }
   }
 }
 
+// sums = sums * scale + box
+template <class Out>
+__device__ void add_box(uint32_t box, float* sums, float scale, int lane) {
+  constexpr int kCount = 16 / sizeof(Out);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t at = box + place_in_box<Out>(i, lane);
+    Pack<Out> pack;
+    uint32_t* w = pack.words;
+    if constexpr (sizeof(Out) == 2) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(at) : "memory");
+    } else {
+      asm volatile("ld.shared.v2.b32 {%0, %1}, [%4]; ld.shared.v2.b32 {%2, %3}, [%4 + 1024];"
+                   : "=&r"(w[0]), "=&r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(at) : "memory");
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) sums[kCount * i + j] = fmaf(sums[kCount * i + j], scale, pack[j]);
+  }
+}
+
+// Each warp has so many `Boxes` of output in flight.
+template <int Boxes>
 class Epilogue {
  public:
   __device__ Epilogue(const Problem& problem, Shared& shared, int warp, int lane)
-      : p_(problem), boxes_(shared_address(shared.boxes[warp])), stored_(&shared.stored[warp]), lane_(lane) {}
+      : p_(problem), stored_(&shared.stored[warp]), warp_base_(shared_address(&shared) + warp * kBoxBytes),
+        lane_(lane) {}
 
   // `row` is this warp's first.
-  __device__ void store(float (&sums)[kSums], float scale, int row, const Tile& tile) {
+  __device__ void store(float (&sums)[kSums], float scale, int row, const Tile& tile, Ring& ring) {
     switch (p_.out_type) {
-      case Type::bfloat16: store_as<__nv_bfloat16>(sums, scale, row, tile); break;
-      case Type::float16: store_as<__half>(sums, scale, row, tile); break;
-      default: store_as<float>(sums, scale, row, tile);
+      case Type::bfloat16: store_as<__nv_bfloat16>(sums, scale, row, tile, ring); break;
+      case Type::float16: store_as<__half>(sums, scale, row, tile, ring); break;
+      default: store_as<float>(sums, scale, row, tile, ring);
     }
     unreported_ = p_.counts;
   }
@@ -60,9 +89,9 @@ class Epilogue {
 
  private:
   template <class Out>
-  __device__ void store_as(float (&sums)[kSums], float scale, int row, const Tile& tile) {
+  __device__ void store_as(float (&sums)[kSums], float scale, int row, const Tile& tile, Ring& ring) {
     constexpr int kBoxColumns = 128 / sizeof(Out);
-    const int column_in_part = tile.column - tile.part * p_.order.columns * kTileColumns;
+    const int column_in_part = p_.column_in_part(tile);
     if (p_.bias) {
 #pragma unroll
       for (int i = 0; i < kSums / 2; ++i) {
@@ -75,22 +104,34 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < kTileColumns / kBoxColumns; ++i) {
       if (i * kBoxColumns == kHalf && !tile.wide) break;
-      const uint32_t box = boxes_ + next_box_ * kBoxBytes;
-      next_box_ = (next_box_ + 1) % kBoxes;
-      if (lane_ == 0) tma::wait_until_read<kBoxes - 1>();
+      float* values = sums + i * kBoxColumns / 2;
+      const int in_stage = i % kAddendBoxesPerStage;
+      if (p_.addend_boxes) {
+        if (in_stage == 0) ring.await();
+        add_box<Out>(warp_base_ + ring.stage() * sizeof(Stage) + in_stage * kAddendBoxBytes, values, scale, lane_);
+      } else {
+#pragma unroll
+        for (int j = 0; j < kBoxColumns / 2; ++j) values[j] *= scale;
+      }
+      // A tile has an even number of boxes, so each starts with the first.
+      const uint32_t box = warp_base_ + (i % Boxes ? offsetof(Shared, second_boxes) : offsetof(Shared, boxes));
+      if (lane_ == 0) tma::wait_until_read<Boxes - 1>();
       __syncwarp();
-      fill_box<Out>(box, sums + i * kBoxColumns / 2, scale, lane_);
-      tma::fence_shared();  // orders each lane's writes before TMA's read
+      fill_box<Out>(box, values, lane_);
+      tma::fence_shared();  // orders each lane's writes before TMA's read, and its reads of the addend before a refill
       __syncwarp();
-      if (lane_ == 0) tma::store(p_.out, column_in_part + i * kBoxColumns, row, tile.part, box, p_.accumulate);
+      if (lane_ == 0) tma::store(p_.out, column_in_part + i * kBoxColumns, row, tile.part, box, false);
+      if (p_.addend_boxes && in_stage == kAddendBoxesPerStage - 1) {
+        ring.free(ring.stage(), lane_);
+        ring.advance();
+      }
     }
   }
 
   const Problem& p_;
-  const uint32_t boxes_;
   uint32_t* const stored_;
+  const uint32_t warp_base_;  // Shared's address, moved on to this warp's rows of any box
   const int lane_;
-  uint32_t next_box_ = 0;
   bool unreported_ = false;
 };
 

@@ -49,9 +49,17 @@ void launch(Problem& problem, const Gate& gate, int sm_margin, int device, const
 
 template <Formats F>
 auto launcher(Sums sums) {
-  return sums == Sums::fast       ? launch<F, Sums::fast>
-         : sums == Sums::promoted ? launch<F, Sums::promoted>
-                                  : launch<F, Sums::block_scaled>;
+  switch (sums) {
+    case Sums::fast: return launch<F, Sums::fast>;
+    case Sums::promoted: return launch<F, Sums::promoted>;
+    case Sums::scaled_halves: return launch<F, Sums::scaled_halves>;
+    default: return launch<F, Sums::scaled_columns>;
+  }
+}
+
+Scales scales_of(const Operand& x) {
+  const auto data = reinterpret_cast<const float*>(x.scale_inv);
+  return {data, x.step_stride, uint32_t(x.block_stride), x.block_rows == kHalf ? 7 : 0};
 }
 
 }  // namespace
@@ -65,7 +73,7 @@ bool has_gemm(int device) {
   return built.binaryVersion == 90 && built.ptxVersion == 90;
 }
 
-void gemm(Operand a, Operand b, Matrix out, Address bias, bool accumulate, bool fast, int sm_margin, Gate gate,
+void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool fast, int sm_margin, Gate gate,
           Queue queue) {
   using namespace matmul;
   const bool a_e5m2 = a.values.type == Type::float8_e5m2, b_e5m2 = b.values.type == Type::float8_e5m2;
@@ -75,12 +83,18 @@ void gemm(Operand a, Operand b, Matrix out, Address bias, bool accumulate, bool 
   Problem problem = {tensor_map(a.values, kBlockRows), tensor_map(b.values, kHalf),
                      tensor_map(out, kWarpRows, gate.parts)};
   problem.m = out.rows, problem.n = b.values.rows, problem.steps = ceil_div(a.values.columns, kDepth);
-  problem.a_scale = reinterpret_cast<const float*>(a.scale_inv), problem.a_block_rows = a.block_rows;
-  problem.b_scale = reinterpret_cast<const float*>(b.scale_inv), problem.b_block_rows = b.block_rows;
-  problem.bias = reinterpret_cast<const void*>(bias), problem.out_type = out.type, problem.accumulate = accumulate;
+  problem.a_scales = scales_of(a), problem.b_scales = scales_of(b);
+  problem.bias = reinterpret_cast<const void*>(bias), problem.out_type = out.type;
+  if (addend) {
+    problem.addend = tensor_map({addend, out.type, out.rows, out.columns, out.stride}, kBlockRows, gate.parts);
+    problem.addend_boxes = out.type == Type::float32 ? 4 : 2;
+  }
   problem.flags = Flags(gate.lease), problem.waits = gated && gate.waits, problem.counts = gated && !gate.waits;
   problem.rows_per_chunk = gate.rows_per_chunk, problem.local_chunk = gate.first_chunk;
-  const Sums sums = a.block_rows || b.block_rows ? Sums::block_scaled : fast ? Sums::fast : Sums::promoted;
+  const Sums sums = b.block_rows == 1              ? Sums::scaled_columns
+                    : a.block_rows || b.block_rows ? Sums::scaled_halves
+                    : fast                         ? Sums::fast
+                                                   : Sums::promoted;
   const auto launch = a_e5m2   ? launcher<Formats::e5m2_e4m3>(sums)
                       : b_e5m2 ? launcher<Formats::e4m3_e5m2>(sums)
                                : launcher<Formats::e4m3_e4m3>(sums);

@@ -3,25 +3,47 @@
 
 #include "common/wgmma.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/scales.cuh"
 
 namespace distfp8::matmul {
 
 using wgmma::Formats;
 
+#ifndef GEMM_ADDEND_LEAD
+#define GEMM_ADDEND_LEAD 20  // steps before a tile's end at which its addend starts for L2, a box every other step
+#endif
+
 __device__ inline void load_tiles(const Problem& p, Shared& shared) {
   const uint32_t half = cluster::rank();
   uint32_t seen = 1u << p.local_chunk;
   Cursor<kStages> at;
+  const auto claim_stage = [&](int bytes) {
+    const uint32_t full = shared_address(&shared.full[at.stage()]);
+    mbarrier::wait(shared_address(&shared.empty[at.stage()]), at.parity() ^ 1);
+    mbarrier::arrive_expecting(full, bytes);
+    return full;
+  };
   p.for_each_tile([&](const Tile& tile) {
     if (p.waits) await_rows(p, shared, tile.row, seen);
-    for (int step = 0; step < p.steps; ++step, at.advance()) {
+    const int boxes = p.addend_boxes_of(tile), box_columns = p.out_type == Type::float32 ? 32 : 64;
+    const auto column_of = [&](int box) { return p.column_in_part(tile) + box * box_columns; };
+    for (int step = 0, prefetched = 0; step < p.steps; ++step, at.advance()) {
       Stage& stage = shared.stages[at.stage()];
-      const uint32_t full = shared_address(&shared.full[at.stage()]);
-      mbarrier::wait(shared_address(&shared.empty[at.stage()]), at.parity() ^ 1);
-      mbarrier::arrive_expecting(full, sizeof(stage.a) + (tile.wide ? 2 : 1) * sizeof(stage.b[0]));
+      const uint32_t full = claim_stage(sizeof(stage.a) + (tile.wide ? 2 : 1) * sizeof(stage.b[0]));
       tma::load(shared_address(stage.a), p.a, step * kDepth, tile.row, full);
       if (tile.wide || half == 0) {
         tma::multicast(shared_address(stage.b[half]), p.b, step * kDepth, tile.column + half * kHalf, full, 0b11);
+      }
+      // All blocks end their tiles together, and would otherwise ask DRAM for their addends at once.
+      if (prefetched < boxes && step + GEMM_ADDEND_LEAD >= p.steps + 2 * prefetched) {
+        tma::prefetch(p.addend, column_of(prefetched++), tile.row, tile.part);
+      }
+    }
+    for (int box = 0; box < boxes; box += kAddendBoxesPerStage, at.advance()) {
+      const uint32_t full = claim_stage(kAddendBoxesPerStage * kAddendBoxBytes);
+      const uint32_t stage = shared_address(&shared.stages[at.stage()]);
+      for (int i = 0; i < kAddendBoxesPerStage; ++i) {
+        tma::load(stage + i * kAddendBoxBytes, p.addend, column_of(box + i), tile.row, tile.part, full);
       }
     }
   });
@@ -31,15 +53,16 @@ template <Formats F, Sums Mode>
 class MathWarp {
  public:
   __device__ MathWarp(const Problem& problem, Shared& shared, int warp)
-      : p_(problem), shared_(shared), warp_(warp), lane_(threadIdx.x % 32),
-        base_(warp_uniform(shared_address(&shared))), epilogue_(problem, shared, warp, lane_) {}
+      : p_(problem), shared_(shared), warp_(warp), lane_(threadIdx.x % 32), ring_(shared),
+        epilogue_(problem, shared, warp, lane_) {}
 
   __device__ void run() {
-    const float a_scale = p_.a_block_rows ? 1.f : *p_.a_scale, b_scale = p_.b_block_rows ? 1.f : *p_.b_scale;
+    const float a_scale = has_blocks(Mode) ? 1.f : *p_.a_scales.data;
+    const float b_scale = has_blocks(Mode) ? 1.f : *p_.b_scales.data;
     p_.for_each_tile([&](const Tile& tile) {
       float sums[kSums] = {};
       if constexpr (Mode != Sums::fast) {
-        tile.wide ? sum_promoted<2>(sums, tile) : sum_promoted<1>(sums, tile);
+        tile.wide ? sum_promoted<2>(sums) : sum_promoted<1>(sums);
       } else if (tile.wide) {
         sum_fast<kTileColumns>(sums);
       } else {
@@ -52,7 +75,7 @@ class MathWarp {
         scale = fmaxf(a_scale, b_scale);
       }
       if (p_.waits && *static_cast<volatile uint32_t*>(&shared_.failed)) scale = NAN;
-      epilogue_.store(sums, scale, tile.row + warp_ * kWarpRows, tile);
+      epilogue_.store(sums, scale, tile.row + warp_ * kWarpRows, tile, ring_);
       if (p_.steps <= kReportingStep) epilogue_.report();
     });
     epilogue_.report();
@@ -68,7 +91,7 @@ class MathWarp {
 
   // Of this warpgroup's rows and of b, in the current stage.
   __device__ Descriptors descriptors() const {
-    const uint32_t stage = wgmma::descriptor(base_) + at_.stage() * (sizeof(Stage) / 16);
+    const uint32_t stage = wgmma::descriptor(ring_.base) + ring_.stage() * (sizeof(Stage) / 16);
     return {stage + warp_ / 4 * (64 * kDepth / 16), stage + uint32_t(offsetof(Stage, b) / 16)};
   }
 
@@ -82,100 +105,62 @@ class MathWarp {
     wgmma::commit();
   }
 
-  __device__ void await_stage() { mbarrier::wait(base_ + offsetof(Shared, full) + 8 * at_.stage(), at_.parity()); }
-
-  // Both blocks' loaders write to this stage, so both are told.
-  __device__ void free_stage(uint32_t stage) {
-    if (lane_ < kCluster) mbarrier::arrive_at(base_ + offsetof(Shared, empty) + 8 * stage, lane_);
-  }
-
   template <int N>
   __device__ void sum_fast(float* sums) {
     uint32_t previous = 0;
     __builtin_assume(p_.steps > 0);
     wgmma::pin<N / 2>(sums);
 #pragma unroll 1
-    for (int step = 0; step < p_.steps; ++step, at_.advance()) {
-      await_stage();
+    for (int step = 0; step < p_.steps; ++step, ring_.advance()) {
+      ring_.await();
       start<N>(sums, descriptors(), 0, step > 0);
       wgmma::wait<1>();
-      if (step > 0) free_stage(previous);
+      if (step > 0) ring_.free(previous, lane_);
       if (step == kReportingStep) epilogue_.report();
-      previous = at_.stage();
+      previous = ring_.stage();
     }
     wgmma::wait<0>();
     wgmma::pin<N / 2>(sums);
-    free_stage(previous);
+    ring_.free(previous, lane_);
   }
 
   // The tensor cores keep about 13 bits of a sum, so each stage's product is added in FP32. The other warpgroup
   // keeps them busy meanwhile, but only just: all else is done while a product runs.
   template <int Halves>
-  __device__ void sum_promoted(float (&sums)[kSums], const Tile& tile) {
+  __device__ void sum_promoted(float (&sums)[kSums]) {
     __builtin_assume(p_.steps > 0);
-    await_stage();
+    ring_.await();
     Descriptors operands = descriptors();
+    Promotion<Mode> next(ring_);
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
-      const uint32_t stage = at_.stage();
+      const uint32_t stage = ring_.stage();
+      Promotion<Mode> promotion = next;
 #pragma unroll
       for (int half = 0; half < Halves; ++half) {
-        float product[kSums / 2];
+        float product[kHalfSums];
         start<kHalf>(product, operands, half, false);
-        const int column = tile.column + half * kHalf;
-        const float2 row_scales = Mode == Sums::block_scaled ? scales_of_rows(step, tile.row, column) : float2{};
+        promotion.prepare(ring_, half);
         if (half == 0 && step == kReportingStep) epilogue_.report();
         if (half == Halves - 1) {
-          at_.advance();
-          if (step + 1 < p_.steps) await_stage();
-          operands = descriptors();
+          ring_.advance();
+          if (step + 1 < p_.steps) ring_.await();
+          operands = descriptors(), next = Promotion<Mode>(ring_);  // not used after the last step
         }
         wgmma::wait<0>();
-        wgmma::pin<kSums / 2>(product);
-        if (half == Halves - 1) free_stage(stage);
-        promote(sums + half * kSums / 2, product, row_scales, step, column);
+        wgmma::pin<kHalfSums>(product);
+        promotion.add(sums + half * kHalfSums, product, half, [&] {
+          if (half == Halves - 1) ring_.free(stage, lane_);
+        });
       }
-    }
-  }
-
-  __device__ static float block_scale(const float* scales, int block_rows, int rows, int step, int row) {
-    const int shift = block_rows == 1 ? 0 : 7;
-    return scales[int64_t(step) * (((rows - 1) >> shift) + 1) + (min(row, rows - 1) >> shift)];
-  }
-
-  // For this thread's two rows, with b's scale where the whole half has one.
-  __device__ float2 scales_of_rows(int step, int block_row, int column) const {
-    const int row = block_row + warp_ * kWarpRows + lane_ / 4;
-    const float b = p_.b_block_rows == kHalf ? block_scale(p_.b_scale, kHalf, p_.n, step, column) : 1.f;
-    if (p_.a_block_rows == 0) return {b, b};
-    return {b * block_scale(p_.a_scale, p_.a_block_rows, p_.m, step, row),
-            b * block_scale(p_.a_scale, p_.a_block_rows, p_.m, step, row + 8)};
-  }
-
-  __device__ void promote(float* sums, float* product, float2 row_scales, int step, int column) const {
-    if (Mode == Sums::block_scaled && p_.b_block_rows == 1) {
-#pragma unroll
-      for (int i = 0; i < kSums / 4; ++i) {
-        const int at = i / 2 * 4 + i % 2;
-        const float scale = block_scale(p_.b_scale, 1, p_.n, step, column + i / 2 * 8 + lane_ % 4 * 2 + i % 2);
-        sums[at] = fmaf(product[at] * scale, row_scales.x, sums[at]);
-        sums[at + 2] = fmaf(product[at + 2] * scale, row_scales.y, sums[at + 2]);
-      }
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kSums / 2; ++i) {
-      sums[i] = Mode == Sums::promoted ? sums[i] + product[i]
-                                       : fmaf(product[i], i & 2 ? row_scales.y : row_scales.x, sums[i]);
     }
   }
 
   const Problem& p_;
   Shared& shared_;
   const int warp_, lane_;
-  const uint32_t base_;
-  Epilogue epilogue_;
-  Cursor<kStages> at_;
+  Ring ring_;
+  Epilogue<Mode == Sums::scaled_columns ? 1 : 2> epilogue_;
 };
 
 template <Formats F, Sums Mode>
@@ -186,8 +171,9 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   const int warp = warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     for (const CUtensorMap* map : {&p.a, &p.b, &p.out}) tma::prefetch(*map);
+    if (p.addend_boxes) tma::prefetch(p.addend);
     for (int stage = 0; stage < kStages; ++stage) {
-      mbarrier::init(shared_address(&shared.full[stage]), 1);
+      mbarrier::init(shared_address(&shared.full[stage]), has_blocks(Mode) ? 1 + 32 : 1);
       mbarrier::init(shared_address(&shared.empty[stage]), kCluster * kMathWarps);
     }
     shared.failed = 0;
@@ -201,6 +187,9 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     if (threadIdx.x == 32 * kMathWarps) load_tiles(p, shared);
     if (threadIdx.x == 32 * (kMathWarps + 1) && p.waits) watch_flags(p, shared);
     if (threadIdx.x == 32 * (kMathWarps + 1) && p.counts) count_tiles(p, shared);
+    if constexpr (has_blocks(Mode)) {
+      if (warp == kMathWarps + 2) copy_scales<Mode>(p, shared, threadIdx.x % 32);
+    }
     __syncwarp();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

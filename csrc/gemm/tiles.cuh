@@ -12,22 +12,60 @@ constexpr int kBlockRows = 128, kHalf = 128, kDepth = 128, kCluster = 2;
 constexpr int kTileRows = kCluster * kBlockRows, kTileColumns = 2 * kHalf;
 constexpr int kMathWarps = 8, kWarpRows = 16, kThreads = 32 * kMathWarps + 128;
 constexpr int kStages = 4;
-constexpr int kBoxes = 2;  // of output that each warp can have in flight, each 16 rows of 128 bytes
-constexpr int kBoxBytes = kWarpRows * 128;
+constexpr int kBoxBytes = kWarpRows * 128;  // a warp's output leaves in boxes of 16 rows of 128 bytes
 
+// How the sums are kept: in the tensor cores, or in FP32 with each stage's product added as it is, under a scale for
+// each row and each half of the columns, or under one for each row and each column.
+enum class Sums { fast, promoted, scaled_halves, scaled_columns };
+
+constexpr bool has_blocks(Sums mode) { return mode == Sums::scaled_halves || mode == Sums::scaled_columns; }
+
+// After a tile's operands, its addend passes through the stages too, in two boxes of kBlockRows by 128 bytes each.
 struct Stage {
   uint8_t a[kBlockRows * kDepth], b[2][kHalf * kDepth];
 };
 
+constexpr int kAddendBoxBytes = kBlockRows * 128, kAddendBoxesPerStage = 2;
+static_assert(kAddendBoxesPerStage * kAddendBoxBytes <= sizeof(Stage));
+
+struct StageScales {
+  float rows[kBlockRows], halves[2];
+};
+
 struct Shared {
   Stage stages[kStages];
-  uint8_t boxes[kMathWarps][kBoxes][kBoxBytes];
+  uint8_t boxes[kMathWarps][kBoxBytes];
+  union {
+    uint8_t second_boxes[kMathWarps][kBoxBytes];
+    float column_scales[kStages][kTileColumns];  // there is no room for both
+  };
+  StageScales scales[kStages];
   uint64_t full[kStages], empty[kStages];
   uint32_t arrived[kMaxRanks];  // 1 once the chunk is there, or will never be
   uint32_t stored[kMathWarps];  // tiles of each warp's that have reached global memory
   uint32_t failed;              // a chunk never came
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
+
+// The math warps' side of the ring of stages.
+class Ring {
+ public:
+  __device__ explicit Ring(Shared& shared) : base(warp_uniform(shared_address(&shared))) {}
+
+  __device__ uint32_t stage() const { return at_.stage(); }
+  __device__ void advance() { at_.advance(); }
+  __device__ void await() const { mbarrier::wait(base + offsetof(Shared, full) + 8 * stage(), at_.parity()); }
+
+  // Both blocks' loaders write to a stage, so both are told.
+  __device__ void free(uint32_t stage, int lane) const {
+    if (lane < kCluster) mbarrier::arrive_at(base + offsetof(Shared, empty) + 8 * stage, lane);
+  }
+
+  const uint32_t base;  // of Shared
+
+ private:
+  Cursor<kStages> at_;
+};
 
 struct Tile {
   int row, column, part;
@@ -54,20 +92,33 @@ struct Order {
   }
 };
 
-enum class Sums { fast, promoted, block_scaled };
+// A whole tensor's one scale has strides of 0.
+struct Scales {
+  const float* data;
+  int64_t step_stride;
+  uint32_t block_stride;
+  int shift;  // from a row to its block
+
+  __device__ uint32_t offset(int row, int rows) const { return (min(row, rows - 1) >> shift) * block_stride; }
+};
 
 struct Problem {
-  CUtensorMap a, b, out;
+  CUtensorMap a, b, out, addend;
   int m, n, steps;  // steps of kDepth along K
   Order order;
-  const float *a_scale, *b_scale;
-  int a_block_rows, b_block_rows;
+  Scales a_scales, b_scales;
   const void* bias;
   Type out_type;
-  bool accumulate;
+  int addend_boxes;  // in half of a tile; 0 without an addend
   Flags flags;
   bool waits, counts;
   int rows_per_chunk, local_chunk;
+
+  __device__ int addend_boxes_of(const Tile& tile) const { return tile.wide ? 2 * addend_boxes : addend_boxes; }
+
+  __device__ int column_in_part(const Tile& tile) const {
+    return tile.column - tile.part * order.columns * kTileColumns;
+  }
 
   // Calls `body` with each of this block's tiles.
   template <class Body>

@@ -1,7 +1,8 @@
 """a @ b.T + bias + addend, on FP8 or unquantized operands.
 
 On Hopper our kernel does what cuBLASLt cannot: wait on or report to a gate, add a matrix, leave SMs free, and take
-block scales. Those may be column slices of a larger table.
+block scales, which may have any strides. It also does the plain products on which it is as fast, since it costs the
+host less. Elsewhere cuBLASLt does them all.
 """
 
 import functools
@@ -14,7 +15,7 @@ from torch.nn.functional import pad
 
 from distfp8.ops import native
 from distfp8.ops.library import operation
-from distfp8.ops.plane import Plane, aligned, block_height, dequantized
+from distfp8.ops.plane import ALIGNMENT, Plane, aligned, block_height, dequantized
 from distfp8.settings import EXT_MARGIN_SM, notice
 
 _NO_GATE = ((0, 0, 0, 0), False, 1, 0, 1)
@@ -47,12 +48,17 @@ def _unscaled(plane: Plane, rows: slice) -> tuple[Tensor, Tensor]:
     return data[rows].float(), scale_inv
 
 
+def _by_rows(out: Tensor) -> Tensor:
+    """As [rows, parts, columns / parts]."""
+    return out.movedim(0, 1) if out.dim() == 3 else out[:, None]
+
+
 def gemm_reference(
     out: Tensor, a: Plane, b: Plane, bias: Tensor | None = None, addend: Tensor | None = None, gate: Gate | None = None
 ) -> None:
     """Sums in FP32, and rounds once."""
     b_values, b_scale = _unscaled(b, slice(None))
-    out = out.movedim(0, 1) if out.dim() == 3 else out[:, None]
+    out, addend = _by_rows(out), None if addend is None else _by_rows(addend)
     chunks, first = (1, 0) if gate is None else (len(out) // gate.rows_per_chunk, gate.first_chunk)
     for chunk in (*range(first, chunks), *range(first)):
         if gate is not None and gate.waits and chunk != first:
@@ -61,8 +67,8 @@ def gemm_reference(
         a_values, a_scale = _unscaled(a, rows)
         # The two scales are not multiplied first, since their product may overflow when the result does not.
         product = (a_values @ b_values.t()).mul_(torch.minimum(a_scale, b_scale)).mul_(torch.maximum(a_scale, b_scale))
-        product = product if bias is None else product.add_(bias)
-        out[rows] = (product if addend is None else product.add_(addend[rows])).view(out[rows].shape)
+        product = (product if bias is None else product.add_(bias)).view(out[rows].shape)
+        out[rows] = product if addend is None else product.add_(addend[rows])
         if gate is not None and not gate.waits:
             for part in range(gate.parts):
                 gate.on_host(part, chunk)
@@ -70,18 +76,29 @@ def gemm_reference(
 
 def has_kernel(tensor: Tensor) -> bool:
     """Whether our GEMM runs on this tensor's device."""
-    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.device)
+    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.get_device())
 
 
 @functools.cache
-def _built_for(device: torch.device) -> bool:
-    return native.capability(device) == (9, 0) and native.kernels.has_gemm(device.index)
+def _built_for(index: int) -> bool:
+    return native.capability(torch.device("cuda", index)) == (9, 0) and native.kernels.has_gemm(index)
 
 
-def _operand(plane: Plane) -> tuple[Any, ...]:
-    data, scale_inv = plane
-    assert scale_inv is not None
-    return native.matrix(data), scale_inv.data_ptr(), block_height(data, scale_inv)
+def ours_is_as_fast(m: int, n: int, k: int) -> bool:
+    """As cuBLASLt, on a plain product. Ours works in waves of 66 tiles of 256 x 256, and in steps of 128 along K.
+
+    With only a wave or two, cuBLASLt's other tile sizes fill the GPU better. That gains nothing where the product is
+    over in the 20 µs that cuBLASLt costs the host.
+    """
+    tiles = ((m + 255) // 256) * ((n + 255) // 256)
+    half_waves, steps = (tiles + 32) // 33, (k + 127) // 128
+    return half_waves > 6 or half_waves * (steps + 4) <= 40
+
+
+def _operand(data: Tensor, scale_inv: Tensor) -> tuple[Any, ...]:
+    if scale_inv.dim() < 2:
+        return native.matrix(data), scale_inv.data_ptr(), 0, 0, 0
+    return native.matrix(data), scale_inv.data_ptr(), block_height(data, scale_inv), *scale_inv.stride()
 
 
 def gemm_kernel(
@@ -94,15 +111,20 @@ def gemm_kernel(
     gate: Gate | None = None,
     sm_margin: int = 0,
 ) -> None:
-    """The rows of `out` are aligned to 16 bytes."""
+    """The rows of `out` and `addend` are aligned to 16 bytes. `sm_margin` includes the user's."""
+    assert a.scale_inv is not None and b.scale_inv is not None
     bias = None if bias is None else bias.contiguous()
-    a, b = (Plane(data, scale_inv.contiguous()) for data, scale_inv in (a, b) if scale_inv is not None)
-    if addend is not None:
-        out.copy_(addend)
-    margin = sm_margin + EXT_MARGIN_SM()
-    options = (addend is not None, fast, margin, _NO_GATE if gate is None else (*gate[:4], gate.parts))
-    first_part = native.matrix(out[0] if out.dim() == 3 else out)
-    native.kernels.gemm(_operand(a), _operand(b), first_part, native.address(bias), *options, native.queue(out))
+    native.kernels.gemm(
+        _operand(a.data, a.scale_inv),
+        _operand(b.data, b.scale_inv),
+        native.matrix(out[0] if out.dim() == 3 else out),
+        native.address(bias),
+        native.address(addend),
+        fast,
+        sm_margin,
+        _NO_GATE if gate is None else (*gate[:4], gate.parts),
+        native.queue(out),
+    )
 
 
 def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:
@@ -114,8 +136,7 @@ def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend:
     if out.dtype == a.dtype:
         return torch.mm(a, b.t(), out=out) if addend is None else torch.addmm(addend, a, b.t(), out=out)
     if out.dtype != torch.float32:
-        total = _unquantized(torch.empty_like(out, dtype=torch.float32), a, b, None, addend)
-        return out.copy_(total)
+        return out.copy_(_unquantized(torch.empty_like(out, dtype=torch.float32), a, b, None, addend))
     if addend is not None:
         addend = out.copy_(addend)
     if not (out.is_cuda and a.numel()):
@@ -125,9 +146,16 @@ def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend:
     return torch.addmm(out, a, b.t(), out_dtype=out.dtype, out=out)
 
 
-def _library(out: Tensor, a: Plane, b: Plane, bias: Tensor | None, fast: bool, addend: Tensor | None) -> None:
+def _has_blocks(*planes: Plane) -> bool:
+    return any(scale_inv is not None and scale_inv.dim() == 2 for _, scale_inv in planes)
+
+
+def gemm_library(
+    out: Tensor, a: Plane, b: Plane, bias: Tensor | None = None, fast: bool = False, addend: Tensor | None = None
+) -> None:
+    """By cuBLAS. The rows of `out` are aligned to 16 bytes."""
     assert a.scale_inv is not None and b.scale_inv is not None
-    if a.scale_inv.dim() == 2 or b.scale_inv.dim() == 2:
+    if _has_blocks(a, b):
         notice("our block-scaled GEMM needs a Hopper GPU and a build for it, so these products run in BF16, slowly.")
         # BF16 holds each value exactly if its scale is a power of two.
         values = dequantized(a.data, a.scale_inv).bfloat16(), dequantized(b.data, b.scale_inv).bfloat16()
@@ -176,25 +204,33 @@ def gemm_into(
     """
     if a.scale_inv is None or b.scale_inv is None:
         return _unquantized(out, a.data, b.data, bias, addend)
-    blocks = a.scale_inv.dim() == 2 or b.scale_inv.dim() == 2
-    ours = has_kernel(out) and (gate is not None or addend is not None or blocks or sm_margin + EXT_MARGIN_SM() > 0)
-    if not (a.data.numel() and out.dtype in native.TYPES and (ours or native.has_fp8_cores(out))):
+    (m, k), n, has_ours = a.data.shape, b.data.shape[0], has_kernel(out)
+    if not (m and n and k and out.dtype in native.TYPES and (has_ours or native.has_fp8_cores(out))):
         gemm_reference(out, a, b, bias, addend, gate)
-    elif (padded := widened(b, bias))[0] is not b:
-        wide = out.new_empty((len(out), len(padded[0].data)))
-        addend = None if addend is None else pad(addend, (0, wide.shape[1] - len(b.data)))
-        out.copy_(gemm_into(wide, a, *padded, fast, addend=addend, sm_margin=sm_margin)[:, : len(b.data)])
-    elif ours:
+    elif n % ALIGNMENT or (out.data_ptr() | native.address(addend)) % 16:
+        assert gate is None
+        wide = out.new_empty((m, aligned(n)))
+        if addend is not None:
+            wide[:, :n] = addend
+        gemm_into(wide, a, *widened(b, bias), fast, addend=None if addend is None else wide, sm_margin=sm_margin)
+        out.copy_(wide[:, :n])
+    elif has_ours and (
+        (sm_margin := sm_margin + EXT_MARGIN_SM())
+        or ours_is_as_fast(m, n, k)
+        or gate is not None
+        or addend is not None
+        or _has_blocks(a, b)
+    ):
         gemm_kernel(out, a, b, bias, fast, addend, gate, sm_margin)
     else:
-        _library(out, a, b, bias, fast, addend)
+        gemm_library(out, a, b, bias, fast, addend)
     return out
 
 
 def plain_kernel(tensor: Tensor) -> str:
-    """What computes an FP8 product with no gate on this tensor's device."""
-    if has_kernel(tensor) and EXT_MARGIN_SM():
-        return "distfp8's GEMM"
+    """What computes a per-tensor FP8 product with no gate or addend on this tensor's device."""
+    if has_kernel(tensor):
+        return "distfp8's GEMM" if EXT_MARGIN_SM() else "distfp8's GEMM or cuBLASLt, by shape"
     return "cuBLASLt" if native.has_fp8_cores(tensor) else "PyTorch reference"
 
 
