@@ -11,6 +11,7 @@ from distfp8.layers.mlp import LayerNormMLP
 from distfp8.layers.multihead_attention import MultiheadAttention
 from distfp8.layers.norm import LayerNorm, RMSNorm
 from distfp8.layers.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
+from distfp8.layers.stored import fp8_model_init, quantized_model_init
 from distfp8.layers.transformer import TransformerLayer
 from distfp8.scaling.autocast import autocast, fp8_autocast
 from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
@@ -34,9 +35,11 @@ __all__ = [
     "destroy_ub",
     "explain",
     "fp8_autocast",
+    "fp8_model_init",
     "init_distributed",
     "initialize_ub",
     "module",
+    "quantized_model_init",
     "recipe",
     "sync_gradients",
 ]

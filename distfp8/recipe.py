@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-__all__ = ["DelayedScaling", "Float8CurrentScaling", "Format", "MMParams", "QParams", "Recipe"]
+__all__ = ["DelayedScaling", "Float8BlockScaling", "Float8CurrentScaling", "Format", "MMParams", "QParams", "Recipe"]
 
 
 class _Limits(NamedTuple):
@@ -68,7 +68,7 @@ class Recipe:
         return isinstance(self, Float8CurrentScaling)
 
     def float8_block_scaling(self) -> bool:
-        return False
+        return isinstance(self, Float8BlockScaling)
 
     def mxfp8(self) -> bool:
         return False
@@ -116,6 +116,13 @@ class DelayedScaling(Recipe):
         _require(self, "warmup_steps", isinstance(self.warmup_steps, int) and self.warmup_steps >= 0, "a count")
 
 
+def _check_tensors_and_gemms(recipe: Recipe) -> None:
+    for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
+        _require(recipe, name, isinstance(getattr(recipe, name), MMParams), "an MMParams")
+    for name in ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"):
+        _require(recipe, name, isinstance(getattr(recipe, name), QParams), "a QParams")
+
+
 @dataclass(frozen=True)
 class Float8CurrentScaling(Recipe):
     """Scale each tensor by its own amax. Nothing is kept between steps."""
@@ -135,7 +142,35 @@ class Float8CurrentScaling(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
-            _require(self, name, isinstance(getattr(self, name), MMParams), "an MMParams")
-        for name in ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"):
-            _require(self, name, isinstance(getattr(self, name), QParams), "a QParams")
+        _check_tensors_and_gemms(self)
+
+
+@dataclass(frozen=True)
+class Float8BlockScaling(Recipe):
+    """Scale each block of a tensor by its own amax, so that an outlier costs only its neighbours their precision.
+
+    A block scaling dim of 1 means 128 elements along the contracted dimension, and 2 means 128 x 128. Scales are powers
+    of two unless `use_f32_scales`. Products always use the split accumulator, where the scales are applied.
+    """
+
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: MMParams = MMParams()
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+    _: KW_ONLY
+    fp8_quant_fwd_inp: QParams = QParams()
+    fp8_quant_fwd_weight: QParams = QParams()
+    fp8_quant_bwd_grad: QParams = QParams()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_tensors_and_gemms(self)
+        for name in ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"):
+            _require(self, name, getattr(self, name) in (1, 2), "1 or 2")

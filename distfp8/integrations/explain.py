@@ -6,7 +6,8 @@ from typing import TextIO
 from torch import nn
 
 from distfp8.layers.attention import DotProductAttention
-from distfp8.layers.projection import Projection, ProjectionLayer
+from distfp8.layers.projection import Projection
+from distfp8.layers.projection_layer import ProjectionLayer
 from distfp8.ops import native
 from distfp8.ops.attention import backends
 from distfp8.ops.gemm import plain_kernel

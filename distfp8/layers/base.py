@@ -4,10 +4,20 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules import module as hooks
 
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.layers.arguments import tensor_parallel_size, workspace_of
 from userbuffers.workspace import Workspace
+
+
+def untouched(module: nn.Module, kind: type) -> bool:
+    """Whether calling `module` would run `kind.forward` and nothing else, so that its parent may fuse with it."""
+    if type(module) is not kind or "forward" in module.__dict__ or module._compiled_call_impl is not None:
+        return False
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return not (own or forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
 
 
 class Layer(nn.Module):

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from distfp8.layers.arguments import refuse_unimplemented
 from distfp8.layers.norm import NormedLayer
-from distfp8.layers.projection import InitMethod, Projection, ProjectionLayer, Shape, Split
+from distfp8.layers.projection import InitMethod, Projection, Shape, Split
+from distfp8.layers.projection_layer import ProjectionLayer
 from distfp8.tensor_parallel.linear import Overlap
 
 
@@ -51,10 +52,8 @@ class Linear(ProjectionLayer):
         name: str | None = None,
     ) -> None:
         refuse_unimplemented(
-            fuse_wgrad_accumulation=(fuse_wgrad_accumulation, False),
             delay_wgrad_compute=(delay_wgrad_compute, False),
             symmetric_ar_type=(symmetric_ar_type, None),
-            save_original_input=(save_original_input, False),
         )
         overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_dgrad, ub_bulk_wgrad)
         super().__init__(tp_group, tp_size, sequence_parallel, overlap, get_rng_state_tracker, rng_tracker_name)
@@ -63,14 +62,19 @@ class Linear(ProjectionLayer):
         self.in_features, self.out_features = projection.in_features, projection.out_features
         self.parallel_mode, self.use_bias, self.return_bias = parallel_mode, bias, return_bias
         self.name, self.ub_name = name, ub_name
+        self.fuse_wgrad_accumulation, self.save_original_input = fuse_wgrad_accumulation, save_original_input
         self._build([projection], self._factory(params_dtype, device))
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """With `return_bias`, gives (x @ weight.T, bias). The weight is cast anew whatever `is_first_microbatch` is."""
-        refuse_unimplemented(fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
-        out = self._project(inp, [], [], add_bias=not self.return_bias)
+        """With `return_bias`, gives (x @ weight.T, bias).
+
+        `is_first_microbatch=True` keeps the weight's FP8 form, False uses that again, and None casts it anew.
+        """
+        if fp8_output or fp8_grad:
+            refuse_unimplemented(fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
+        out = self._project(inp, is_first_microbatch)
         return (out, self._projections[0].bias(self)) if self.return_bias else out
 
     def extra_repr(self) -> str:
@@ -113,7 +117,6 @@ class LayerNormLinear(NormedLayer):
         name: str | None = None,
     ) -> None:
         refuse_unimplemented(
-            fuse_wgrad_accumulation=(fuse_wgrad_accumulation, False),
             delay_wgrad_compute=(delay_wgrad_compute, False),
             symmetric_ar_type=(symmetric_ar_type, None),
         )
@@ -127,6 +130,7 @@ class LayerNormLinear(NormedLayer):
         self.parallel_mode, self.use_bias, self.return_bias = parallel_mode, bias, return_bias
         self.return_layernorm_output, self.name, self.ub_name = return_layernorm_output, name, ub_name
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         factory = self._factory(params_dtype, device)
         self._add_norm(in_features, normalization, eps, zero_centered_gamma, **factory)
         self._build([projection], factory)
@@ -135,4 +139,4 @@ class LayerNormLinear(NormedLayer):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Tensor | tuple[Tensor, ...]:
         refuse_unimplemented(fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
-        return self._norm_and_project(inp, [])
+        return self._norm_and_project(inp, is_first_microbatch)

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8.blocks.chain import ActivationStep, Link
 from distfp8.layers.arguments import check_choice, check_sizes, divide, refuse_unimplemented
 from distfp8.layers.norm import NormedLayer
 from distfp8.layers.projection import InitMethod, Projection, Shape
@@ -59,7 +58,6 @@ class LayerNormMLP(NormedLayer):
     ) -> None:
         refuse_unimplemented(
             activation_params=(activation_params or None, None),
-            fuse_wgrad_accumulation=(fuse_wgrad_accumulation, False),
             delay_wgrad_compute=(delay_wgrad_compute, False),
             symmetric_ar_type=(symmetric_ar_type, None),
             checkpoint=(checkpoint, False),
@@ -72,6 +70,7 @@ class LayerNormMLP(NormedLayer):
         self.activation, self.set_parallel_mode, self.name = activation, set_parallel_mode, name
         self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         factory = self._factory(params_dtype, device)
         self._add_norm(hidden_size, normalization, eps, zero_centered_gamma, **factory)
         sections = (ffn_hidden_size,) * (2 if is_gated(NAMES[activation]) else 1)
@@ -80,5 +79,9 @@ class LayerNormMLP(NormedLayer):
         fc1 = Projection("fc1_", up, bias, init_method, self.tp_size)
         self._build([fc1, Projection("fc2_", down, bias, output_layer_init_method, self.tp_size)], factory)
 
+    @property
+    def _activation(self) -> int:  # type: ignore[override]
+        return NAMES[self.activation]
+
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Tensor | tuple[Tensor, ...]:
-        return self._norm_and_project(inp, [Link(ActivationStep(NAMES[self.activation]))])
+        return self._norm_and_project(inp, is_first_microbatch)

@@ -7,13 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8.blocks.dense import Skip
 from distfp8.layers.arguments import check_sizes, refuse_unimplemented
 from distfp8.layers.attention import DotProductAttention
 from distfp8.layers.attention_masks import AttentionMask
-from distfp8.layers.base import Layer
+from distfp8.layers.base import Layer, untouched
 from distfp8.layers.linear import LayerNormLinear, Linear
 from distfp8.layers.projection import InitMethod, Sections, Split
 from distfp8.layers.qkv import MixedHeads, Rotary, attend_mixed
+from distfp8.settings import DPA_OUTPUT_IN_F16
 
 
 class MultiheadAttention(Layer):
@@ -132,6 +134,7 @@ class MultiheadAttention(Layer):
             self.qkv = Linear(hidden_size, sum(sizes.values()), **qkv)
         self.core_attention = core_attention
         common |= {"init_method": output_layer_init_method, "parallel_mode": row, "ub_name": "proj"}
+        common["save_original_input"] = DPA_OUTPUT_IN_F16()  # attention holds it anyway
         self.proj = Linear(sizes["query"], hidden_size, return_bias=return_bias, **common)
 
     def forward(
@@ -148,18 +151,36 @@ class MultiheadAttention(Layer):
 
         `rotary_pos_emb` is one table of angles, or one each for Q and K, and covers the whole sequence.
         """
+        self._check(hidden_states, encoder_output)
+        mixed = (self.layernorm_qkv if self.input_layernorm else self.qkv)(hidden_states, is_first_microbatch)
+        mixed, *normed = mixed if self.return_layernorm_output else (mixed,)
+        out = self.proj(self._attend(mixed, rotary_pos_emb, attention_mask, attention), is_first_microbatch)
+        return (*(out if self.return_bias else (out,)), *normed) if normed else out
+
+    def _check(self, hidden_states: Tensor, encoder_output: Tensor | None) -> None:
         refuse_unimplemented(encoder_output=(encoder_output, None))
         if hidden_states.dim() != len(self.qkv_format) - 1:
             raise ValueError(
                 f"hidden_states has shape {list(hidden_states.shape)}, but the format {self.qkv_format!r} "
                 f"takes [{', '.join(self.qkv_format[:-2])}, hidden_size]."
             )
-        mixed = (self.layernorm_qkv if self.input_layernorm else self.qkv)(hidden_states, is_first_microbatch)
-        mixed, *normed = mixed if self.return_layernorm_output else (mixed,)
+
+    def _attend(self, mixed: Tensor, rotary: Rotary, mask: AttentionMask, attention: dict[str, Any]) -> Tensor:
         heads = MixedHeads(*self._heads, self.qkv_weight_interleaved, self.qkv_format, self.rotary_pos_interleaved)
-        context = attend_mixed(self.core_attention, mixed, heads, self._cp, rotary_pos_emb, attention_mask, attention)
-        out = self.proj(context, is_first_microbatch)
-        return (*(out if self.return_bias else (out,)), *normed) if normed else out
+        return attend_mixed(self.core_attention, mixed, heads, self._cp, rotary, mask, attention)
+
+    def _takes_skip(self) -> bool:
+        if not self.input_layernorm or self.return_layernorm_output:
+            return False
+        return untouched(self.layernorm_qkv, LayerNormLinear) and untouched(self.proj, Linear)
+
+    def _with_skip(self, x: Tensor, skip: int, first: bool | None, mask: AttentionMask, options: dict[str, Any]) -> Any:
+        """`forward` with a residual connection, as `Skip` says. `options` are its other keywords."""
+        attention = dict(options)
+        self._check(x, attention.pop("encoder_output", None))
+        mixed, x = self.layernorm_qkv._project(x, first, skip=Skip.FORK)
+        context = self._attend(mixed, attention.pop("rotary_pos_emb", None), mask, attention)
+        return self.proj._project(context, first, x) if skip == Skip.ADD else (self.proj._project(context, first), x)
 
 
 def _head_size(hidden_size: int, heads: int, kv_channels: int | None) -> int:

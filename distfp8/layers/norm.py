@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfp8.blocks.chain import Link, NormStep, run_chain
+from distfp8.blocks.norm import Norm, run_norm
 from distfp8.blocks.residual import gather_tokens
 from distfp8.layers.arguments import check_choice, check_sizes, default_device
 from distfp8.layers.base import Layer
 from distfp8.layers.inputs import compute_dtype
-from distfp8.layers.projection import ProjectionLayer
+from distfp8.layers.projection_layer import ProjectionLayer
 from distfp8.scaling.autocast import constant
+from distfp8.tensor_parallel.linear import Tensors
 
 
 def _parameters(shape: tuple[int, ...], eps: float, biased: bool, **factory: Any) -> tuple[Any, Any]:
@@ -67,8 +68,8 @@ class _Norm(Layer):
             raise ValueError(f"The input's shape {list(inp.shape)} must end in normalized_shape={list(shape)}.")
         x = inp.to(compute_dtype(self, inp, self.weight, None)).reshape(-1, math.prod(shape))
         bias = None if self.bias is None else self.bias.flatten()
-        link = Link(NormStep(constant(self.eps), self.zero_centered_gamma), self.weight.flatten(), bias)
-        return run_chain(x, [link]).view(inp.shape)
+        norm = Norm(constant(self.eps), self.zero_centered_gamma)
+        return run_norm(x, self.weight.flatten(), bias, norm).view(inp.shape)
 
 
 class LayerNorm(_Norm):
@@ -86,7 +87,6 @@ class RMSNorm(_Norm):
 class NormedLayer(ProjectionLayer):
     """A norm before the projections. Returns (out[, bias][, norm's output]), or `out` alone."""
 
-    return_bias: bool
     return_layernorm_output: bool
     return_layernorm_output_gathered: bool
 
@@ -100,14 +100,19 @@ class NormedLayer(ProjectionLayer):
         _reset(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
         super().reset_parameters()
 
-    def _norm_and_project(self, inp: Tensor, between: list[Link]) -> Tensor | tuple[Tensor, ...]:
+    def _norm(self) -> tuple[Norm | None, Tensors]:
+        if self.return_layernorm_output:
+            return super()._norm()
+        return Norm(constant(self.eps), self.zero_centered_gamma), (self.layer_norm_weight, self.layer_norm_bias)
+
+    def _norm_and_project(self, inp: Tensor, first_microbatch: bool | None) -> Tensor | tuple[Tensor, ...]:
         first, weight = self._projections[0], self.layer_norm_weight
-        norm = [Link(NormStep(constant(self.eps), self.zero_centered_gamma), weight, self.layer_norm_bias)]
         extras = [self._projections[-1].bias(self)] if self.return_bias else []
         if self.return_layernorm_output:
             x = inp.to(compute_dtype(self, inp, weight, first.in_features)).reshape(-1, first.in_features)
-            inp, norm = run_chain(x, norm).view(inp.shape), []
+            norm = Norm(constant(self.eps), self.zero_centered_gamma)
+            inp = run_norm(x, weight, self.layer_norm_bias, norm).view(inp.shape)
             parallel = self._parallel(first) if self.return_layernorm_output_gathered else None
             extras.append(gather_tokens(inp, parallel.group) if parallel is not None and parallel.sequence else inp)
-        out = self._project(inp, norm, between, add_bias=not self.return_bias)
+        out = self._project(inp, first_microbatch)
         return (out, *extras) if extras else out

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8.blocks.dense import Skip
 from distfp8.blocks.residual import drop
 from distfp8.layers.arguments import check_probability, refuse_unimplemented
 from distfp8.layers.attention_masks import AttentionMask
-from distfp8.layers.base import Layer
+from distfp8.layers.base import Layer, untouched
 from distfp8.layers.mlp import LayerNormMLP
 from distfp8.layers.multihead_attention import MultiheadAttention
 from distfp8.layers.norm import LayerNorm, RMSNorm
@@ -156,16 +157,26 @@ class TransformerLayer(Layer):
         x = hidden_states
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        attention |= {"attn_mask_type": self_attn_mask_type, "is_first_microbatch": is_first_microbatch}
-        x = self._add(x, self.self_attention(x, attention_mask, **attention))
-        x = self._add(x, self.layernorm_mlp(x, is_first_microbatch))
+        attention["attn_mask_type"], first = self_attn_mask_type, is_first_microbatch
+        mha, mlp = self.self_attention, self.layernorm_mlp
+        skip = Skip.FORK if self.training and self.hidden_dropout > 0 else Skip.ADD
+        if untouched(mha, MultiheadAttention) and mha._takes_skip():
+            x = self._add(None, mha._with_skip(x, skip, first, attention_mask, attention))
+        else:
+            x = self._add(x, mha(x, attention_mask, is_first_microbatch=first, **attention))
+        if untouched(mlp, LayerNormMLP) and not mlp.return_layernorm_output:
+            x = self._add(None, mlp._project(x, first, skip=skip))
+        else:
+            x = self._add(x, mlp(x, first))
         return self.layernorm(x) if self.output_layernorm else x
 
-    def _add(self, residual: Tensor, result: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-        """A block that also returns its norm's output makes that the residual."""
+    def _add(self, residual: Tensor | None, result: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+        """A block may return the residual, such as its norm's output. Where there is none, it has added it."""
         out, residual = (result, residual) if isinstance(result, Tensor) else result
+        if residual is None:
+            return out
         if self.training and self.hidden_dropout > 0:
-            out = drop(out, constant(self.hidden_dropout), *self._dropout_stream())
+            return drop(out, constant(self.hidden_dropout), *self._dropout_stream(), residual)
         return residual + out
 
     def _dropout_stream(self) -> tuple[int, int | None]:

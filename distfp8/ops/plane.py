@@ -19,6 +19,22 @@ class Plane(NamedTuple):
     data: Tensor
     scale_inv: Tensor | None
 
+    @property
+    def in_blocks(self) -> bool:
+        return self.scale_inv is not None and self.scale_inv.dim() == 2
+
+    def by_row(self) -> "Plane":
+        """With any blocks restated as 1 x 128, so that it can be cut anywhere."""
+        if self.scale_inv is None or block_height(self.data, self.scale_inv) != BLOCK:
+            return self
+        return Plane(self.data, self.scale_inv.repeat_interleave(BLOCK, 1)[:, : self.data.shape[0]].contiguous())
+
+    def part(self, rows: slice) -> "Plane":
+        data, scale_inv = self.by_row() if rows.start % BLOCK else self
+        if scale_inv is not None and (height := block_height(data, scale_inv)):
+            scale_inv = scale_inv[:, rows.start // height : blocks_in(rows.stop, height)]
+        return Plane(data[rows], scale_inv)
+
 
 def aligned(size: int) -> int:
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT

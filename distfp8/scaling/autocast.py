@@ -10,33 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8 import settings
-from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
+from distfp8.recipe import DelayedScaling, Recipe
 from distfp8.scaling import recompute
 from distfp8.scaling.slots import Slot
+from distfp8.scaling.specs import Precision, checked_recipe, precision_of
 from distfp8.scaling.update import KEPT_STEPS, Step, replayed_step
 from userbuffers.workspace import Workspace
-
-
-class CastSpec(NamedTuple):
-    dtype: torch.dtype
-    power_of_two: bool = False
-    epsilon: float = 0.0
-
-
-class Attention:
-    """How much of attention runs in FP8."""
-
-    WIDE, FP8_FORWARD, FP8 = range(3)
-
-
-class Precision(NamedTuple):
-    """A recipe as the layers need it, in plain values."""
-
-    casts: tuple[CastSpec, ...]  # of the input, the weight and the gradient
-    fast: tuple[bool, ...]  # accumulation of the forward, input-gradient and weight-gradient GEMMs
-    delayed: bool
-    attention: int
 
 
 class Mode(NamedTuple):
@@ -44,38 +23,12 @@ class Mode(NamedTuple):
     checkpointed: bool  # gradients are off, but this is training: a reentrant checkpoint will run it again
 
 
-def _asks_for_fp8_attention(recipe: Recipe) -> bool:
-    if (backend := settings.FUSED_ATTN_BACKEND()) != "auto":
-        return backend == "2"
-    own = settings.DPA_RECIPE()
-    asked = (recipe.fp8_dpa, recipe.fp8_mha) if own is None else (settings.DPA_RECIPE_DPA(), settings.DPA_RECIPE_MHA())
-    return own != "F16" and any(asked)
-
-
-def _attention(recipe: Recipe) -> int:
-    if not _asks_for_fp8_attention(recipe):
-        return Attention.WIDE
-    settings.notice_fixed_attention_scaling()
-    return Attention.FP8 if settings.FP8_DPA_BWD() else Attention.FP8_FORWARD
-
-
-def _precision(recipe: Recipe) -> Precision:
-    forward = torch.float8_e4m3fn
-    dtypes = (forward, forward, torch.float8_e5m2 if recipe.fp8_format is Format.HYBRID else forward)
-    if not isinstance(recipe, Float8CurrentScaling):
-        return Precision(tuple(map(CastSpec, dtypes)), (True, False, False), True, _attention(recipe))
-    tensors = (recipe.fp8_quant_fwd_inp, recipe.fp8_quant_fwd_weight, recipe.fp8_quant_bwd_grad)
-    gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
-    casts = [CastSpec(d, recipe.use_power_2_scales or t.power_2_scale, t.amax_epsilon) for d, t in zip(dtypes, tensors)]
-    return Precision(tuple(casts), tuple(not gemm.use_split_accumulator for gemm in gemms), False, _attention(recipe))
-
-
 class _Region:
     """One entry into an autocast. It covers the autograd nodes numbered from `start` up to `end`."""
 
     def __init__(self, recipe: Recipe | None, parent: "_Region | None") -> None:
         self.recipe, self.parent = recipe, parent
-        self.precision = None if recipe is None else _precision(recipe)
+        self.precision = None if recipe is None else precision_of(recipe)
         self.step: Step | None = None if parent is None else parent.step
         self.start, self.end = recompute.sequence_number(), sys.maxsize
         # A region that is entered inside a checkpoint is entered again by the recompute. It then needs finding
@@ -109,9 +62,8 @@ class autocast(ContextDecorator):
             raise ValueError("autocast's first argument is `enabled`. Pass the recipe as recipe=...")
         if calibrating:
             raise NotImplementedError("distfp8 does not implement calibrating=True.")
-        if recipe is not None and not isinstance(recipe, DelayedScaling | Float8CurrentScaling):
-            raise ValueError(f"recipe={recipe!r} must be a DelayedScaling or Float8CurrentScaling of distfp8.recipe.")
-        self._recipe = (recipe or Float8CurrentScaling()) if enabled else None
+        recipe = checked_recipe(recipe)
+        self._recipe = recipe if enabled else None
         if amax_reduction_group is not None and not isinstance(amax_reduction_group, dist.ProcessGroup):
             raise ValueError(f"amax_reduction_group={amax_reduction_group!r} must be a process group of this rank.")
         self._group = amax_reduction_group
@@ -214,11 +166,7 @@ def constant(value: float) -> float:
 def active_mode(layer: Any) -> Mode:
     """`layer` is any object that stands for the caller from one call to the next."""
     if torch.compiler.is_dynamo_compiling():
-        precision, checkpointed = _this_module.guarded_mode
-        if precision is not None:
-            casts = [CastSpec(spec.dtype, spec.power_of_two, constant(spec.epsilon)) for spec in precision.casts]
-            precision = Precision(tuple(casts), precision.fast, precision.delayed, precision.attention)
-        return Mode(precision, checkpointed)
+        return _this_module.guarded_mode
     return _mode(id(layer))
 
 

@@ -4,20 +4,26 @@ The slots are read and written behind their handle. Recording is a maximum, so t
 merge these calls, and a backward needs nothing but the scale_inv that they return.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distfp8.ops.library import operation
-from distfp8.ops.quantize import amax, empty_quantized, quantize
-from distfp8.ops.scales import FromAmax
+from distfp8.ops.quantize import Quantized, Recomputed, amax, empty_quantized, quantize
+from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
 from distfp8.ops.source import Source
 from distfp8.ops.update_scales import PENDING, SCALE
 from distfp8.scaling import recompute
 from distfp8.scaling.autocast import active_step, replayed_scale
-from distfp8.scaling.slots import GRADIENT, INPUT, table
+from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT, table
+from distfp8.scaling.specs import parse_spec
 from userbuffers.workspace import Workspace
+
+_Some = Tensor | None
+_Four = tuple[_Some, _Some, _Some, _Some]
+_Eight = tuple[_Some, _Some, _Some, _Some, _Some, _Some, _Some, _Some]
 
 
 def _delayed_scale(
@@ -41,32 +47,95 @@ def _delayed_scale(
     return None if slot.steps < slot.recipe.warmup_steps else state[SCALE], state[PENDING]
 
 
-def _fake(x: Tensor, dtype: torch.dtype, rows: bool, columns: bool, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_quantized(Source(x), dtype, FromAmax(), rows, columns)[:3]
+def _as_before(spec: str, scale_inv: Tensor | None, gathered: bool = False) -> Recomputed:
+    dtype, scaling = parse_spec(spec, gathered)
+    if isinstance(scaling, Blocks):
+        return Recomputed(dtype, scaling)
+    assert scale_inv is not None
+    return Recomputed(dtype, FromInverse(scale_inv))
+
+
+def _fake(*args: Any) -> Any:
+    spec, rows, columns, sums, _, _, _, group, activation_spec, activation_scale = args[5:]
+    recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
+    dtype, scaling = parse_spec(spec, group is not None)
+    return tuple(empty_quantized(Source(*args[:5]), dtype, scaling, rows, columns, sums, recomputed))
 
 
 @operation(_fake)
 def cast(
     x: Tensor,
-    dtype: torch.dtype,
+    producer: int,
+    option: int,
+    eps: float,
+    others: Sequence[Tensor | None],
+    spec: str,
     rows: bool,
     columns: bool,
-    power_of_two: bool,
-    epsilon: float,
+    sums: bool,
     slots: Tensor | None,
     role: int,
     trains: bool,
     group: int | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns as `quantize` does. `slots` selects delayed scaling; all ranks of `group` get one scale."""
-    stored, record = None, None
+    activation_spec: str | None,
+    activation_scale: Tensor | None,
+) -> _Eight:
+    """From the fields of a `Source` to those of `Quantized`. `slots` selects delayed scaling, and the ranks of `group`
+    will gather the rows. The last two ask for an activation's columns, as its forward cast them."""
+    source, record = Source(x, producer, option, eps, others), None
+    scaling: Scaling
+    dtype, scaling = parse_spec(spec, group is not None)
     if slots is not None:
         stored, record = _delayed_scale(int(slots), role, x.device, trains, group is not None)
-    if stored is not None:
-        return quantize(Source(x), dtype, stored, rows, columns, record)[:3]
-    largest = amax(Source(x))
-    if group is not None:
-        workspace = Workspace.from_handle(group)
+        scaling = scaling if stored is None else stored
+    if group is not None and isinstance(scaling, FromAmax):
+        scaling, workspace = scaling._replace(amax=(largest := amax(source))), Workspace.from_handle(group)
         workspace.agree(f"{len(x)} tokens of {x.shape[1]} features to scale for {dtype}")
         workspace.transport(x.device).maximum_(largest)
-    return quantize(Source(x), dtype, FromAmax(largest, epsilon, power_of_two), rows, columns, record)[:3]
+    recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
+    return quantize(source, dtype, scaling, rows, columns, record, sums, recomputed)
+
+
+def _one_plane(result: Quantized, rows: bool) -> tuple[_Some, _Some]:
+    return (result.rows, result.scale_inv) if rows else (result.columns, result.column_scales)
+
+
+def _fake_again(*args: Any) -> Any:
+    return _one_plane(empty_quantized(Source(*args[:5]), *_as_before(*args[5:]), args[7], not args[7]), args[7])
+
+
+@operation(_fake_again)
+def cast_again(
+    x: Tensor,
+    producer: int,
+    option: int,
+    eps: float,
+    others: Sequence[Tensor | None],
+    spec: str,
+    scale_inv: Tensor | None,
+    gathered: bool,
+) -> tuple[_Some, _Some]:
+    """A forward's input, for its weight's gradient: the rows if they are to be gathered, and otherwise the columns.
+
+    The scales are returned for blocks alone. For a whole tensor, `scale_inv` is the forward's.
+    """
+    source, (dtype, scaling) = Source(x, producer, option, eps, others), _as_before(spec, scale_inv, gathered)
+    return _one_plane(quantize(source, dtype, scaling, gathered, not gathered), gathered)
+
+
+def cached_weight(weight: Tensor, spec: str, slots: Tensor, delayed: bool, trains: bool, refresh: bool) -> _Four:
+    """The first four fields of `Quantized`, cast now if `refresh`, or if what is kept was cast another way."""
+    slot = table.slots[int(slots) + WEIGHT]
+    how = (spec, delayed, trains, weight.device, weight.shape, torch.is_inference_mode_enabled())
+    if refresh or slot.cache is None or slot.cache[0] != how:
+        slot.cache = None  # so that its memory can serve again
+        scaled = (slots if delayed else None, WEIGHT, trains, None, None, None)
+        slot.cache = how, cast(*Source(weight), spec, True, trains, False, *scaled)[:4]
+    return slot.cache[1]
+
+
+@operation(lambda w, spec, _s, _d, trains, _r: tuple(empty_quantized(Source(w), *parse_spec(spec), True, trains))[:4])
+def copy_cached_weight(weight: Tensor, spec: str, slots: Tensor, delayed: bool, trains: bool, refresh: bool) -> _Four:
+    """For a compiled graph, which may reuse the memory of an operation's results."""
+    kept: Any = cached_weight(weight, spec, slots, delayed, trains, refresh)
+    return tuple(None if tensor is None else tensor.clone() for tensor in kept)  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""Delayed scaling's state: one slot for each tensor that a layer casts.
+"""Delayed scaling's state and cached weights: one slot for each tensor that a layer casts.
 
 Slots are numbered as their layers are built, so ranks that build the same layers agree on the numbers
 whichever of them they run. A slot outlives its layer, without its state.
@@ -28,6 +28,7 @@ class Slot:
     state: Tensor | None = None  # as ops/update_scales.py lays it out
     steps: int = 0  # updates that followed a use on this rank
     touched: bool = False  # used since the last update
+    cache: tuple[Any, Any] | None = None  # of a weight: how it was cast for its first microbatch, and the result
 
     def prepare(self, device: torch.device, history_length: int) -> Tensor:
         """The state on `device`, with its history cut or padded to the length."""
@@ -77,7 +78,7 @@ table = _Table()
 
 def _retire(slots: list[Slot]) -> None:
     for slot in slots:
-        slot.assign(alive=False, state=None, recipe=None)
+        slot.assign(alive=False, state=None, recipe=None, cache=None)
 
 
 class LinearSlots:
@@ -97,6 +98,9 @@ class LinearSlots:
         for slot in self._slots:
             if slot.groups != groups:
                 slot.assign(groups=groups)
+
+    def drop_cache(self) -> None:
+        self._slots[WEIGHT].cache = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a layer gets slots of its own."""

@@ -36,6 +36,7 @@ class Site(NamedTuple):
     fast: bool
     overlap: bool | None  # the layer's flag for cutting this GEMM up
     bulk: bool | None = False  # its flag for hiding the collective behind another GEMM; False if there is none
+    blocks: bool = False  # whether the operands are scaled in blocks
 
 
 class Decision(NamedTuple):
@@ -123,7 +124,11 @@ def _decide(
     if site.operands.itemsize > 1:
         kernel = "torch.mm"
     else:
-        kernel = "distfp8's GEMM" if methods[name].name == ATOMIC and like.is_cuda else plain_kernel(like)
+        kernel = (
+            "distfp8's GEMM"
+            if (methods[name].name == ATOMIC or site.blocks) and has_kernel(like)
+            else plain_kernel(like)
+        )
     return Decision(
         site.kind, methods[name], kernel, f"{chosen.transport.name} ({chosen.why})", "; ".join(filter(None, reasons))
     )
@@ -142,7 +147,7 @@ def choose(
     chosen = workspace.chosen(like.device)
     untimed = _no_timing(chosen, like, site.tokens)
     reserved = configuration.nbytes if configuration.tp_size == workspace.size else 0
-    facts = (site.shape, site.result, site.fast, site.overlap, site.bulk, untimed is None, reserved)
+    facts = (site.shape, site.result, site.fast, site.overlap, site.bulk, site.blocks, untimed is None, reserved)
     asked = "" if request is _NO_REQUEST else f" {request}"
     workspace.agree(f"{site.tokens} tokens of {site.operands} for {site.kind} {facts}{asked}")
     if reserved and isinstance(chosen.transport, PeerTransport):

@@ -9,16 +9,16 @@ Under sequence parallelism `gather` joins the ranks' tokens and `reduce` scatter
 `gather` does nothing and `reduce` is an all-reduce. Tensors are quantized before they are gathered.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from distfp8.ops.gemm import gemm
+from distfp8.ops.gemm import gemm, gemm_into
 from distfp8.ops.plane import Plane
-from distfp8.scaling.autocast import Precision
-from distfp8.scaling.cast import cast
-from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT
+from distfp8.ops.source import Source
+from distfp8.scaling.caster import Caster, Operand
+from distfp8.tensor_parallel.main_grad import MainGrad
 from distfp8.tensor_parallel.operations import column_backward, gather_gemm, gemm_reduce, row_backward
 
 Tensors = tuple[Tensor | None, ...]
@@ -51,73 +51,99 @@ class Needs(NamedTuple):
 
 
 class LinearStep(NamedTuple):
-    dtype: torch.dtype  # of activations
-    precision: Precision | None
-    slots: Tensor
-    trains: bool
+    caster: Caster
+    fast: tuple[bool, ...]  # as in `Precision`
     parallel: Parallel | None
     weight_shape: tuple[int, int]
     weight_dtype: torch.dtype
-
-    def _planes(self, x: Tensor, role: int, rows: bool, columns: bool, gathered: bool = False) -> tuple[Plane, Plane]:
-        if self.precision is None:
-            x = x.to(self.dtype)
-            return Plane(x, None), Plane(x.t(), None)
-        spec, slots = self.precision.casts[role], self.slots if self.precision.delayed else None
-        group = self.parallel.group if gathered and self.parallel is not None else None
-        by_rows, by_columns, scale_inv = cast(
-            x, spec.dtype, rows, columns, spec.power_of_two, spec.epsilon, slots, role, self.trains, group
-        )
-        return Plane(by_rows, scale_inv), Plane(by_columns, scale_inv)
-
-    def _fast(self) -> tuple[bool, ...]:
-        return (False, False, False) if self.precision is None else self.precision.fast
+    first_microbatch: bool | None
+    main_grad: MainGrad | None
 
     def _site(self, parallel: Parallel, overlap: bool | None) -> tuple[int, Tensor, str, bool | None]:
-        return parallel.group, self.slots, parallel.name, overlap
+        return parallel.group, self.caster.slots, parallel.name, overlap
 
-    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, needs: Needs) -> tuple[Tensor, Tensors]:
+    def _gathers_over(self, column: bool) -> int | None:
+        """The group of a column layer's input, or of a row layer's gradient, under sequence parallelism."""
         parallel = self.parallel
-        gathers = parallel is not None and parallel.column and parallel.sequence
-        x_rows, x_columns = self._planes(x, INPUT, True, needs.weight and not gathers, gathers)
-        w_rows, w_columns = self._planes(weight, WEIGHT, True, needs.input)
-        operands = (*x_rows, *w_rows, None if bias is None else bias.to(self.dtype), self.dtype, self._fast()[0])
-        if parallel is not None and not parallel.column:
-            y = gemm_reduce(*operands, *self._site(parallel, parallel.overlap.scatter), parallel.sequence)
-        elif parallel is not None and gathers:
-            y = gather_gemm(*operands, *self._site(parallel, parallel.overlap.gather))
+        return parallel.group if parallel is not None and parallel.sequence and parallel.column == column else None
+
+    def forward(
+        self, source: Source, parameters: Any, addend: Tensor | None, needs: Needs, source_is_saved: bool
+    ) -> tuple[Tensor, Tensor | None, Tensors]:
+        """y, a norm's statistics, and four tensors to save: the weight's plane for dx, and the input's for dw.
+
+        `parameters` are the weight, its scales if it is FP8, and the bias. Of a source that is saved anyway, and so can
+        be cast again, at most a scale is kept.
+        """
+        (weight, weight_scale, bias), caster, parallel = parameters, self.caster, self.parallel
+        group, keeps = self._gathers_over(True), needs.weight and not source_is_saved
+        x = caster.input(source, keeps and group is None, group)
+        w_rows, w_kept = caster.weight(weight, weight_scale, needs.input, self.first_microbatch)
+        operands = (*x.rows, *w_rows, None if bias is None else bias.to(caster.dtype), caster.dtype, self.fast[0])
+        if parallel is None or (parallel.column and group is None):
+            y = gemm(*operands, addend)
         else:
-            y = gemm(*operands)
-        # The backward gathers again, so that only this rank's tokens are held until then.
-        saved_x = (x_rows if gathers else x_columns) if needs.weight else (None, None)
-        return y, (*(w_columns if needs.input else (None, None)), *saved_x)
+            if parallel.column:
+                y = gather_gemm(*operands, *self._site(parallel, parallel.overlap.gather))
+            else:
+                y = gemm_reduce(*operands, *self._site(parallel, parallel.overlap.scatter), parallel.sequence)
+            y = y if addend is None else y.add_(addend)
+        x_kept: Tensors = (None, x.rows.scale_inv if needs.weight and not x.rows.in_blocks else None)
+        if keeps:  # the backward gathers again, so that only this rank's tokens are held until then
+            x_kept = x.columns if group is None else x.rows
+        return y, x.statistics, (*w_kept, *x_kept)
 
-    def backward(self, dy: Tensor, saved: Tensors, needs: Needs) -> Tensors:
-        dbias = dy.sum(0, dtype=self.weight_dtype) if needs.bias else None
-        if not (needs.input or needs.weight):
-            return None, None, dbias
-        dx, dw = self._products(dy, saved, needs)
-        return dx if needs.input else None, dw.to(self.weight_dtype) if dw is not None and needs.weight else None, dbias
+    def input_again(self, source: Source, saved: Tensors) -> Plane:
+        return self.caster.input_again(source, saved[3], self._gathers_over(True) is not None)
 
-    def _products(self, dy: Tensor, saved: Tensors, needs: Needs) -> Tensors:
-        w, w_scale, x, x_scale = saved
-        parallel, fast = self.parallel, list(self._fast()[1:])
-        dw_dtype = self.dtype if self.precision is None else self.weight_dtype
-        common = (w, w_scale, x, x_scale, list(self.weight_shape), self.dtype, dw_dtype, fast)
-        if parallel is not None and not parallel.column and parallel.sequence:
-            dy_rows, _ = self._planes(dy, GRADIENT, True, False, gathered=True)
-            return row_backward(
-                dy_rows.data, dy_rows.scale_inv, *common, *self._site(parallel, parallel.overlap.gather)
-            )
-        dy_rows, dy_columns = self._planes(dy, GRADIENT, True, needs.weight)
-        if parallel is not None and parallel.column and (needs.input or parallel.sequence):
-            overlap = parallel.overlap
-            site = self._site(parallel, overlap.scatter_dgrad)
-            bulk = (overlap.gather_beside_dgrad is not False, overlap.reduce_beside_wgrad)
-            return column_backward(
-                dy_rows.data, dy_columns.data, dy_rows.scale_inv, *common, *site, parallel.sequence, *bulk
-            )
-        return (
-            None if w is None else gemm(*dy_rows, w, w_scale, None, self.dtype, fast[0]),
-            None if x is None else gemm(*dy_columns, x, x_scale, None, dw_dtype, fast[1]),
+    def gradient(self, source: Source, needs: Needs, activation: Any = None) -> Operand:
+        """dy as the products want it. `activation` is as in `Caster.gradient`."""
+        group = self._gathers_over(False)
+        if not (needs.input or needs.weight) and activation is None:
+            return self.caster.sums_alone(source)
+        rows = needs.input or self.parallel is not None
+        return self.caster.gradient(source, rows, needs.weight and group is None, needs.bias, group, activation)
+
+    def _weight_columns(self, saved: Tensors, needs: Needs) -> Any:
+        stored = self.weight_dtype == torch.float8_e4m3fn
+        return self.caster.weight_columns(saved[0], saved[1], stored) if needs.input else (None, None)
+
+    def input_gradient(self, dy: Operand, saved: Tensors, needs: Needs) -> tuple[Any, Plane]:
+        """dx and dy's columns, of any layer but a column layer."""
+        w, parallel, dtype = self._weight_columns(saved, needs), self.parallel, self.caster.dtype
+        if parallel is None or not parallel.sequence or not (needs.input or needs.weight):
+            return gemm(*dy.rows, *w, None, dtype, self.fast[1], None) if needs.input else None, dy.columns
+        site = self._site(parallel, parallel.overlap.gather)
+        dx, columns, scales = row_backward(
+            *dy.rows, *w, needs.weight, list(self.weight_shape), dtype, self.fast[1], *site
         )
+        return dx, Plane(columns, dy.rows.scale_inv if scales is None else scales)  # type: ignore[arg-type]
+
+    def _dw_dtype(self) -> torch.dtype:
+        return self.caster.dtype if self.caster.precision is None else self.weight_dtype
+
+    def weight_gradient(self, dy_columns: Plane, x_columns: Plane) -> Tensor | None:
+        if self.main_grad is None:
+            return gemm(*dy_columns, *x_columns, None, self._dw_dtype(), self.fast[2], None).to(self.weight_dtype)
+        out, addend = self.main_grad.target()
+        return self.main_grad.finish(gemm_into(out, dy_columns, x_columns, None, self.fast[2], addend=addend))
+
+    def backward(self, dy: Operand, saved: Tensors, x: Any, needs: Needs) -> tuple[Any, Any]:
+        """dx and dw. `x` is the input's plane, saved or made again."""
+        parallel = self.parallel
+        if not (needs.input or needs.weight):
+            return None, None
+        if parallel is None or not parallel.column:
+            dx, dy_columns = self.input_gradient(dy, saved, needs)
+            return dx, self.weight_gradient(dy_columns, x) if needs.weight else None
+        overlap, main_grad = parallel.overlap, self.main_grad if needs.weight else None
+        operands = (*dy.rows, *dy.columns, *self._weight_columns(saved, needs), *(x if needs.weight else (None, None)))
+        results = (list(self.weight_shape), self.caster.dtype, self._dw_dtype(), list(self.fast[1:]))
+        how = (parallel.sequence, overlap.gather_beside_dgrad is not False, overlap.reduce_beside_wgrad)
+        arguments: Any = (*operands, *results, *self._site(parallel, overlap.scatter_dgrad), *how)
+        if main_grad is None:
+            dx, dw = column_backward(*arguments)
+            return dx, None if dw is None else dw.to(self.weight_dtype)
+        dx, dw = column_backward(*arguments, into=main_grad.target())
+        assert dw is not None
+        return dx, main_grad.finish(dw)

@@ -1,22 +1,25 @@
 """Each schedule as one operation that checks with its peers and finishes its own communication.
 
 An operand is two arguments: its data and its scale_inv, which is None outside FP8. `layer` is the handle under
-which the choice of method is reported, and `name` the layer's in `ub_cfgs`. A result that was not asked for is empty.
+which the choice of method is reported, and `name` the layer's in `ub_cfgs`. A result that was not asked for is None.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import userbuffers
+from distfp8.ops.gemm import gemm_into
 from distfp8.ops.library import operation
-from distfp8.ops.plane import Plane
+from distfp8.ops.plane import Plane, aligned, blocks_in
 from distfp8.ops.quantize import transpose
 from distfp8.tensor_parallel.choosing import ALL_REDUCE, GATHER, SCATTER, Site, choose
 from distfp8.tensor_parallel.plans import BULK, Method
-from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
+from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, gathered_scales, multiply_then_scatter
 from userbuffers.collectives import start_all_reduce, start_sharing
+from userbuffers.peer.layout import Push
 from userbuffers.transports import AT_ONCE, BESIDE, Pending, Transport
 from userbuffers.workspace import Workspace
 
@@ -25,8 +28,8 @@ def _size(group: int) -> int:
     return Workspace.from_handle(group).size
 
 
-def _matrix(like: Tensor, wanted: Tensor | None, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
-    return like.new_empty(0 if wanted is None else (rows, columns), dtype=dtype)
+def _matrix(like: Tensor, wanted: Tensor | None, dtype: torch.dtype, rows: int, columns: int) -> Tensor | None:
+    return None if wanted is None else like.new_empty((rows, columns), dtype=dtype)
 
 
 def _site(
@@ -34,13 +37,20 @@ def _site(
 ) -> Site:
     """The ranks of an all-gather or a reduction hold weights of one shape."""
     tokens, (features, depth) = len(a) // size if kind == SCATTER else len(a), product.b.data.shape
-    return Site(kind, name, tokens, (features, depth), a.dtype, product.dtype, product.fast, overlap, bulk)
+    return Site(
+        kind, name, tokens, (features, depth), a.dtype, product.dtype, product.fast, overlap, bulk, product.b.in_blocks
+    )
 
 
 def _reduced(a: Plane, product: Product, transport: Transport, method: Method, scatter: bool) -> Pending[Tensor]:
     if scatter:
         return multiply_then_scatter(a, product, transport, method)
     return start_all_reduce(product._replace(bias=None).of(a), transport, method.push, product.bias, method.fp8_wire)
+
+
+def _start_gather(shard: Plane, transport: Transport, how: Push, read: Callable[[Plane], Tensor]) -> Pending[Tensor]:
+    scale_inv = gathered_scales(shard, transport)
+    return start_sharing(shard.data, transport, how, lambda slots: read(Plane(slots.flatten(0, 1), scale_inv)))
 
 
 @operation(lambda shard, group: shard.new_empty(_size(group) * shard.shape[0], *shard.shape[1:]))
@@ -115,10 +125,17 @@ def gemm_reduce(
 
 
 def _fake_row_backward(
-    dy: Tensor, _dy: Any, w: Any, _w: Any, x: Any, _x: Any, shape: list[int], *rest: Any
-) -> tuple[Tensor, Tensor]:
-    dtype, weight_dtype, _, group = rest[:4]
-    return _matrix(dy, w, dtype, _size(group) * dy.shape[0], shape[1]), _matrix(dy, x, weight_dtype, *shape)
+    dy: Tensor, dy_scale: Tensor | None, w: Any, _w: Any, columns: bool, shape: list[int], *rest: Any
+) -> tuple[Tensor | None, ...]:
+    dtype, _, group = rest[:3]
+    tokens = _size(group) * dy.shape[0]
+    dx = _matrix(dy, w, dtype, tokens, shape[1])
+    if not columns:
+        return dx, None, None
+    if dy_scale is None:
+        return dx, dy.new_empty(tokens, shape[0]).t(), None
+    scales = dy_scale.new_empty(blocks_in(tokens), shape[0]) if dy_scale.dim() else None
+    return dx, dy.new_empty(shape[0], aligned(tokens)), scales
 
 
 @operation(_fake_row_backward)
@@ -127,45 +144,44 @@ def row_backward(
     dy_scale: Tensor | None,
     w_columns: Tensor | None,
     w_scale: Tensor | None,
-    x_columns: Tensor | None,
-    x_scale: Tensor | None,
+    columns: bool,
     weight_shape: list[int],
     dtype: torch.dtype,
-    weight_dtype: torch.dtype,
-    fast: list[bool],
+    fast: bool,
     group: int,
     layer: Tensor,
     name: str,
     overlap: bool | None,
-) -> tuple[Tensor, Tensor]:
-    """dx and dw of a row layer under sequence parallelism. The gradient's shards are gathered once, for both."""
-    workspace, dw = Workspace.from_handle(group), _matrix(dy_rows, x_columns, weight_dtype, *weight_shape)
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """dx of a row layer under sequence parallelism, and from the same gather dy's columns, with any block scales."""
+    workspace, shard = Workspace.from_handle(group), Plane(dy_rows, dy_scale)
+    kept: list[Tensor | None] = [None, None]
 
-    def fill_dw(dy_full: Tensor) -> Tensor:
-        assert x_columns is not None
-        dy_columns = transpose(Plane(dy_full, dy_scale), weight_shape[0])
-        return Product(Plane(x_columns, x_scale), None, weight_dtype, fast[1]).of(dy_columns, dw)
+    def keep_columns(full: Plane) -> Tensor:
+        data, scale_inv = transpose(
+            full._replace(data=full.data.clone()) if dy_scale is None else full, weight_shape[0]
+        )
+        kept[:] = data, scale_inv if shard.in_blocks else None
+        return data
 
     if w_columns is None:
-        workspace.agree(f"{len(dy_rows)} tokens of {dy_rows.dtype} for the gradient of a {weight_shape} weight")
-        gathering = start_sharing(
-            dy_rows, workspace.transport(dy_rows.device), AT_ONCE, lambda s: fill_dw(s.flatten(0, 1))
-        )
-        return dy_rows.new_empty(0, dtype=dtype), gathering.wait()
-    product = Product(Plane(w_columns, w_scale), None, dtype, fast[0])
+        scaled = "in blocks" if shard.in_blocks else "as a whole"
+        workspace.agree(f"{len(dy_rows)} tokens of {dy_rows.dtype}, {scaled}, for a {weight_shape} weight's gradient")
+        _start_gather(shard, workspace.transport(dy_rows.device), AT_ONCE, keep_columns).wait()
+        return None, kept[0], kept[1]
+    product = Product(Plane(w_columns, w_scale), None, dtype, fast)
 
     def run(method: Method, also: Any = None) -> Tensor:
-        return gather_then_multiply(
-            Plane(dy_rows, dy_scale), product, workspace.transport(dy_rows.device), method, also
-        )
+        return gather_then_multiply(shard, product, workspace.transport(dy_rows.device), method, also)
 
     site = _site(GATHER, f"{name}_dgrad", dy_rows, product, workspace.size, overlap)
-    return run(choose(site, workspace, dy_rows, int(layer), True, run), None if x_columns is None else fill_dw), dw
+    dx = run(choose(site, workspace, dy_rows, int(layer), True, run), keep_columns if columns else None)
+    return dx, kept[0], kept[1]
 
 
 def _fake_column_backward(
-    dy: Tensor, dy_columns: Any, _dy: Any, w: Any, _w: Any, x: Any, _x: Any, shape: list[int], *rest: Any
-) -> tuple[Tensor, Tensor]:
+    dy: Any, _dy: Any, dy_columns: Any, _c: Any, w: Any, _w: Any, x: Any, _x: Any, shape: list[int], *rest: Any
+) -> tuple[Tensor | None, Tensor | None]:
     dtype, weight_dtype, _, group, _, _, _, scatter = rest[:8]
     rows = dy.shape[0] // (_size(group) if scatter else 1)
     return _matrix(dy, w, dtype, rows, shape[1]), _matrix(dy, x, weight_dtype, *shape)
@@ -174,8 +190,9 @@ def _fake_column_backward(
 @operation(_fake_column_backward)
 def column_backward(
     dy_rows: Tensor,
-    dy_columns: Tensor | None,
     dy_scale: Tensor | None,
+    dy_columns: Tensor | None,
+    dy_column_scale: Tensor | None,
     w_columns: Tensor | None,
     w_scale: Tensor | None,
     x: Tensor | None,
@@ -191,8 +208,13 @@ def column_backward(
     sequence_parallel: bool,
     gather_beside_dgrad: bool,
     reduce_beside_wgrad: bool | None,
-) -> tuple[Tensor, Tensor]:
-    """dx and dw of a column layer. Under sequence parallelism `x` is this rank's rows; otherwise it is columns."""
+    *,
+    into: tuple[Tensor, Tensor | None] | None = None,
+) -> tuple[Tensor | None, Tensor | None]:
+    """dx and dw of a column layer. Under sequence parallelism `x` is this rank's rows; otherwise it is columns.
+
+    `into` is where dw is written, and what is added to it.
+    """
     workspace, gathers = Workspace.from_handle(group), sequence_parallel and x is not None
     workspace.agree(
         f"a column layer's backward that gathers {list(x.shape) if x is not None and gathers else 'nothing'}"
@@ -200,33 +222,32 @@ def column_backward(
     transport = workspace.transport(dy_rows.device)
     product = None if w_columns is None else Product(Plane(w_columns, w_scale), None, dtype, fast[0])
 
-    def weight_gradient(x_columns: Plane) -> Tensor:
-        return Product(x_columns, None, weight_dtype, fast[1]).of(Plane(dy_columns, dy_scale))
+    def run(method: Method, into: tuple[Tensor, Tensor | None] | None = None) -> tuple[Tensor | None, Tensor | None]:
+        def weight_gradient(x_columns: Plane) -> Tensor:
+            assert dy_columns is not None
+            out, addend = into or (dy_rows.new_empty(weight_shape, dtype=weight_dtype), None)
+            return gemm_into(out, Plane(dy_columns, dy_column_scale), x_columns, None, fast[1], addend=addend)
 
-    def from_rows(slots: Tensor) -> Tensor:
-        return weight_gradient(transpose(Plane(slots.flatten(0, 1), x_scale), weight_shape[1]))
-
-    def run(method: Method) -> tuple[Tensor, Tensor]:
-        dx, dw = (
-            Pending(lambda: dy_rows.new_empty(0, dtype=dtype)),
-            Pending(lambda: dy_rows.new_empty(0, dtype=weight_dtype)),
-        )
+        dx, dw = None, None
         if x is not None and gathers:
-            dw = start_sharing(x, transport, BESIDE if gather_beside_dgrad else AT_ONCE, from_rows)
+            how = BESIDE if gather_beside_dgrad else AT_ONCE
+            dw = _start_gather(
+                Plane(x, x_scale), transport, how, lambda full: weight_gradient(transpose(full, weight_shape[1]))
+            )
             if not gather_beside_dgrad:
                 dw.wait()
         elif x is not None:
             dw = Pending(lambda: weight_gradient(Plane(x, x_scale)))
         if product is not None:
             dx = _reduced(Plane(dy_rows, dy_scale), product, transport, method, sequence_parallel)
-        if method.name == BULK:
+        if dw is not None and method.name == BULK:
             dw.wait()
-        return dx.wait(), dw.wait()
+        return None if dx is None else dx.wait(), None if dw is None else dw.wait()
 
     if product is None:
-        return run(Method())
+        return run(Method(), into)
     bulk = x is not None and reduce_beside_wgrad
     site = _site(
         SCATTER if sequence_parallel else ALL_REDUCE, f"{name}_dgrad", dy_rows, product, workspace.size, overlap, bulk
     )
-    return run(choose(site, workspace, dy_rows, int(layer), True, run))
+    return run(choose(site, workspace, dy_rows, int(layer), True, run), into)

@@ -10,10 +10,10 @@ from torch import Tensor
 from distfp8.ops.gemm import Gate, gemm_into, widened
 from distfp8.ops.plane import Plane
 from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, Step, atomic_parts, feature_parts, plan
-from userbuffers.collectives import Scatter
+from userbuffers.collectives import Scatter, start_sharing
 from userbuffers.peer.layout import Part
 from userbuffers.reduce import sum_slots
-from userbuffers.transports import Pending, Transport, ranks_after
+from userbuffers.transports import AT_ONCE, Pending, Transport, ranks_after
 from userbuffers.transports.peer_memory import PeerRound, PeerTransport
 
 _STREAMS = 3  # a chunk's GEMM seldom fills its last wave, so the next ones start beside it
@@ -35,9 +35,7 @@ class Product(NamedTuple):
         return gemm_into(out, a, self.b, self.bias, self.fast, gate=gate, sm_margin=sm_margin)
 
     def features(self, part: slice) -> "Product":
-        return Product(
-            Plane(self.b.data[part], self.b.scale_inv), None if self.bias is None else self.bias[part], *self[2:]
-        )
+        return Product(self.b.part(part), None if self.bias is None else self.bias[part], *self[2:])
 
     def fit_for(self, method: Method) -> "Product":
         return Product(*widened(self.b, self.bias), *self[2:]) if method.name == ATOMIC else self
@@ -84,8 +82,15 @@ def _run_plan(
     for step in _each_on_its_stream(plan(method, first, size, len(parts)), method.name == RING, a.data.device):
         (product, out), span = parts[step.part], slice(step.chunks.start * rows, step.chunks.stop * rows)
         before(step)
-        product.of(Plane(a.data[span], a.scale_inv), out[span])
+        product.of(a.part(span), out[span])
         after(step)
+
+
+def gathered_scales(shard: Plane, transport: Transport) -> Tensor | None:
+    """Ranks share a whole tensor's scale already. Those of blocks are 3% of the bytes, and travel ahead of them."""
+    if shard.scale_inv is None or not shard.in_blocks:
+        return shard.scale_inv
+    return start_sharing(shard.scale_inv, transport, AT_ONCE, lambda slots: torch.cat(slots.unbind(), 1)).wait()
 
 
 def gather_then_multiply(
@@ -93,13 +98,13 @@ def gather_then_multiply(
     product: Product,
     transport: Transport,
     method: Method,
-    also: Callable[[Tensor], object] | None = None,
+    also: Callable[[Plane], object] | None = None,
 ) -> Tensor:
-    """product(all ranks' rows), which share `shard.scale_inv`. `also` may read those rows before they are given up."""
-    rank, size, rows = transport.rank, transport.size, len(shard.data)
+    """product(all ranks' rows). `also` may read those rows before they are given up."""
+    rank, size, rows, scale_inv = transport.rank, transport.size, len(shard.data), gathered_scales(shard, transport)
     round = transport.open(shard.data.shape, shard.data.dtype, method.push)
     round.share(shard.data.contiguous(), in_order=method.name == RING)
-    full, fitted = Plane(round.slots.flatten(0, 1), shard.scale_inv), product.fit_for(method)
+    full, fitted = Plane(round.slots.flatten(0, 1), scale_inv), product.fit_for(method)
     out = fitted.empty(size * rows)
     if method.name == ATOMIC:
         assert isinstance(round, PeerRound)
@@ -109,13 +114,14 @@ def gather_then_multiply(
     else:
         _run_plan(method, rank, size, full, [(fitted, out)], lambda s: round.wait(c for c in s.chunks if c != rank))
     if also is not None:
-        also(full.data)
+        also(full)
     round.close()
     return product.trimmed(out)
 
 
 def multiply_then_scatter(a: Plane, product: Product, transport: Transport, method: Method) -> Pending[Tensor]:
     """This rank's rows of the sum of all ranks' products, with the bias added once. Its own rows are computed last."""
+    a = a.by_row()
     if method.name == ATOMIC:
         assert isinstance(transport, PeerTransport)
         total = _scatter_atomically(a, product.fit_for(method), transport, method)

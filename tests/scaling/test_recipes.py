@@ -5,9 +5,11 @@ import pytest
 import torch
 
 import distfp8 as te
+from distfp8.ops.source import Source
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, QParams
 from distfp8.scaling.cast import cast
 from distfp8.scaling.slots import LinearSlots
+from distfp8.scaling.specs import spec_text
 from tests.helpers import error, opcheck, same_bits
 from tests.scaling.model import (
     E4M3,
@@ -188,6 +190,16 @@ def test_a_failing_amax_function_is_named_and_spares_other_layers(device):
 @pytest.mark.parametrize(("rows", "columns"), [(True, True), (True, False), (False, True)])
 def test_cast_passes_opcheck(device, delayed, rows, columns):
     slots, x = LinearSlots("A test"), randn(5, 19, device=device, seed=0)
-    arguments = (x, E4M3, rows, columns, False, 0.0, slots.handle if delayed else None, 0, True, None)
+    arguments = (
+        *Source(x),
+        spec_text(E4M3),
+        rows,
+        columns,
+        True,
+        slots.handle if delayed else None,
+        0,
+        True,
+        *[None] * 3,
+    )
     with te.autocast(recipe=RECIPES["delayed"]):
         assert set(opcheck(cast, arguments).values()) == {"SUCCESS"}

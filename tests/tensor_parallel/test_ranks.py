@@ -129,8 +129,14 @@ def check_operations(group, device):
         calls += [
             ("gather_gemm", (x, scale, w, scale, None, dtype, True, *site, flag)),
             ("gemm_reduce", (x, scale, w, scale, None, dtype, True, *site, True, flag)),
-            ("row_backward", (dy_shard, scale, w_columns if flag else None, scale, x_columns, scale, *backward, flag)),
-            ("column_backward", (dy, dy_columns, scale, w_columns, scale, saved_x, scale, *backward, *[flag] * 4)),
+            (
+                "row_backward",
+                (dy_shard, scale, w_columns if flag else None, scale, True, [10, 20], dtype, False, *site, flag),
+            ),
+            (
+                "column_backward",
+                (dy, scale, dy_columns, scale, w_columns, scale, saved_x, scale, *backward, *[flag] * 4),
+            ),
         ]
     for name, args in calls:
         opcheck(getattr(operations, name), args)

@@ -1,0 +1,176 @@
+"""The base of the layers that run as one block, through one or two projections."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distfp8.blocks.dense import Dense, Skip, run_dense
+from distfp8.blocks.norm import Norm
+from distfp8.layers import stored
+from distfp8.layers.arguments import check_choice, default_device
+from distfp8.layers.base import Layer
+from distfp8.layers.inputs import compute_dtype
+from distfp8.layers.projection import Projection
+from distfp8.scaling.autocast import Mode, active_mode
+from distfp8.scaling.caster import Caster
+from distfp8.tensor_parallel.linear import LinearStep, Overlap, Parallel, Tensors
+from distfp8.tensor_parallel.main_grad import MainGrad
+
+_NO_NORM, _NO_LINEAR = (None, None), (None, None, None)
+# A compiled backward could not look up a trainer's buffers, or set its flags.
+_run_dense_eagerly = torch._disable_dynamo(run_dense)
+
+
+class ProjectionLayer(Layer):
+    ub_name: str | None = None
+    fuse_wgrad_accumulation = False
+    save_original_input = False
+    return_bias: bool
+    _activation: int | None = None
+
+    def __init__(
+        self,
+        tp_group: dist.ProcessGroup | None,
+        tp_size: int,
+        sequence_parallel: bool,
+        overlap: Overlap,
+        get_rng_state_tracker: Callable[[], Any] | None,
+        rng_tracker_name: str | None = None,
+    ) -> None:
+        super().__init__(tp_group, tp_size)
+        self.sequence_parallel = bool(sequence_parallel) if self.tp_size > 1 else None
+        self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
+        self._overlap = overlap
+        self._projections: list[Projection] = []
+
+    @staticmethod
+    def _factory(params_dtype: torch.dtype | None, device: torch.device | str | None) -> dict[str, Any]:
+        check_choice("params_dtype", params_dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
+        return {"dtype": params_dtype, "device": default_device(device)}
+
+    def _build(self, projections: list[Projection], factory: dict[str, Any]) -> None:
+        self._projections = projections
+        for projection in projections:
+            projection.register(self, **factory)
+        for name, parameter in self.named_parameters():
+            if name not in self.sharded_parameters and self.tp_size > 1:
+                vars(parameter)["sequence_parallel"] = self.sequence_parallel
+        self._groups_changed()
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        tracker = self.get_rng_state_tracker
+        names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
+        with nullcontext() if tracker is None else tracker().fork(*names):
+            for projection in self._projections:
+                projection.reset(self, self._tp_rank())
+
+    def _tp_rank(self) -> int:
+        """Until the group is set, assume the usual one of consecutive ranks. Any distinct ranks would serve."""
+        if self._tp is not None:
+            return self._tp.rank
+        return dist.get_rank() % self.tp_size if dist.is_initialized() else 0
+
+    def _groups_changed(self) -> None:
+        for projection in self._projections:
+            groups = self._workspaces(projection.mode is not None or bool(self.sequence_parallel))
+            projection.slots.reduce_over(tuple(group.handle for group in groups))
+
+    def _norm(self) -> tuple[Norm | None, Tensors]:
+        """The norm that is part of the block, with its weight and bias."""
+        return None, _NO_NORM
+
+    def _step(
+        self, projection: Projection, weight: Tensor, mode: Mode, dtype: torch.dtype, first_microbatch: bool | None
+    ) -> LinearStep:
+        precision, main_grad = mode.precision, None
+        caster = Caster(dtype, precision, projection.slots.handle, mode.checkpointed or torch.is_grad_enabled())
+        if self.fuse_wgrad_accumulation:
+            main_grad = MainGrad([getattr(self, name) for name in projection.weights], first_microbatch)
+        fast = (False, False, False) if precision is None else precision.fast
+        shape = (projection.out_features, projection.in_features)
+        return LinearStep(caster, fast, self._parallel(projection), shape, weight.dtype, first_microbatch, main_grad)
+
+    def _project(
+        self, inp: Tensor, first_microbatch: bool | None, addend: Tensor | None = None, skip: int = Skip.NONE
+    ) -> Any:
+        """The block's output plus `addend`; under `Skip.FORK`, also its input."""
+        first, last, mode = self._projections[0], self._projections[-1], active_mode(self)
+        one, second = first.parameters(self, first is not last or not self.return_bias), None
+        two: Any = _NO_LINEAR
+        dtype, leading = compute_dtype(self, inp, one[0], first.in_features), self._leading_shape(inp)
+        first_microbatch = None if first_microbatch is None else bool(first_microbatch)
+        if first is not last:
+            two = last.parameters(self, not self.return_bias)
+            second = self._step(last, two[0], mode, dtype, first_microbatch)
+        step, (norm, norm_parameters) = self._step(first, one[0], mode, dtype, first_microbatch), self._norm()
+        block = Dense(norm, step, self._activation, second, skip, self.save_original_input)
+        x, flat = inp if inp.dtype == dtype else inp.to(dtype), inp.dim() == 2
+        x = x if flat else x.reshape(-1, first.in_features)
+        addend = None if addend is None else addend.reshape(-1, last.out_features)
+        run = _run_dense_eagerly if self.fuse_wgrad_accumulation and torch.is_grad_enabled() else run_dense
+        out = run(block, x, addend, norm_parameters, one, two)
+        if skip == Skip.FORK:
+            return out[0].view(*leading, last.out_features), out[1].view(inp.shape)
+        return out if flat else out.view(*leading, last.out_features)
+
+    def _parallel(self, projection: Projection) -> Parallel | None:
+        if projection.mode is None:
+            return None
+        self._require_tp_group()
+        assert self._tp is not None
+        name = projection.name.rstrip("_") or self.ub_name or ""
+        return Parallel(projection.mode == "column", bool(self.sequence_parallel), self._tp.handle, self._overlap, name)
+
+    def _leading_shape(self, inp: Tensor) -> tuple[int, ...]:
+        """Sequence parallelism splits dimension 0."""
+        first, last = self._projections[0].mode, self._projections[-1].mode
+        if not self.sequence_parallel or first is None:
+            return tuple(inp.shape[:-1])
+        if inp.dim() < 2 or (first == "row" and inp.shape[0] % self.tp_size):
+            raise ValueError(
+                f"sequence_parallel=True splits dimension 0 among {self.tp_size} ranks, "
+                f"which an input of shape {list(inp.shape)} does not allow."
+            )
+        whole = inp.shape[0] * self.tp_size if first == "column" else inp.shape[0]
+        return (whole // self.tp_size if last == "row" else whole, *inp.shape[1:-1])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Behind `to`, `cpu` and the like. FP8 weights and their scales move, but keep their dtypes."""
+        kept = set()
+        for projection in self._projections:
+            projection.slots.drop_cache()
+            if projection.storage is not None:
+                kept |= {id(getattr(self, name)) for name in (*projection.weights, projection.scales)}
+        return super()._apply(lambda each: stored.keeping_dtype(fn, each) if id(each) in kept else fn(each), recurse)
+
+    def _shard(self) -> list[int]:
+        return [self._tp_rank(), self.tp_size] if self.sharded_parameters else [0, 1]
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.sharded_parameters:
+            destination[prefix + "tp_shard"] = torch.tensor(self._shard(), device="cpu")
+        for projection in self._projections:
+            destination.update(projection.slots.state_dict(prefix + projection.prefix))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        saved = state_dict.pop(prefix + "tp_shard", None)
+        if saved is not None and saved.tolist() != self._shard():
+            raise ValueError(
+                f"{prefix}tp_shard says that these weights are those of [tensor-parallel rank, ranks] = "
+                f"{saved.tolist()}, but this layer is {self._shard()}. Each rank must load what it saved."
+            )
+        for projection in self._projections:
+            keys, scales = [prefix + name for name in projection.weights], getattr(self, projection.scales, None)
+            stored.adapt(state_dict, keys, prefix + projection.scales, projection.storage, scales)
+            projection.slots.drop_cache()
+            # Scales that were fitted to other weights would be stale.
+            replaced = prefix + projection.weights[0] in state_dict
+            projection.slots.load_state_dict(state_dict, prefix + projection.prefix, reset_if_absent=replaced)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,0 +1,63 @@
+"""`fuse_wgrad_accumulation`: the weight's GEMM adds to a buffer of the trainer's, as Megatron-style trainers expect."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def main_grad_of(weight: Any) -> Tensor | None:
+    return weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
+
+
+def _checked(weight: Any) -> Tensor:
+    buffer = main_grad_of(weight)
+    if not isinstance(buffer, Tensor):
+        raise RuntimeError(
+            "fuse_wgrad_accumulation=True needs a `main_grad` on each weight before the backward, such as "
+            "weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)."
+        )
+    if buffer.shape != weight.shape or buffer.device != weight.device or not buffer.is_floating_point():
+        raise ValueError(
+            f"main_grad is {buffer.dtype} {list(buffer.shape)} on {buffer.device}, but must be floating point and, "
+            f"like its weight, {list(weight.shape)} on {weight.device}."
+        )
+    return buffer
+
+
+class MainGrad(NamedTuple):
+    """Buffers and flags are looked up in the backward, since a trainer may make them late."""
+
+    weights: list[Any]  # the parameters that make up the weight, in the order of its rows
+    first_microbatch: bool | None
+
+    def _overwrites(self, weight: Any) -> bool:
+        return bool(self.first_microbatch or getattr(weight, "overwrite_main_grad", False))
+
+    def _in_place(self) -> Tensor | None:
+        buffer = _checked(self.weights[0]) if len(self.weights) == 1 else None
+        return buffer if buffer is not None and buffer.is_contiguous() and buffer.data_ptr() % 16 == 0 else None
+
+    def _empty(self, dtype: torch.dtype) -> Tensor:
+        first = self.weights[0]
+        return first.new_empty((sum(weight.shape[0] for weight in self.weights), first.shape[1]), dtype=dtype)
+
+    def target(self) -> tuple[Tensor, Tensor | None]:
+        """The GEMM's output and its addend."""
+        if (buffer := self._in_place()) is not None:
+            return buffer, None if self._overwrites(self.weights[0]) else buffer
+        return self._empty(torch.promote_types(self.weights[0].dtype, torch.float32)), None
+
+    def finish(self, written: Tensor) -> Tensor | None:
+        """What autograd gets: nothing, unless the trainer's hooks need a gradient of any value to fire."""
+        if self._in_place() is None:
+            for weight, part in zip(self.weights, written.split([weight.shape[0] for weight in self.weights])):
+                if weight.requires_grad:
+                    (_checked(weight).copy_ if self._overwrites(weight) else _checked(weight).add_)(part)
+        hooked = [weight for weight in self.weights if hasattr(weight, "grad_added_to_main_grad")]
+        for weight in hooked:
+            weight.grad_added_to_main_grad = True
+        if not hooked:
+            return None
+        dummy = self._empty(self.weights[0].dtype)
+        return dummy.zero_() if any(getattr(weight, "zero_out_wgrad", False) for weight in hooked) else dummy
