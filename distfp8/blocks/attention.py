@@ -23,7 +23,8 @@ from distfp8.ops.attention.quantized import (
     width_of,
 )
 from distfp8.ops.library import operation
-from distfp8.scaling.autocast import Attention, constant
+from distfp8.scaling.autocast import constant
+from distfp8.scaling.specs import Attention
 from distfp8.settings import DPA_OUTPUT_IN_F16
 
 

@@ -21,7 +21,7 @@ from distfp8.ops.attention import (
     attend_backward,
     choose_backend,
 )
-from distfp8.scaling.autocast import Attention
+from distfp8.scaling.specs import Attention
 
 
 class _Whole(NamedTuple):

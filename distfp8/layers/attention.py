@@ -21,7 +21,8 @@ from distfp8.layers.attention_split import split_of
 from distfp8.layers.base import Layer
 from distfp8.ops.attention import Choice
 from distfp8.ops.attention.padding import Packing
-from distfp8.scaling.autocast import Attention, active_mode, constant
+from distfp8.scaling.autocast import active_mode, constant
+from distfp8.scaling.specs import Attention
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Transformer Engine's other arguments of `forward`, each with the only value that is accepted.

@@ -7,7 +7,7 @@ import torch
 from distfp8 import settings
 from distfp8.ops.attention.quantized import WIDEST
 from distfp8.ops.gemm import has_kernel
-from distfp8.scaling.autocast import Attention
+from distfp8.scaling.specs import Attention
 
 
 def _objections(

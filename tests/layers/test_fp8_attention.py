@@ -11,7 +11,7 @@ from distfp8.ops.attention import Softmax
 from distfp8.ops.attention.factors import Factors
 from distfp8.ops.attention.quantized import quantize_gradient, quantize_inputs
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
-from distfp8.scaling.autocast import Attention
+from distfp8.scaling.specs import Attention
 from tests.helpers import error, same_bits
 from tests.ops.attention_reference import dense, inputs, opcheck_attention, through, window_mask
 
