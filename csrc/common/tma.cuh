@@ -119,7 +119,11 @@ __device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int
                : "memory");
 }
 
-// Brings a box into L2.
+// These bring a box into L2.
+__device__ inline void prefetch(const CUtensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
+}
+
 __device__ inline void prefetch(const CUtensorMap& map, int column, int row, int layer) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                ::"l"(&map), "r"(column), "r"(row), "r"(layer));
@@ -148,11 +152,14 @@ __device__ inline void multicast(uint32_t to, const CUtensorMap& map, int column
                : "memory");
 }
 
-// Each store is a group of its own.
-__device__ inline void store(const CUtensorMap& map, int column, int row, int layer, uint32_t from, bool add) {
-  if (add) {
-    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from) : "memory");
+// Each store is a group of its own. L2 gives up the lines of a `Streaming` one first.
+template <bool Streaming>
+__device__ void store(const CUtensorMap& map, int column, int row, int layer, uint32_t from) {
+  if constexpr (Streaming) {
+    asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 " cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+                 " [%0, {%1, %2, %3}], [%4], policy;}" ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from)
+                 : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                  ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from) : "memory");

@@ -53,7 +53,11 @@ __device__ void add_box(uint32_t box, float* sums, float scale, int lane) {
                    : "=&r"(w[0]), "=&r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(at) : "memory");
     }
 #pragma unroll
-    for (int j = 0; j < kCount; ++j) sums[kCount * i + j] = fmaf(sums[kCount * i + j], scale, pack[j]);
+    for (int j = 0; j < kCount; ++j) {
+      const bool masks = std::is_same_v<Out, __nv_bfloat16> && j % 2;  // the conversion would take two shifts
+      const float addend = masks ? __uint_as_float(w[j / 2] & 0xffff0000) : pack[j];
+      sums[kCount * i + j] = fmaf(sums[kCount * i + j], scale, addend);
+    }
   }
 }
 
@@ -72,19 +76,25 @@ class Epilogue {
       case Type::float16: store_as<__half>(sums, scale, row, tile, ring); break;
       default: store_as<float>(sums, scale, row, tile, ring);
     }
-    unreported_ = p_.counts;
+    if (p_.counts) due_ = 2;
   }
 
-  // Tells the counting warp of the last tile. Called a little into the next one, by when its stores have landed.
-  __device__ void report() {
-    if (!unreported_) return;
-    if (lane_ == 0) {
+  // The step of the next tile in which to `settle`, by when the last one's stores should be done; or -1.
+  __device__ int due() const { return due_; }
+
+  // Gives back the stage that the last tile borrowed, or tells the counting warp of that tile.
+  __device__ void settle(const Ring& ring) {
+    if (GEMM_BORROW_STAGE && !p_.counts) {
+      if (lane_ == 0) tma::wait_until_read<0>();
+      __syncwarp();
+      ring.free(borrowed_, lane_);
+    } else if (lane_ == 0) {
       tma::wait_until_written();
       tma::fence_global();  // orders TMA's writes before the release below
       publish(stored_, *stored_ + 1);
     }
     __syncwarp();
-    unreported_ = false;
+    due_ = -1;
   }
 
  private:
@@ -92,6 +102,12 @@ class Epilogue {
   __device__ void store_as(float (&sums)[kSums], float scale, int row, const Tile& tile, Ring& ring) {
     constexpr int kBoxColumns = 128 / sizeof(Out);
     const int column_in_part = p_.column_in_part(tile);
+    const bool borrows = sizeof(Out) == 2 && p_.borrows_stage(tile);
+    if (borrows) {
+      ring.await();
+      borrowed_ = ring.stage(), due_ = 1;
+      ring.advance();
+    }
     if (p_.bias) {
 #pragma unroll
       for (int i = 0; i < kSums / 2; ++i) {
@@ -114,13 +130,17 @@ class Epilogue {
         for (int j = 0; j < kBoxColumns / 2; ++j) values[j] *= scale;
       }
       // A tile has an even number of boxes, so each starts with the first.
-      const uint32_t box = warp_base_ + (i % Boxes ? offsetof(Shared, second_boxes) : offsetof(Shared, boxes));
-      if (lane_ == 0) tma::wait_until_read<Boxes - 1>();
-      __syncwarp();
+      uint32_t box = warp_base_ + (i % Boxes ? offsetof(Shared, second_boxes) : offsetof(Shared, boxes));
+      if (borrows && i >= Boxes) {
+        box = warp_base_ + borrowed_ * sizeof(Stage) + (i - Boxes) * sizeof(Shared::boxes);
+      } else {
+        if (lane_ == 0) tma::wait_until_read<Boxes - 1>();
+        __syncwarp();
+      }
       fill_box<Out>(box, values, lane_);
       tma::fence_shared();  // orders each lane's writes before TMA's read, and its reads of the addend before a refill
       __syncwarp();
-      if (lane_ == 0) tma::store(p_.out, column_in_part + i * kBoxColumns, row, tile.part, box, false);
+      if (lane_ == 0) tma::store<GEMM_STREAM_OUTPUT>(p_.out, column_in_part + i * kBoxColumns, row, tile.part, box);
       if (p_.addend_boxes && in_stage == kAddendBoxesPerStage - 1) {
         ring.free(ring.stage(), lane_);
         ring.advance();
@@ -132,7 +152,8 @@ class Epilogue {
   uint32_t* const stored_;
   const uint32_t warp_base_;  // Shared's address, moved on to this warp's rows of any box
   const int lane_;
-  bool unreported_ = false;
+  int due_ = -1;
+  uint32_t borrowed_ = 0;
 };
 
 }  // namespace distfp8::matmul

@@ -13,8 +13,9 @@ constexpr int kBand = 8;
 constexpr int kLinkBoundColumns = 2048;
 constexpr int kMaxDevices = 64;
 
-Order order_of(int m, int n, int clusters, const Gate& gate) {
-  Order order = {int(ceil_div(m, kTileRows)), int(ceil_div(n, kTileColumns)) / gate.parts, gate.parts, kBand, 0, 0};
+Order order_of(int m, int n, int steps, int clusters, const Gate& gate) {
+  const int band = std::clamp((GEMM_BAND_MIB << 20) / (kTileRows * kDepth) / steps, kBand, 2 * kBand);
+  Order order = {int(ceil_div(m, kTileRows)), int(ceil_div(n, kTileColumns)) / gate.parts, gate.parts, band, 0, 0};
   const int tiles = order.rows * order.columns * order.parts, last_wave = tiles % clusters;
   // Where the link sets the pace, narrow tiles halve the work that is left when the last chunk comes.
   const bool link_bound = gate.waits && n < kLinkBoundColumns;
@@ -42,7 +43,7 @@ void launch(Problem& problem, const Gate& gate, int sm_margin, int device, const
     resident[device % kMaxDevices] = clusters;
   }
   clusters = std::max<int>(1, clusters - ceil_div(sm_margin, kCluster));
-  problem.order = order_of(problem.m, problem.n, clusters, gate);
+  problem.order = order_of(problem.m, problem.n, problem.steps, clusters, gate);
   config.gridDim = kCluster * std::min(clusters, problem.order.size());
   check(cudaLaunchKernelEx(&config, kernel, problem), "gemm");
 }

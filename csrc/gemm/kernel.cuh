@@ -9,10 +9,6 @@ namespace distfp8::matmul {
 
 using wgmma::Formats;
 
-#ifndef GEMM_ADDEND_LEAD
-#define GEMM_ADDEND_LEAD 20  // steps before a tile's end at which its addend starts for L2, a box every other step
-#endif
-
 __device__ inline void load_tiles(const Problem& p, Shared& shared) {
   const uint32_t half = cluster::rank();
   uint32_t seen = 1u << p.local_chunk;
@@ -34,11 +30,16 @@ __device__ inline void load_tiles(const Problem& p, Shared& shared) {
       if (tile.wide || half == 0) {
         tma::multicast(shared_address(stage.b[half]), p.b, step * kDepth, tile.column + half * kHalf, full, 0b11);
       }
+      if (GEMM_NARROW_LEAD && !tile.wide && step + GEMM_NARROW_LEAD < p.steps) {
+        tma::prefetch(p.a, (step + GEMM_NARROW_LEAD) * kDepth, tile.row);
+        if (half == 1) tma::prefetch(p.b, (step + GEMM_NARROW_LEAD) * kDepth, tile.column);
+      }
       // All blocks end their tiles together, and would otherwise ask DRAM for their addends at once.
       if (prefetched < boxes && step + GEMM_ADDEND_LEAD >= p.steps + 2 * prefetched) {
         tma::prefetch(p.addend, column_of(prefetched++), tile.row, tile.part);
       }
     }
+    if (p.borrows_stage(tile)) claim_stage(0), at.advance();
     for (int box = 0; box < boxes; box += kAddendBoxesPerStage, at.advance()) {
       const uint32_t full = claim_stage(kAddendBoxesPerStage * kAddendBoxBytes);
       const uint32_t stage = shared_address(&shared.stages[at.stage()]);
@@ -76,15 +77,13 @@ class MathWarp {
       }
       if (p_.waits && *static_cast<volatile uint32_t*>(&shared_.failed)) scale = NAN;
       epilogue_.store(sums, scale, tile.row + warp_ * kWarpRows, tile, ring_);
-      if (p_.steps <= kReportingStep) epilogue_.report();
+      if (epilogue_.due() >= p_.steps) epilogue_.settle(ring_);
     });
-    epilogue_.report();
+    if (epilogue_.due() >= 0) epilogue_.settle(ring_);
     if (lane_ == 0) tma::wait_until_read<0>();
   }
 
  private:
-  static constexpr int kReportingStep = 2;
-
   struct Descriptors {
     uint32_t a, b;
   };
@@ -116,7 +115,7 @@ class MathWarp {
       start<N>(sums, descriptors(), 0, step > 0);
       wgmma::wait<1>();
       if (step > 0) ring_.free(previous, lane_);
-      if (step == kReportingStep) epilogue_.report();
+      if (step == epilogue_.due()) epilogue_.settle(ring_);
       previous = ring_.stage();
     }
     wgmma::wait<0>();
@@ -141,7 +140,7 @@ class MathWarp {
         float product[kHalfSums];
         start<kHalf>(product, operands, half, false);
         promotion.prepare(ring_, half);
-        if (half == 0 && step == kReportingStep) epilogue_.report();
+        if (half == 0 && step == epilogue_.due()) epilogue_.settle(ring_);
         if (half == Halves - 1) {
           ring_.advance();
           if (step + 1 < p_.steps) ring_.await();

@@ -27,7 +27,7 @@ __device__ void copy_scales(const Problem& p, Shared& shared, int lane) {
     for (int i = 0; i < kColumnCopies; ++i) columns[i] = p.b_scales.offset(tile.column + 32 * i + column, p.n);
     const float *a = p.a_scales.data, *b = p.b_scales.data;
 #pragma unroll 1
-    for (int step = 0; step < p.steps + p.addend_boxes_of(tile) / kAddendBoxesPerStage; ++step, at.advance()) {
+    for (int step = 0; step < p.steps + p.epilogue_stages(tile); ++step, at.advance()) {
       mbarrier::wait(shared_address(&shared.empty[at.stage()]), at.parity() ^ 1);
       if (step < p.steps) {
         StageScales& scales = shared.scales[at.stage()];
@@ -103,10 +103,6 @@ struct Promotion<Sums::scaled_halves> {
     for (int i = 0; i < kHalfSums; ++i) sums[i] = fmaf(product[i], both[i / 2 % 2], sums[i]);
   }
 };
-
-#ifndef GEMM_EARLY_COLUMNS
-#define GEMM_EARLY_COLUMNS 4  // of a thread's 8 groups of 4 column scales, those that wait in registers for the product
-#endif
 
 template <>
 struct Promotion<Sums::scaled_columns> {

@@ -3,6 +3,7 @@
 
 #include "common/flags.cuh"
 #include "common/tma.cuh"
+#include "gemm/tuning.h"
 
 namespace distfp8::matmul {
 
@@ -115,6 +116,14 @@ struct Problem {
   int rows_per_chunk, local_chunk;
 
   __device__ int addend_boxes_of(const Tile& tile) const { return tile.wide ? 2 * addend_boxes : addend_boxes; }
+
+  __device__ bool borrows_stage(const Tile& tile) const {
+    return GEMM_BORROW_STAGE && tile.wide && out_type != Type::float32 && !addend_boxes && !counts;
+  }
+
+  __device__ int epilogue_stages(const Tile& tile) const {
+    return addend_boxes_of(tile) / kAddendBoxesPerStage + borrows_stage(tile);
+  }
 
   __device__ int column_in_part(const Tile& tile) const {
     return tile.column - tile.part * order.columns * kTileColumns;

@@ -18,8 +18,6 @@ from distfp8.ops.library import operation
 from distfp8.ops.plane import ALIGNMENT, Plane, aligned, block_height, dequantized
 from distfp8.settings import EXT_MARGIN_SM, notice
 
-_NO_GATE = ((0, 0, 0, 0), False, 1, 0, 1)
-
 
 class Gate(NamedTuple):
     """Ties a GEMM's rows, in chunks taken upwards from `first_chunk`, to the flags of a lease on peer memory.
@@ -122,7 +120,7 @@ def gemm_kernel(
         native.address(addend),
         fast,
         sm_margin,
-        _NO_GATE if gate is None else (*gate[:4], gate.parts),
+        None if gate is None else (*gate[:4], gate.parts),
         native.queue(out),
     )
 
@@ -252,5 +250,5 @@ def gemm(
     addend: Tensor | None = None,
 ) -> Tensor:
     """Pass `addend` by position, or the compiler will not see the call."""
-    out = a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
+    out = a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
     return gemm_into(out, Plane(a, a_scale), Plane(b, b_scale), bias, fast, addend=addend)
