@@ -1,9 +1,14 @@
 #include "common/pack.cuh"
 #include "dropout/api.h"
 
+#ifndef DISTFP8_DROPOUT_PACKS
+#define DISTFP8_DROPOUT_PACKS 2
+#endif
+
 namespace distfp8 {
 
-constexpr int kDropoutThreads = 256;
+constexpr int kDropoutThreads = 256, kDropoutPacks = DISTFP8_DROPOUT_PACKS;
+constexpr int kDropoutStep = kDropoutThreads * kPack, kDropoutBlock = kDropoutStep * kDropoutPacks;
 
 // The value at `index` of the SplitMix64 sequence that starts from `key`.
 __device__ inline uint64_t random_bits(uint64_t key, uint64_t index) {
@@ -13,28 +18,52 @@ __device__ inline uint64_t random_bits(uint64_t key, uint64_t index) {
   return z ^ z >> 31;
 }
 
+// Without a residual, that reader has no data.
 template <class T>
-__global__ void __launch_bounds__(kDropoutThreads)
-    dropout_kernel(Reader<T> x, T* out, const uint64_t* seed, uint64_t stream, uint32_t threshold, float gain) {
-  const int64_t first = (int64_t(blockIdx.x) * kDropoutThreads + threadIdx.x) * kPack;
-  const Pack<T> in = x.clipped(0, first);
-  float values[kPack];
-  const uint64_t key = random_bits(*seed, stream);
+__global__ void __launch_bounds__(kDropoutThreads) dropout_kernel(Reader<T> x, Reader<T> residual, T* out,
+                                                                  const uint64_t* seed, uint64_t stream,
+                                                                  uint32_t threshold, float gain) {
+  const int64_t start = int64_t(blockIdx.x) * kDropoutBlock + threadIdx.x * kPack;
+  const int64_t end = int64_t(blockIdx.x + 1) * kDropoutBlock;
+  const uint64_t drawn = *seed;
+  Pack<T> in[kDropoutPacks], added[kDropoutPacks] = {};
+  if (x.covers(1, end) && residual.covers(1, end)) {
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    const uint32_t draw = random_bits(key, first / 4 + i / 4) >> (i % 4 * 16) & 0xffff;
-    values[i] = in[i] * (draw >= threshold ? gain : 0.f);
+    for (int r = 0; r < kDropoutPacks; ++r) {
+      in[r] = x.whole(0, start + r * kDropoutStep);
+      if (residual.data) added[r] = residual.whole(0, start + r * kDropoutStep);
+    }
+  } else {
+#pragma unroll
+    for (int r = 0; r < kDropoutPacks; ++r) {
+      in[r] = x.clipped(0, start + r * kDropoutStep);
+      if (residual.data) added[r] = residual.clipped(0, start + r * kDropoutStep);
+    }
   }
-  store_clipped(out, first, x.columns, values);
+  const uint64_t key = random_bits(drawn, stream);
+#pragma unroll
+  for (int r = 0; r < kDropoutPacks; ++r) {
+    const uint64_t first = start + r * kDropoutStep;
+    float values[kPack];
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      const uint32_t draw = random_bits(key, first / 4 + i / 4) >> (i % 4 * 16) & 0xffff;
+      values[i] = __fmul_rn(in[r][i], draw >= threshold ? gain : 0.f);
+      if (residual.data) values[i] += added[r][i];
+    }
+    store_clipped(out, first, x.columns, values);
+  }
 }
 
-void dropout(Matrix x, Address out, Address seed, int64_t stream, uint32_t threshold, float gain, Queue queue) {
+void dropout(Matrix x, Address residual, Address out, Address seed, int64_t stream, uint32_t threshold, float gain,
+             Queue queue) {
   if (x.columns == 0) return;
   const OnQueue on(queue);
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
-    dropout_kernel<<<ceil_div(x.columns, kDropoutThreads * kPack), kDropoutThreads, 0, on.stream>>>(
-        Reader<T>(x), reinterpret_cast<T*>(out), reinterpret_cast<const uint64_t*>(seed), stream, threshold, gain);
+    dropout_kernel<<<ceil_div(x.columns, kDropoutBlock), kDropoutThreads, 0, on.stream>>>(
+        Reader<T>(x), Reader<T>({residual, x.type, 1, x.columns, 0}), reinterpret_cast<T*>(out),
+        reinterpret_cast<const uint64_t*>(seed), stream, threshold, gain);
   });
   check(cudaGetLastError(), "dropout");
 }

@@ -11,18 +11,21 @@ from distfp8.tensor_parallel.operations import all_gather, reduce_scatter
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, seed: Tensor, stream: int, probability: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, seed: Tensor, stream: int, probability: float, residual: Tensor | None) -> Tensor:
         ctx.save_for_backward(seed)
-        ctx.stream, ctx.probability = stream, probability
-        return dropout(x, seed, stream, probability)
+        ctx.stream, ctx.probability, ctx.adds = stream, probability, residual is not None
+        return dropout(x, seed, stream, probability, residual)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
-        return dropout(dy, ctx.saved_tensors[0], ctx.stream, ctx.probability), None, None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None, Tensor | None]:
+        dx = dropout(dy, ctx.saved_tensors[0], ctx.stream, ctx.probability)
+        return dx, None, None, None, dy if ctx.adds else None
 
 
-def drop(x: Tensor, probability: float, stream: int, replicas: int | None) -> Tensor:
-    """Ranks with different streams get different masks. The ranks of the group `replicas` hold the same x and pass
+def drop(x: Tensor, probability: float, stream: int, replicas: int | None, residual: Tensor | None = None) -> Tensor:
+    """residual + dropout(x), in one pass if the two are alike.
+
+    Ranks with different streams get different masks. The ranks of the group `replicas` hold the same x and pass
     the same stream, and get the same mask however they were seeded.
 
     The seed comes from the device's generator, which checkpointing restores and CUDA graphs advance.
@@ -30,7 +33,10 @@ def drop(x: Tensor, probability: float, stream: int, replicas: int | None) -> Te
     seed = torch.randint(2**62, (1,), device=x.device)
     if replicas is not None:
         seed = all_gather(seed, replicas)[:1]
-    return _Dropout.apply(x, seed, stream, probability)
+    if residual is None or (residual.shape, residual.dtype, residual.device) == (x.shape, x.dtype, x.device):
+        # The compiler refuses a Function that is given one tensor twice.
+        return _Dropout.apply(x, seed, stream, probability, x.view_as(x) if residual is x else residual)
+    return residual + _Dropout.apply(x, seed, stream, probability, None)
 
 
 class _GatherTokens(torch.autograd.Function):

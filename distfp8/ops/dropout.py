@@ -30,20 +30,27 @@ def _threshold_and_gain(probability: float) -> tuple[int, float]:
     return threshold, _LEVELS / (_LEVELS - threshold)
 
 
-def dropout_reference(x: Tensor, seed: Tensor, stream: int, probability: float) -> Tensor:
+def dropout_reference(
+    x: Tensor, seed: Tensor, stream: int, probability: float, residual: Tensor | None = None
+) -> Tensor:
     threshold, gain = _threshold_and_gain(probability)
     words = _random_bits(_random_bits(seed, stream), torch.arange((x.numel() + 3) // 4, device=x.device))
     draws = words.view(torch.int16)[: x.numel()].view(x.shape).int() & (_LEVELS - 1)
-    return (x.contiguous() * ((draws >= threshold).float() * gain)).to(x.dtype)
+    dropped = x.contiguous() * ((draws >= threshold).float() * gain)
+    return (dropped if residual is None else dropped.add_(residual)).to(x.dtype)
 
 
 @operation(lambda x, *_: x.new_empty(x.shape))
-def dropout(x: Tensor, seed: Tensor, stream: int, probability: float) -> Tensor:
-    """`seed` is an int64 on x's device, and each `stream` gives its own mask. A dropped Inf stays visible, as NaN."""
+def dropout(x: Tensor, seed: Tensor, stream: int, probability: float, residual: Tensor | None = None) -> Tensor:
+    """`seed` is an int64 on x's device, and each `stream` gives its own mask. A dropped Inf stays visible, as NaN.
+
+    `residual` has x's shape, dtype and device, and is added before the result is rounded.
+    """
     if not native.runs_kernels(x):
-        return dropout_reference(x, seed, stream, probability)
-    row, out = x.contiguous().view(1, x.numel()), x.new_empty(x.shape)
-    native.kernels.dropout(
-        native.matrix(row), out.data_ptr(), seed.data_ptr(), stream, *_threshold_and_gain(probability), native.queue(x)
-    )
+        return dropout_reference(x, seed, stream, probability, residual)
+    x, out, count = x.contiguous(), x.new_empty(x.shape), x.numel()
+    residual = None if residual is None else residual.contiguous()
+    row = x.data_ptr(), native.TYPES[x.dtype], 1, count, count
+    addresses = native.address(residual), out.data_ptr(), seed.data_ptr()
+    native.kernels.dropout(row, *addresses, stream, *_threshold_and_gain(probability), native.queue(x))
     return out
