@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from distfp8.blocks.rope import split
 from distfp8.context_parallel.groups import Groups
 from distfp8.layers.attention_masks import AttentionMask
-from distfp8.layers.rope import apply_rotary_pos_emb
+from distfp8.layers.rope import angles_for, token_dim
+from distfp8.ops.rope import Angles, Parts
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None
 
@@ -32,28 +34,25 @@ def attend_mixed(
     attention: dict[str, Any],
 ) -> Tensor:
     """`core` is a `DotProductAttention`, or whatever the user has put in its place. `attention` has its keywords."""
-    groups, queries = heads.groups, heads.queries_per_group
-    if heads.by_group:
-        parts = mixed.unflatten(-1, (groups, queries + 2, heads.channels)).split([queries, 1, 1], dim=-2)
-        q, k, v = (part.flatten(-3, -2) for part in parts)
-    else:
-        flat = mixed.unflatten(-1, (groups * (queries + 2), heads.channels))
-        q, k, v = flat.split([groups * queries, groups, groups], dim=-2)
-    if rotary is not None:
-        tables = (rotary, rotary) if isinstance(rotary, Tensor) else rotary
-        q, k = _rotate(q, tables[0], "q", heads, cp, attention), _rotate(k, tables[1], "kv", heads, cp, attention)
-    return core(q, k, v, mask, **attention)
+    groups, queries = heads.groups, heads.groups * heads.queries_per_group
+    mixed = mixed.unflatten(-1, (queries + 2 * groups, heads.channels))
+    pairs = 1 if heads.interleaved_pairs else 0
+    parts = Parts(groups if heads.by_group else 1, token_dim(heads.qkv_format), pairs, [queries, groups, groups])
+    angles = [] if rotary is None else _angles(mixed, rotary, heads.qkv_format, cp, attention)
+    return core(*split(mixed, parts, angles), mask, **attention)
 
 
-def _rotate(t: Tensor, table: Tensor, side: str, heads: MixedHeads, cp: Groups, attention: dict[str, Any]) -> Tensor:
-    offsets = attention.get(f"cu_seqlens_{side}_padded")
-    return apply_rotary_pos_emb(
-        t,
-        table,
-        heads.qkv_format,
-        interleaved=heads.interleaved_pairs,
-        cu_seqlens=attention.get(f"cu_seqlens_{side}") if offsets is None else offsets,
-        cp_size=cp.size,
-        cp_rank=cp.rank,
-        layout=attention.get("layout"),
-    )
+def _angles(
+    mixed: Tensor, rotary: Tensor | tuple[Tensor, Tensor], qkv_format: str, cp: Groups, attention: dict[str, Any]
+) -> list[Angles]:
+    """Q's and K's, or one for both."""
+    tables = (rotary, rotary) if isinstance(rotary, Tensor) else rotary
+    offsets = [_offsets(side, attention) if qkv_format == "thd" else None for side in ("q", "kv")]
+    sides = 1 if tables[0] is tables[1] and offsets[0] is offsets[1] else 2
+    layout = attention.get("layout")
+    return [angles_for(mixed, tables[i], qkv_format, offsets[i], cp.size, cp.rank, layout) for i in range(sides)]
+
+
+def _offsets(side: str, attention: dict[str, Any]) -> Tensor | None:
+    padded = attention.get(f"cu_seqlens_{side}_padded")
+    return attention.get(f"cu_seqlens_{side}") if padded is None else padded

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfp8.blocks.rope import split
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.layers.arguments import check_choice, check_sizes, default_device
 from distfp8.layers.attention_masks import FORMATS, check_offsets
 from distfp8.layers.attention_split import check_layout
 from distfp8.ops.attention.padding import locate
-from distfp8.ops.rope import rotate
+from distfp8.ops.rope import Angles, Parts
 
 
 class RotaryPositionEmbedding(nn.Module):
@@ -96,53 +97,77 @@ def apply_rotary_pos_emb(
     sequence, while `freqs` and `cu_seqlens` describe whole ones. A `layout` stands for `cu_seqlens`, `cp_size` and
     `cp_rank`. `fused` changes nothing.
     """
-    _check(t, freqs, tensor_format, cp_size, cp_rank)
-    table = freqs.flatten(1).to(t.device)
-    if layout is not None:
-        return rotate(t, _laid_out(t, table, tensor_format, check_layout(layout), start_positions), interleaved)
-    if tensor_format == "thd":
-        offsets = check_offsets("cu_seqlens", cu_seqlens, t.device)
-        if cp_size > 1:
-            torch._assert_async((offsets % (2 * cp_size) == 0).all(), "Pad cu_seqlens to multiples of 2 * cp_size.")
-            offsets = offsets // cp_size
-        document, place = locate(offsets, t.shape[0])
-        lengths = offsets.diff()[document]
-        positions = _positions(place, lengths // 2, cp_size, cp_rank)
-        if start_positions is not None:
-            positions = positions + _starts(start_positions, offsets.shape[0] - 1, t.device)[document]
-        return rotate(t, table.index_select(0, positions * (place < lengths))[:, None], interleaved)
+    angles = angles_for(t, freqs, tensor_format, cu_seqlens, cp_size, cp_rank, layout, start_positions)
+    return split(t, Parts(1, token_dim(tensor_format), 1 if interleaved else 0, [t.shape[-2]]), [angles])[0]
 
-    tokens, batch = t.shape[tensor_format.find("s")], t.shape[tensor_format.find("b")]
-    if tokens * cp_size > table.shape[0]:
+
+def token_dim(tensor_format: str) -> int:
+    return 1 if tensor_format == "bshd" else 0
+
+
+def angles_for(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str,
+    cu_seqlens: Tensor | None,
+    cp_size: int,
+    cp_rank: int,
+    layout: SequenceLayout | None,
+    starts: Tensor | None = None,
+) -> Angles:
+    """Checks the arguments of `apply_rotary_pos_emb`. Whole sequences that start at 0 need no work on the device."""
+    _check(t, freqs, tensor_format, cp_size, cp_rank)
+    table = freqs.to(t.device, torch.float64 if t.dtype == torch.float64 else torch.float32)
+    tokens, rows = t.shape[token_dim(tensor_format)], table.shape[0]
+    if layout is not None:
+        positions = _laid_out(t, tokens, rows, check_layout(layout), starts)
+    elif tensor_format == "thd":
+        positions = _packed(tokens, check_offsets("cu_seqlens", cu_seqlens, t.device), cp_size, cp_rank, starts)
+    else:
+        _check_dense(tokens, rows, cp_size)
+        if cp_size == 1 and starts is None:
+            return Angles(table, None)
+        positions = _positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)
+    if tensor_format == "thd":
+        return Angles(table, positions)
+    positions = positions[:, None]
+    if starts is not None:
+        positions = positions + _starts(starts, t.shape[tensor_format.find("b")], t.device)
+    return Angles(table, positions if tensor_format == "sbhd" else positions.t())
+
+
+def _packed(tokens: int, offsets: Tensor, cp_size: int, cp_rank: int, starts: Tensor | None) -> Tensor:
+    if cp_size > 1:
+        torch._assert_async((offsets % (2 * cp_size) == 0).all(), "Pad cu_seqlens to multiples of 2 * cp_size.")
+        offsets = offsets // cp_size
+    document, place = locate(offsets, tokens)
+    lengths = offsets.diff()[document]
+    positions = place if cp_size == 1 else _positions(place, lengths // 2, cp_size, cp_rank)
+    if starts is not None:
+        positions = positions + _starts(starts, offsets.shape[0] - 1, offsets.device)[document]
+    return positions * (place < lengths)
+
+
+def _check_dense(tokens: int, rows: int, cp_size: int) -> None:
+    if tokens * cp_size > rows:
         raise ValueError(
-            f"freqs has {table.shape[0]} positions, but whole sequences have {tokens * cp_size} tokens "
+            f"freqs has {rows} positions, but whole sequences have {tokens * cp_size} tokens "
             f"(cp_size={cp_size}). Make the table at least that long."
         )
     if cp_size > 1 and tokens % 2:
         raise ValueError(f"t has {tokens} tokens, not two equal chunks. Pad sequences to a multiple of {2 * cp_size}.")
-    if cp_size == 1 and start_positions is None:
-        angles = table[:tokens, None]
-    else:
-        positions = _positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)[:, None]
-        if start_positions is not None:
-            positions = positions + _starts(start_positions, batch, t.device)
-        angles = table.index_select(0, positions.flatten()).view(*positions.shape, table.shape[1])
-    return rotate(t, (angles if tensor_format == "sbhd" else angles.transpose(0, 1)).unsqueeze(2), interleaved)
 
 
-def _laid_out(t: Tensor, table: Tensor, tensor_format: str, layout: SequenceLayout, starts: Tensor | None) -> Tensor:
+def _laid_out(t: Tensor, tokens: int, rows: int, layout: SequenceLayout, starts: Tensor | None) -> Tensor:
     if starts is not None:
         raise ValueError("start_positions cannot be used with a layout. Offset the table of angles instead.")
-    if t.shape[max(0, tensor_format.find("s"))] != layout.positions.shape[0]:
+    if tokens != layout.positions.shape[0]:
         raise ValueError(
             f"t has shape {list(t.shape)}, but this rank's part of the layout has {layout.local_length} tokens."
         )
-    if layout._longest > table.shape[0]:
-        raise ValueError(
-            f"freqs has {table.shape[0]} positions, but the longest document has {layout._longest} tokens."
-        )
-    angles = table.index_select(0, layout.positions.to(t.device))[:, None]
-    return angles[:, None] if tensor_format == "sbhd" else angles
+    if layout._longest > rows:
+        raise ValueError(f"freqs has {rows} positions, but the longest document has {layout._longest} tokens.")
+    return layout.positions.to(t.device)
 
 
 def _positions(place: Tensor, chunk: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:

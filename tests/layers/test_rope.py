@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from distfp8.layers.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
-from distfp8.ops.rope import rotate, rotate_reference
+from distfp8.ops.rope import rotate_reference
 from tests.helpers import error, same_bits
 
 
@@ -36,10 +36,14 @@ def test_rotation_and_its_gradient_are_rounded_once(device, dtype, limit, tensor
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_any_table_of_angles_matches_the_reference(device, interleaved):
     t = torch.randn(3, 2, 7, dtype=torch.float64, device=device, requires_grad=True)
-    angles = torch.randn(3, 1, 4, dtype=torch.float64, device=device)
-    assert error(rotate(t, angles, interleaved), rotate_reference(t, angles.cos(), angles.sin(), interleaved)) < 1e-12
-    assert torch.autograd.gradcheck(rotate, (t, angles, interleaved))
-    assert torch.autograd.gradcheck(rotate, (t, angles.requires_grad_(), interleaved))
+    freqs = torch.randn(3, 1, 1, 4, dtype=torch.float64, device=device)
+
+    def rotate(t, freqs):
+        return apply_rotary_pos_emb(t, freqs, "thd", None, interleaved, cu_seqlens=torch.tensor([0, 3]))
+
+    assert error(rotate(t, freqs), rotate_reference(t, freqs[:, 0].cos(), freqs[:, 0].sin(), interleaved)) < 1e-12
+    assert torch.autograd.gradcheck(rotate, (t, freqs)) and torch.autograd.gradgradcheck(rotate, (t, freqs))
+    assert torch.autograd.gradcheck(rotate, (t, freqs.requires_grad_()))
 
 
 def held(tokens, rank, size):
@@ -68,6 +72,14 @@ def test_angles_stay_exact_through_casts_autocast_and_meta(device):
         with torch.autocast(device, torch.bfloat16):
             assert same_bits(module(5000), want)
         assert same_bits(module.to_empty(device=device)(5000), want)
+
+
+def test_a_table_from_inference_mode_serves_training():
+    with torch.inference_mode():
+        freqs = RotaryPositionEmbedding(8).cpu()(5)
+    t = torch.randn(5, 1, 2, 8, requires_grad=True)
+    out = apply_rotary_pos_emb(t, freqs)
+    assert error(torch.autograd.grad(out, t, out)[0], t) < 1e-6
 
 
 def test_saved_frequencies_load():

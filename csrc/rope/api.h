@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "common/types.h"
+
+namespace distfp8 {
+
+// Tokens lie along two dimensions, whichever of them is the batch.
+struct HeadsShape {
+  Type type;
+  int64_t outer, inner;
+  int channels;
+};
+
+// [outer, inner, heads, channels], by its strides in elements.
+struct StridedHeads {
+  Address data;
+  int heads;
+  int64_t outer, inner, head, channel;
+};
+
+// An FP32 table of `rows` x `width`. Token (i, j) takes the row i * outer + j * inner or, given the int64
+// `positions`, the row that they hold at that index.
+struct Angles {
+  Address table;
+  int64_t rows;
+  int width;
+  int64_t row_stride, channel_stride;
+  Address positions;
+  int64_t outer, inner;
+};
+
+// Copies the heads of `mixed` to at most three `parts` or, with `join`, from them. `mixed` is `groups` equal runs of
+// heads, each with its share of every part in turn. The first two parts turn on the way: not at all, by one table, or
+// each by its own. A join applies the transpose of the split's turn.
+void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<StridedHeads> parts,
+                std::vector<Angles> angles, bool interleaved, bool join, Queue queue);
+
+}  // namespace distfp8

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "common/casters.h"
+#include "rope/api.h"
+
+using namespace distfp8;
+
+template <>
+struct pybind11::detail::type_caster<HeadsShape> : TupleCaster<HeadsShape, Type, int64_t, int64_t, int> {};
+
+template <>
+struct pybind11::detail::type_caster<StridedHeads>
+    : TupleCaster<StridedHeads, Address, int, int64_t, int64_t, int64_t, int64_t> {};
+
+template <>
+struct pybind11::detail::type_caster<Angles>
+    : TupleCaster<Angles, Address, int64_t, int, int64_t, int64_t, Address, int64_t, int64_t> {};
+
+inline void bind_rope(pybind11::module_& module) {
+  module.def("move_heads", move_heads);
+}

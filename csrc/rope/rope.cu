@@ -1,0 +1,254 @@
+// Splits a tensor's heads, or joins them, and turns them on the way.
+//
+// A block's x runs over a head's channels, y over heads and z over tokens. A thread holds two runs of N channels, which
+// between them have both members of each pair, for a few heads. While those are in flight, the threads of a token
+// share out its sines and cosines.
+#include <algorithm>
+
+#include "common/pack.cuh"
+#include "rope/angles.cuh"
+
+#ifndef DISTFP8_ROPE_THREADS
+#define DISTFP8_ROPE_THREADS 256
+#endif
+#ifndef DISTFP8_ROPE_RESIDENT
+#define DISTFP8_ROPE_RESIDENT 1024  // threads on an SM, which sets their registers
+#endif
+#ifndef DISTFP8_ROPE_HEADS
+#define DISTFP8_ROPE_HEADS 3
+#endif
+
+namespace distfp8 {
+namespace {
+
+constexpr int kThreads = DISTFP8_ROPE_THREADS, kHeadsInFlight = DISTFP8_ROPE_HEADS;
+constexpr int kMostColumns = 128;  // a block's x times its z, which keeps two tables within 36 KB
+
+// A part's heads in one tensor. After each group's share come `gap` elements of other parts.
+struct Walk : StridedHeads {
+  int64_t gap;
+
+  template <class T>
+  __device__ T* at(unsigned i, unsigned j, unsigned h, unsigned group) const {
+    return reinterpret_cast<T*>(data) + i * outer + j * inner + h * head + group * gap;
+  }
+};
+
+struct Part {
+  Walk from, to;
+  unsigned begin, end;  // among the heads of all parts, end to end
+  unsigned reciprocal;  // 2^31 over a group's share of the heads
+  int table, width;     // 0 if it does not turn
+
+  // Exact while the heads times that share are below 2^30, and for one group always.
+  __device__ unsigned group_of(unsigned head) const { return __umulhi(2 * head + 1, reciprocal); }
+};
+
+struct Job {
+  Part parts[3];
+  Angles angles[2];
+  unsigned tokens, inner, units;
+  int tables, channels;
+  bool interleaved, join;
+};
+
+// Where a thread's two runs begin. They halve either the channels that turn or the rest.
+template <int N>
+struct Runs {
+  int first, second;
+  bool turn;
+
+  __device__ Runs(const Job& job, int unit, int width) : turn(unit * N < width / 2) {
+    if (!turn) {
+      // Of an odd count, the last channel is copied twice.
+      first = unit * N + width / 2, second = min(first + (job.channels - width + 1) / 2, job.channels - 1);
+    } else if (N == 1 && job.interleaved) {
+      first = 2 * unit, second = first + 1;
+    } else {
+      first = unit * N, second = first + width / 2;
+    }
+  }
+
+  // Slots count through the first run and then the second.
+  __device__ int channel(int slot) const { return slot < N ? first + slot : second + slot - N; }
+};
+
+template <int N>
+constexpr int kColumnQuads = N | 1;  // odd, so that neighbours read from different banks
+
+// For each of this thread's slots, what multiplies it and what multiplies its partner.
+template <int N>
+__device__ float2* factors(int table) {
+  extern __shared__ float4 shared[];
+  const unsigned column = (table * blockDim.z + threadIdx.z) * blockDim.x + threadIdx.x;
+  return reinterpret_cast<float2*>(shared + column * kColumnQuads<N>);
+}
+
+template <int N>
+__device__ void fill_factors(const Job& job, int table, int unit, unsigned i, unsigned j) {
+  const Angles& angles = job.angles[table];
+  const Runs<N> runs(job, unit, angles.width);
+  if (!runs.turn) return;
+  const float* row = angles_of(angles, i, j);
+  float2* slots = factors<N>(table);
+#pragma unroll 1
+  for (int slot = threadIdx.y; slot < 2 * N; slot += blockDim.y) {
+    const float2 turn = cosine_and_sine(row[runs.channel(slot) * angles.channel_stride]);
+    const int partner = slot ^ (job.interleaved ? 1 : N);
+    slots[slot].x = turn.x;
+    slots[job.join ? partner : slot].y = slot < partner ? -turn.y : turn.y;
+  }
+}
+
+// Where one thread's share of one head comes from, and goes.
+template <class T, int N>
+struct Route {
+  using Step = std::conditional_t<N == 1, int64_t, int>;  // packs need adjacent channels
+  T *from = nullptr, *to = nullptr;
+  Step from_second = 0, to_second = 0;
+  int table = -1;  // none for channels that pass through
+
+  Route() = default;
+  __device__ Route(const Job& job, const Part& part, int unit, unsigned i, unsigned j, unsigned head) {
+    const Runs<N> runs(job, unit, part.width);
+    const unsigned h = head - part.begin, group = part.group_of(h);
+    const Step from_step = N == 1 ? part.from.channel : 1, to_step = N == 1 ? part.to.channel : 1;
+    from = part.from.at<T>(i, j, h, group) + runs.first * from_step;
+    to = part.to.at<T>(i, j, h, group) + runs.first * to_step;
+    from_second = (runs.second - runs.first) * from_step, to_second = (runs.second - runs.first) * to_step;
+    table = runs.turn ? part.table : -1;
+  }
+
+  // Branches, since an index would make each field a load from constant memory.
+  __device__ static Route of(const Job& job, int unit, unsigned i, unsigned j, unsigned head) {
+    if (head < job.parts[0].end) return {job, job.parts[0], unit, i, j, head};
+    if (head < job.parts[1].end) return {job, job.parts[1], unit, i, j, head};
+    if (head < job.parts[2].end) return {job, job.parts[2], unit, i, j, head};
+    return {};
+  }
+};
+
+template <class T, int N>
+struct Piece {
+  using Run = std::conditional_t<N == 1, T, Pack<T>>;
+  Run runs[2];
+
+  __device__ void load(const Route<T, N>& route) {
+    runs[0] = *reinterpret_cast<const Run*>(route.from);
+    runs[1] = *reinterpret_cast<const Run*>(route.from + route.from_second);
+  }
+
+  __device__ void store(const Route<T, N>& route) const {
+    *reinterpret_cast<Run*>(route.to) = runs[0];
+    *reinterpret_cast<Run*>(route.to + route.to_second) = runs[1];
+  }
+
+  __device__ float value(int slot) const {
+    if constexpr (N == 1) {
+      return float(runs[slot]);
+    } else {
+      return runs[slot / N][slot % N];
+    }
+  }
+
+  __device__ void turn(const float2* slots, bool interleaved) {
+    const auto turned = [&](int slot, float own, float other) {
+      const float neighbour = value(slot ^ 1), opposite = value(slot ^ N);
+      return fmaf(value(slot), own, (interleaved ? neighbour : opposite) * other);
+    };
+    Run results[2];
+#pragma unroll
+    for (int slot = 0; slot < 2 * N; slot += 2) {
+      const float4 f = reinterpret_cast<const float4*>(slots)[slot / 2];
+      const float a = turned(slot, f.x, f.y), b = turned(slot + 1, f.z, f.w);
+      if constexpr (N == 1) {
+        results[0] = T(a), results[1] = T(b);
+      } else if constexpr (sizeof(T) == 2) {
+        results[slot / N].words[slot % N / 2] = pack_pair<T>(a, b);
+      } else {
+        results[slot / N].words[slot % N] = __float_as_uint(a);
+        results[slot / N].words[slot % N + 1] = __float_as_uint(b);
+      }
+    }
+    runs[0] = results[0], runs[1] = results[1];
+  }
+};
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads, DISTFP8_ROPE_RESIDENT / kThreads / (sizeof(T) / 2))
+    move_heads_kernel(const __grid_constant__ Job job) {
+  const unsigned token = blockIdx.x * blockDim.z + threadIdx.z, unit = blockIdx.y * blockDim.x + threadIdx.x;
+  const unsigned i = token / job.inner, j = token % job.inner;
+  Route<T, N> routes[kHeadsInFlight];
+  Piece<T, N> pieces[kHeadsInFlight];
+  if (token < job.tokens && unit < job.units) {
+#pragma unroll
+    for (int r = 0; r < kHeadsInFlight; ++r) {
+      routes[r] = Route<T, N>::of(job, unit, i, j, (blockIdx.z * kHeadsInFlight + r) * blockDim.y + threadIdx.y);
+      if (routes[r].to) pieces[r].load(routes[r]);
+    }
+#pragma unroll 1
+    for (int table = 0; table < job.tables; ++table) fill_factors<N>(job, table, unit, i, j);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int r = 0; r < kHeadsInFlight; ++r) {
+    if (routes[r].table >= 0) pieces[r].turn(factors<N>(routes[r].table), job.interleaved);
+    if (routes[r].to) pieces[r].store(routes[r]);
+  }
+}
+
+template <class T>
+bool moves_in_packs(const Job& job) {
+  const auto aligned = [](const Walk& walk) {
+    const Address steps = (walk.outer | walk.inner | walk.head) * sizeof(T);
+    return walk.channel == 1 && (walk.data | steps) % alignof(Pack<T>) == 0;
+  };
+  return job.channels % (2 * kPack) == 0 && std::all_of(job.parts, job.parts + 3, [&](const Part& part) {
+           return part.begin >= part.end || (part.width % (2 * kPack) == 0 && aligned(part.from) && aligned(part.to));
+         });
+}
+
+template <class T, int N>
+void launch(Job job, unsigned heads, cudaStream_t stream) {
+  job.units = ceil_div(job.channels, 2 * N);
+  const unsigned x = std::min(job.units, 32u), rows = ceil_div(heads, kHeadsInFlight);
+  const unsigned layers = ceil_div(rows, kThreads / x), y = ceil_div(rows, layers);
+  const unsigned z = std::min({kThreads / (x * y), kMostColumns / x, 64u});
+  const dim3 grid(ceil_div(job.tokens, z), ceil_div(job.units, x), layers);
+  const size_t shared = job.tables * z * x * kColumnQuads<N> * sizeof(float4);
+  move_heads_kernel<T, N><<<grid, dim3(x, y, z), shared, stream>>>(job);
+}
+
+}  // namespace
+
+void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<StridedHeads> parts,
+                std::vector<Angles> angles, bool interleaved, bool join, Queue queue) {
+  const int64_t tokens = shape.outer * shape.inner;
+  if (tokens == 0 || mixed.heads == 0 || shape.channels == 0) return;
+  if (parts.size() > 3 || angles.size() > 2 || tokens > INT32_MAX) {
+    throw std::invalid_argument("move_heads takes up to 3 parts, 2 tables and 2^31 - 1 tokens, not " +
+                                std::to_string(parts.size()) + ", " + std::to_string(angles.size()) + " and " +
+                                std::to_string(tokens));
+  }
+  Job job = {{}, {}, unsigned(tokens), unsigned(shape.inner), 0, int(angles.size()), shape.channels, interleaved, join};
+  std::copy(angles.begin(), angles.end(), job.angles);
+  const OnQueue on(queue);
+  with_float_type(shape.type, [&](auto element) {
+    using T = decltype(element);
+    unsigned begin = 0;
+    for (int p = 0; p < int(parts.size()); ++p) {
+      const unsigned end = begin + parts[p].heads, share = parts[p].heads / groups;
+      Walk among = {mixed, (mixed.heads / groups - share) * mixed.head}, alone = {parts[p], 0};
+      among.data += begin / groups * mixed.head * sizeof(T);
+      const int table = std::min(p, job.tables - 1), width = p < 2 && table >= 0 ? angles[table].width : 0;
+      job.parts[p] = {join ? alone : among, join ? among : alone, begin, end, (1u << 31) / std::max(share, 1u),
+                      table, width};
+      begin = end;
+    }
+    (moves_in_packs<T>(job) ? launch<T, kPack> : launch<T, 1>)(job, begin, on.stream);
+  });
+  check(cudaGetLastError(), "move_heads");
+}
+
+}  // namespace distfp8

@@ -1,0 +1,54 @@
+"""The split into Q, K and V and their rotation, as one pass in each direction that saves only the angles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfp8.ops.rope import Angles, Parts, join_heads, split_heads, split_reference
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, mixed: Tensor, parts: list[int], angles: list[Tensor | None], as_views: bool
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*angles)
+        ctx.parts = parts
+        return tuple(Parts.of(parts).cut(mixed) if as_views else split_heads(mixed, parts, angles))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        parts, angles = ctx.parts, list(ctx.saved_tensors)
+        if torch.is_grad_enabled():
+            return _Join.apply(parts, angles, *grads), None, None, None
+        return join_heads(grads[0], list(grads[1:]), parts, angles), None, None, None
+
+
+class _Join(torch.autograd.Function):
+    """For gradients of gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: list[int], angles: list[Tensor | None], *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*angles)
+        ctx.parts = parts
+        return join_heads(tensors[0], list(tensors[1:]), parts, angles)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_Split.apply(grad, ctx.parts, list(ctx.saved_tensors), False)
+
+
+def _saveable(table: Tensor) -> Tensor:
+    """Autograd refuses to save a table that was made in inference mode, as a cached one may have been."""
+    refused = torch.is_grad_enabled() and not torch.compiler.is_compiling() and table.is_inference()
+    return table.clone() if refused else table
+
+
+def split(mixed: Tensor, parts: Parts, angles: list[Angles]) -> Sequence[Tensor]:
+    """Dense tensors, or views if nothing turns and none of them needs a copy."""
+    if torch.is_grad_enabled() and any([each.table.requires_grad for each in angles]):
+        return split_reference(mixed, parts, angles)  # which alone has a gradient for the angles
+    flat = [tensor for table, positions in angles for tensor in (_saveable(table), positions)]
+    return _Split.apply(mixed, parts.flat(), flat, not angles and parts.are_views())

@@ -1,0 +1,79 @@
+"""The QKV split with RoPE, and dropout, at Llama's sizes, for bench_kernels.py to time."""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from distfp8 import RotaryPositionEmbedding
+from distfp8.ops.dropout import dropout, dropout_reference
+from distfp8.ops.rope import Angles, Parts, join_heads, join_reference, split_heads, split_reference
+
+TOKENS, HEADS, CHANNELS, HIDDEN = 8192, (32, 8, 8), 128, 4096
+
+Case = tuple[int, Callable[[], object]]
+Call = Callable[[Tensor], Sequence[Tensor]]
+
+
+def _inputs(*shape: int) -> Sequence[Tensor]:
+    """Calls take turns over them, so that none is found in L2."""
+    return torch.randn(4, *shape, device="cuda", dtype=torch.bfloat16).unbind()
+
+
+def _checked(name: str, moved: int, inputs: Sequence[Tensor], call: Call, reference: Call) -> dict[str, Case]:
+    for got, want in zip(call(inputs[0]), reference(inputs[0]), strict=True):
+        if not (error := (got.float() - want.float()).norm() / want.float().norm()) < 1e-3:
+            sys.exit(f"{name} is off its reference by {error:.2g}.")
+    turns = itertools.cycle(inputs)
+    return {name: (moved, lambda: call(next(turns)))}
+
+
+def _rope_cases(name: str, inputs: Sequence[Tensor], groups: int, table: Tensor | None) -> dict[str, Case]:
+    parts, moved = Parts(groups, 0, 0, HEADS), 2 * inputs[0].nbytes + (0 if table is None else table.nbytes)
+    flat, angles = parts.flat(), [] if table is None else [table, None]
+    grads = {x: split_heads(x, flat, []) for x in inputs}
+    return _checked(
+        f"QKV split{name}",
+        moved,
+        inputs,
+        lambda x: split_heads(x, flat, angles),
+        lambda x: split_reference(x, parts, Angles.of(angles)),
+    ) | _checked(
+        f"QKV join{name}",
+        moved,
+        inputs,
+        lambda x: [join_heads(grads[x][0], grads[x][1:], flat, angles)],
+        lambda x: [join_reference(grads[x], parts, Angles.of(angles))],
+    )
+
+
+def _dropout_cases() -> dict[str, Case]:
+    inputs, seed = _inputs(2, TOKENS, HIDDEN), torch.tensor([7], device="cuda")
+    size = inputs[0][0].nbytes
+    return _checked(
+        "dropout",
+        2 * size,
+        inputs,
+        lambda x: [dropout(x[0], seed, 0, 0.1)],
+        lambda x: [dropout_reference(x[0], seed, 0, 0.1)],
+    ) | _checked(
+        "dropout and residual",
+        3 * size,
+        inputs,
+        lambda x: [dropout(x[0], seed, 0, 0.1, x[1])],
+        lambda x: [dropout_reference(x[0], seed, 0, 0.1, x[1])],
+    )
+
+
+def cases() -> dict[str, tuple[int, Callable[[], object]]]:
+    """By name, the bytes that a call reads and writes, and the call."""
+    inputs = _inputs(TOKENS, 1, sum(HEADS), CHANNELS)
+    table = RotaryPositionEmbedding(CHANNELS, rotary_base=500_000).cuda()(TOKENS)
+    return {
+        **_rope_cases(" and RoPE", inputs, 1, table),
+        **_rope_cases(" and RoPE, by group", inputs, HEADS[1], table),
+        **_rope_cases(", by group", inputs, HEADS[1], None),
+        **_dropout_cases(),
+    }
