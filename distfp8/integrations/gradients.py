@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.layers.base import Layer
+from distfp8.layers.projection_layer import ProjectionLayer
+from distfp8.tensor_parallel.main_grad import main_grad_of
 from userbuffers.workspace import Workspace
 
 _BUCKET_ELEMENTS = 1 << 25
@@ -53,6 +55,13 @@ def _local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def _main_grads(model: nn.Module) -> dict[nn.Parameter, Tensor]:
+    """The buffers that stand for `grad` where a layer has `fuse_wgrad_accumulation`."""
+    layers = [each for each in model.modules() if isinstance(each, ProjectionLayer) and each.fuse_wgrad_accumulation]
+    weights = [getattr(layer, name) for layer in layers for each in layer._projections for name in each.weights]
+    return {w: buffer for w in weights if w.requires_grad and (buffer := main_grad_of(w)) is not None}
+
+
 def _already_reduced(model: nn.Module) -> dict[nn.Parameter, set[int]]:
     """For each parameter under DDP or FSDP2, the ranks over which that wrapper reduces its gradient."""
     ranks: dict[nn.Parameter, set[int]] = defaultdict(set)
@@ -78,7 +87,7 @@ def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def _sum_over(parameters: list[nn.Parameter], workspace: Workspace) -> None:
+def _sum_over(parameters: list[nn.Parameter], main_grads: dict[nn.Parameter, Tensor], workspace: Workspace) -> None:
     elements = sum(_local(parameter).numel() for parameter in parameters)
     workspace.agree(f"{len(parameters)} gradients of {elements} elements to sum", "Ranks must hold the same model.")
     if not parameters:
@@ -87,7 +96,9 @@ def _sum_over(parameters: list[nn.Parameter], workspace: Workspace) -> None:
     present = bytes(parameter.grad is not None for parameter in parameters)
     gradients = []
     for parameter, anywhere in zip(parameters, workspace.channel.merge(present, lambda a, b: bytes(map(max, a, b)))):
-        if anywhere:
+        if parameter in main_grads:
+            gradients.append(main_grads[parameter])
+        elif anywhere:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(_local(parameter.grad))
     for bucket in _buckets(gradients):
@@ -104,10 +115,12 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
 
     Call it once for each optimizer step, after the last backward, with the loss divided by the global token count.
     """
-    roles, reduced = _roles(model), _already_reduced(model)
+    roles, reduced, main_grads = _roles(model), _already_reduced(model), _main_grads(model)
     for name, workspace in _workspaces(mesh).items():
         owed = [p for p, role in roles.items() if p.requires_grad and (name != "tp" or role.partial)]
-        _sum_over([p for p in owed if not reduced[p].issuperset(workspace.ranks)], workspace)
+        _sum_over(
+            [p for p in owed if p in main_grads or not reduced[p].issuperset(workspace.ranks)], main_grads, workspace
+        )
 
 
 def _shard_groups(parameter: nn.Parameter) -> tuple[dist.ProcessGroup, ...]:
@@ -128,9 +141,11 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
     if tp is None and any(role.sharded for role in roles.values()):
         raise ValueError("The model is tensor parallel, so clip_grad_norm_ needs the mesh with its 'tp' dimension.")
     split_over: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
+    main_grads = _main_grads(model)
     for parameter, role in roles.items():
         groups = _shard_groups(parameter) + ((tp.group,) if tp is not None and role.sharded else ())
-        split_over.setdefault(groups, []).extend(() if parameter.grad is None else [_local(parameter.grad)])
+        gradient = main_grads.get(parameter, parameter.grad)
+        split_over.setdefault(groups, []).extend(() if gradient is None else [_local(gradient)])
     total = torch.zeros((), dtype=torch.float64, device=next((p.device for p in roles), "cpu"))
     for groups, gradients in split_over.items():
         squares = torch.zeros_like(total)

@@ -28,6 +28,11 @@ class Operand(NamedTuple):
     activation: Plane = _NO_PLANE
 
 
+def _fields(source: Source) -> Any:
+    """For an operation. The compiler would make the default eps symbolic, which two Functions cannot share."""
+    return source if source.producer == NORM else (source.x, source.producer, source.option, 0.0, source.others)
+
+
 def _written(source: Source) -> tuple[Tensor, Tensor | None]:
     """In x's dtype, and a norm's statistics."""
     x, producer, option, eps = source[:4]
@@ -65,7 +70,7 @@ class Caster(NamedTuple):
             return Operand(Plane(x, None), columns, _column_sums(x) if wanted[2] else None, statistics)
         how = (self.slots if precision.delayed else None, role, self.trains, group)
         again = (None, None) if activation is None else (precision.casts[INPUT], activation[0])
-        result: Any = cast(*source, precision.casts[role], *wanted, *how, *again)  # type: ignore[call-arg]
+        result: Any = cast(*_fields(source), precision.casts[role], *wanted, *how, *again)
         plane = _NO_PLANE if activation is None else Plane(result[6], result[7] if precision.blocks else activation[0])
         return Operand(*_planes(*result[:4]), result[4], result[5], plane)
 
@@ -78,7 +83,7 @@ class Caster(NamedTuple):
         if self.precision is None:
             x = _written(source)[0].to(self.dtype)
             return Plane(x if gathered else x.t(), None)
-        data, scales = cast_again(*source, self.precision.casts[INPUT], scale_inv, gathered)
+        data, scales = cast_again(*_fields(source), self.precision.casts[INPUT], scale_inv, gathered)
         assert data is not None
         return Plane(data, scale_inv if scales is None else scales)
 
@@ -118,7 +123,7 @@ class Caster(NamedTuple):
         if precision.blocks == (scale_inv.dim() == 2):
             return stored_columns(weight, scale_inv) if columns else stored_rows(weight, scale_inv)
         source, wanted = Source(weight, DEQUANTIZE, others=(scale_inv,)), (not columns, columns, False)
-        result = cast(*source, precision.casts[WEIGHT], *wanted, None, WEIGHT, False, None, None, None)
+        result = cast(*_fields(source), precision.casts[WEIGHT], *wanted, None, WEIGHT, False, None, None, None)
         return _planes(*result[:4])[columns]
 
     def weight_columns(self, data: Any, scale_inv: Any, stored: bool) -> Plane:

@@ -29,7 +29,7 @@ def test_any_shape_and_strides_give_the_products_of_the_rounded_tensors(device):
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 37])
-@pytest.mark.parametrize("recipe", ["current", "delayed"])
+@pytest.mark.parametrize("recipe", ["current", "delayed", "block"])
 def test_a_transformer_layer_takes_any_sizes(device, tokens, recipe):
     sizes = {"hidden_size": 30, "ffn_hidden_size": 50, "num_attention_heads": 3}
     layer = seeded(te.TransformerLayer, **sizes, hidden_dropout=0.0, attention_dropout=0.0, device=device).bfloat16()

@@ -231,7 +231,7 @@ def test_saved_tensors_may_be_offloaded(device, recipe):
         lambda t: packed.append(t) or offload.pack_hook(t), offload.unpack_hook
     ):
         assert all_same(step(model, x, recipe), want)
-    assert sum(tensor.element_size() == 1 for tensor in packed) == (0 if recipe is None else 8)
+    assert sum(tensor.element_size() == 1 for tensor in packed) == (0 if recipe is None else 5)  # 4 weights and 1 input
 
 
 def changes_in_place(layer, x, recipe):

@@ -4,9 +4,10 @@ import torch
 
 import distfp8 as te
 import userbuffers
-from distfp8.recipe import DelayedScaling, Float8CurrentScaling
+from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 
 RECIPES = {None: None, "current": Float8CurrentScaling(), "delayed": DelayedScaling(amax_history_len=4)}
+RECIPES |= {"block": Float8BlockScaling(), "tall blocks": Float8BlockScaling(True, x_block_scaling_dim=2)}
 
 
 def run(layer, x, dy, recipe=None, steps=None, **kwargs):

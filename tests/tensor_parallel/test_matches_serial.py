@@ -10,10 +10,10 @@ import torch
 
 import distfp8 as te
 from tests.helpers import GROUPS, error
-from tests.tensor_parallel.compare import errors, part, run, seeded
+from tests.tensor_parallel.compare import RECIPES, errors, part, run, seeded
 
 FLAGS = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad", "ub_bulk_dgrad", "ub_bulk_wgrad")
-PRECISIONS = [(torch.float32, None), (torch.bfloat16, None), (torch.bfloat16, "current"), (torch.bfloat16, "delayed")]
+PRECISIONS = [(torch.float32, None), *((torch.bfloat16, recipe) for recipe in (None, "current", "delayed", "block"))]
 
 
 def check(group, device, build, parallel, x, dy, dims, precision, sections=None, **call):
@@ -93,7 +93,7 @@ def test_transformer_layers(ranks, transport, members, precision):
 def overlap_changes_nothing(group, device):
     delays = random.Random(group.rank())
     x, dy = torch.randn(2, group.size(), 37, 64, device=device, dtype=torch.bfloat16)[:, group.rank()]
-    for recipe in (None, "current", "delayed"):
+    for recipe in (None, "current", "delayed", "block"):
         results = []
         for overlap in (False, True):
             options = {"set_parallel_mode": True, "sequence_parallel": True} | dict.fromkeys(FLAGS, overlap)
@@ -129,12 +129,12 @@ def frozen_parts(group, device):
     x, dy = torch.randn(2, group.size(), 9, 32, device=device)[:, group.rank()]
     options = {"set_parallel_mode": True, "sequence_parallel": True, "tp_group": group, "device": device}
     layer = seeded(te.LayerNormMLP, hidden_size=32, ffn_hidden_size=48, **options)
-    for recipe in (None, "current"):
+    for recipe in (None, "current", "block"):
         want = run(layer.requires_grad_(), x, dy, recipe)
         for trained in ("fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias", "layer_norm_weight"):
             layer.requires_grad_(False).zero_grad()
             getattr(layer, trained).requires_grad_()
-            with te.autocast(enabled=recipe is not None):
+            with te.autocast(enabled=recipe is not None, recipe=RECIPES[recipe]):
                 layer(x).backward(dy)
             assert [name for name, p in layer.named_parameters() if p.grad is not None] == [trained]
             assert error(getattr(layer, trained).grad, want[trained]) < 1e-6
