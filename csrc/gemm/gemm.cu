@@ -79,6 +79,13 @@ void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool f
   using namespace matmul;
   const bool a_e5m2 = a.values.type == Type::float8_e5m2, b_e5m2 = b.values.type == Type::float8_e5m2;
   if (a_e5m2 && b_e5m2) throw std::invalid_argument("gemm: at most one operand may be E5M2");
+  if (a.values.columns != b.values.columns) {
+    throw std::invalid_argument("gemm: the operands' rows are " + std::to_string(a.values.columns) + " and " +
+                                std::to_string(b.values.columns) + " long");
+  }
+  for (Matrix* m : {&a.values, &b.values, &out}) {
+    if (m->rows == 1) m->stride = m->columns;  // a lone row's stride may be anything, but TMA checks it
+  }
   const OnQueue on(queue);
   const bool gated = gate.lease.lane != 0;
   Problem problem = {tensor_map(a.values, kBlockRows), tensor_map(b.values, kHalf),

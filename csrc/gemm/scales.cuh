@@ -109,7 +109,9 @@ struct Promotion<Sums::scaled_columns> {
   static constexpr int kGroups = kHalfSums / 8, kEarly = GEMM_EARLY_COLUMNS;
   float rows[2], columns[kGroups][4];
   uint32_t address;
-  bool large;  // a row's scale is above 1, so its product with a column's may overflow, though the results do not
+  // A row's scale is above 1, so its product with a column's may overflow, though the results do not. A product that
+  // underflows is left to lose bits gradually, which only results below 2^-94 can feel.
+  bool large;
 
   __device__ explicit Promotion(const Ring& ring) { read_pair(rows, ring, threadIdx.x / 4 * 8); }
 

@@ -6,9 +6,9 @@
 #define GEMM_ADDEND_LEAD 20
 #endif
 
-// Of a thread's 8 groups of 4 column scales, those that wait in registers for the product.
+// Of a thread's 8 groups of 4 column scales, those that wait in registers for the product. Six fill the registers.
 #ifndef GEMM_EARLY_COLUMNS
-#define GEMM_EARLY_COLUMNS 4
+#define GEMM_EARLY_COLUMNS 6
 #endif
 
 // A band grows past 8 rows of tiles while its part of `a` fits in this much of L2. `b` is read once for each band.

@@ -74,12 +74,12 @@ def gemm_reference(
 
 def has_kernel(tensor: Tensor) -> bool:
     """Whether our GEMM runs on this tensor's device."""
-    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.get_device())
+    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.device)
 
 
 @functools.cache
-def _built_for(index: int) -> bool:
-    return native.capability(torch.device("cuda", index)) == (9, 0) and native.kernels.has_gemm(index)
+def _built_for(device: torch.device) -> bool:
+    return native.capability(device) == (9, 0) and native.kernels.has_gemm(device.index)
 
 
 def ours_is_as_fast(m: int, n: int, k: int) -> bool:
@@ -111,6 +111,8 @@ def gemm_kernel(
 ) -> None:
     """The rows of `out` and `addend` are aligned to 16 bytes. `sm_margin` includes the user's."""
     assert a.scale_inv is not None and b.scale_inv is not None
+    assert bias is None or bias.dtype == out.dtype
+    assert addend is None or (addend.dtype == out.dtype and addend.shape == out.shape and addend.is_contiguous())
     bias = None if bias is None else bias.contiguous()
     native.kernels.gemm(
         _operand(a.data, a.scale_inv),
