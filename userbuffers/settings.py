@@ -50,6 +50,8 @@ ARCHITECTURES = _checked(
 )
 
 REGISTRY: dict[str, "Setting[Any]"] = {}
+# os.environ takes a microsecond to miss, and some settings are read at every launch.
+_ENCODED = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
 
 
 class Setting(Generic[T]):
@@ -59,9 +61,12 @@ class Setting(Generic[T]):
         assert name not in REGISTRY, f"{name} is declared twice"
         self.area, self.name, self.kind, self.default, self.help = area, name, kind, default, help
         self.collective = collective  # changes a collective, so the ranks of a group must agree on it
+        self._key = os.fsencode(name)
         REGISTRY[name] = self
 
     def __call__(self) -> T:
+        if _ENCODED is not None and self._key not in _ENCODED:
+            return self.default
         text = os.environ.get(self.name, "").strip()
         if not text:
             return self.default

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_dynamo_compiling
 
 from distfp8.blocks.norm import Norm
 from distfp8.ops.norm import normalize_backward
@@ -85,7 +86,8 @@ def _second_backward(plan: _Plan, dy: Tensor, saved: Any) -> Any:
 
 def _backward(plan: _Plan, dy: Tensor, skip: Tensor | None, saved: Any) -> Tensors:
     block, needs, (x, gamma, beta, statistics), kept = plan.block, plan.first, saved[:4], saved[4:8]
-    operand, dx, dgamma, dbeta, dw1, db1, dw2, db2 = None, None, None, None, None, None, None, None
+    dx: Any = None
+    operand, dgamma, dbeta, dw1, db1, dw2, db2 = None, None, None, None, None, None, None
     if block.second is not None and any(plan.second):
         operand, dw2, db2 = _second_backward(plan, dy, saved)
     elif block.second is None and any(needs):
@@ -111,9 +113,19 @@ class _Dense(torch.autograd.Function):
         return (out, x.view_as(x)) if plan.block.skip == Skip.FORK else out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor, skip: Tensor | None = None) -> Tensors:
+        if not is_dynamo_compiling() and torch.is_grad_enabled():
+            return _backward_once(ctx, dy, skip)
         return _backward(ctx.plan, dy, skip, ctx.saved_tensors)
+
+
+@once_differentiable
+def _backward_once(ctx: Any, dy: Tensor, skip: Tensor | None) -> Tensors:
+    return _backward(ctx.plan, dy, skip, ctx.saved_tensors)
+
+
+# Function.apply spends 10 µs on functorch's behalf before it comes here.
+_apply_directly = super(torch.autograd.Function, _Dense).apply
 
 
 def _needs(flows: bool, weight: Tensor | None, bias: Tensor | None) -> Needs:
@@ -129,7 +141,8 @@ def run_dense(block: Dense, x: Tensor, addend: Tensor | None, norm: Tensors, fir
         for_second = _needs(any(for_first), second[0], second[2])
         plan = _Plan(block, for_norm, for_first, for_second, addend is not None and addend.requires_grad)
         if plan.addend or any(for_second):
-            return _Dense.apply(plan, x, addend, *norm, *first, *second)
+            watched = is_dynamo_compiling() or torch._C._are_functorch_transforms_active()
+            return (_Dense.apply if watched else _apply_directly)(plan, x, addend, *norm, *first, *second)
     # Not through the Function, which the compiler would inline, miscounting its variable arguments.
     out, _ = _forward(_Plan(block, _NOTHING, _NOTHING, _NOTHING, False), x, addend, norm[0], norm[1], first, second)
     return (out, x) if block.skip == Skip.FORK else out

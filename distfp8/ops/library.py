@@ -8,8 +8,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import _AutoDispatchBelowADInplaceOrView, _DisableAutocast, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch._C import (
+    _AutoDispatchBelowADInplaceOrView,
+    _DisableAutocast,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -46,16 +51,22 @@ def operation(fake: Callable[..., Any]) -> Callable[[Function], Function]:
         torch.library.register_fake(f"distfp8::{name}", fake, lib=_library)
         registered = getattr(torch.ops.distfp8, name).default
 
-        @functools.wraps(function)
-        def call(*args: Any, **eager: Any) -> Any:
-            first = args[0]
-            watched = is_compiling() or _len_torch_dispatch_stack() or type(first) not in _ORDINARY or first.is_meta
-            return registered(*args) if watched and not eager else body(*args, **eager)
-
         def body(*args: Any, **eager: Any) -> Any:
             # A result that autograd knew to be a view could not be changed in place by the user.
             with _DisableAutocast(), _AutoDispatchBelowADInplaceOrView():
                 return function(*args, **eager)
+
+        @functools.wraps(function)
+        def call(*args: Any, **eager: Any) -> Any:
+            if eager:
+                return body(*args, **eager)
+            first = args[0]
+            if is_dynamo_compiling() or _len_torch_dispatch_stack() or type(first) not in _ORDINARY or first.is_meta:
+                return registered(*args)
+            if _is_any_autocast_enabled():
+                return body(*args)
+            with _AutoDispatchBelowADInplaceOrView():
+                return function(*args)
 
         _library.impl(name, body, "CompositeExplicitAutograd")
         return cast(Function, call)

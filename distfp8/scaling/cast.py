@@ -13,8 +13,7 @@ from torch import Tensor
 from distfp8.ops.library import operation
 from distfp8.ops.quantize import Quantized, Recomputed, amax, empty_quantized, quantize
 from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
-from distfp8.ops.source import Source
-from distfp8.ops.update_scales import PENDING, SCALE
+from distfp8.ops.source import PLAIN, Source
 from distfp8.scaling import recompute
 from distfp8.scaling.autocast import active_step, replayed_scale
 from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT, table
@@ -43,8 +42,8 @@ def _delayed_scale(
         for sibling in table.slots[first : first + GRADIENT + 1] if role == INPUT else (slot,):
             sibling.adopt(recipe, device)
     assert slot.recipe is not None
-    state, slot.touched = slot.prepare(device, slot.recipe.amax_history_len), True
-    return None if slot.steps < slot.recipe.warmup_steps else state[SCALE], state[PENDING]
+    views, slot.touched = slot.views(device, slot.recipe.amax_history_len), True
+    return None if slot.steps < slot.recipe.warmup_steps else views.scale, views.pending
 
 
 def _as_before(spec: str, scale_inv: Tensor | None, gathered: bool = False) -> Recomputed:
@@ -129,8 +128,8 @@ def cached_weight(weight: Tensor, spec: str, slots: Tensor, delayed: bool, train
     how = (spec, delayed, trains, weight.device, weight.shape, torch.is_inference_mode_enabled())
     if refresh or slot.cache is None or slot.cache[0] != how:
         slot.cache = None  # so that its memory can serve again
-        scaled = (slots if delayed else None, WEIGHT, trains, None, None, None)
-        slot.cache = how, cast(*Source(weight), spec, True, trains, False, *scaled)[:4]
+        scaled: Any = (slots if delayed else None, WEIGHT, trains, None, None, None)
+        slot.cache = how, cast(weight, PLAIN, 0, 0.0, (), spec, True, trains, False, *scaled)[:4]
     return slot.cache[1]
 
 

@@ -1,5 +1,6 @@
 """A linear's operands in the precision of one call: FP8 under a recipe, and the activations' dtype without one."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ class Operand(NamedTuple):
     activation: Plane = _NO_PLANE
 
 
-def _fields(source: Source) -> Any:
+def _fields(source: Source) -> tuple[Tensor, int, int, float, Sequence[Tensor | None]]:
     """For an operation. The compiler would make the default eps symbolic, which two Functions cannot share."""
     return source if source.producer == NORM else (source.x, source.producer, source.option, 0.0, source.others)
 
@@ -60,7 +61,9 @@ class Caster(NamedTuple):
     slots: Tensor
     trains: bool
 
-    def _cast(self, source: Source, role: int, wanted: Any, group: int | None, activation: Any = None) -> Operand:
+    def _cast(
+        self, source: Source, role: int, wanted: tuple[bool, bool, bool], group: int | None, activation: Any = None
+    ) -> Operand:
         """`wanted` says whether rows, columns and sums are."""
         precision = self.precision
         if precision is None:
@@ -68,9 +71,9 @@ class Caster(NamedTuple):
             x = x.to(self.dtype)
             columns = Plane(x.t(), None) if wanted[1] else _NO_PLANE
             return Operand(Plane(x, None), columns, _column_sums(x) if wanted[2] else None, statistics)
-        how = (self.slots if precision.delayed else None, role, self.trains, group)
         again = (None, None) if activation is None else (precision.casts[INPUT], activation[0])
-        result: Any = cast(*_fields(source), precision.casts[role], *wanted, *how, *again)
+        how: Any = (self.slots if precision.delayed else None, role, self.trains, group, *again)
+        result: Any = cast(*_fields(source), precision.casts[role], *wanted, *how)
         plane = _NO_PLANE if activation is None else Plane(result[6], result[7] if precision.blocks else activation[0])
         return Operand(*_planes(*result[:4]), result[4], result[5], plane)
 

@@ -6,7 +6,7 @@ whichever of them they run. A slot outlives its layer, without its state.
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,13 @@ from distfp8.recipe import DelayedScaling
 
 INPUT, WEIGHT, GRADIENT = range(3)  # a linear's slots
 _STATE_KEYS = ("scale", "amax", "amax_history", "steps")
+
+
+class _Views(NamedTuple):
+    state: Tensor
+    layout: tuple[torch.device, int]
+    scale: Tensor
+    pending: Tensor
 
 
 @dataclass(eq=False)
@@ -29,6 +36,7 @@ class Slot:
     steps: int = 0  # updates that followed a use on this rank
     touched: bool = False  # used since the last update
     cache: tuple[Any, Any] | None = None  # of a weight: how it was cast for its first microbatch, and the result
+    _views: _Views | None = None
 
     def prepare(self, device: torch.device, history_length: int) -> Tensor:
         """The state on `device`, with its history cut or padded to the length."""
@@ -44,8 +52,16 @@ class Slot:
         self.assign(state=state)
         return state
 
+    def views(self, device: torch.device, history_length: int) -> _Views:
+        """Of the prepared state. They are kept, since making them costs more than a launch."""
+        views = self._views
+        if views is None or views.state is not self.state or views.layout != (device, history_length):
+            state = self.prepare(device, history_length)
+            views = self._views = _Views(state, (device, history_length), state[SCALE], state[PENDING])
+        return views
+
     def adopt(self, recipe: DelayedScaling, device: torch.device) -> None:
-        self.prepare(device, recipe.amax_history_len)
+        self.views(device, recipe.amax_history_len)
         if self.recipe is not recipe and self.recipe != recipe:
             self.assign(recipe=recipe)
 
@@ -78,7 +94,7 @@ table = _Table()
 
 def _retire(slots: list[Slot]) -> None:
     for slot in slots:
-        slot.assign(alive=False, state=None, recipe=None, cache=None)
+        slot.assign(alive=False, state=None, recipe=None, cache=None, _views=None)
 
 
 class LinearSlots:

@@ -104,7 +104,7 @@ class LinearStep(NamedTuple):
         rows = needs.input or self.parallel is not None
         return self.caster.gradient(source, rows, needs.weight and group is None, needs.bias, group, activation)
 
-    def _weight_columns(self, saved: Tensors, needs: Needs) -> Any:
+    def _weight_columns(self, saved: Tensors, needs: Needs) -> tuple[Any, Any]:
         stored = self.weight_dtype == torch.float8_e4m3fn
         return self.caster.weight_columns(saved[0], saved[1], stored) if needs.input else (None, None)
 
@@ -113,7 +113,7 @@ class LinearStep(NamedTuple):
         w, parallel, dtype = self._weight_columns(saved, needs), self.parallel, self.caster.dtype
         if parallel is None or not parallel.sequence or not (needs.input or needs.weight):
             return gemm(*dy.rows, *w, None, dtype, self.fast[1], None) if needs.input else None, dy.columns
-        site = self._site(parallel, parallel.overlap.gather)
+        site: Any = self._site(parallel, parallel.overlap.gather)
         dx, columns, scales = row_backward(
             *dy.rows, *w, needs.weight, list(self.weight_shape), dtype, self.fast[1], *site
         )
