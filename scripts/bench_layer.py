@@ -1,13 +1,26 @@
 """Times one Llama 3 8B layer, forward plus backward, beside BF16, Transformer Engine and torchao."""
 
+import gc
+import json
 from functools import partial
+from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import timing
 import torch
 import torch.nn.functional as F
-from contenders import BASELINE, CONTENDERS, Contender, Field, Problem, Run, argument_parser
+from contenders import (
+    BASELINE,
+    CONTENDERS,
+    RECIPES,
+    WITH_FP8_ATTENTION,
+    Contender,
+    Field,
+    Problem,
+    Run,
+    argument_parser,
+)
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
@@ -21,6 +34,7 @@ class Shape(NamedTuple):
 
 
 LLAMA_8B, SMOKE = Shape(4096, 14336, 32, 8), Shape(256, 384, 4, 2)
+SHORT = 8192  # longer sequences take fewer calls, and no long run
 PARAMETER_NAMES = {
     "attention_norm.weight": "self_attention.layernorm_qkv.layer_norm_weight",
     "qkv.weight": "self_attention.layernorm_qkv.weight",
@@ -90,19 +104,32 @@ def layer(field: Field, shape: Shape, tokens: int) -> Problem:
     )
 
 
-def held_after_forward(run: Run) -> str:
+def held_after_forward(run: Run) -> float | None:
     """MiB, with the output."""
     if not run.x.is_cuda:
-        return "-"
+        return None
     before = torch.cuda.memory_allocated()
     y = run.forward()
     held = torch.cuda.memory_allocated() - before
     y.backward(run.problem.grad)
     run.clear()
-    return f"{held / 2**20:.0f}"
+    return held / 2**20
 
 
-def print_profile(name: str, run: Run, steps: int = 3, top: int = 20) -> None:
+def growth(run: Run, steps: int) -> int:
+    """Bytes that so many steps leave behind while the garbage collector is off."""
+    gc.collect()
+    gc.disable()
+    try:
+        before = torch.cuda.memory_allocated()
+        for _ in range(steps):
+            run()
+        return torch.cuda.memory_allocated() - before
+    finally:
+        gc.enable()
+
+
+def print_profile(name: str, run: Run, steps: int = 2) -> None:
     on_gpu = run.x.is_cuda
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
         for _ in range(steps):
@@ -115,37 +142,62 @@ def print_profile(name: str, run: Run, steps: int = 3, top: int = 20) -> None:
         if event.device_type.name == run.x.device.type.upper()
     ]
     rows = [
-        [f"{time:.3f}", f"{count / steps:g}", key.removeprefix("void ").replace("at::native::", "")[:110]]
-        for time, count, key in sorted(kernels, reverse=True)[:top]
+        [f"{time:.3f}", f"{count / steps:g}", key.removeprefix("void ").replace("at::native::", "")[:130]]
+        for time, count, key in sorted(kernels, reverse=True)
     ]
     total = sum(time for time, _, _ in kernels)
     timing.print_table(f"{name}: {total:.2f} ms in kernels per step", ["ms", "calls", "kernel"], rows)
 
 
-def measure(field: Field, shape: Shape, tokens: int, profiled: bool) -> dict[str, Run]:
-    """Returns the runs that are to be profiled."""
-    runs = field.prepare(layer(field, shape, tokens), f"{tokens} tokens")
-    times = field.time(runs, timing.wall_clock, calls=max(2, 65536 // max(tokens, 4096)))
-    baseline = times[BASELINE.name]
-    rows = [
-        [name, f"{times[name]:.2f}", f"{baseline / times[name]:.2f}", held_after_forward(run), f"{run.error:.3f}"]
-        for name, run in runs.items()
-    ]
+def print_gains(tokens: int, times: dict[str, float]) -> None:
+    pairs = [(f"distfp8 {recipe}", f"TE {recipe}") for recipe in RECIPES]
+    best = min((name for name in times if name.startswith("TE")), key=times.__getitem__, default="")
+    pairs += [(each.name, best) for each in WITH_FP8_ATTENTION if each.library == "distfp8"]
+    rows = [[ours, peer, f"{times[peer] / times[ours]:.3f}"] for ours, peer in pairs if {ours, peer} <= set(times)]
+    if rows:
+        title = (
+            f"distfp8's speed at {tokens} tokens over TE's under the same recipe; with FP8 attention, over TE's best"
+        )
+        timing.print_table(title, ["", "peer", "speed-up"], rows)
+
+
+def measure(field: Field, runs: dict[str, Run], tokens: int) -> dict[str, dict[str, Any]]:
+    calls, rounds = (8, 5) if tokens <= SHORT else (max(1, 32768 // tokens), 3)
+    times, figures = field.time(runs, timing.wall_clock, calls, rounds), {}
     header = ["", "ms", "speed-up", "MiB held after forward", "largest error against BF16"]
-    timing.print_table(f"One layer at {tokens} tokens, forward plus backward, wall time", header, rows)
-    return {name: run for name, run in runs.items() if profiled and name.startswith("distfp8")}
+    timing.print_table(f"One layer at {tokens} tokens, forward plus backward, wall time", header, [])
+    for name, run in runs.items():
+        time, held = times[name], held_after_forward(run)
+        figures[name] = {"ms": round(time, 3), "held_mib": held and round(held), "right": run.right}
+        shown = (f"{time:.2f}", f"{times[BASELINE.name] / time:.2f}", "-" if held is None else f"{held:.0f}")
+        timing.print_row([name, *shown, f"{run.error:.3f}" + ("" if run.right else " (wrong)")])
+    print_gains(tokens, times)
+    return figures
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[8192], help="sequence lengths, such as 8192 32768")
-    parser.add_argument("--profile", action="store_true", help="list distfp8's longest kernels at the first length")
+    parser.add_argument(
+        "--tokens", type=int, nargs="+", default=[8192], help="such as 8192 32768; compiled peers run only the first"
+    )
+    parser.add_argument("--long-run", type=int, default=100, metavar="STEPS", help="to see memory grow; 0 skips it")
+    parser.add_argument("--profile", action="store_true", help="list every kernel of distfp8's, with its time")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures, for chart.py")
     args = parser.parse_args()
-    field = Field(args, [*CONTENDERS, Contender("BF16 compiled", compiled=True)])
-    shape, lengths = (SMOKE, [128]) if args.smoke else (LLAMA_8B, args.tokens)
-    profiled = measure(field, shape, lengths[0], args.profile)
-    for tokens in lengths[1:]:
-        measure(field, shape, tokens, profiled=False)
+    field = Field(args, [*CONTENDERS, *WITH_FP8_ATTENTION, Contender("BF16 compiled", compiled=True)])
+    shape, lengths = (SMOKE, [128, 256]) if args.smoke else (LLAMA_8B, args.tokens)
+    figures, profiled = {}, dict[str, Run]()
+    for tokens in lengths:
+        runs = field.prepare(layer(field, shape, tokens), f"{tokens} tokens", compiled=tokens == lengths[0])
+        figures[tokens] = measure(field, runs, tokens)
+        if args.json:
+            saved = {"machine": timing.describe_machine(field.device), "tokens": figures}
+            args.json.write_text(json.dumps(saved, indent=1) + "\n")
+        runs = {name: run for name, run in runs.items() if name.startswith("distfp8")}
+        if runs and args.long_run > 0 and tokens <= SHORT and field.device == "cuda":
+            rows = ([name, str(growth(run, args.long_run))] for name, run in runs.items())
+            timing.print_table(f"Growth over {args.long_run} steps, garbage collector off", ["", "bytes"], rows)
+        profiled |= {f"{name} at {tokens} tokens": run for name, run in runs.items() if args.profile}
     # Last, since launches can stay slower once the profiler has attached.
     for name, run in profiled.items():
         print_profile(name, run)

@@ -23,17 +23,24 @@ class Contender(NamedTuple):
     recipes: str | None = None  # for a library with Transformer Engine's API, the module of its recipes
     recipe: str = ""
     compiled: bool = False
+    fp8_attention: bool = False
 
 
 BASELINE = Contender("BF16")
+OURS = ("distfp8", "distfp8.recipe")
 TE = ("transformer_engine.pytorch", "transformer_engine.common.recipe")
+RECIPES = {"delayed": "DelayedScaling", "current": "Float8CurrentScaling", "block": "Float8BlockScaling"}
 CONTENDERS = [
     BASELINE,
-    Contender("distfp8 delayed", "distfp8", "distfp8.recipe", "DelayedScaling"),
-    Contender("distfp8 current", "distfp8", "distfp8.recipe", "Float8CurrentScaling"),
-    Contender("TE delayed", *TE, "DelayedScaling"),
-    Contender("TE current", *TE, "Float8CurrentScaling"),
+    *(Contender(f"distfp8 {name}", *OURS, recipe) for name, recipe in RECIPES.items()),
+    *(Contender(f"TE {name}", *TE, recipe) for name, recipe in RECIPES.items()),
     Contender("torchao compiled", "torchao.float8", compiled=True),
+]
+# On Hopper, Transformer Engine has FP8 attention under delayed scaling alone.
+WITH_FP8_ATTENTION = [
+    Contender("distfp8 delayed + FP8 attention", *OURS, RECIPES["delayed"], fp8_attention=True),
+    Contender("distfp8 current + FP8 attention", *OURS, RECIPES["current"], fp8_attention=True),
+    Contender("TE delayed + FP8 attention", *TE, RECIPES["delayed"], fp8_attention=True),
 ]
 
 
@@ -58,7 +65,8 @@ class Run:
         weights = dict(problem.plain.named_parameters())
         if contender.library and contender.recipes:
             library = importlib.import_module(contender.library)
-            recipe = getattr(importlib.import_module(contender.recipes), contender.recipe)()
+            options = {"fp8_dpa": True} if contender.fp8_attention else {}
+            recipe = getattr(importlib.import_module(contender.recipes), contender.recipe)(**options)
             self.context = partial(library.autocast, enabled=True, recipe=recipe)
             model = problem.build(library)
             self.parameters = [model.get_parameter(problem.names.get(name, name)) for name in weights]
@@ -94,13 +102,15 @@ class Run:
         self.clear()
         return results
 
-    def check(self, expected: list[Tensor]) -> None:
+    def compare(self, expected: list[Tensor]) -> list[float]:
         pairs = zip(self.results(), expected)
-        errors = [((got.float() - want.float()).norm() / want.float().norm()).item() for got, want in pairs]
-        if not all(error <= self.problem.limit for error in errors):
-            shown = ", ".join(f"{error:.3f}" for error in errors)
-            raise ArithmeticError(f"the errors of the output and gradients are {shown}, above {self.problem.limit}")
-        self.error = max(errors)
+        errors = torch.stack([(got.float() - want.float()).norm() / want.float().norm() for got, want in pairs])
+        self.error = errors.max().item()
+        return errors.tolist()
+
+    @property
+    def right(self) -> bool:
+        return self.error <= self.problem.limit
 
 
 class Field:
@@ -110,9 +120,10 @@ class Field:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         if self.device == "cpu" and not args.smoke:
             sys.exit("This benchmark needs a GPU. --smoke runs a tiny version on the CPU.")
-        self.smoke, self.ours_failed = args.smoke, False
+        self.smoke, self.rounds, self.ours_failed = args.smoke, args.rounds, False
         self.notes: list[str] = []
-        self.contenders = [c for c in contenders if not (c.compiled and args.no_compile) and self.imports(c)]
+        wanted = [each for each in _named(contenders, args.only) if not (each.compiled and args.no_compile)]
+        self.contenders = [each for each in wanted if self.imports(each)]
         if any(contender.compiled for contender in self.contenders):
             torch._dynamo.config.recompile_limit = 64  # past the limit, a new shape would silently run eagerly
         torch.manual_seed(0)
@@ -127,10 +138,11 @@ class Field:
 
     def note(self, contender: Contender, what: str, error: Exception) -> None:
         self.notes.append(f"{contender.name} {what}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        print(self.notes[-1], file=sys.stderr, flush=True)
         self.ours_failed |= contender.library == "distfp8"
 
     def prepare(self, problem: Problem, label: str, compiled: bool = True) -> dict[str, Run]:
-        """Those that give the baseline's results, warmed up."""
+        """Those that run, warmed up. One that strays from the baseline's results is reported, and still timed."""
         runs = {BASELINE.name: Run(BASELINE, problem)}
         expected = runs[BASELINE.name].results()
         for contender in self.contenders:
@@ -138,16 +150,20 @@ class Field:
                 continue
             try:
                 run = Run(contender, problem)
-                run.check(expected)
-                runs[contender.name] = run
+                errors, runs[contender.name] = run.compare(expected), run
+                if not run.right:
+                    shown = ", ".join(f"{error:.3f}" for error in errors)
+                    beyond = ArithmeticError(f"the output and gradients are off by {shown}, above {problem.limit}")
+                    self.note(contender, f"is wrong on {label}", beyond)
             except Exception as error:
                 traceback.print_exc(limit=-4)
                 self.note(contender, f"failed on {label}", error)
         return runs
 
-    def time(self, runs: dict[str, Run], clock: timing.Clock, calls: int) -> dict[str, float]:
+    def time(self, runs: dict[str, Run], clock: timing.Clock, calls: int, rounds: int = 5) -> dict[str, float]:
         clock = clock if self.device == "cuda" else timing.host_clock
-        return timing.median_times(dict(runs), clock, 1 if self.smoke else calls, rounds=2 if self.smoke else 5)
+        rounds = 2 if self.smoke else rounds
+        return timing.median_times(dict(runs), clock, 1 if self.smoke else calls, self.rounds or rounds)
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=torch.bfloat16)
@@ -163,8 +179,25 @@ class Field:
         sys.exit(int(self.ours_failed))
 
 
+def _named(contenders: list[Contender], names: list[str] | None) -> list[Contender]:
+    """The baseline always runs, since the others are checked against it."""
+    words = {each: {each.name.lower(), *each.name.lower().split()} for each in contenders}
+    for name in names or ():
+        if not any(name.lower() in each for each in words.values()):
+            sys.exit(f"--only {name!r} is no name, or word of one, among: {', '.join(c.name for c in contenders)}.")
+    return [each for each in contenders if each is BASELINE or not names or words[each] & set(map(str.lower, names))]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer above 0")
+    return int(text)
+
+
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="contenders, by name or by one word, such as TE")
+    parser.add_argument("--rounds", type=_positive, help="turns that each contender takes; the median counts")
     parser.add_argument("--no-compile", action="store_true", help="skip the peers that need torch.compile")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, on the CPU if there is no GPU")
     return parser

@@ -92,7 +92,14 @@ def describe_machine(device: str) -> str:
     return ", ".join(parts)
 
 
+def print_row(row: list[str]) -> None:
+    print(f"| {' | '.join(row)} |", flush=True)
+
+
 def print_table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
-    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-    lines.insert(1, "|---" * len(header) + "|")
-    print("", title, "", *lines, sep="\n", flush=True)
+    """`print_row` continues it."""
+    print("", title, "", sep="\n")
+    print_row(header)
+    print("|---" * len(header) + "|", flush=True)
+    for row in rows:
+        print_row(row)
