@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tqdm import tqdm
 
 import distfp8 as te
-from distfp8.recipe import DelayedScaling, Float8CurrentScaling
+from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Recipe
 
 
 class Size(NamedTuple):
@@ -46,10 +46,11 @@ SIZES = {
     "100m-4k": Size(8, 1024, 3072, heads=16, kv_heads=8, head_size=64, length=4096, batch=2, learning_rate=3e-4),
     "1b": Size(6, 4096, 11264, heads=32, kv_heads=8, head_size=128, length=4096, batch=4, learning_rate=2e-4),
 }
-RECIPES: dict[str, DelayedScaling | Float8CurrentScaling | None] = {
+RECIPES: dict[str, Recipe | None] = {
     "bf16": None,
     "delayed": DelayedScaling(warmup_steps=5),  # at a scale of 1, the first gradients would round to 0
     "current": Float8CurrentScaling(),
+    "block": Float8BlockScaling(),
     "current+attention": Float8CurrentScaling(fp8_dpa=True),
 }
 VOCABULARY = 256
