@@ -118,6 +118,15 @@ ULYSSES_FLOAT8 = Setting(
 EXT_MARGIN_SM = Setting(
     "communication", "NVTE_EXT_MARGIN_SM", NATURAL, 0, "SMs that our GEMM and attention kernels leave free for NCCL."
 )
+FWD_LAYERNORM_SM_MARGIN = Setting(
+    "communication", "NVTE_FWD_LAYERNORM_SM_MARGIN", NATURAL, 0, "A norm sizes its grids for this many SMs fewer."
+)
+BWD_LAYERNORM_SM_MARGIN = Setting(
+    "communication", "NVTE_BWD_LAYERNORM_SM_MARGIN", NATURAL, 0, "The same for a norm's backward."
+)
+INF_LAYERNORM_SM_MARGIN = Setting(
+    "communication", "NVTE_INF_LAYERNORM_SM_MARGIN", NATURAL, 0, "The same for its forward under `inference_mode`."
+)
 AUTOTUNE = Setting(
     "communication",
     "DISTFP8_AUTOTUNE",

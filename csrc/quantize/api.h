@@ -4,20 +4,41 @@
 
 namespace distfp8 {
 
-// *result = max |x|, with NaN counted as +Inf.
-void amax(Matrix x, Address result, Queue queue);
-
-// The scale is *scale if that is given, and is otherwise derived from *amax.
-struct ScaleSource {
-  Address scale, amax;
-  float epsilon;
-  bool power_of_two;
+enum class ScaleRule {
+  stored,    // *value is the scale
+  inverse,   // *value is its inverse, and scale_inv is not written
+  amax,      // it is derived from *value
+  own_amax,  // it is derived from a pass of its own, for which `value` has room for kMostShares floats
+  strips,    // one for each 1 x 128 of the rows, and of the columns
+  squares,   // one for each 128 x 128
+  measure,   // nothing is cast, and the job's *record is set to the amax
 };
 
-// Writes x * scale as [rows, columns] and as [columns, rows], each with its rows zero-padded to 16 bytes,
-// and raises *record to max |x|. Any of the three may be left out.
-void quantize(Matrix x, Type fp8, ScaleSource source, Address rows, Address columns, Address scale_inv,
-              Address record, Queue queue);
+constexpr int kMostShares = 2048;
+
+// A matrix in FP8, as [rows, columns] and as [columns, rows], each with its rows zero-padded to 16 bytes. Either may be
+// left out. distfp8/ops/plane.py has the layouts of the scales.
+struct CastTarget {
+  Type type;
+  ScaleRule rule;
+  Address value;
+  float epsilon;
+  bool power_of_two;
+  Address rows, columns, scale_inv, column_scales;
+  int shares;  // of the amax, at `value`; the launcher sets it
+};
+
+// *record is raised to the amax, with NaN counted as +Inf. `sums` gets each column's, in FP32, by way of `partial_sums`,
+// which has room for a row of them for every 128 rows. Both may be left out.
+struct CastJob {
+  CastTarget target;
+  Address record, sums, partial_sums;
+};
+
+void quantize(Matrix x, CastJob job, Queue queue);
+
+// Of FP8 values times their scale_inv, whose blocks have 1 or 128 rows, or 0 for one scale.
+void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Queue queue);
 
 // The transpose of an FP8 matrix, with its rows zero-padded to 16 bytes.
 void transpose(Matrix x, Address columns, Queue queue);

@@ -6,11 +6,26 @@
 using namespace distfp8;
 
 template <>
-struct pybind11::detail::type_caster<ScaleSource> : TupleCaster<ScaleSource, Address, Address, float, bool> {};
+struct pybind11::detail::type_caster<ScaleRule> {
+  PYBIND11_TYPE_CASTER(ScaleRule, const_name("int"));
+
+  bool load(handle source, bool) {
+    value = ScaleRule(source.cast<int>());
+    return true;
+  }
+};
+
+template <>
+struct pybind11::detail::type_caster<CastTarget>
+    : TupleCaster<CastTarget, Type, ScaleRule, Address, float, bool, Address, Address, Address, Address> {};
+
+template <>
+struct pybind11::detail::type_caster<CastJob> : TupleCaster<CastJob, CastTarget, Address, Address, Address> {};
 
 inline void bind_quantize(pybind11::module_& module) {
-  module.def("amax", amax);
+  module.attr("MOST_SHARES") = kMostShares;
   module.def("quantize", quantize);
+  module.def("quantize_again", quantize_again);
   module.def("transpose", transpose);
   module.def("quantize_rows", quantize_rows);
   module.def("dequantize_rows", dequantize_rows);

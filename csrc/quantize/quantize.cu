@@ -1,6 +1,50 @@
+// The quantizer's plain producers, and the FP8 transpose.
 #include "quantize/quantizer.cuh"
 
 namespace distfp8 {
+
+template <class T>
+struct PlainProducer : ProducerOf<T, 1> {
+  __device__ auto at(const Tile&) const {
+    return [](int, const Pack<T>(&packs)[1], Values(&outputs)[1]) { unpack(packs[0], outputs[0]); };
+  }
+};
+
+struct DequantizingProducer : ProducerOf<uint8_t, 1> {
+  Type type;
+  const float* scale_inv;
+  int block_height;
+
+  template <__nv_fp8_interpretation_t Format>
+  __device__ static void widen(const Pack<uint8_t>& pack, Values& values) {
+#pragma unroll
+    for (int j = 0; j < kPack; j += 2) {
+      const __nv_fp8x2_storage_t bits = pack.words[j / 4] >> j % 4 * 8;
+      const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(bits, Format));
+      values[j] = pair.x, values[j + 1] = pair.y;
+    }
+  }
+
+  __device__ float scale_of(const Tile& tile, int64_t row) const {
+    if (row >= tile.rows || tile.left >= tile.columns) return 0;
+    if (block_height == 0) return *scale_inv;
+    if (block_height == 1) return scale_inv[tile.left / kTile * tile.rows + row];
+    return scale_inv[tile.left / kTile * ceil_div(tile.rows, kTile) + row / kTile];
+  }
+
+  // Lane x holds the scale of the thread's row x.
+  __device__ auto at(const Tile& tile) const {
+    const float held = scale_of(tile, tile.row(tile.x % kPack));
+    const int within = columns_within(tile.column(), tile.columns);
+    return [held, within, type = type](int i, const Pack<uint8_t>(&packs)[1], Values(&outputs)[1]) {
+      const float scale = __shfl_sync(~0u, held, i, kLanes);
+      type == Type::float8_e4m3fn ? widen<__NV_E4M3>(packs[0], outputs[0]) : widen<__NV_E5M2>(packs[0], outputs[0]);
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) outputs[0][j] = __fmul_rn(outputs[0][j], scale);
+      if (within < kPack) zero_from(within, outputs[0]);
+    };
+  }
+};
 
 __global__ void __launch_bounds__(kTileThreads) transpose_kernel(Reader<uint8_t> source, uint8_t* out) {
   const Tile tile(source.rows, source.columns, blockIdx.x);
@@ -11,13 +55,18 @@ __global__ void __launch_bounds__(kTileThreads) transpose_kernel(Reader<uint8_t>
   tile.store_columns(out, bytes);
 }
 
-void quantize(Matrix x, Type fp8, ScaleSource source, Address rows, Address columns, Address scale_inv,
-              Address record, Queue queue) {
+void quantize(Matrix x, CastJob job, Queue queue) {
   const OnQueue on(queue);
-  const QuantizerOutputs out = {reinterpret_cast<uint8_t*>(rows), reinterpret_cast<uint8_t*>(columns),
-                                reinterpret_cast<float*>(scale_inv), reinterpret_cast<float*>(record)};
-  with_float_type(x.type,
-                  [&](auto element) { launch_quantizer(Reader<decltype(element)>(x), fp8, source, out, on.stream); });
+  with_float_type(x.type, [&](auto element) {
+    using T = decltype(element);
+    run_quantizer(PlainProducer<T>{{{Reader<T>(x)}}}, job, on);
+  });
+}
+
+void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Queue queue) {
+  const OnQueue on(queue);
+  const float* scales = reinterpret_cast<const float*>(scale_inv);
+  run_quantizer(DequantizingProducer{{{Reader<uint8_t>(x)}}, x.type, scales, block_height}, job, on);
 }
 
 void transpose(Matrix x, Address columns, Queue queue) {

@@ -1,65 +1,258 @@
-// The quantizer: cast, transpose and amax in one pass over whatever a Source produces.
-// A Source has a Reader's members: rows, columns, kWide, covers, whole and clipped.
+// The quantizer: cast, transpose, amax and column sums in one pass over whatever a producer makes (see feed.cuh).
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include "quantize/api.h"
-#include "quantize/scale.cuh"
-#include "quantize/tile.cuh"
+#include "quantize/feed.cuh"
+#include "quantize/grid.cuh"
+#include "quantize/sums.cuh"
 
 namespace distfp8 {
 
-struct QuantizerOutputs {
-  uint8_t *rows, *columns;
-  float *scale_inv, *record;
+// What a block does with one tile. With blocks of scales, the producer runs twice: three tiles of FP32 results fit
+// nowhere, and the columns' scales need all of the tile first.
+template <class Producer, bool Blocked>
+class TileCast {
+  static constexpr int kOutputs = Producer::kOutputs, kParts = Producer::kParts;
+  using Outputs = Values[kOutputs];
+
+ public:
+  __device__ TileCast(const Producer& producer, const CastJob& job, const CastTarget& recomputed, const Tile& tile)
+      : producer_(producer), job_(job), recomputed_(recomputed), tile_(tile), feed_(producer, tile) {}
+
+  // Raises `largest` to this thread's amax, if that is recorded.
+  __device__ void run(float& largest) {
+    await_previous_kernel();
+    const auto produce = producer_.at(tile_);
+    if constexpr (Blocked) find_block_scales(produce);
+    else find_whole_scales();
+
+    const int64_t stride = round_up(kParts * tile_.columns, kRowAlignment);
+    const int height = tile_.column() < round_up(tile_.columns, kRowAlignment) ? rows_within() : 0;
+    Address row = job_.target.rows + tile_.row(0) * stride + tile_.column();
+    Values sums[kParts] = {};
+    feed_.each_row(produce, [&](int i, Outputs& outputs) {
+      if (job_.sums) add(outputs, sums);
+#pragma unroll
+      for (int o = 0; o < kOutputs; ++o) {
+        if (o >= kParts && !recomputed_.columns) continue;
+        const uint2 bytes = cast(o, i, outputs[o], largest);
+        if (o < kParts && job_.target.rows && i < height) *in_global<uint2>(row + o * tile_.columns) = bytes;
+      }
+      row += stride;
+    });
+    if constexpr (Blocked) store_strip_scales();
+    if (job_.target.columns || recomputed_.columns) store_columns();
+    if (job_.sums) store_sums(sums);
+  }
+
+ private:
+  __device__ const CastTarget& target(int o) const { return o < kParts ? job_.target : recomputed_; }
+  __device__ int64_t width(int o) const { return (o < kParts ? kParts : 1) * tile_.columns; }
+  __device__ int64_t left(int o) const { return (o < kParts ? o : 0) * tile_.columns + tile_.left; }
+  __device__ int rows_within() const { return columns_within(tile_.row(0), tile_.rows); }
+  __device__ bool rows_in_strips() const { return Blocked && job_.target.rule == ScaleRule::strips; }
+
+  __device__ static void add(const Outputs& outputs, Values (&sums)[kParts]) {
+#pragma unroll
+    for (int k = 0; k < kParts * kPack; ++k) sums[k / kPack][k % kPack] += outputs[k / kPack][k % kPack];
+  }
+
+  // Keeps the bytes of the columns, and returns those of the rows.
+  __device__ uint2 cast(int o, int i, Values& values, float& largest) {
+    const CastTarget& to = target(o);
+    const bool strip = o < kParts && rows_in_strips();
+    turn_inf_to_nan(values);
+    uint2 bytes = {};
+    if (!strip || to.columns) bytes = to_bytes(values, scales_[o], to.type);
+    if (to.columns) feed_.keep(o, i, bytes);
+    if (strip && to.rows) {
+      const ScalePair pair = scale_from_amax(largest_in_strip(largest_of(values)), to);
+      if (tile_.x == i) strip_inverses_[o] = pair.inverse;
+      bytes = to_bytes(values, {pair.scale}, to.type);
+    }
+    if (o < kParts && job_.record) largest = largest_of(values, largest);
+    return bytes;
+  }
+
+  __device__ void find_whole_scales() {
+    const float scale = whole_scale(job_.target);
+#pragma unroll
+    for (int o = 0; o < kOutputs; ++o)
+      scales_[o][0] = o < kParts ? scale : recomputed_.columns ? whole_scale(recomputed_) : 0.f;
+  }
+
+  // A square's scale is that of each of its columns.
+  template <class Produce>
+  __device__ void find_block_scales(const Produce& produce) {
+    if (rows_in_strips() && !job_.target.columns && !recomputed_.columns) return;
+    __shared__ uint32_t table[kOutputs][kPack][kLanes];  // of column 8 x + j at [j][x]: its amax, and then its scale
+    for (int k = threadIdx.x; k < kOutputs * kTile; k += kTileThreads) (&table[0][0][0])[k] = 0;
+    __syncthreads();
+    Outputs largest = {};
+    feed_.each_row(produce, [&](int, const Outputs& outputs) {
+#pragma unroll
+      for (int k = 0; k < kOutputs * kPack; ++k) {
+        float& most = largest[k / kPack][k % kPack];
+        most = max_keeping_nan(most, fabsf(outputs[k / kPack][k % kPack]));
+      }
+    });
+#pragma unroll
+    for (int o = 0; o < kOutputs; ++o) pool(largest[o], target(o).rule == ScaleRule::squares, table[o]);
+    __syncthreads();
+#pragma unroll
+    for (int o = 0; o < kOutputs; ++o) {
+      const int column = threadIdx.x % kTile;
+      if (threadIdx.x / kTile != o % 2) continue;
+      uint32_t& entry = table[o][column % kPack][column / kPack];
+      const ScalePair pair = scale_from_amax(__uint_as_float(entry), target(o));
+      entry = __float_as_uint(pair.scale);
+      store_block_scale(o, column, pair.inverse);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int k = 0; k < kOutputs * kPack; ++k)
+      scales_[k / kPack][k % kPack] = __uint_as_float(table[k / kPack][k % kPack][tile_.x]);
+  }
+
+  // A warp's halves have the same columns. One takes the even ones and the other the odd.
+  __device__ void pool(Values& largest, bool square, uint32_t (&table)[kPack][kLanes]) const {
+    if (square) {
+      const float most = largest_in_warp(largest_of(largest));
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) largest[j] = most;
+    }
+    const int odd = tile_.y % 2;
+#pragma unroll
+    for (int j = 0; j < kPack; j += 2) {
+      const float other = __shfl_xor_sync(~0u, odd ? largest[j] : largest[j + 1], kLanes);
+      const float most = max_keeping_nan(odd ? largest[j + 1] : largest[j], other);
+      atomicMax(&table[j + odd][tile_.x], __float_as_uint(most));
+    }
+  }
+
+  __device__ void store_block_scale(int o, int column, float inverse) const {
+    const CastTarget& to = target(o);
+    if (tile_.top >= tile_.rows || tile_.left + column >= tile_.columns) return;
+    const int64_t down = tile_.top / kTile, across = left(o) / kTile;
+    if (to.rule == ScaleRule::strips) {
+      if (to.columns) in_global<float>(to.column_scales)[down * width(o) + left(o) + column] = inverse;
+    } else if (column == 0) {
+      if (to.rows) in_global<float>(to.scale_inv)[across * ceil_div(tile_.rows, kTile) + down] = inverse;
+      if (to.columns) in_global<float>(to.column_scales)[down * ceil_div(width(o), kTile) + across] = inverse;
+    }
+  }
+
+  __device__ void store_strip_scales() const {
+    if (!rows_in_strips() || !job_.target.rows || tile_.x >= rows_within() || tile_.left >= tile_.columns) return;
+#pragma unroll
+    for (int o = 0; o < kParts; ++o)
+      in_global<float>(job_.target.scale_inv)[left(o) / kTile * tile_.rows + tile_.row(tile_.x)] = strip_inverses_[o];
+  }
+
+  // Each thread transposes the 8 x 8 from across the diagonal, so that 16 threads write 128 adjacent bytes.
+  __device__ void store_columns() const {
+    __syncthreads();  // every `keep` comes before `mirrored`
+    const int64_t stride = round_up(tile_.rows, kRowAlignment), offset = tile_.top + tile_.x * kPack;
+    const int lines = offset < stride ? columns_within(tile_.left + tile_.y * kPack, tile_.columns) : 0;
+#pragma unroll
+    for (int o = 0; o < kOutputs; ++o) {
+      if (!target(o).columns) continue;
+      uint2 bytes[kPack], turned[kPack];
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) bytes[i] = feed_.mirrored(o, i);
+      transpose_8x8(bytes, turned);
+      Address line = target(o).columns + (left(o) + tile_.y * kPack) * stride + offset;
+#pragma unroll
+      for (int j = 0; j < kPack; ++j, line += stride) {
+        if (j < lines) *in_global<uint2>(line) = turned[j];
+      }
+    }
+  }
+
+  __device__ void store_sums(const Values (&sums)[kParts]) const {
+    static_assert(kParts * kTile <= kTileThreads);
+    float* table = reinterpret_cast<float*>(dynamic_shared());  // [kParts][kLanes][kTile]
+    __syncthreads();                                            // the slots have been read
+#pragma unroll
+    for (int k = 0; k < kParts * kPack; ++k)
+      table[(k / kPack * kLanes + tile_.y) * kTile + tile_.x * kPack + k % kPack] = sums[k / kPack][k % kPack];
+    __syncthreads();
+    const int o = threadIdx.x / kTile, column = threadIdx.x % kTile;
+    if (o >= kParts || tile_.top >= tile_.rows || tile_.left + column >= tile_.columns) return;
+    float sum = 0;
+#pragma unroll
+    for (int y = 0; y < kLanes; ++y) sum += table[(o * kLanes + y) * kTile + column];
+    in_global<float>(job_.partial_sums)[tile_.top / kTile * width(0) + left(o) + column] = sum;
+  }
+
+  const Producer& producer_;
+  const CastJob& job_;
+  const CastTarget& recomputed_;
+  const Tile& tile_;
+  const Feed<Producer> feed_;
+  float scales_[kOutputs][Blocked ? kPack : 1] = {};
+  float strip_inverses_[kOutputs] = {};  // lane x has that of the thread's row x
 };
 
-template <__nv_fp8_interpretation_t Format>
-__device__ float resolve(const ScaleSource& source) {
-  if (source.scale) return *reinterpret_cast<const float*>(source.scale);
-  const float amax = fmaxf(*reinterpret_cast<const float*>(source.amax), source.epsilon);
-  return current_scale(amax, Format == __NV_E4M3 ? 448.f : 57344.f, source.power_of_two);
-}
-
-template <__nv_fp8_interpretation_t Format>
-__device__ uint32_t to_fp8_pair(float a, float b, float scale) {
-  return __nv_cvt_float2_to_fp8x2({scaled(a, scale), scaled(b, scale)}, __NV_SATFINITE, Format);
-}
-
-template <__nv_fp8_interpretation_t Format, class Source>
-__global__ void __launch_bounds__(kTileThreads, Source::kWide ? 2 : 4)
-    quantize_kernel(Source source, ScaleSource scaling, QuantizerOutputs out) {
-  const Tile tile(source.rows, source.columns, blockIdx.x);
-  decltype(source.whole(0, 0)) packs[kPack];
-  tile.load(source, packs);
-  const float scale = resolve<Format>(scaling);
-  if (blockIdx.x == 0 && threadIdx.x == 0) *out.scale_inv = __frcp_rn(scale);
-
-  uint2 bytes[kPack];
-  uint32_t largest = 0;
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    uint32_t pairs[kPack / 2];
-#pragma unroll
-    for (int j = 0; j < kPack / 2; ++j) {
-      const float a = packs[i][2 * j], b = packs[i][2 * j + 1];
-      largest = max(largest, max(magnitude_bits(a), magnitude_bits(b)));
-      pairs[j] = to_fp8_pair<Format>(a, b, scale);
-    }
-    bytes[i] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+template <class Producer, bool Blocked>
+__global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
+    cast_kernel(const __grid_constant__ Producer producer, const __grid_constant__ CastJob job,
+                const __grid_constant__ CastTarget recomputed, const TileOrder order) {
+  float largest = 0;
+  for (unsigned turn = blockIdx.x;; turn += gridDim.x) {
+    const Tile tile = order[turn];
+    TileCast<Producer, Blocked>(producer, job, recomputed, tile).run(largest);
+    if (!Producer::kYieldsSms || turn + gridDim.x >= order.count) break;
+    __syncthreads();  // this tile's shared memory has been read
   }
-  if (out.rows) tile.store_rows(out.rows, bytes);
-  if (out.columns) tile.store_columns(out.columns, bytes);
-  if (out.record) record_amax<kTileThreads>(out.record, largest);
+  report_amax(job, largest);
 }
 
-template <class Source>
-void launch_quantizer(const Source& source, Type fp8, ScaleSource scaling, QuantizerOutputs out, cudaStream_t stream) {
-  const auto kernel =
-      fp8 == Type::float8_e4m3fn ? quantize_kernel<__NV_E4M3, Source> : quantize_kernel<__NV_E5M2, Source>;
-  kernel<<<tile_count(source.rows, source.columns), kTileThreads, 0, stream>>>(source, scaling, out);
-  check(cudaGetLastError(), "quantize");
+template <class Producer>
+__global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
+    measure_kernel(const __grid_constant__ Producer producer, const __grid_constant__ CastJob job,
+                   const TileOrder order) {
+  admit_next_kernel();
+  float largest[Producer::kParts] = {};
+  for (unsigned turn = blockIdx.x; turn < order.count; turn += gridDim.x) {
+    const Tile tile = order[turn];
+    const Feed<Producer> feed(producer, tile);
+    feed.each_row(producer.at(tile), [&](int, const auto& outputs) {
+#pragma unroll
+      for (int o = 0; o < Producer::kParts; ++o) largest[o] = largest_of(outputs[o], largest[o]);
+    });
+  }
+  report_amax(job, max_keeping_nan(largest[0], largest[Producer::kParts - 1]));
+}
+
+// `early` says that a measuring pass has just been launched.
+template <class Producer>
+void launch_cast(const Producer& producer, const CastJob& job, const CastTarget& recomputed, bool early, int margin,
+                 const OnQueue& on) {
+  const auto chosen = in_blocks(job.target.rule) ? cast_kernel<Producer, true> : cast_kernel<Producer, false>;
+  const FittedKernel kernel(chosen, kTileThreads, Feed<Producer>::kSharedBytes, on);
+  const bool backwards = !early && runs_backwards(job.target.rule);
+  const TileOrder order(producer, job.target.columns || recomputed.columns, backwards);
+  const bool yields = Producer::kYieldsSms && margin;
+  const int64_t blocks = yields ? std::min<int64_t>(order.count, kernel.resident(margin)) : order.count;
+  kernel.launch(dim3(blocks), early, producer, job, recomputed, order);
+  if (job.sums) {
+    add_up_rows(job.partial_sums, ceil_div(order.rows, kTile), Producer::kParts * order.columns, job.sums, 0,
+                Type::float32, on);
+  }
+}
+
+// Every pass that a job needs.
+template <class Producer>
+void run_quantizer(const Producer& producer, CastJob job, const OnQueue& on, const CastTarget& recomputed = {},
+                   int margin = 0) {
+  const ScaleRule rule = job.target.rule;
+  if (rule == ScaleRule::measure || rule == ScaleRule::own_amax) {
+    const FittedKernel kernel(measure_kernel<Producer>, kTileThreads, Feed<Producer>::kSharedBytes, on);
+    const TileOrder order(producer, job.target.columns || recomputed.columns, true);
+    job.target.shares = std::min<int64_t>({order.count, kernel.resident(margin), kMostShares});
+    kernel.launch(dim3(job.target.shares), false, producer, begin_measuring(job, on), order);
+  }
+  if (rule != ScaleRule::measure) launch_cast(producer, job, recomputed, rule == ScaleRule::own_amax, margin, on);
 }
 
 }  // namespace distfp8

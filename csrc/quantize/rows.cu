@@ -1,5 +1,9 @@
 // E4M3 with a scale for each row. A warp takes a row.
-#include "quantize/quantizer.cuh"
+#include <cuda_fp8.h>
+
+#include "common/pack.cuh"
+#include "quantize/api.h"
+#include "quantize/scale.cuh"
 
 namespace distfp8 {
 

@@ -21,13 +21,6 @@ __device__ uint32_t block_maximum(uint32_t bits) {
   return bits;
 }
 
-// NaN is stored as +Inf, which a MAX collective cannot drop.
-template <int Threads>
-__device__ void record_amax(float* amax, uint32_t bits) {
-  bits = block_maximum<Threads>(bits);
-  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(amax), min(bits, kInfinityBits));
-}
-
 __device__ inline bool usable(float amax) { return amax > 0 && __float_as_uint(amax) < kInfinityBits; }
 
 // Bounded so that both the scale and its inverse are normal numbers.

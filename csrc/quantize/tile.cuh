@@ -12,7 +12,7 @@ constexpr int kLanes = kTile / kPack;
 constexpr int kTileThreads = kLanes * kLanes;
 constexpr int kRowAlignment = 16;  // bytes; what the FP8 GEMM asks of the contracted dimension
 
-// An empty matrix still gets a block, which writes the scale.
+// An empty grid cannot be launched.
 inline unsigned tile_count(int64_t rows, int64_t columns) {
   return std::max<int64_t>(1, ceil_div(rows, kTile) * ceil_div(columns, kTile));
 }
@@ -27,6 +27,16 @@ __device__ inline void transpose_4x4(uint32_t a, uint32_t b, uint32_t c, uint32_
   out[3] = __byte_perm(ab_high, cd_high, 0x7632);
 }
 
+__device__ inline void transpose_8x8(const uint2 (&in)[kPack], uint2 (&out)[kPack]) {
+  uint32_t upper[2][4], lower[2][4];
+  transpose_4x4(in[0].x, in[1].x, in[2].x, in[3].x, upper[0]);
+  transpose_4x4(in[0].y, in[1].y, in[2].y, in[3].y, upper[1]);
+  transpose_4x4(in[4].x, in[5].x, in[6].x, in[7].x, lower[0]);
+  transpose_4x4(in[4].y, in[5].y, in[6].y, in[7].y, lower[1]);
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) out[j] = {upper[j / 4][j % 4], lower[j / 4][j % 4]};
+}
+
 struct Tile {
   int64_t rows, columns;  // of the whole matrix
   int64_t top, left;
@@ -38,6 +48,10 @@ struct Tile {
     top = int64_t(index / across) * kTile;
     left = int64_t(index % across) * kTile;
   }
+
+  __device__ Tile(int64_t rows, int64_t columns, unsigned down, unsigned across)
+      : rows(rows), columns(columns), top(int64_t(down) * kTile), left(int64_t(across) * kTile),
+        x(threadIdx.x % kLanes), y(threadIdx.x / kLanes) {}
 
   __device__ int64_t row(int i) const { return top + y * kPack + i; }
   __device__ int64_t column() const { return left + x * kPack; }
@@ -66,13 +80,10 @@ struct Tile {
   // the reads of a half-warp over all banks.
   __device__ void store_columns(uint8_t* out, const uint2 (&bytes)[kPack]) const {
     __shared__ uint2 staged[kTile][kLanes];
-    uint32_t upper[2][4], lower[2][4];
-    transpose_4x4(bytes[0].x, bytes[1].x, bytes[2].x, bytes[3].x, upper[0]);
-    transpose_4x4(bytes[0].y, bytes[1].y, bytes[2].y, bytes[3].y, upper[1]);
-    transpose_4x4(bytes[4].x, bytes[5].x, bytes[6].x, bytes[7].x, lower[0]);
-    transpose_4x4(bytes[4].y, bytes[5].y, bytes[6].y, bytes[7].y, lower[1]);
+    uint2 turned[kPack];
+    transpose_8x8(bytes, turned);
 #pragma unroll
-    for (int j = 0; j < kPack; ++j) staged[x * kPack + j][y ^ x] = {upper[j / 4][j % 4], lower[j / 4][j % 4]};
+    for (int j = 0; j < kPack; ++j) staged[x * kPack + j][y ^ x] = turned[j];
     __syncthreads();
     const int64_t stride = round_up(rows, kRowAlignment), offset = top + x * kPack;
 #pragma unroll

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distfp8.ops import native
 from distfp8.ops.library import operation
 
 aten = torch.ops.aten
@@ -64,11 +65,33 @@ def activate_backward_reference(grad: Tensor, x: Tensor, activation: int) -> Ten
     return torch.cat([curve.backward(grad * up, gate), grad * curve.forward(gate)], dim=1)
 
 
-@operation(lambda x, activation: x.new_empty(x.shape[0], x.shape[1] // (1 + is_gated(activation))))
+def of_one_dtype(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """As the kernels read them."""
+    if grad.dtype != x.dtype:
+        grad, x = grad.float(), x.float()
+    return native.with_dense_rows(grad), native.with_dense_rows(x)
+
+
+def _empty_activation(x: Tensor, activation: int) -> Tensor:
+    return x.new_empty(x.shape[0], x.shape[1] // (1 + is_gated(activation)))
+
+
+@operation(_empty_activation)
 def activate(x: Tensor, activation: int) -> Tensor:
-    return activate_reference(x, activation).to(x.dtype)
+    if not native.runs_kernels(x):
+        return activate_reference(x, activation).to(x.dtype)
+    x, out = native.with_dense_rows(x), _empty_activation(x, activation)
+    native.kernels.activate(native.matrix(x), activation, out.data_ptr(), native.queue(x))
+    return out
 
 
 @operation(lambda grad, x, activation: x.new_empty(x.shape))
 def activate_backward(grad: Tensor, x: Tensor, activation: int) -> Tensor:
-    return activate_backward_reference(grad, x, activation).to(x.dtype)
+    if not native.runs_kernels(x):
+        return activate_backward_reference(grad, x, activation).to(x.dtype)
+    grad, read = of_one_dtype(grad, x)
+    out = read.new_empty(x.shape)
+    native.kernels.activate_backward(
+        native.matrix(read), native.matrix(grad), activation, out.data_ptr(), native.queue(x)
+    )
+    return out.to(x.dtype)

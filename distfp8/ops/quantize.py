@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distfp8.ops import native
+from distfp8.ops.activation import activate_backward, is_gated
 from distfp8.ops.norm import empty_statistics
 from distfp8.ops.plane import ALIGNMENT, BLOCK, Plane, aligned, block_height, blocks_in
+from distfp8.ops.quantizer import MEASURE, NO_TARGET, cast_target, launch
 from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling, current_scale, to_fp8
-from distfp8.ops.source import ACTIVATION, DEQUANTIZE, NORM, Source, produce_reference, width_of
+from distfp8.ops.source import ACTIVATION, ACTIVATION_BACKWARD, DEQUANTIZE, NORM, Source, produce_reference, width_of
 
 
 class Recomputed(NamedTuple):
@@ -76,7 +78,13 @@ def amax_reference(source: Source) -> Tensor:
 
 def amax(source: Source) -> Tensor:
     """max |x|. NaN counts as +Inf, which a MAX collective cannot drop."""
-    return amax_reference(source)
+    x, producer, _, _, others = source
+    if not native.runs_kernels(x):
+        return amax_reference(source)
+    result = x.new_empty((), dtype=torch.float32)
+    statistics = empty_statistics(x, others[1]) if producer == NORM and others[2] is None else None
+    launch(source, (MEASURE, result.data_ptr(), 0, 0), statistics, NO_TARGET)
+    return result
 
 
 def _padded(data: Tensor) -> Tensor:
@@ -102,10 +110,11 @@ def _planes(x: Tensor, dtype: torch.dtype, scaling: Scaling, rows: bool, columns
         return Quantized(by_rows, by_columns, scale_inv, column_scales)
     if isinstance(scaling, FromAmax):
         largest = _largest(x) if scaling.amax is None else scaling.amax
-        scale = current_scale(largest.clamp(min=scaling.epsilon), dtype, scaling.power_of_two)
+        inverse = current_scale(largest.clamp(min=scaling.epsilon), dtype, scaling.power_of_two).reciprocal()
     else:
-        scale = scaling.scale_inv.reciprocal() if isinstance(scaling, FromInverse) else scaling
-    data, scale_inv = to_fp8(x, scale, dtype), None if isinstance(scaling, FromInverse) else scale.reciprocal()
+        inverse = scaling.scale_inv if isinstance(scaling, FromInverse) else scaling.reciprocal()
+    # This can be an ulp from the scale, but it is all that a second cast knows, and the two must round ties alike.
+    data, scale_inv = to_fp8(x, inverse.reciprocal(), dtype), None if isinstance(scaling, FromInverse) else inverse
     return Quantized(_padded(data) if rows else None, _padded(data.t()) if columns else None, scale_inv)
 
 
@@ -126,7 +135,19 @@ def quantize_reference(
     result = _planes(x, dtype, scaling, rows, columns)._replace(sums=totals, statistics=statistics)
     if recomputed is None:
         return result
-    activation = _planes(produce_reference(Source(source.x, ACTIVATION, source.option))[0], *recomputed, False, True)
+    activation = produce_reference(Source(source.x, ACTIVATION, source.option))[0]
+    return _with_activation(result, _planes(activation, *recomputed, False, True))
+
+
+def _takes_one_read(source: Source, scaling: Scaling, recomputed: Recomputed | None) -> bool:
+    """Whether a tile of an activation's inputs makes whole tiles of all that its backward is asked for."""
+    blocked = isinstance(scaling, Blocks)
+    if recomputed is not None and isinstance(recomputed.scaling, Blocks) != blocked:
+        return False
+    return not is_gated(source.option) or source.x.shape[1] // 2 % (BLOCK if blocked else ALIGNMENT) == 0
+
+
+def _with_activation(result: Quantized, activation: Quantized) -> Quantized:
     return result._replace(activation=activation.columns, activation_scales=activation.column_scales)
 
 
@@ -141,7 +162,29 @@ def quantize(
     recomputed: Recomputed | None = None,
 ) -> Quantized:
     """Finite values saturate; Inf and NaN become NaN. `record` is raised to the source's amax in the same pass."""
-    return quantize_reference(source, dtype, scaling, rows, columns, record, sums, recomputed)
+    x, producer, option, _, others = source
+    if not native.runs_kernels(x):
+        return quantize_reference(source, dtype, scaling, rows, columns, record, sums, recomputed)
+    if producer == ACTIVATION_BACKWARD and not _takes_one_read(source, scaling, recomputed):
+        assert others[0] is not None
+        gradient = Source(activate_backward(others[0].float(), x.float(), option))
+        result = quantize(gradient, dtype, scaling, rows, columns, record, sums)
+        if recomputed is None:
+            return result
+        return _with_activation(result, quantize(Source(x, ACTIVATION, option), *recomputed, False, True))
+
+    result = empty_quantized(source, dtype, scaling, rows, columns, sums, recomputed)
+    shares, partial_sums, again = None, None, NO_TARGET
+    if isinstance(scaling, FromAmax) and scaling.amax is None:
+        shares = x.new_empty(native.kernels.MOST_SHARES, dtype=torch.float32)
+    if result.sums is not None:
+        partial_sums = result.sums.new_empty(blocks_in(x.shape[0]), result.sums.shape[0])
+    if recomputed is not None:
+        again = cast_target(*recomputed, None, None, result.activation, None, result.activation_scales)
+    target = cast_target(dtype, scaling, shares, result.rows, result.columns, result.scale_inv, result.column_scales)
+    job = target, native.address(record), native.address(result.sums), native.address(partial_sums)
+    launch(source, job, result.statistics, again)
+    return result
 
 
 def transpose_reference(data: Tensor, width: int) -> Tensor:

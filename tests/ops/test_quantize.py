@@ -4,24 +4,122 @@ import pytest
 import torch
 
 from distfp8.ops import native
-from distfp8.ops.plane import Plane
-from distfp8.ops.quantize import amax, quantize, quantize_reference, transpose
-from distfp8.ops.scales import FromAmax
-from distfp8.ops.source import Source
-from tests.helpers import error, same_bits
+from distfp8.ops.activation import NAMES, is_gated
+from distfp8.ops.norm import normalize_reference
+from distfp8.ops.plane import Plane, dequantized
+from distfp8.ops.quantize import Recomputed, amax, amax_reference, quantize, quantize_reference, transpose
+from distfp8.ops.scales import Blocks, FromAmax, FromInverse, to_fp8
+from distfp8.ops.source import ACTIVATION, ACTIVATION_BACKWARD, DEQUANTIZE, NORM, PLAIN, Source, produce_reference
+from tests.helpers import as_bytes, error, same_bits
+from tests.ops.matrices import DTYPES, describe, on_cpu, strided
 
 FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
-SIZES = (0, 1, 7, 16, 127, 128, 129, 256, 300, 1031)
+HEIGHTS, WIDTHS = (0, 1, 7, 16, 127, 128, 129, 256, 300), (1, 7, 16, 48, 127, 128, 128, 129, 256, 384, 1031)
+PRODUCERS = {"plain": PLAIN, "norm": NORM, "activation": ACTIVATION, "backward": ACTIVATION_BACKWARD, "fp8": DEQUANTIZE}
+SCALINGS = ("stored", "inverse", "amax", "own amax", "strips", "squares")
+CASES = {"cpu": 4, "cuda": 16}  # the CPU compares the reference with itself, which checks little but the checks
 
 
-def strided(rng, rows, columns, dtype, device):
-    """Contiguous, transposed, or cut from a wider matrix at any offset."""
-    kind, offset = rng.randrange(3), rng.choice([0, 1, 8])
-    values = (torch.randn(rows, columns) * 10 ** rng.uniform(-3, 3)).to(device, dtype)
-    if kind < 2:
-        return values.t().contiguous().t() if kind else values
-    wide = values.new_full((rows, columns + offset + rng.choice([0, 3, 8])), torch.nan)
-    return wide[:, offset : offset + columns].copy_(values)
+def random_source(rng, producer, device, shape=None):
+    (rows, width), dtype = shape or (rng.choice(HEIGHTS), rng.choice(WIDTHS)), rng.choice(DTYPES)
+    option, others = rng.randrange(2), ()
+    if producer in (ACTIVATION, ACTIVATION_BACKWARD):
+        option = rng.choice(list(NAMES.values()))
+    gated = producer in (ACTIVATION, ACTIVATION_BACKWARD) and is_gated(option)
+    spread = 10 ** rng.uniform(-3, 3) if producer in (PLAIN, DEQUANTIZE) else 2
+    x = ((torch.randn(rows, width * (1 + gated)) + 0.25) * spread).to(dtype)
+    if rows and rng.random() < 0.15:
+        x[rng.randrange(rows), rng.randrange(width)] = rng.choice([torch.inf, -torch.inf, torch.nan])
+    if producer == NORM:
+        weight, bias = (torch.randn(width + 1).to(rng.choice(DTYPES)).to(device)[start:][:width] for start in (0, 1))
+        bias = rng.choice([None, bias])
+        known = normalize_reference(x, weight.cpu(), on_cpu(bias), 1e-5, False)[1].to(device)
+        others = weight, bias, known if rng.random() < 0.4 else None
+    elif producer == ACTIVATION_BACKWARD:
+        others = (strided(rng, torch.randn(rows, width).to(dtype if rng.random() < 0.9 else DTYPES[0]), device),)
+    elif producer == DEQUANTIZE:
+        scaling = rng.choice([FromAmax(), Blocks(1), Blocks(128)])
+        first = quantize_reference(Source(x), rng.choice(FORMATS), scaling, True, False)
+        return Source(first.rows.to(device)[:, :width], producer, others=(first.scale_inv.to(device),))
+    return Source(strided(rng, x, device), producer, option, 1e-5, others)
+
+
+def random_scaling(rng, name, device):
+    number = torch.tensor(10 ** rng.uniform(-1, 2), device=device)
+    options = rng.choice([0.0, 0.0, 1.0]), rng.random() < 0.5
+    return {
+        "stored": number,
+        "inverse": FromInverse(1 / number),
+        "amax": FromAmax(number, *options),
+        "own amax": FromAmax(None, *options),
+        "strips": Blocks(1, *options),
+        "squares": Blocks(128, *options),
+    }[name]
+
+
+def moved(scaling):
+    return on_cpu(scaling) if isinstance(scaling, torch.Tensor) else type(scaling)(*map(on_cpu, scaling))
+
+
+def slack_of(values):
+    """How far a kernel's FP32 values may be from the reference's."""
+    return 1e-5 * max(1.0, amax_reference(Source(values.nan_to_num(0, 0, 0))).item())
+
+
+def check_plane(data, scale_inv, values, scaling, case):
+    """Scales and rounding are monotonic, so each lies between those of the values a slack below and a slack above."""
+    data, slack, width = data.cpu(), slack_of(values), values.shape[1]
+    scale_inv = scaling.scale_inv if isinstance(scaling, FromInverse) else scale_inv.cpu()
+    if not isinstance(scaling, FromInverse):
+        nudged = Source((values.abs() - slack).clamp(min=1e-45)), Source(values.abs() + slack)
+        low, high = (quantize_reference(each, data.dtype, scaling, True, False).scale_inv for each in nudged)
+        wrong = ~((low <= scale_inv) & (scale_inv <= high) | (scale_inv == 1) & (low == 2.0**-126))
+        assert not wrong.any(), f"{case}: {wrong.sum()} scales, {scale_inv[wrong][:4]} for {high[wrong][:4]}"
+    scale = dequantized(torch.ones(data.shape), scale_inv)[:, :width].reciprocal()
+    got, low, high = data.float(), *(to_fp8(values + shift, scale, data.dtype).float() for shift in (-slack, slack))
+    inside = got[:, :width]
+    wrong = ~((low <= inside) & (inside <= high) | inside.isnan() & low.isnan())
+    assert not wrong.any(), f"{case}: {wrong.sum()} values, from {wrong.nonzero()[0]}, {inside[wrong][:4]}"
+    assert not as_bytes(data[:, width:]).any(), f"{case}: the padding is not zero"
+
+
+def check_close(got, want, slack, case):
+    torch.testing.assert_close(got.cpu(), want, rtol=0, atol=slack, equal_nan=True, msg=lambda text: f"{case}: {text}")
+
+
+def check_cast(rng, source, scaling, rows, columns, sums=False, recomputed=None):
+    fp8, record = rng.choice(FORMATS), rng.choice([None, torch.tensor(0.5, device=source.x.device)])
+    case = f"{describe(source.x, *source.others)}, {source.option=} {fp8} {scaling} {rows=} {columns=} {recomputed}"
+    got = quantize(source, fp8, scaling, rows, columns, record, sums, recomputed)
+    largest = amax(source)
+    source, scaling = source._replace(x=source.x.cpu(), others=[*map(on_cpu, source.others)]), moved(scaling)
+    recomputed = recomputed and recomputed._replace(scaling=moved(recomputed.scaling))
+    want = quantize_reference(source, fp8, scaling, rows, columns, None, sums, recomputed)
+    for name, g, w in zip(got._fields, got, want):
+        assert g is w or (g.shape, g.dtype, g.is_contiguous()) == (w.shape, w.dtype, True), f"{case}: {name}"
+
+    values, exact = produce_reference(source)[0].float(), source.producer in (PLAIN, DEQUANTIZE)
+    slack = 0 if exact else slack_of(values)
+    check_close(largest, amax_reference(source), slack, f"amax of {case}")
+    if record is not None:
+        check_close(record, amax_reference(source).clamp(min=0.5), slack, f"record of {case}")
+    if sums:
+        finite = [each.nan_to_num(1e9, 1e9, 1e9) for each in (got.sums, want.sums)]
+        check_close(*finite, slack_of(values) * len(values) ** 0.5, f"sums of {case}")
+    if want.statistics is not None:
+        check_close(got.statistics, want.statistics, slack_of(want.statistics), f"statistics of {case}")
+    if exact:
+        for name, g, w in zip(got._fields[:4], got, want):
+            assert g is w or same_bits(g, w), f"{case}: {(as_bytes(g) != as_bytes(w)).sum()} bytes of {name}"
+        return
+    if rows:
+        check_plane(got.rows, got.scale_inv, values, scaling, f"rows of {case}")
+    if columns:
+        scale_inv = got.column_scales if isinstance(scaling, Blocks) else got.scale_inv
+        check_plane(got.columns, scale_inv, values.t(), scaling, f"columns of {case}")
+    if recomputed:
+        activation = produce_reference(Source(source.x, ACTIVATION, source.option))[0].t()
+        check_plane(got.activation, got.activation_scales, activation, recomputed.scaling, f"activation of {case}")
 
 
 @pytest.mark.gpu
@@ -29,31 +127,91 @@ def test_the_kernels_are_built_and_chosen():
     assert native.runs_kernels(torch.ones(1, device="cuda"))
 
 
-def test_random_matrices_give_the_references_bits(device):
+@pytest.mark.parametrize("scaling", SCALINGS)
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_random_casts_match_the_reference(device, producer, scaling):
+    rng = random.Random(producer + scaling)
+    for _ in range(CASES[device]):
+        source, recomputed = random_source(rng, PRODUCERS[producer], device), None
+        if producer == "backward" and rng.random() < 0.7:
+            blocked = (scaling in SCALINGS[-2:]) == (rng.random() < 0.85)
+            again = random_scaling(rng, rng.choice(SCALINGS[-2:]) if blocked else "inverse", device)
+            recomputed = Recomputed(rng.choice(FORMATS), again)
+        wanted = rng.choice([(True, True), (True, False), (False, True)])
+        check_cast(rng, source, random_scaling(rng, scaling, device), *wanted, rng.random() < 0.3, recomputed)
+
+
+@pytest.mark.parametrize("scaling", ["stored", "own amax", "strips"])
+@pytest.mark.parametrize("shape", [(5, 4096), (3, 5000), (3, 16384), (2, 16400), (9000, 24)], ids=str)
+def test_norms_of_wide_rows_and_of_many(device, shape, scaling):
+    rng = random.Random(f"{shape}{scaling}")
+    source = random_source(rng, NORM, device, shape)
+    source = source._replace(others=(*source.others[:2], None))
+    check_cast(rng, source, random_scaling(rng, scaling, device), True, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_more_tiles_than_blocks(monkeypatch, producer):
+    monkeypatch.setenv("NVTE_FWD_LAYERNORM_SM_MARGIN", "1000")
+    rng = random.Random(producer)
+    source = random_source(rng, PRODUCERS[producer], "cuda", (1100 * 128, 16))
+    check_cast(rng, source, FromAmax(), True, True, True)
+
+
+@pytest.mark.parametrize("producer", ["plain", "norm", "activation"])
+def test_a_second_cast_from_the_inverse_gives_the_same_bits(device, producer):
+    rng = random.Random(producer)
+    for _ in range(2 * CASES[device]):
+        source = random_source(rng, PRODUCERS[producer], device, (130, 256))
+        first = quantize(source, FORMATS[0], FromAmax(), True, False)
+        want, inverse = transpose(Plane(first.rows, first.scale_inv), 256).data, FromInverse(first.scale_inv)
+        if first.statistics is not None:
+            source = source._replace(others=(*source.others[:2], first.statistics))
+        results = [quantize(source, FORMATS[0], inverse, False, True).columns]
+        if producer == "activation":
+            backward = source._replace(producer=ACTIVATION_BACKWARD, others=(torch.ones_like(source.x[:, :256]),))
+            recomputed = Recomputed(FORMATS[0], inverse)
+            results.append(quantize(backward, FORMATS[1], FromAmax(), True, True, recomputed=recomputed).activation)
+        for got in results:
+            assert same_bits(got, want), f"{describe(source.x)}: {(as_bytes(got) != as_bytes(want)).sum()} bytes"
+
+
+@pytest.mark.parametrize("scaling", [FromAmax(), Blocks(128)], ids=["whole", "squares"])
+def test_transposed_rows_are_the_columns(device, scaling):
     rng = random.Random(0)
-    for _ in range(150):
-        dtype = rng.choice([torch.float32, torch.float16, torch.bfloat16])
-        x, fp8 = strided(rng, rng.choice(SIZES), rng.choice(SIZES), dtype, device), rng.choice(FORMATS)
-        if x.numel() and rng.random() < 0.2:
-            x[rng.randrange(len(x)), rng.randrange(x.shape[1])] = rng.choice([torch.inf, -torch.inf, torch.nan])
-        largest = max([torch.inf if v != v else v for v in x.abs().amax().view(1).tolist()]) if x.numel() else 0
-        assert amax(Source(x)).item() == largest
-        stored, options = torch.tensor(10 ** rng.uniform(-1, 3)), (rng.choice([0.0, 1.0]), rng.random() < 0.3)
-        current = rng.random() < 0.5
-        wanted, record = rng.choice([(True, True), (True, False), (False, True)]), torch.tensor(0.5, device=device)
-        got = quantize(
-            Source(x), fp8, FromAmax(amax(Source(x)), *options) if current else stored.to(device), *wanted, record
-        )[:3]
-        scale = FromAmax(torch.tensor(float(largest)), *options) if current else stored
-        want = quantize_reference(Source(x.cpu().contiguous()), fp8, scale, *wanted)
-        assert all(g is w or (same_bits(g, w) and g.is_contiguous()) for g, w in zip(got, want)), (
-            x.shape,
-            x.stride(),
-            dtype,
-        )
-        assert record.item() == max(0.5, largest)
-        if all(wanted):
-            assert same_bits(transpose(Plane(got[0], got[2]), x.shape[1]).data, got[1])
+    for _ in range(CASES[device]):
+        source = random_source(rng, PLAIN, device, (rng.choice(HEIGHTS[2:]), rng.choice(WIDTHS)))
+        cast = quantize(source, FORMATS[0], scaling, True, True)
+        got = transpose(Plane(cast.rows, cast.scale_inv), source.x.shape[1])
+        assert same_bits(got.data, cast.columns), describe(source.x)
+
+
+@pytest.mark.parametrize("fp8", FORMATS)
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_blocks_get_usable_scales_at_any_magnitude(device, fp8, power_of_two):
+    edges = torch.tensor([0, 1e-45, 1e-38, 1e-35, 1, 1.75, 448, 57344, 1e38, 3.4e38])
+    x = torch.cat([edges, edges.nextafter(edges * 2), edges.nextafter(edges / 2)])[:, None]
+    got, want = (
+        quantize(Source(x.to(where)), fp8, Blocks(1, 0.0, power_of_two), True, False) for where in (device, "cpu")
+    )
+    assert same_bits(got.scale_inv, want.scale_inv), (got.scale_inv, want.scale_inv)
+    assert same_bits(got.rows, want.rows) and got.rows.float().isfinite().all()
+    assert got.scale_inv.min() >= 2.0**-126 and got.scale_inv.max() <= 2.0**126
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("producer", ["plain", "norm"])
+def test_two_passes_replay_in_a_graph(producer):
+    source = random_source(random.Random(1), PRODUCERS[producer], "cuda", (300, 384))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = quantize(source, FORMATS[0], FromAmax(), True, True, sums=True)
+    for spread in (100, 0.01):
+        source.x.normal_(0, spread)
+        graph.replay()
+        want = quantize(source, FORMATS[0], FromAmax(), True, True, sums=True)
+        assert all(g is w or same_bits(g, w) for g, w in zip(got, want)), spread
 
 
 @pytest.mark.parametrize(("fp8", "low", "high"), [(FORMATS[0], 0.02, 0.03), (FORMATS[1], 0.045, 0.06)])

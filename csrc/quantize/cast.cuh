@@ -1,0 +1,159 @@
+// From FP32 values to FP8 bytes, under each rule of scaling.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "common/pack.cuh"
+#include "quantize/api.h"
+#include "quantize/ptx.cuh"
+#include "quantize/scale.cuh"
+
+namespace distfp8 {
+
+using Values = float[kPack];
+
+__host__ __device__ inline bool in_blocks(ScaleRule rule) {
+  return rule == ScaleRule::strips || rule == ScaleRule::squares;
+}
+
+template <class T>
+__device__ void unpack(const Pack<T>& pack, Values& values) {
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) {
+    // One instruction each, where the conversion of a word's upper half takes two.
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      values[j] = __uint_as_float(j % 2 ? pack.words[j / 2] & 0xffff0000 : pack.words[j / 2] << 16);
+    } else {
+      values[j] = pack[j];
+    }
+  }
+}
+
+__device__ inline float largest_of(const Values& values, float largest = 0) {
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) largest = max_keeping_nan(largest, fabsf(values[j]));
+  return largest;
+}
+
+// Magnitudes order as their bits do, with NaN last.
+__device__ inline float largest_in_warp(float magnitude) {
+  return __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(magnitude)));
+}
+
+// Sixteen lanes hold a strip of 128 values. All 32 call this.
+__device__ inline float largest_in_strip(float magnitude) {
+  const bool upper = threadIdx.x & 16;
+  const float low = largest_in_warp(upper ? 0.f : magnitude), high = largest_in_warp(upper ? magnitude : 0.f);
+  return upper ? high : low;
+}
+
+// All threads call this, and all get the result.
+__device__ inline float largest_in_block(float magnitude) {
+  __shared__ float of_warp[32];
+  const unsigned lane = threadIdx.x % 32;
+  magnitude = largest_in_warp(magnitude);
+  __syncthreads();  // the last call's reads come before these writes
+  if (lane == 0) of_warp[threadIdx.x / 32] = magnitude;
+  __syncthreads();
+  return largest_in_warp(lane < blockDim.x / 32 ? of_warp[lane] : 0.f);
+}
+
+// All threads call this. A measuring pass leaves one share of the amax per block, which needs no zeroed memory.
+__device__ inline void report_amax(const CastJob& job, float largest) {
+  const bool leaves_share = job.target.rule == ScaleRule::measure && job.target.value;
+  if (!leaves_share && !job.record) return;
+  const uint32_t bits = min(__float_as_uint(largest_in_block(largest)), kInfinityBits);
+  if (threadIdx.x != 0) return;
+  if (leaves_share) in_global<uint32_t>(job.target.value)[blockIdx.x] = bits;
+  if (job.record) atomicMax(in_global<uint32_t>(job.record), bits);
+}
+
+struct ScalePair {
+  float scale, inverse;
+};
+
+__device__ inline ScalePair scale_from_amax(float amax, const CastTarget& target) {
+  const float limit = target.type == Type::float8_e4m3fn ? 448.f : 57344.f;
+  amax = max_keeping_nan(amax, target.epsilon);
+  if (!target.power_of_two) {
+    const float scale = current_scale(amax, limit, false);
+    return {scale, __frcp_rn(scale)};
+  }
+  // Subtracting the bits borrows from the exponent just where the quotient's significand would fall below 1.
+  constexpr int kOne = 127 << 23, kFarthest = 126 << 23;
+  const int difference = usable(amax) ? __float_as_int(limit) - __float_as_int(amax) : 0;
+  const int exponent = max(min(difference, kFarthest), -kFarthest) & ~0x7fffff;
+  return {__int_as_float(kOne + exponent), __int_as_float(kOne - exponent)};
+}
+
+// The one scale of a whole matrix. All threads call this, and block 0 writes its inverse. The result is the inverse
+// of that inverse, so that a later cast which knows only the inverse gives the same bits.
+__device__ inline float whole_scale(const CastTarget& target) {
+  const float* given = in_global<const float>(target.value);
+  if (target.rule == ScaleRule::inverse) return __frcp_rn(*given);
+  float inverse;
+  if (target.rule == ScaleRule::stored) {
+    inverse = __frcp_rn(*given);
+  } else if (target.rule == ScaleRule::amax) {
+    inverse = scale_from_amax(*given, target).inverse;
+  } else {
+    float largest = 0;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < target.shares; i += blockDim.x) largest = fmaxf(largest, given[i]);
+    inverse = scale_from_amax(largest_in_block(largest), target).inverse;
+  }
+  if (blockIdx.x == 0 && threadIdx.x == 0) *in_global<float>(target.scale_inv) = inverse;
+  return __frcp_rn(inverse);
+}
+
+// The conversion to FP8 saturates, Inf included. NaN survives it.
+__device__ inline void turn_inf_to_nan(Values& values) {
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) values[j] = __fmaf_rn(values[j], 0.f, values[j]);
+}
+
+template <__nv_fp8_interpretation_t Format>
+__device__ uint2 to_format(const Values& values) {
+  __nv_fp8x2_storage_t pairs[kPack / 2];
+#pragma unroll
+  for (int j = 0; j < kPack / 2; ++j)
+    pairs[j] = __nv_cvt_float2_to_fp8x2({values[2 * j], values[2 * j + 1]}, __NV_SATFINITE, Format);
+  uint2 bytes;
+  memcpy(&bytes, pairs, sizeof(bytes));
+  return bytes;
+}
+
+// With one scale, or one for each value.
+template <int Scales>
+__device__ uint2 to_bytes(const Values& values, const float (&scales)[Scales], Type type) {
+  Values products;
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) products[j] = __fmul_rn(values[j], scales[j % Scales]);
+  return type == Type::float8_e4m3fn ? to_format<__NV_E4M3>(products) : to_format<__NV_E5M2>(products);
+}
+
+__device__ inline void zero_from(int first, Values& values) {
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) values[j] = j < first ? values[j] : 0.f;
+}
+
+// How many of a pack's columns lie within a row.
+__device__ inline int columns_within(int64_t column, int64_t width) {
+  return width - column >= kPack ? kPack : width > column ? int(width - column) : 0;
+}
+
+// The job of the pass that finds an amax or a norm's statistics.
+inline CastJob begin_measuring(const CastJob& job, const OnQueue& on) {
+  CastJob first = job;
+  first.target.rule = ScaleRule::measure;
+  first.target.value = job.target.rule == ScaleRule::own_amax ? job.target.value : 0;
+  first.record = job.target.rule == ScaleRule::measure ? job.record : 0;
+  if (first.record) check(cudaMemsetAsync(reinterpret_cast<void*>(first.record), 0, sizeof(float), on.stream), "amax");
+  return first;
+}
+
+// Whatever wrote a matrix has left its end in L2, and whatever reads the result starts at the beginning. So a first
+// pass runs backwards, and a pass that follows one, for its amax, forwards.
+inline bool runs_backwards(ScaleRule rule) { return rule != ScaleRule::amax && rule != ScaleRule::own_amax; }
+
+}  // namespace distfp8

@@ -1,0 +1,133 @@
+// Running a producer over the tiles of a matrix.
+#pragma once
+
+#include "quantize/cast.cuh"
+#include "quantize/slots.cuh"
+#include "quantize/tile.cuh"
+
+// Tiles are taken down bands of this many, so that those in flight write long runs of the transpose.
+#ifndef DISTFP8_TILE_BAND
+#define DISTFP8_TILE_BAND 8
+#endif
+
+namespace distfp8 {
+
+// A producer makes `Outputs` matrices from `Inputs`, all of one shape. The first `Parts` outputs lie side by side in
+// the result, and one more is the recomputed one.
+//
+// Its `at(tile)` gives a function of (a row among the thread's 8, a pack of each input, the Values of each output),
+// which all lanes call together. Outside the matrix the inputs are zeros, and the outputs must be too.
+template <class T, int Inputs, int Outputs = 1, int Parts = 1>
+struct ProducerOf {
+  using Element = T;
+  static constexpr int kInputs = Inputs, kOutputs = Outputs, kParts = Parts;
+  static constexpr bool kYieldsSms = false;  // whether a cast's blocks can take several tiles, to honour a margin
+  Reader<T> inputs[Inputs];
+};
+
+struct TileOrder {
+  int64_t rows, columns;
+  unsigned down, across, count, band;
+  bool backwards;
+
+  // An empty matrix still gets a tile, whose block writes the scale.
+  template <class Producer>
+  TileOrder(const Producer& producer, bool transposes, bool backwards)
+      : rows(producer.inputs[0].rows), columns(producer.inputs[0].columns),
+        down(std::max<int64_t>(1, ceil_div(rows, kTile))), across(std::max<int64_t>(1, ceil_div(columns, kTile))),
+        count(down * across), band(transposes ? DISTFP8_TILE_BAND : 1), backwards(backwards) {}
+
+  __device__ Tile operator[](unsigned turn) const {
+    const unsigned index = backwards ? count - 1 - turn : turn;
+    const unsigned first = index / (band * across) * band, within = index - first * across;
+    const unsigned tall = min(band, down - first);
+    return Tile(rows, columns, first + within % tall, within / tall);
+  }
+};
+
+// A tile's inputs. Once a row of them has been read for the last time, its slots can hold the row's FP8 bytes.
+template <class Producer>
+class Feed {
+  using T = typename Producer::Element;
+  static constexpr int kInputs = Producer::kInputs;
+  // Several FP32 tiles would not fit every GPU's shared memory, so those are read where they lie.
+  static constexpr bool kStaged = kInputs * sizeof(T) <= 6;
+  using Store = Slots<std::conditional_t<kStaged, T, uint8_t>, kInputs * kPack>;
+  static_assert(Producer::kOutputs <= kInputs);
+
+ public:
+  static constexpr int kSharedBytes = Store::kBytesPerThread * kTileThreads;
+  static constexpr int kBlocksPerSm = !kStaged ? 2 : 5 - Store::kBytesPerThread / 128;
+
+  // Starts all the loads, as one group for each row.
+  __device__ Feed(const Producer& producer, const Tile& tile)
+      : producer_(producer), tile_(tile), slots_(place(tile.x, tile.y)) {
+    if constexpr (kStaged) {
+      bool whole = true;
+#pragma unroll
+      for (int n = 0; n < kInputs; ++n) whole &= producer.inputs[n].covers(tile.top + kTile, tile.left + kTile);
+      whole ? fetch_whole() : fetch_clipped();
+    }
+  }
+
+  // Calls `use` with the index and the outputs of each of the thread's rows.
+  template <class Produce, class Use>
+  __device__ void each_row(const Produce& produce, Use use) const {
+#pragma unroll 1
+    for (int i = 0; i < kPack; ++i) {
+      Pack<T> packs[kInputs];
+      await_copies<kPack - 1>();
+#pragma unroll
+      for (int n = 0; n < kInputs; ++n) {
+        if constexpr (kStaged) packs[n] = slots_.get(n * kPack + i);
+        else packs[n] = producer_.inputs[n].clipped(tile_.row(i), tile_.column());
+      }
+      close_copies();  // makes the next row the one awaited, and keeps these reads ahead of `keep`
+      Values outputs[Producer::kOutputs];
+      produce(i, packs, outputs);
+      use(i, outputs);
+    }
+  }
+
+  __device__ void keep(int output, int i, uint2 bytes) const { *kept(tile_.x, tile_.y, output, i) = bytes; }
+
+  // What the thread across the diagonal kept. A barrier must come between.
+  __device__ uint2 mirrored(int output, int i) const { return *kept(tile_.y, tile_.x, output, i); }
+
+ private:
+  // The XOR, and the choice of a slot's half, spread a half-warp over all banks on both sides of the diagonal.
+  __device__ static unsigned place(unsigned x, unsigned y) { return y * kLanes + (x ^ y); }
+
+  __device__ static uint2* kept(unsigned x, unsigned y, int output, int i) {
+    return reinterpret_cast<uint2*>(Store(place(x, y)).piece(output * kPack + i)) + (x ^ y) / 8;
+  }
+
+  __device__ void fetch_whole() const {
+    const T* from[kInputs];
+#pragma unroll
+    for (int n = 0; n < kInputs; ++n)
+      from[n] = producer_.inputs[n].data + tile_.row(0) * producer_.inputs[n].stride + tile_.column();
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+#pragma unroll
+      for (int n = 0; n < kInputs; ++n) slots_.fetch(n * kPack + i, from[n]), from[n] += producer_.inputs[n].stride;
+      close_copies();
+    }
+  }
+
+  __device__ void fetch_clipped() const {
+#pragma unroll 1
+    for (int i = 0; i < kPack; ++i) {
+#pragma unroll
+      for (int n = 0; n < kInputs; ++n)
+        slots_.fetch_clipped(n * kPack + i, producer_.inputs[n], tile_.row(i), tile_.column());
+      close_copies();
+    }
+  }
+
+  const Producer& producer_;
+  const Tile& tile_;
+  const Store slots_;
+};
+
+}  // namespace distfp8

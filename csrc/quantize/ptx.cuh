@@ -1,0 +1,70 @@
+// The instructions of the memory-bound kernels that CUDA C++ has no name for.
+#pragma once
+
+#include "common/launch.cuh"
+
+namespace distfp8 {
+
+__device__ inline float max_keeping_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Each is one instruction, good to 2 ulp, and flushes subnormal numbers.
+__device__ inline float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Tells the compiler the address space, which an integer does not carry.
+template <class T>
+__device__ T* in_global(Address address) {
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+__device__ inline uint4* dynamic_shared() {
+  extern __shared__ uint4 dynamic_words[];
+  return dynamic_words;
+}
+
+template <int Bytes, bool ThroughL1>
+__device__ void start_copy(void* shared, const void* global) {
+  const uint32_t to = shared_address(shared);
+  if constexpr (ThroughL1) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(Bytes) : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(Bytes) : "memory");
+  }
+}
+
+// Closes a group of this thread's copies, which may be empty.
+__device__ inline void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the newest few.
+template <int Newest>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Newest) : "memory");
+}
+
+// A kernel that is launched `early` may start once every block before it has called the first of these. It calls the
+// second before it writes anything, or reads what the kernel before it writes.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace distfp8
