@@ -123,14 +123,18 @@ def cast_again(
 
 
 def cached_weight(weight: Tensor, spec: str, slots: Tensor, delayed: bool, trains: bool, refresh: bool) -> _Four:
-    """The first four fields of `Quantized`, cast now if `refresh`, or if what is kept was cast another way."""
+    """The first four fields of `Quantized`. `refresh` casts and keeps them; else those kept serve if cast alike."""
     slot = table.slots[int(slots) + WEIGHT]
     how = (spec, delayed, trains, weight.device, weight.shape, torch.is_inference_mode_enabled())
-    if refresh or slot.cache is None or slot.cache[0] != how:
+    if refresh:
         slot.cache = None  # so that its memory can serve again
-        scaled: Any = (slots if delayed else None, WEIGHT, trains, None, None, None)
-        slot.cache = how, cast(weight, PLAIN, 0, 0.0, (), spec, True, trains, False, *scaled)[:4]
-    return slot.cache[1]
+    elif slot.cache is not None and slot.cache[0] == how:
+        return slot.cache[1]
+    scaled: Any = (slots if delayed else None, WEIGHT, trains, None, None, None)
+    planes = cast(weight, PLAIN, 0, 0.0, (), spec, True, trains, False, *scaled)[:4]
+    if refresh:
+        slot.cache = how, planes
+    return planes
 
 
 @operation(lambda w, spec, _s, _d, trains, _r: tuple(empty_quantized(Source(w), *parse_spec(spec), True, trains))[:4])

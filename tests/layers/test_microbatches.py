@@ -42,6 +42,14 @@ def test_later_microbatches_use_the_first_ones_weights(device, recipe, kind):
     assert not torch.equal(run(True)[0], want[0]) and not torch.equal(run(False)[0], want[0])
 
 
+def test_only_a_first_microbatch_fills_the_cache(device):
+    layer, x = te.Linear(32, 16, bias=False, device=device), randn(8, 32, device=device, seed=1)
+    with te.autocast():
+        before = layer(x, False)
+        layer.weight.data.neg_()
+        assert error(layer(x, False), -before) < 1e-3
+
+
 def test_the_cache_serves_only_the_way_that_it_was_cast(device):
     layer, x = te.LayerNormMLP(32, 48, device=device), randn(8, 32, device=device, seed=0)
     with torch.inference_mode(), te.autocast():
