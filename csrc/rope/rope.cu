@@ -12,7 +12,12 @@
 #define DISTFP8_ROPE_THREADS 256
 #endif
 #ifndef DISTFP8_ROPE_RESIDENT
-#define DISTFP8_ROPE_RESIDENT 1024  // threads on an SM, which sets their registers
+// Threads on an SM, which sets their registers. Only Hopper's code fits in 64.
+#if __CUDA_ARCH__ == 900
+#define DISTFP8_ROPE_RESIDENT 1024
+#else
+#define DISTFP8_ROPE_RESIDENT 768
+#endif
 #endif
 #ifndef DISTFP8_ROPE_HEADS
 #define DISTFP8_ROPE_HEADS 3
