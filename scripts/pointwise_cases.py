@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from distfp8 import RotaryPositionEmbedding
+from distfp8.ops.attention import Softmax
+from distfp8.ops.attention.quantized import from_bytes, quantize_inputs
 from distfp8.ops.dropout import dropout, dropout_reference
-from distfp8.ops.rope import Angles, Parts, join_heads, join_reference, split_heads, split_reference
+from distfp8.ops.rope import Angles, Parts, Turns, join_heads, join_reference, split_heads, split_reference
 
 TOKENS, HEADS, CHANNELS, HIDDEN = 8192, (32, 8, 8), 128, 4096
 
@@ -22,12 +24,16 @@ def _inputs(*shape: int) -> Sequence[Tensor]:
     return torch.randn(4, *shape, device="cuda", dtype=torch.bfloat16).unbind()
 
 
+def _taking_turns(call: Call, inputs: Sequence[Tensor]) -> Callable[[], object]:
+    turns = itertools.cycle(inputs)
+    return lambda: call(next(turns))
+
+
 def _checked(name: str, moved: int, inputs: Sequence[Tensor], call: Call, reference: Call) -> dict[str, Case]:
     for got, want in zip(call(inputs[0]), reference(inputs[0]), strict=True):
         if not (error := (got.float() - want.float()).norm() / want.float().norm()) < 1e-3:
             sys.exit(f"{name} is off its reference by {error:.2g}.")
-    turns = itertools.cycle(inputs)
-    return {name: (moved, lambda: call(next(turns)))}
+    return {name: (moved, _taking_turns(call, inputs))}
 
 
 def _rope_cases(name: str, inputs: Sequence[Tensor], groups: int, table: Tensor | None) -> dict[str, Case]:
@@ -47,6 +53,30 @@ def _rope_cases(name: str, inputs: Sequence[Tensor], groups: int, table: Tensor 
         lambda x: [join_heads(grads[x][0], grads[x][1:], flat, angles)],
         lambda x: [join_reference(grads[x], parts, Angles.of(angles))],
     )
+
+
+def _quantizing_cases(inputs: Sequence[Tensor], table: Tensor) -> dict[str, Case]:
+    """FP8 attention's operands. All count two reads and a write of bytes, which is the least that they need."""
+    parts, batches = Parts(1, 1, 0, HEADS), [x.transpose(0, 1) for x in inputs]
+
+    def quantized(heads: Sequence[Tensor], turns: Turns | None = None) -> Sequence[Tensor]:
+        q, k, v = heads
+        return quantize_inputs(q, k, v, (None, None), lambda _: None, Softmax(CHANNELS**-0.5), [turns])
+
+    calls: dict[str, Call] = {
+        "QKV quantize": lambda x: quantized(parts.cut(x)),
+        "QKV split and RoPE, then quantize": lambda x: quantized(split_heads(x, parts.flat(), [table, None])),
+        "QKV quantize with RoPE": lambda x: quantized(parts.cut(x), Turns.of(Angles(table, None), x, False)),
+    }
+    for name, call in calls.items():
+        *operands, factors = call(batches[0])
+        exact = split_reference(batches[0].float(), parts, [Angles(table, None)] if "RoPE" in name else [])
+        for role, want in enumerate(exact):
+            miss = from_bytes(role, operands[role], factors, torch.float32, CHANNELS) - want
+            # K's bytes have lost their centre.
+            if not (error := (miss - miss.mean(1, keepdim=True)).norm() / want.norm()) < (0.015, 0.015, 0.03)[role]:
+                sys.exit(f"{name} is off its reference by {error:.2g} in {'QKV'[role]}.")
+    return {name: (5 * inputs[0].numel(), _taking_turns(call, batches)) for name, call in calls.items()}
 
 
 def _dropout_cases() -> dict[str, Case]:
@@ -75,5 +105,6 @@ def cases() -> dict[str, tuple[int, Callable[[], object]]]:
         **_rope_cases(" and RoPE", inputs, 1, table),
         **_rope_cases(" and RoPE, by group", inputs, HEADS[1], table),
         **_rope_cases(", by group", inputs, HEADS[1], None),
+        **_quantizing_cases(inputs, table),
         **_dropout_cases(),
     }

@@ -23,11 +23,21 @@ void accumulate(Heads total, Heads part, Address index, int64_t first, Address t
 
 enum class Role { query, key, value, gradient, output };
 
+// A rotation that 16-bit queries or keys are given as they are read. `table` is as `tabulate_turns` writes it, and
+// `width` is a multiple of 16, or 0 for none.
+struct Turns {
+  Address table;
+  int64_t batch_stride;
+  int width;
+  bool interleaved;
+};
+
 // `real`, if given, is a bool for each token, and the others count as absent. Sides that go together have one type.
 struct Side {
   int role;
   Heads x;
   Address real;
+  Turns turns;
 };
 
 // The `Ranges` of all their heads, with NaN counted as +Inf. `scratch` has room for `chunks` times as many.

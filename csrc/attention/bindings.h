@@ -10,7 +10,10 @@ struct pybind11::detail::type_caster<Heads>
     : TupleCaster<Heads, Address, Type, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> {};
 
 template <>
-struct pybind11::detail::type_caster<Side> : TupleCaster<Side, int, Heads, Address> {};
+struct pybind11::detail::type_caster<Turns> : TupleCaster<Turns, Address, int64_t, int, bool> {};
+
+template <>
+struct pybind11::detail::type_caster<Side> : TupleCaster<Side, int, Heads, Address, Turns> {};
 
 template <>
 struct pybind11::detail::type_caster<Visibility> : TupleCaster<Visibility, int, int, int, Address, Address, bool> {};

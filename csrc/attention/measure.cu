@@ -15,12 +15,13 @@ constexpr float kSumScale = 0x1p-32f;  // keeps the sum of finite values finite
 __device__ bool is_sum(int field) { return field / kWidest == 2 || field == kShareFloats - 1; }
 __device__ float joined(int field, float a, float b) { return is_sum(field) ? a + b : larger(a, b); }
 
-template <class T>
-__global__ void __launch_bounds__(kPassThreads, sizeof(T) == 2 ? 4 : 2)
+template <class T, bool Turned>
+__global__ void __launch_bounds__(kPassThreads, sizeof(T) == 2 && !Turned ? 4 : 2)
     measure_kernel(const __grid_constant__ Sides sides, Share* shares) {
-  __shared__ Share found[kPassThreads / kLanes];
-  const auto [side, head] = sides.locate(blockIdx.x);
-  const Lane<T> lane(side, head);
+  constexpr int kBundle = Lane<T, Turned>::kBundle, kRows = Lane<T, Turned>::kRows;
+  __shared__ Share found[kRows][kBundle];
+  const auto [side, bundle] = sides.locate(blockIdx.x);
+  const Lane<T, Turned> lane(side, bundle);
   float high[kPack], low[kPack], sum[kPack] = {}, largest_square = 0, count = 0;
 #pragma unroll
   for (int i = 0; i < kPack; ++i) high[i] = low[i] = -INFINITY;
@@ -28,12 +29,13 @@ __global__ void __launch_bounds__(kPassThreads, sizeof(T) == 2 ? 4 : 2)
     const auto loaded = lane.load(pass);
 #pragma unroll
     for (int r = 0; r < kInFlight; ++r) {
+      const auto values = lane.values(loaded, r);
       float square = 0;
       if (loaded.present[r]) {
         count += 1;
 #pragma unroll
         for (int i = 0; i < kPack; ++i) {
-          const float value = loaded.packs[r][i];
+          const float value = values[i];
           square = fmaf(value, value, square), sum[i] = fmaf(value, kSumScale, sum[i]);
           high[i] = larger(high[i], value), low[i] = larger(low[i], -value);
         }
@@ -41,7 +43,7 @@ __global__ void __launch_bounds__(kPassThreads, sizeof(T) == 2 ? 4 : 2)
       largest_square = larger(largest_square, sum_of_lanes(square));
     }
   }
-  Share& own = found[threadIdx.x / kLanes];
+  Share& own = found[threadIdx.x / kLanes / kBundle][threadIdx.x / kLanes % kBundle];
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     const int channel = lane.channel() + i;
@@ -49,11 +51,13 @@ __global__ void __launch_bounds__(kPassThreads, sizeof(T) == 2 ? 4 : 2)
   }
   if (lane.channel() == 0) own.square = largest_square, own.count = count;
   __syncthreads();
-  for (int field = threadIdx.x; field < kShareFloats; field += kPassThreads) {
-    float value = is_sum(field) ? 0 : -INFINITY;
+  for (int member = 0, head = bundle * kBundle; member < kBundle && head < side.x.heads; ++member, ++head) {
+    for (int field = threadIdx.x; field < kShareFloats; field += kPassThreads) {
+      float value = is_sum(field) ? 0 : -INFINITY;
 #pragma unroll
-    for (const Share& row : found) value = joined(field, value, reinterpret_cast<const float*>(&row)[field]);
-    reinterpret_cast<float*>(shares + blockIdx.x * gridDim.y + blockIdx.y)[field] = value;
+      for (const auto& row : found) value = joined(field, value, reinterpret_cast<const float*>(row + member)[field]);
+      reinterpret_cast<float*>(shares + (side.first_head + head) * gridDim.y + blockIdx.y)[field] = value;
+    }
   }
 }
 
@@ -81,8 +85,9 @@ void measure_heads(std::vector<Side> given, int chunks, Address scratch, Address
   const Sides sides(given);
   Share* shares = reinterpret_cast<Share*>(scratch);
   chunks = std::clamp<int>(sides.passes, 1, chunks);
-  with_float_type(given[0].x.type, [&](auto element) {
-    measure_kernel<decltype(element)><<<dim3(sides.heads, chunks), kPassThreads, 0, on.stream>>>(sides, shares);
+  sides.dispatch([&](auto element, auto turned) {
+    const auto kernel = measure_kernel<decltype(element), decltype(turned)::value>;
+    kernel<<<dim3(sides.bundles, chunks), kPassThreads, 0, on.stream>>>(sides, shares);
   });
   pool_kernel<<<sides.heads, kWidest, 0, on.stream>>>(shares, chunks, reinterpret_cast<Ranges*>(ranges));
   check(cudaGetLastError(), "measure_heads");

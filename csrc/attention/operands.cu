@@ -24,13 +24,13 @@ __device__ uint2 to_bytes(const Pack<T>& pack, const Pack<float>& centre, float 
 }
 
 // Heads vary fastest, since they lie side by side. The last tokens come first: measuring has left them in L2.
-template <class T>
-__global__ void __launch_bounds__(kPassThreads)
+template <class T, bool Turned>
+__global__ void __launch_bounds__(kPassThreads, Turned ? 3 : 0)
     quantize_heads_kernel(const __grid_constant__ Sides sides, const Factors* factors, int query_heads, int width) {
-  const auto [side, head] = sides.locate(blockIdx.x % sides.heads);
-  const Lane<T> lane(side, head);
-  const unsigned pass = sides.passes - 1 - blockIdx.x / sides.heads;
-  if (pass >= side.passes() || lane.channel() >= width) return;
+  const auto [side, bundle] = sides.locate(blockIdx.x % sides.bundles);
+  const Lane<T, Turned> lane(side, bundle);
+  const unsigned pass = sides.passes - 1 - blockIdx.x / sides.bundles, head = lane.head();
+  if (pass >= side.passes() || lane.channel() >= width || !lane.has_head()) return;
   const auto loaded = lane.load(pass);
   const Role role = Role(side.role);
   const Factors& f = factors[head * (query_heads / int(side.x.heads))];
@@ -40,12 +40,13 @@ __global__ void __launch_bounds__(kPassThreads)
                                 : role == Role::gradient ? f.gradient_step
                                                          : f.output_step);
   Pack<float> centre = {};
+  const float* centres = role == Role::key ? f.key_centre : f.value_centre;
   if (role != Role::query && role != Role::gradient)
-    centre = *reinterpret_cast<const Pack<float>*>((role == Role::key ? f.key_centre : f.value_centre) + lane.channel());
+    centre = *reinterpret_cast<const Pack<float>*>(centres + lane.channel());
   uint2 bytes[kInFlight];
   if (role <= Role::key) {
 #pragma unroll
-    for (int r = 0; r < kInFlight; ++r) bytes[r] = to_bytes<true>(loaded.packs[r], centre, scale);
+    for (int r = 0; r < kInFlight; ++r) bytes[r] = to_bytes<true>(lane.values(loaded, r), centre, scale);
   } else {
 #pragma unroll
     for (int r = 0; r < kInFlight; ++r) bytes[r] = to_bytes<false>(loaded.packs[r], centre, scale);
@@ -158,8 +159,9 @@ void quantize_heads(std::vector<Side> given, Address factors, int heads, std::ve
   Sides sides(given);
   if (sides.passes == 0) return;
   for (size_t i = 0; i < given.size(); ++i) sides.each[i].out = reinterpret_cast<uint8_t*>(outs.at(i));
-  with_float_type(given[0].x.type, [&](auto element) {
-    quantize_heads_kernel<decltype(element)><<<sides.heads * sides.passes, kPassThreads, 0, on.stream>>>(
+  sides.dispatch([&](auto element, auto turned) {
+    const auto kernel = quantize_heads_kernel<decltype(element), decltype(turned)::value>;
+    kernel<<<sides.bundles * sides.passes, kPassThreads, 0, on.stream>>>(
         sides, reinterpret_cast<const Factors*>(factors), heads, width);
   });
   check(cudaGetLastError(), "quantize_heads");

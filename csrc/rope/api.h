@@ -37,4 +37,7 @@ struct Angles {
 void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<StridedHeads> parts,
                 std::vector<Angles> angles, bool interleaved, bool join, Queue queue);
 
+// Dense FP16 [outer, inner, 2, width]: each token's cosines, then its sines.
+void tabulate_turns(Angles angles, int64_t outer, int64_t inner, Address out, Queue queue);
+
 }  // namespace distfp8

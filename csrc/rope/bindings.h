@@ -18,4 +18,5 @@ struct pybind11::detail::type_caster<Angles>
 
 inline void bind_rope(pybind11::module_& module) {
   module.def("move_heads", move_heads);
+  module.def("tabulate_turns", tabulate_turns);
 }

@@ -56,7 +56,8 @@ def attention_forward(
     softmax, problem, dtype, channels = call.softmax(seed), agreed_problem(call, "forward"), q.dtype, v.shape[3]
     runner, (q, k, v), saved = runner_of(call, problem), call.config.batch_first(q, k, v), list[Tensor]()
     if call.config.precision != Attention.WIDE:
-        q, k, v, factors = quantize_inputs(q, k, v, call.real_tokens(problem), call.config.groups.maximum_, softmax)
+        real, share = call.real_tokens(problem), call.config.groups.maximum_
+        q, k, v, factors = quantize_inputs(q, k, v, real, share, softmax, call.turns())
         softmax, saved = softmax._replace(quantized=Quantized(factors, dtype)), [factors, q, k, v]
     out, lse = runner.forward(q, k, v, softmax)
     if call.config.output_as_bytes:
@@ -148,6 +149,7 @@ def attention(call: AttentionCall, precision: int) -> Tensor:
     q, k, v, config = call.q, call.k, call.v, call.config
     if k is q or v is q or v is k:  # the compiler refuses a Function that is given one tensor twice
         k, v = k.view_as(k), v.view_as(v)
+    assert precision != Attention.WIDE or call.query_angles is None
     if precision != Attention.WIDE:
         config = AttentionConfig(*config[:-2], precision, 0 if _saves_wide_output() else 1)
     return _Attention.apply(q, k, v, config, constant(call.scale), constant(call.dropout), seed, list(call[6:]))

@@ -10,6 +10,7 @@ from distfp8.context_parallel.padded import check_chunks, differences, read_offs
 from distfp8.context_parallel.placement import ORDERS, Placement, place, place_padded
 from distfp8.context_parallel.schedule import Problem
 from distfp8.ops.attention import UNMASKED, Packed, Segment, Softmax, Window
+from distfp8.ops.rope import Angles, Turns
 from userbuffers.workspace import Workspace
 
 ALONE = -1
@@ -32,6 +33,7 @@ class AttentionConfig(NamedTuple):
     team: int = ALONE  # this and the next two are `Groups`, by handle
     ring: int = ALONE
     at_once: int = 0
+    interleaved_pairs: int = 0  # for the call's angles
     precision: int = 0  # an `Attention`
     output_as_bytes: int = 0  # for the backward
 
@@ -61,6 +63,11 @@ class AttentionCall(NamedTuple):
     cu_keys: Tensor | None = None  # None if the keys lie as the queries do
     cu_queries_padded: Tensor | None = None  # for TWO_CHUNKS only
     cu_keys_padded: Tensor | None = None
+    # In FP8, the `Angles` by which q and k have yet to turn. The gradients are those of the turned tensors.
+    query_angles: Tensor | None = None
+    query_positions: Tensor | None = None
+    key_angles: Tensor | None = None  # None if the keys turn as the queries do
+    key_positions: Tensor | None = None
 
     def tokens(self, tensor: Tensor) -> int:
         return tensor.shape[0 if self.config.sequence_first else 1]
@@ -83,6 +90,18 @@ class AttentionCall(NamedTuple):
             return queries, torch.arange(sides[1], device=device) < key_bounds[-1]
         rank = self.config.groups.rank
         return problem.queries.real_rows(rank, device), problem.keys.real_rows(rank, device)
+
+    def turns(self) -> list[Turns | None]:
+        """The first is for the queries, and the last for the keys."""
+        if self.query_angles is None:
+            return [None]
+        config = self.config
+
+        def batch_first(positions: Tensor | None) -> Tensor | None:
+            return None if positions is None else config.batch_first(torch.atleast_2d(positions))[0]
+
+        (q,), interleaved = config.batch_first(self.q), bool(config.interleaved_pairs)
+        return [Turns.of(Angles(table, batch_first(rows)), q, interleaved) for table, rows in Angles.of(self[-4:])]
 
     def softmax(self, seed: Tensor | None) -> Softmax:
         softmax = Softmax(self.scale, self.dropout, hidden=self.hidden)
@@ -138,3 +157,15 @@ class AttentionCall(NamedTuple):
                 f"tokens. cu_seqlens_{side} and cu_seqlens_{side}_padded describe whole sequences."
             )
         return place_padded(lengths, starts, size, tokens)
+
+
+class PendingTurn(NamedTuple):
+    """Rotary angles that FP8 attention's quantizers are to apply."""
+
+    angles: list[Tensor | None]
+    interleaved: int
+
+    def added_to(self, call: AttentionCall) -> AttentionCall:
+        config = AttentionConfig(*call.config[:-3], self.interleaved)
+        optional = [*call[6:-4], *self.angles]
+        return AttentionCall(call.q, call.k, call.v, config, call.scale, call.dropout, *optional)

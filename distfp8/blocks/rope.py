@@ -40,15 +40,24 @@ class _Join(torch.autograd.Function):
         return None, None, *_Split.apply(grad, ctx.parts, list(ctx.saved_tensors), False)
 
 
-def _saveable(table: Tensor) -> Tensor:
-    """Autograd refuses to save a table that was made in inference mode, as a cached one may have been."""
-    refused = torch.is_grad_enabled() and not torch.compiler.is_compiling() and table.is_inference()
-    return table.clone() if refused else table
+def flattened(angles: list[Angles]) -> list[Tensor | None]:
+    """End to end, and fit to be saved: autograd refuses a table from inference mode, as a cached one may be."""
+    saved = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    fit = [(table.clone() if saved and table.is_inference() else table, positions) for table, positions in angles]
+    return [tensor for each in fit for tensor in each]
+
+
+def are_learned(angles: list[Angles]) -> bool:
+    return torch.is_grad_enabled() and any([each.table.requires_grad for each in angles])
 
 
 def split(mixed: Tensor, parts: Parts, angles: list[Angles]) -> Sequence[Tensor]:
     """Dense tensors, or views if nothing turns and none of them needs a copy."""
-    if torch.is_grad_enabled() and any([each.table.requires_grad for each in angles]):
+    if are_learned(angles):
         return split_reference(mixed, parts, angles)  # which alone has a gradient for the angles
-    flat = [tensor for table, positions in angles for tensor in (_saveable(table), positions)]
-    return _Split.apply(mixed, parts.flat(), flat, not angles and parts.are_views())
+    return _Split.apply(mixed, parts.flat(), flattened(angles), not angles and parts.are_views())
+
+
+def split_unturned(mixed: Tensor, parts: Parts, angles: list[Tensor | None]) -> Sequence[Tensor]:
+    """Views, for a reader that turns them itself and hands back the gradients of the turned tensors."""
+    return _Split.apply(mixed, parts.flat(), angles, True)

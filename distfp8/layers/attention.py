@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distfp8 import settings
 from distfp8.blocks.attention import attention
-from distfp8.blocks.attention_call import AttentionCall, AttentionConfig
+from distfp8.blocks.attention_call import AttentionCall, AttentionConfig, PendingTurn
 from distfp8.blocks.attention_runner import attention_backend
 from distfp8.context_parallel.groups import Group
 from distfp8.context_parallel.layout import SequenceLayout
@@ -127,6 +127,7 @@ class DotProductAttention(Layer):
         pad_between_seqs: bool | None = None,
         bf16_backward: bool = False,
         num_splits: int | None = 1,
+        _turn: PendingTurn | None = None,
         **unimplemented: Any,
     ) -> Tensor:
         """Returns [s, b, heads * channels], [b, s, ...] or [t, ...], with zeros where a query sees no key.
@@ -153,31 +154,32 @@ class DotProductAttention(Layer):
             bottom_right_diagonal=bottom_right_diagonal,
             layout=layout,
         )
-        return prepared.restored(
-            attention(prepared.call, self._precision(prepared.call, bf16_backward)), query_layer.shape[:-2]
-        )
+        call = prepared.call if _turn is None else _turn.added_to(prepared.call)
+        precision = self._precision(call.q, call.hidden is not None, bf16_backward)
+        return prepared.restored(attention(call, precision), query_layer.shape[:-2])
 
     def backend(self, *args: Any, **kwargs: Any) -> Choice:
         """Which backend `forward` would take outside FP8 for these arguments, and why. Computes no attention."""
         return attention_backend(self._prepare(*args, **kwargs).call)
 
-    def _precision(self, call: AttentionCall, wide_backward: bool) -> int:
+    def _quantizes_in_order(self, q: Tensor, keywords: dict[str, Any]) -> bool:
+        """Whether `forward` would hand the tokens to FP8's quantizers as they lie, and so can take a `_turn`."""
+        mask = keywords.get("attn_mask_type") or self.attn_mask_type
+        if self.qkv_format == "thd":
+            moves = keywords.get("cu_seqlens_q_padded") is not None or keywords.get("cu_seqlens_kv_padded") is not None
+        else:
+            moves = "padding" in mask
+        wide_backward = keywords.get("bf16_backward", False)
+        return not moves and self._precision(q, mask == "arbitrary", wide_backward) != Attention.WIDE
+
+    def _precision(self, q: Tensor, arbitrary: bool, wide_backward: bool) -> int:
         precision = active_mode(self).precision
         if precision is None or precision.attention == Attention.WIDE:
             return Attention.WIDE
-        wanted, channels = (
-            Attention.FP8_FORWARD if wide_backward else precision.attention,
-            (self._key_channels, self._value_channels),
-        )
-        return precision_of(
-            wanted,
-            call.q.device,
-            call.q.dtype,
-            channels,
-            call.hidden is not None,
-            constant(call.scale),
-            bool(constant(call.dropout)),
-        )
+        wanted = Attention.FP8_FORWARD if wide_backward else precision.attention
+        channels, scale = (self._key_channels, self._value_channels), constant(self.softmax_scale)
+        drops = self.training and bool(constant(float(self.attention_dropout)))
+        return precision_of(wanted, q.device, q.dtype, channels, arbitrary, scale, drops)
 
     def _prepare(
         self,

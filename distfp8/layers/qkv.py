@@ -3,11 +3,15 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from distfp8.blocks.rope import split
+from distfp8.blocks.attention_call import PendingTurn
+from distfp8.blocks.rope import are_learned, flattened, split, split_unturned
 from distfp8.context_parallel.groups import Groups
+from distfp8.layers.attention import DotProductAttention
 from distfp8.layers.attention_masks import AttentionMask
 from distfp8.layers.rope import angles_for, token_dim
+from distfp8.ops.attention.quantized import can_turn
 from distfp8.ops.rope import Angles, Parts
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None
@@ -39,7 +43,27 @@ def attend_mixed(
     pairs = 1 if heads.interleaved_pairs else 0
     parts = Parts(groups if heads.by_group else 1, token_dim(heads.qkv_format), pairs, [queries, groups, groups])
     angles = [] if rotary is None else _angles(mixed, rotary, heads.qkv_format, cp, attention)
+    if angles and parts.are_views() and _core_can_turn(core, mixed, angles, heads.qkv_format, attention):
+        flat = flattened(angles)
+        return core(*split_unturned(mixed, parts, flat), mask, _turn=PendingTurn(flat, pairs), **attention)
     return core(*split(mixed, parts, angles), mask, **attention)
+
+
+def _core_can_turn(
+    core: nn.Module, mixed: Tensor, angles: list[Angles], qkv_format: str, attention: dict[str, Any]
+) -> bool:
+    """FP8 attention can turn Q and K as it quantizes them, provided that nothing else gets to see them unturned."""
+    if type(core) is not DotProductAttention or "forward" in core.__dict__:
+        return False
+    if core._forward_hooks or core._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
+        return False
+    return (
+        core.qkv_format == qkv_format
+        and attention.get("qkv_format") in (None, qkv_format)
+        and core._quantizes_in_order(mixed, attention)
+        and all([can_turn(mixed.dtype, each.table.shape[3]) for each in angles])
+        and not are_learned(angles)
+    )
 
 
 def _angles(

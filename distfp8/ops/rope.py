@@ -41,6 +41,34 @@ class Angles(NamedTuple):
         return table.data_ptr(), rows, width, strides[0], strides[3], native.address(positions), steps[0], steps[1]
 
 
+class Turns(NamedTuple):
+    """Cosines and sines for a kernel that turns heads as it reads them. FP16 halves what it must fetch, and is finer
+    than the rounding of a BF16 result."""
+
+    table: Tensor  # [batch or 1, tokens, 2, width]
+    interleaved: bool
+
+    @staticmethod
+    def of(angles: Angles, t: Tensor, interleaved: bool) -> "Turns":
+        """`t` and the positions have the batch first."""
+        shape = (1, t.shape[1]) if angles.positions is None else angles.positions.shape
+        if not native.runs_kernels(t):
+            chosen = angles.for_tokens(t, 1).view(*shape, 1, angles.table.shape[3])
+            return Turns(torch.cat([chosen.cos(), chosen.sin()], 2).half(), interleaved)
+        table = t.new_empty((*shape, 2, angles.table.shape[3]), dtype=torch.float16)
+        native.kernels.tabulate_turns(angles.for_kernels(1), *shape, table.data_ptr(), native.queue(t))
+        return Turns(table, interleaved)
+
+    def applied(self, t: Tensor) -> Tensor:
+        """In FP32."""
+        cos, sin = self.table.float().chunk(2, 2)
+        return rotate_reference(t.float(), cos, sin, self.interleaved)
+
+    def for_kernels(self) -> tuple[int, int, int, bool]:
+        table = self.table
+        return table.data_ptr(), 0 if table.shape[0] == 1 else table.stride(0), table.shape[3], self.interleaved
+
+
 class Parts(NamedTuple):
     """Q, K and V, or one tensor alone, in `groups` equal runs of heads that each have a share of every part."""
 

@@ -11,7 +11,7 @@ that are known beforehand.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,18 +28,34 @@ from distfp8.ops.attention.factors import (
     forward_factors,
 )
 from distfp8.ops.attention.task import Softmax
+from distfp8.ops.rope import Turns
 
 E4M3 = torch.float8_e4m3fn
 QUERY, KEY, VALUE, GRADIENT, OUTPUT = range(5)  # as `Role` in csrc/attention/api.h
 Share = Callable[[Tensor], None]  # replaces values by their maximum over the ranks that split the sequence
 
 _MEASURING_BLOCKS = 528  # about one wave; a constant, so that the means do not depend on the GPU
+_TURNED_BLOCKS = 4 * 264  # likewise: half as many fit, and each counts for its four heads
+_NO_TURNS = (0, 0, 0, False)
 
 
 class Side(NamedTuple):
     role: int
     x: Tensor
     real: Tensor | None = None  # marks the tokens that are no padding
+    turns: Turns | None = None  # that queries or keys have yet to be given
+
+    def wide(self) -> Tensor:
+        return self.x.float() if self.turns is None else self.turns.applied(self.x)
+
+    def for_kernels(self, dense: Tensor) -> tuple[Any, ...]:
+        turns = _NO_TURNS if self.turns is None else self.turns.for_kernels()
+        return self.role, native.heads(dense), native.address(self.real), turns
+
+
+def can_turn(dtype: torch.dtype, width: int) -> bool:
+    """Whether the quantizers can apply so many angles themselves."""
+    return dtype in (torch.float16, torch.bfloat16) and width % 16 == 0
 
 
 def width_of(channels: int) -> int:
@@ -54,7 +70,7 @@ def _step_and_centre(role: int, table: Tensor, heads: int) -> tuple[Tensor, Tens
 
 
 def measure_reference(side: Side) -> Tensor:
-    wide = pad(side.x.float(), (0, WIDEST - side.x.shape[3]))
+    wide = pad(side.wide(), (0, WIDEST - side.x.shape[3]))
     if not wide.numel():
         return wide.new_full((wide.shape[2], sum(RANGE_WIDTHS)), -math.inf)
     real = (wide.new_ones(wide.shape[1], dtype=torch.bool) if side.real is None else side.real)[:, None, None]
@@ -64,9 +80,9 @@ def measure_reference(side: Side) -> Tensor:
 
 
 def to_bytes_reference(side: Side, table: Tensor) -> Tensor:
-    (role, x, real), width = side, width_of(side.x.shape[3])
+    (role, x, real, _), width = side, width_of(side.x.shape[3])
     step, centre = _step_and_centre(role, table, x.shape[2])
-    wide = (pad(x.float(), (0, width - x.shape[3])) - centre[:, :width]) * step.reciprocal()
+    wide = (pad(side.wide(), (0, width - x.shape[3])) - centre[:, :width]) * step.reciprocal()
     wide = (wide if real is None else wide.masked_fill(~real[:, None, None], 0)).contiguous()
     if role in (QUERY, KEY):
         return wide.nan_to_num(-127).clamp(-127, 127).round().char()
@@ -76,7 +92,7 @@ def to_bytes_reference(side: Side, table: Tensor) -> Tensor:
 def _for_kernels(sides: list[Side]) -> tuple[list[Tensor], list[tuple[Any, ...]]]:
     """The tensors must outlive the launch."""
     dense = [native.with_dense_channels(side.x) for side in sides]
-    return dense, [(side.role, native.heads(x), native.address(side.real)) for side, x in zip(sides, dense)]
+    return dense, list(map(Side.for_kernels, sides, dense))
 
 
 def measure(sides: list[Side]) -> Tensor:
@@ -84,7 +100,8 @@ def measure(sides: list[Side]) -> Tensor:
     first, heads = sides[0].x, sum([side.x.shape[2] for side in sides])
     if not native.runs_kernels(first):
         return torch.cat([measure_reference(side) for side in sides])
-    chunks, (_dense, described) = max(1, _MEASURING_BLOCKS // heads), _for_kernels(sides)
+    blocks = _MEASURING_BLOCKS if sides[0].turns is None else _TURNED_BLOCKS
+    chunks, (_dense, described) = max(1, blocks // heads), _for_kernels(sides)
     ranges = first.new_empty((heads, sum(RANGE_WIDTHS)), dtype=torch.float32)
     partials = ranges.new_empty((chunks, *ranges.shape))
     native.kernels.measure_heads(described, chunks, partials.data_ptr(), ranges.data_ptr(), native.queue(first))
@@ -123,10 +140,16 @@ def factors_of(ranges: Tensor, known: Tensor | None, key_heads: int, softmax: So
 
 
 def quantize_inputs(
-    q: Tensor, k: Tensor, v: Tensor, real: tuple[Tensor | None, Tensor | None], share: Share, softmax: Softmax
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    real: tuple[Tensor | None, Tensor | None],
+    share: Share,
+    softmax: Softmax,
+    turns: Sequence[Turns | None] = (None,),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The three as bytes, and the table of their `Factors`. `real` is for the queries and for the keys."""
-    sides = [Side(QUERY, q, real[0]), Side(KEY, k, real[1]), Side(VALUE, v, real[1])]
+    """The three as bytes, and the table of their `Factors`. `real` and `turns` are for the queries and for the keys."""
+    sides = [Side(QUERY, q, real[0], turns[0]), Side(KEY, k, real[1], turns[-1]), Side(VALUE, v, real[1])]
     share(ranges := measure(sides))
     table = factors_of(ranges, None, k.shape[2], softmax)
     q, k, v = to_bytes(sides, table)

@@ -1,0 +1,46 @@
+#include "rope/angles.cuh"
+
+namespace distfp8 {
+namespace {
+
+constexpr int kThreads = 256, kChannels = 4;
+
+struct alignas(kChannels * sizeof(__half)) Halves {
+  __half values[kChannels];
+};
+
+__global__ void __launch_bounds__(kThreads)
+    tabulate_kernel(Angles angles, unsigned tokens, unsigned inner, Halves* out) {
+  const unsigned token = blockIdx.x * blockDim.y + threadIdx.y;
+  if (token >= tokens) return;
+  const float* row = angles_of(angles, token / inner, token % inner);
+  float read[kChannels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) read[c] = row[(threadIdx.x * kChannels + c) * angles.channel_stride];
+  Halves cosines, sines;
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    const float2 turn = cosine_and_sine(read[c]);
+    cosines.values[c] = __half(turn.x), sines.values[c] = __half(turn.y);
+  }
+  out += int64_t(token) * 2 * blockDim.x + threadIdx.x;
+  out[0] = cosines, out[blockDim.x] = sines;
+}
+
+}  // namespace
+
+void tabulate_turns(Angles angles, int64_t outer, int64_t inner, Address out, Queue queue) {
+  const int64_t tokens = outer * inner;
+  if (tokens == 0 || angles.width == 0) return;
+  if (angles.width % kChannels || angles.width > kChannels * kThreads || tokens > INT32_MAX) {
+    throw std::invalid_argument("cannot tabulate " + std::to_string(tokens) + " tokens of " +
+                                std::to_string(angles.width) + " angles");
+  }
+  const OnQueue on(queue);
+  const dim3 block(angles.width / kChannels, kThreads / (angles.width / kChannels));
+  tabulate_kernel<<<ceil_div(tokens, block.y), block, 0, on.stream>>>(angles, tokens, inner,
+                                                                      reinterpret_cast<Halves*>(out));
+  check(cudaGetLastError(), "tabulate_turns");
+}
+
+}  // namespace distfp8
