@@ -1,4 +1,5 @@
 import functools
+import io
 import json
 import os
 import subprocess
@@ -128,27 +129,29 @@ def traced_step(group, device, recipe, transport):
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as trace:
         train.compute_gradients(model, windows, recipe, mesh).item()
     on_gpu = torch.autograd.DeviceType.CUDA
-    kernels = {event.name for event in trace.events() if event.device_type == on_gpu and not event.is_user_annotation}
+    kernels = [event.name for event in trace.events() if event.device_type == on_gpu and not event.is_user_annotation]
     # One overload that calls another is still one operation.
     outermost = [event for event in trace.events() if getattr(event.cpu_parent, "name", None) != event.name]
-    return kernels, [event.name for event in outermost if event.device_type != on_gpu]
+    te.explain(model, report := io.StringIO())
+    return kernels, [event.name for event in outermost if event.device_type != on_gpu], report.getvalue()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", ["current", "delayed"])
 def test_a_step_on_four_ranks_runs_our_kernels_nccl_and_fp8_gemms(pools, recipe):
-    for kernels, operations in pools["cuda"].run(4, traced_step, recipe, "process_group"):
+    for kernels, operations, _ in pools["cuda"].run(4, traced_step, recipe, "process_group"):
         assert any("distfp8" in name for name in kernels), kernels
         assert any("nccl" in name.lower() for name in kernels), kernels
-        assert operations.count("aten::_scaled_mm") == 3 * 4 * TINY.layers, "three GEMMs for each of four linears"
+        ours = sum("gemm_kernel" in name and "distfp8" in name for name in kernels)
+        assert ours + operations.count("aten::_scaled_mm") == 3 * 4 * TINY.layers, "three GEMMs for each of four linears"
         assert operations.count("aten::mm") == 3, "only the head multiplies in 16 bits"
 
 
 @pytest.mark.gpu
 def test_a_step_on_four_ranks_uses_the_atomic_gemm_by_default(pools):
-    for kernels, operations in pools["cuda"].run(4, traced_step, "current", "auto"):
+    for kernels, _, report in pools["cuda"].run(4, traced_step, "current", "auto"):
         assert any("distfp8::matmul::gemm_kernel" in name for name in kernels), kernels
-        assert operations.count("aten::_scaled_mm") == (12 - 6) * TINY.layers, "four forwards and two dgrads are ours"
+        assert report.count("method: atomic") == 6 * TINY.layers, "four forwards and two dgrads"
 
 
 @pytest.fixture
