@@ -143,7 +143,7 @@ def test_a_step_on_four_ranks_runs_our_kernels_nccl_and_fp8_gemms(pools, recipe)
         assert any("distfp8" in name for name in kernels), kernels
         assert any("nccl" in name.lower() for name in kernels), kernels
         ours = sum("gemm_kernel" in name and "distfp8" in name for name in kernels)
-        assert ours + operations.count("aten::_scaled_mm") == 3 * 4 * TINY.layers, "three GEMMs for each of four linears"
+        assert ours + operations.count("aten::_scaled_mm") == 3 * 4 * TINY.layers, "three for each of four linears"
         assert operations.count("aten::mm") == 3, "only the head multiplies in 16 bits"
 
 
