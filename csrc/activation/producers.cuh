@@ -64,11 +64,12 @@ __global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
     write_kernel(const __grid_constant__ Producer producer, typename Producer::Element* out, const TileOrder order) {
   const Tile tile = order[blockIdx.x];
   const Feed<Producer> feed(producer, tile);
+  const int rows = count_within(tile.row(0), tile.rows), columns = count_within(tile.column(), tile.columns);
+  out += tile.row(0) * Producer::kParts * tile.columns + tile.column();
   feed.each_row(producer.at(tile), [&](int i, const auto& outputs) {
-    if (tile.row(i) >= tile.rows) return;
+    if (i >= rows) return;
 #pragma unroll
-    for (int o = 0; o < Producer::kParts; ++o)
-      store_clipped(out + (tile.row(i) * Producer::kParts + o) * tile.columns, tile.column(), tile.columns, outputs[o]);
+    for (int o = 0; o < Producer::kParts; ++o, out += tile.columns) store_values(out, columns, outputs[o]);
   });
 }
 

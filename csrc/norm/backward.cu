@@ -54,7 +54,8 @@ __device__ bool finish_sums(const Arguments<T>& given, int64_t row, RowSums& add
 template <class T, bool Centered>
 __global__ void __launch_bounds__(kMostRowThreads, 1) norm_backward_kernel(const __grid_constant__ Arguments<T> given) {
   const int64_t width = given.inputs[kX].columns;
-  RowRing<T, kPacks, kInputs> ring(given.inputs, true);
+  const RowShare<kPacks> share(width);
+  RowRing<T, kPacks, kInputs> ring(given.inputs, share, true);
   const auto statistics_ahead = [&](int ahead) -> Statistics {
     if (!ring.has_row(ahead)) return {};
     const float* statistics = in_global<const float>(given.norm.statistics) + ring.row(ahead);
@@ -62,8 +63,8 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) norm_backward_kernel(const
   };
   Statistics next = statistics_ahead(0);
   RowValues weight, dweight = {}, dbias = {};
-#pragma unroll
-  for (int p = 0; p < kPacks; ++p) load_weight(given.norm, width, Shape::column(p), weight[p]);
+  ParameterLoad<T, kPacks>(given.norm.weight, given.norm.weight_type, width, Shape::first(), Shape::offset(1))
+      .finish(weight, given.norm.zero_centered);
 
   for (RowSums add_up; ring.has_row(); ring.advance()) {
     const auto [rstd, mean] = next;
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) norm_backward_kernel(const
       ring.get(kX, p, unit[p]), ring.get(kGrad, p, grad[p]);
 #pragma unroll
       for (int j = 0; j < kPack; ++j) {
-        unit[p][j] = to_unit(unit[p][j], Centered ? mean : 0.f, rstd);
+        unit[p][j] = to_unit<Centered>(unit[p][j], mean, rstd);
         dweight[p][j] += grad[p][j] * unit[p][j], dbias[p][j] += grad[p][j];
         grad[p][j] *= weight[p][j];
         sums[0] += grad[p][j] * unit[p][j];
@@ -92,12 +93,12 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) norm_backward_kernel(const
 #pragma unroll
       for (int j = 0; j < kPack; ++j) grad[p][j] = (grad[p][j] - unit[p][j] * along - common) * rstd + skip[j];
     }
-    store_row(given.dx, ring.row(), width, grad);
+    share.store(given.dx, ring.row(), grad);
   }
   if (given.only_sums) return;
   admit_next_kernel();
-  store_row(given.partial_sums, blockIdx.x, width, dweight);
-  if constexpr (Centered) store_row(given.partial_sums, gridDim.x + blockIdx.x, width, dbias);
+  share.store(given.partial_sums, blockIdx.x, dweight);
+  if constexpr (Centered) share.store(given.partial_sums, gridDim.x + blockIdx.x, dbias);
 }
 
 int64_t blocks_for(const Matrix& x, int margin, const OnQueue& on) {

@@ -1,12 +1,12 @@
 // The norm by rows: one read gives the statistics, and the values, their amax or their FP8 rows.
 #include "norm/row.cuh"
 #include "quantize/grid.cuh"
-#include "quantize/tile.cuh"
 
 namespace distfp8 {
 namespace {
 
 using Shape = RowShape<kForwardPacks>;
+using Share = RowShare<kForwardPacks>;
 using RowValues = Values[kForwardPacks];
 
 template <class T>
@@ -20,6 +20,12 @@ struct Arguments {
 };
 
 __device__ float rstd_of(float squares, float per_column, float eps) { return rsqrtf(squares * per_column + eps); }
+
+// The correction makes the mean of a constant row exact.
+__device__ float mean_of(float total, float width, float per_column) {
+  const float mean = total * per_column, corrected = fmaf(fmaf(-mean, width, total), per_column, mean);
+  return corrected == corrected ? corrected : mean;
+}
 
 // One chain of additions for each pack.
 template <class Term>
@@ -35,31 +41,31 @@ __device__ float sum_of(const RowValues& values, Term add) {
   return total;
 }
 
-// Takes the mean out of `values`, and returns the reciprocal standard deviation.
+// Takes the mean out of `values`, and returns the reciprocal standard deviation. Statistics are known only for rows
+// of several chunks, which are too rare to deserve a path that skips the sums.
 template <bool Centered, class T>
-__device__ float center(const Arguments<T>& given, int64_t row, RowSums& sums, RowValues& values) {
-  const int64_t rows = given.x[0].rows, width = given.x[0].columns;
+__device__ float center(const Arguments<T>& given, const Share& share, int64_t row, RowSums& sums, RowValues& values) {
+  const int64_t rows = given.x[0].rows;
   float* statistics = in_global<float>(given.norm.statistics) + row;
-  const bool known = given.norm.has_statistics;
+  const auto settle = [&](float found, float* place) {
+    if (given.norm.has_statistics) return *place;
+    if (threadIdx.x == 0) *place = found;
+    return found;
+  };
   if constexpr (Centered) {
-    const auto add = [](float sum, float x) { return sum + x; };
-    const float mean = known ? statistics[rows] : sums(sum_of(values, add)) / float(width);
-    if (!known && threadIdx.x == 0) statistics[rows] = mean;
+    const float total = sums(sum_of(values, [](float sum, float x) { return sum + x; }));
+    const float mean = settle(mean_of(total, given.x[0].columns, given.per_column), statistics + rows);
 #pragma unroll
     for (int k = 0; k < kForwardPacks * kPack; ++k) values[k / kPack][k % kPack] -= mean;
-    zero_outside(width, values);
+    share.zero_outside(values);
   }
-  if (known) return *statistics;
   const float squares = sums(sum_of(values, [](float sum, float x) { return fmaf(x, x, sum); }));
-  const float rstd = rstd_of(squares, given.per_column, given.norm.eps);
-  if (threadIdx.x == 0) *statistics = rstd;
-  return rstd;
+  return settle(rstd_of(squares, given.per_column, given.norm.eps), statistics);
 }
 
-__device__ void cast_row(const CastTarget& to, float scale, int64_t row, int64_t rows, int64_t width,
-                         RowValues& values) {
-  const int stride = round_up(width, kRowAlignment), first = threadIdx.x * kPack;
-  const Address line = to.rows + row * stride + first;
+__device__ void cast_row(const CastTarget& to, float scale, int64_t row, int64_t rows, int width, RowValues& values) {
+  const int stride = padded(width), first = threadIdx.x * kPack;
+  uint8_t* line = in_global<uint8_t>(to.rows) + row * stride + first;
   float scales[kForwardPacks] = {scale, scale, scale, scale};
   if (to.rule == ScaleRule::strips) {
     // Each lane derives one of its strip's four scales, where it could have derived them all.
@@ -80,25 +86,27 @@ __device__ void cast_row(const CastTarget& to, float scale, int64_t row, int64_t
   for (int p = 0; p < kForwardPacks; ++p) {
     turn_inf_to_nan(values[p]);
     const uint2 bytes = to_bytes(values[p], {scales[p]}, to.type);
-    if (first + Shape::offset(p) < stride) *in_global<uint2>(line + Shape::offset(p)) = bytes;
+    if (first + Shape::offset(p) < stride) *reinterpret_cast<uint2*>(line + Shape::offset(p)) = bytes;
   }
 }
 
-template <class T, bool Centered>
+// `Casts` to FP8 rows, or else measures or writes `out`.
+template <class T, bool Centered, bool Casts>
 __global__ void __launch_bounds__(kMostRowThreads, 1) norm_rows_kernel(const __grid_constant__ Arguments<T> given) {
   const CastJob& job = given.job;
   const int64_t width = given.x[0].columns;
-  const bool measures = job.target.rule == ScaleRule::measure, casts = !measures && job.target.rows;
-  if (measures) admit_next_kernel();
-  RowRing<T, kForwardPacks, 1> ring(given.x, given.backwards);
-  RowValues weight, bias;
-#pragma unroll
-  for (int p = 0; p < kForwardPacks; ++p) {
-    load_weight(given.norm, width, Shape::column(p), weight[p]);
-    if constexpr (Centered) load_parameter(given.norm.bias, given.norm.bias_type, width, Shape::column(p), bias[p]);
-  }
+  if (!Casts && !given.out) admit_next_kernel();
+  const Share share(width);
+  const NormSpec& norm = given.norm;
+  using Load = ParameterLoad<T, kForwardPacks>;
+  const Load weight_load(norm.weight, norm.weight_type, width, Shape::first(), Shape::offset(1));
+  const Load bias_load(Centered ? norm.bias : 0, norm.bias_type, width, Shape::first(), Shape::offset(1));
+  RowRing<T, kForwardPacks, 1> ring(given.x, share, given.backwards);
   await_previous_kernel();
-  const float scale = casts && !in_blocks(job.target.rule) ? whole_scale(job.target) : 0.f;
+  const float scale = Casts && !in_blocks(job.target.rule) ? whole_scale(job.target) : 0.f;
+  RowValues weight, bias = {};
+  weight_load.finish(weight, norm.zero_centered);
+  if constexpr (Centered) bias_load.finish(bias);
 
   RowSums sums;
   float largest = 0;
@@ -108,20 +116,20 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) norm_rows_kernel(const __g
     ring.await();
 #pragma unroll
     for (int p = 0; p < kForwardPacks; ++p) ring.get(0, p, values[p]);
-    const float rstd = center<Centered>(given, row, sums, values);
+    const float rstd = center<Centered>(given, share, row, sums, values);
 #pragma unroll
     for (int k = 0; k < kForwardPacks * kPack; ++k) {
       const int p = k / kPack, j = k % kPack;
-      values[p][j] = from_unit(to_unit(values[p][j], 0.f, rstd), weight[p][j], Centered ? bias[p][j] : -0.f);
+      values[p][j] = from_unit<Centered>(to_unit<false>(values[p][j], 0.f, rstd), weight[p][j], bias[p][j]);
     }
-    ring.advance();
-    zero_outside(width, values);
-    if (given.out) store_row(given.out, row, width, values);
-    if (measures || job.record) {
+    share.zero_outside(values);
+    if (Casts ? job.record != 0 : !given.out) {
 #pragma unroll
       for (int p = 0; p < kForwardPacks; ++p) largest = max_keeping_nan(largest, largest_of(values[p]));
     }
-    if (casts) cast_row(job.target, scale, row, ring.rows(), width, values);
+    if constexpr (Casts) cast_row(job.target, scale, row, ring.rows(), width, values);
+    else if (given.out) share.store(given.out, row, values);
+    ring.advance();
   }
   report_amax(job, largest);
 }
@@ -160,7 +168,9 @@ int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const C
   int64_t blocks;
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
-    const FittedKernel kernel(norm.bias ? norm_rows_kernel<T, true> : norm_rows_kernel<T, false>, shape.threads,
+    const auto casting = norm.bias ? norm_rows_kernel<T, true, true> : norm_rows_kernel<T, false, true>;
+    const auto other = norm.bias ? norm_rows_kernel<T, true, false> : norm_rows_kernel<T, false, false>;
+    const FittedKernel kernel(job.target.rows && job.target.rule != ScaleRule::measure ? casting : other, shape.threads,
                               shape.threads * RowRing<T, kForwardPacks, 1>::kBytesPerThread, on);
     blocks = std::clamp<int64_t>(std::min(x.rows, kernel.resident(norm.margin) / shape.chunks), 1, kMostShares);
     const bool backwards = runs_backwards(job.target.rule);

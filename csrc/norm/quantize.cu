@@ -5,37 +5,39 @@
 namespace distfp8 {
 
 // Of known statistics.
-template <class T>
+template <class T, bool Centered>
 struct NormProducer : ProducerOf<T, 1> {
   static constexpr bool kYieldsSms = true;
+  static constexpr int kMostBlocksPerSm = Centered ? 3 : 4;  // the bias takes registers
   NormSpec norm;
 
   struct Function {
-    Values weight, bias;
-    float held;  // lanes 0 to 7 hold the rstd of the thread's rows, and lanes 8 to 15 their means
+    Values weight[1], bias[1];
+    float statistic;    // lanes 0 to 7 hold the rstd of the thread's rows, and lanes 8 to 15 their means
     int rows, columns;  // of the thread's that lie within the matrix
 
     __device__ void operator()(int i, const Pack<T> (&packs)[1], Values (&outputs)[1]) const {
-      const float rstd = __shfl_sync(~0u, held, i, kLanes), mean = __shfl_sync(~0u, held, kPack + i, kLanes);
+      const float rstd = __shfl_sync(~0u, statistic, i, kLanes);
+      const float mean = Centered ? __shfl_sync(~0u, statistic, kPack + i, kLanes) : 0.f;
       Values& values = outputs[0];
       unpack(packs[0], values);
 #pragma unroll
-      for (int j = 0; j < kPack; ++j) values[j] = from_unit(to_unit(values[j], mean, rstd), weight[j], bias[j]);
+      for (int j = 0; j < kPack; ++j)
+        values[j] = from_unit<Centered>(to_unit<Centered>(values[j], mean, rstd), weight[0][j], bias[0][j]);
       if (i >= rows || columns < kPack) zero_from(i < rows ? columns : 0, values);
     }
   };
 
   __device__ Function at(const Tile& tile) const {
-    Function function;
-    function.rows = columns_within(tile.row(0), tile.rows);
-    function.columns = columns_within(tile.column(), tile.columns);
-    const int i = tile.x % kPack, which = tile.x / kPack;
-    const bool present = i < function.rows && (which == 0 || norm.bias);
-    function.held = present ? in_global<const float>(norm.statistics)[which * tile.rows + tile.row(i)] : 0.f;
-    load_weight(norm, tile.columns, tile.column(), function.weight);
-#pragma unroll
-    for (int j = 0; j < kPack; ++j) function.bias[j] = -0.f;
-    if (norm.bias) load_parameter(norm.bias, norm.bias_type, tile.columns, tile.column(), function.bias);
+    Function function = {};
+    function.rows = count_within(tile.row(0), tile.rows);
+    function.columns = count_within(tile.column(), tile.columns);
+    const int i = tile.x % kPack, which = Centered ? tile.x / kPack : 0;
+    if (i < function.rows) function.statistic = in_global<float>(norm.statistics)[which * tile.rows + tile.row(i)];
+    using Load = ParameterLoad<T, 1>;
+    const Load bias(Centered ? norm.bias : 0, norm.bias_type, tile.columns, tile.column(), 0);
+    Load(norm.weight, norm.weight_type, tile.columns, tile.column(), 0).finish(function.weight, norm.zero_centered);
+    if constexpr (Centered) bias.finish(function.bias);
     return function;
   }
 };
@@ -56,10 +58,14 @@ void quantize_norm(Matrix x, NormSpec norm, CastJob job, Queue queue) {
     // A second pass by rows finds the same statistics again sooner than it could load them.
     if (by_rows) return void(launch_norm_rows(x, norm, 0, job, two_passes, on));
   }
+  const auto by_tiles = [&](const auto& producer) {
+    if (measures) launch_cast(producer, job, {}, true, norm.margin, on);
+    else run_quantizer(producer, job, on, {}, norm.margin);
+  };
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
-    const NormProducer<T> producer = {{{Reader<T>(x)}}, norm};
-    measures ? launch_cast(producer, job, {}, true, norm.margin, on) : run_quantizer(producer, job, on, {}, norm.margin);
+    if (norm.bias) by_tiles(NormProducer<T, true>{{{Reader<T>(x)}}, norm});
+    else by_tiles(NormProducer<T, false>{{{Reader<T>(x)}}, norm});
   });
 }
 

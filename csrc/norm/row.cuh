@@ -11,25 +11,64 @@ namespace distfp8 {
 
 constexpr int kMostRowThreads = 512;
 
-// Roundings are spelled out, so that every kernel gets the same bits. RMSNorm is a mean of 0 and a bias of -0.
-__device__ inline float to_unit(float x, float mean, float rstd) { return __fmul_rn(__fsub_rn(x, mean), rstd); }
-__device__ inline float from_unit(float unit, float weight, float bias) { return __fmaf_rn(unit, weight, bias); }
+// Roundings are spelled out, so that every kernel gets the same bits. Only LayerNorm is `Centered`.
+template <bool Centered>
+__device__ float to_unit(float x, float mean, float rstd) {
+  return __fmul_rn(Centered ? __fsub_rn(x, mean) : x, rstd);
+}
 
-// Zeros past the end.
-__device__ inline void load_parameter(Address data, Type type, int64_t width, int64_t column, Values& values) {
+template <bool Centered>
+__device__ float from_unit(float unit, float weight, float bias) {
+  return Centered ? __fmaf_rn(unit, weight, bias) : __fmul_rn(unit, weight);
+}
+
+// Zeros past the end. Out of line, since it is long and rare.
+static __device__ __noinline__ Pack<float> widened(Address data, Type type, int64_t width, int64_t column) {
+  Values values;
   const auto load = [&](auto element) {
-    Reader<decltype(element)> reader(Matrix{data, type, 1, width, 0});
-    reader.data = in_global<const decltype(element)>(data);
-    unpack(reader.clipped(0, column), values);
+    unpack(Reader<decltype(element)>(Matrix{data, type, 1, width, 0}).clipped(0, column), values);
   };
   type == Type::bfloat16 ? load(__nv_bfloat16{}) : type == Type::float16 ? load(__half{}) : load(float{});
+  Pack<float> pack;
+  memcpy(pack.words, values, sizeof(values));
+  return pack;
 }
 
-__device__ inline void load_weight(const NormSpec& norm, int64_t width, int64_t column, Values& weight) {
-  load_parameter(norm.weight, norm.weight_type, width, column, weight);
+// A thread's packs of a weight or a bias. If they are whole and of x's type, as is usual, their loads start here and
+// are in flight together with whatever comes before `finish`.
+template <class T, int Packs>
+class ParameterLoad {
+  static constexpr Type kType =
+      sizeof(T) == 4 ? Type::float32 : std::is_same_v<T, __half> ? Type::float16 : Type::bfloat16;
+
+ public:
+  __device__ ParameterLoad(Address data, Type type, int64_t width, int64_t first, int step)
+      : data_(data), type_(type), width_(width), first_(first), step_(step),
+        started_(data && type == kType && data % alignof(Pack<T>) == 0 && first + (Packs - 1) * step + kPack <= width) {
 #pragma unroll
-  for (int j = 0; j < kPack; ++j) weight[j] = __fadd_rn(weight[j], norm.zero_centered);
-}
+    for (int p = 0; p < Packs; ++p) {
+      if (started_) packs_[p] = *in_global<Pack<T>>(data + (first + p * step) * sizeof(T));
+    }
+  }
+
+  // Adding -0 changes nothing.
+  __device__ void finish(Values (&values)[Packs], float offset = -0.f) const {
+#pragma unroll
+    for (int p = 0; p < Packs; ++p) {
+      started_ ? unpack(packs_[p], values[p]) : unpack(widened(data_, type_, width_, first_ + p * step_), values[p]);
+#pragma unroll
+      for (int j = 0; j < kPack; ++j) values[p][j] = __fadd_rn(values[p][j], offset);
+    }
+  }
+
+ private:
+  const Address data_;
+  const Type type_;
+  const int64_t width_, first_;
+  const int step_;
+  const bool started_;
+  Pack<T> packs_[Packs] = {};
+};
 
 // Sums over the block in a fixed order. All threads call it, and all get the results.
 class RowSums {
@@ -83,12 +122,40 @@ struct RowShape {
   __device__ static int64_t first() { return int64_t(blockIdx.y) * kChunk + threadIdx.x * kPack; }
   __device__ static int offset(int p) { return p * blockDim.x * kPack; }
   __device__ static int64_t column(int p) { return first() + offset(p); }
-
-  // Whether every pack of the block lies within a row.
-  __device__ static bool filled(int64_t width) { return int64_t(blockIdx.y) * kChunk + offset(Packs) <= width; }
 };
 
-// A block's next rows, on their way into shared memory. Each turn is one group of copies.
+// The part of every row that is a thread's.
+template <int Packs>
+class RowShare {
+  using Shape = RowShape<Packs>;
+
+ public:
+  __device__ explicit RowShare(int64_t width)
+      : width_(width), left_(held(width - Shape::first() < Shape::kChunk ? width - Shape::first() : Shape::kChunk)) {}
+
+  __device__ bool has(int p) const { return Shape::offset(p) < left_; }
+  __device__ int count(int p) const { return min(left_ - Shape::offset(p), kPack); }
+
+  __device__ void zero_outside(Values (&values)[Packs]) const {
+    if (count(Packs - 1) == kPack) return;
+#pragma unroll
+    for (int p = 0; p < Packs; ++p) zero_from(count(p), values[p]);
+  }
+
+  // Rounds and writes it, in a dense matrix.
+  template <class T>
+  __device__ void store(T* out, int64_t row, const Values (&values)[Packs]) const {
+    out += row * width_ + Shape::first();
+#pragma unroll
+    for (int p = 0; p < Packs; ++p) store_values(out + Shape::offset(p), count(p), values[p]);
+  }
+
+ private:
+  const int64_t width_;
+  const int left_;  // of the row from the thread's first column on, as far as it matters
+};
+
+// A block's next rows, on their way into shared memory. Each is one group of copies.
 template <class T, int Packs, int Inputs>
 class RowRing {
   using Shape = RowShape<Packs>;
@@ -99,79 +166,68 @@ class RowRing {
   static constexpr int kBytesPerThread = Store::kBytesPerThread;
 
   // An input without data reads as zeros.
-  __device__ RowRing(const Reader<T> (&inputs)[Inputs], bool backwards)
-      : inputs_(inputs), slots_(threadIdx.x), backwards_(backwards) {
-    const int64_t width = inputs[0].columns;
-    regular_ = width % kPack == 0;
+  __device__ RowRing(const Reader<T> (&inputs)[Inputs], const RowShare<Packs>& share, bool backwards)
+      : inputs_(inputs), share_(share), slots_(threadIdx.x), step_(held(backwards ? -gridDim.x : gridDim.x)),
+        row_(backwards ? inputs[0].rows - 1 - blockIdx.x : blockIdx.x) {
+    bool regular = inputs[0].columns % kPack == 0;
 #pragma unroll
-    for (int n = 0; n < Inputs; ++n) regular_ &= inputs[n].aligned;
-#pragma unroll
-    for (int p = 0; p < Packs; ++p) packs_ += Shape::column(p) < width;
+    for (int n = 0; n < Inputs; ++n) regular &= inputs[n].aligned;
+    regular_ = held(regular);
 #pragma unroll
     for (int slot = 0; slot < kDepth * Inputs * Packs; ++slot) {
-      if (slot % Packs >= packs_ || !inputs[slot / Packs % Inputs].data) slots_.put(slot, {});
+      if (!share.has(slot % Packs) || !inputs[slot / Packs % Inputs].data) slots_.put(slot, {});
     }
 #pragma unroll 1
-    for (int stage = 0; stage < kDepth; ++stage) fetch(stage, turn_ + stage * gridDim.x);
+    for (int stage = 0; stage < kDepth; ++stage) fetch(stage, stage);
   }
 
   __device__ int64_t rows() const { return inputs_[0].rows; }
-  __device__ bool has_row(int ahead = 0) const { return turn_ + ahead * gridDim.x < rows(); }
-  __device__ int64_t row(int ahead = 0) const { return row_at(turn_ + ahead * gridDim.x); }
+  __device__ int64_t row(int ahead = 0) const { return row_ + ahead * step_; }
+  __device__ bool has_row(int ahead = 0) const { return uint64_t(row(ahead)) < uint64_t(rows()); }
   __device__ void await() const { await_copies<kDepth - 1>(); }
   __device__ void get(int n, int p, Values& values) const { unpack(slots_.get(slot(stage_, n, p)), values); }
 
   // The current row has been read.
   __device__ void advance() {
-    fetch(stage_, turn_ + kDepth * gridDim.x);
-    turn_ += gridDim.x, stage_ ^= kDepth - 1;
+    fetch(stage_, kDepth);
+    row_ += step_, stage_ ^= kDepth - 1;
   }
 
  private:
   __device__ static int slot(int stage, int n, int p) { return (stage * Inputs + n) * Packs + p; }
-  __device__ int64_t row_at(int64_t turn) const { return backwards_ ? rows() - 1 - turn : turn; }
 
-  __device__ void fetch(int stage, int64_t turn) const {
+  __device__ void fetch(int stage, int ahead) const {
 #pragma unroll
     for (int n = 0; n < Inputs; ++n) {
       const Reader<T>& input = inputs_[n];
-      if (turn >= rows() || !input.data) continue;
+      if (!has_row(ahead) || !input.data) continue;
       if (regular_) {
-        const T* from = input.data + row_at(turn) * input.stride + Shape::first();
+        const T* from = input.data + row(ahead) * input.stride + Shape::first();
 #pragma unroll
         for (int p = 0; p < Packs; ++p) {
-          if (p < packs_) slots_.fetch(slot(stage, n, p), from + Shape::offset(p));
+          if (share_.has(p)) slots_.fetch(slot(stage, n, p), from + Shape::offset(p));
         }
       } else {
 #pragma unroll 1
-        for (int p = 0; p < packs_; ++p) slots_.fetch_clipped(slot(stage, n, p), input, row_at(turn), Shape::column(p));
+        for (int p = 0; p < Packs && share_.has(p); ++p) {
+          // As a matrix of its own, the pack is read without 64-bit comparisons, which would cost the loop registers.
+          Reader<T> pack = input;
+          pack.data += row(ahead) * input.stride + Shape::column(p), pack.rows = 1, pack.columns = share_.count(p);
+          slots_.fetch_clipped(slot(stage, n, p), pack, 0, 0);
+        }
       }
     }
     close_copies();
   }
 
   const Reader<T> (&inputs_)[Inputs];
+  const RowShare<Packs>& share_;
   const Store slots_;
-  const bool backwards_;
-  bool regular_;   // whether every pack is aligned, and whole or absent
-  int packs_ = 0;  // of this thread's that begin within a row
+  const int step_;
+  int64_t row_;
+  int regular_;  // whether every pack is aligned, and whole or absent
   int stage_ = 0;
-  int64_t turn_ = blockIdx.x;
 };
-
-// Rounds and writes a thread's packs of a dense row.
-template <class T, int Packs>
-__device__ void store_row(T* out, int64_t row, int64_t width, const Values (&values)[Packs]) {
-#pragma unroll
-  for (int p = 0; p < Packs; ++p) store_clipped(out + row * width, RowShape<Packs>::column(p), width, values[p]);
-}
-
-template <int Packs>
-__device__ void zero_outside(int64_t width, Values (&values)[Packs]) {
-  if (RowShape<Packs>::filled(width)) return;
-#pragma unroll
-  for (int p = 0; p < Packs; ++p) zero_from(columns_within(RowShape<Packs>::column(p), width), values[p]);
-}
 
 // Finds the statistics if they are missing. Then writes the values to `out`, or else does the job, which is to measure
 // or to cast rows alone. Returns the number of blocks. `early` is as for `launch_cast`.

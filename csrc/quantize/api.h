@@ -28,8 +28,8 @@ struct CastTarget {
   int shares;  // of the amax, at `value`; the launcher sets it
 };
 
-// *record is raised to the amax, with NaN counted as +Inf. `sums` gets each column's, in FP32, by way of `partial_sums`,
-// which has room for a row of them for every 128 rows. Both may be left out.
+// *record is raised to the amax, with NaN counted as +Inf. `sums` gets each column's, in FP32, by way of
+// `partial_sums`, which has room for a row of them for every 128 rows. Both may be left out.
 struct CastJob {
   CastTarget target;
   Address record, sums, partial_sums;

@@ -3,10 +3,10 @@
 
 #include <cuda_fp8.h>
 
-#include "common/pack.cuh"
 #include "quantize/api.h"
 #include "quantize/ptx.cuh"
 #include "quantize/scale.cuh"
+#include "quantize/tile.cuh"
 
 namespace distfp8 {
 
@@ -72,10 +72,10 @@ struct ScalePair {
   float scale, inverse;
 };
 
-__device__ inline ScalePair scale_from_amax(float amax, const CastTarget& target) {
-  const float limit = target.type == Type::float8_e4m3fn ? 448.f : 57344.f;
-  amax = max_keeping_nan(amax, target.epsilon);
-  if (!target.power_of_two) {
+__device__ inline ScalePair scale_from_amax(float amax, Type type, float epsilon, bool power_of_two) {
+  const float limit = type == Type::float8_e4m3fn ? 448.f : 57344.f;
+  amax = max_keeping_nan(amax, epsilon);
+  if (!power_of_two) {
     const float scale = current_scale(amax, limit, false);
     return {scale, __frcp_rn(scale)};
   }
@@ -84,6 +84,10 @@ __device__ inline ScalePair scale_from_amax(float amax, const CastTarget& target
   const int difference = usable(amax) ? __float_as_int(limit) - __float_as_int(amax) : 0;
   const int exponent = max(min(difference, kFarthest), -kFarthest) & ~0x7fffff;
   return {__int_as_float(kOne + exponent), __int_as_float(kOne - exponent)};
+}
+
+__device__ inline ScalePair scale_from_amax(float amax, const CastTarget& target) {
+  return scale_from_amax(amax, target.type, target.epsilon, target.power_of_two);
 }
 
 // The one scale of a whole matrix. All threads call this, and block 0 writes its inverse. The result is the inverse
@@ -98,8 +102,11 @@ __device__ inline float whole_scale(const CastTarget& target) {
     inverse = scale_from_amax(*given, target).inverse;
   } else {
     float largest = 0;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < target.shares; i += blockDim.x) largest = fmaxf(largest, given[i]);
+#pragma unroll 1
+    for (unsigned i = threadIdx.x, last = target.shares - 1; i <= last; i += 5 * blockDim.x) {
+#pragma unroll
+      for (int k = 0; k < 5; ++k) largest = fmaxf(largest, given[min(i + k * blockDim.x, last)]);  // all in flight
+    }
     inverse = scale_from_amax(largest_in_block(largest), target).inverse;
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) *in_global<float>(target.scale_inv) = inverse;
@@ -137,9 +144,31 @@ __device__ inline void zero_from(int first, Values& values) {
   for (int j = 0; j < kPack; ++j) values[j] = j < first ? values[j] : 0.f;
 }
 
-// How many of a pack's columns lie within a row.
-__device__ inline int columns_within(int64_t column, int64_t width) {
-  return width - column >= kPack ? kPack : width > column ? int(width - column) : 0;
+// How many of the 8 places from `first` on lie before `end`.
+__device__ inline int count_within(int64_t first, int64_t end) {
+  return end - first >= kPack ? kPack : max(int(end - first), 0);
+}
+
+// The bytes of an FP8 row of so many values.
+__device__ inline int64_t padded(int64_t length) { return (length + kRowAlignment - 1) & -kRowAlignment; }
+
+// Rounds and writes the first `count` values.
+template <class T>
+__device__ void store_values(T* to, int count, const Values& values) {
+  if (count == kPack && reinterpret_cast<Address>(to) % sizeof(uint4) == 0) {
+    const auto word = [&](int k) {
+      if constexpr (sizeof(T) == 4) return __float_as_uint(values[k]);
+      else return pack_pair<T>(values[2 * k], values[2 * k + 1]);
+    };
+#pragma unroll
+    for (int k = 0; k < int(sizeof(T)) * 2; k += 4)
+      store_16_bytes(to + k, word(k), word(k + 1), word(k + 2), word(k + 3));
+    return;
+  }
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) {
+    if (j < count) to[j] = T(values[j]);
+  }
 }
 
 // The job of the pass that finds an amax or a norm's statistics.

@@ -22,12 +22,14 @@ struct ProducerOf {
   using Element = T;
   static constexpr int kInputs = Inputs, kOutputs = Outputs, kParts = Parts;
   static constexpr bool kYieldsSms = false;  // whether a cast's blocks can take several tiles, to honour a margin
+  static constexpr int kMostBlocksPerSm = 4;
   Reader<T> inputs[Inputs];
 };
 
 struct TileOrder {
   int64_t rows, columns;
   unsigned down, across, count, band;
+  uint64_t per_two_bands;  // 2^64 / their tiles, rounded up: a division would hold up every block's first load
   bool backwards;
 
   // An empty matrix still gets a tile, whose block writes the scale.
@@ -35,13 +37,15 @@ struct TileOrder {
   TileOrder(const Producer& producer, bool transposes, bool backwards)
       : rows(producer.inputs[0].rows), columns(producer.inputs[0].columns),
         down(std::max<int64_t>(1, ceil_div(rows, kTile))), across(std::max<int64_t>(1, ceil_div(columns, kTile))),
-        count(down * across), band(transposes ? DISTFP8_TILE_BAND : 1), backwards(backwards) {}
+        count(down * across), band(transposes ? DISTFP8_TILE_BAND : 1),
+        per_two_bands(UINT64_MAX / (2 * band * across) + 1), backwards(backwards) {}
 
   __device__ Tile operator[](unsigned turn) const {
     const unsigned index = backwards ? count - 1 - turn : turn;
-    const unsigned first = index / (band * across) * band, within = index - first * across;
+    const unsigned first = unsigned(__umul64hi(2 * index, per_two_bands)) * band, within = index - first * across;
     const unsigned tall = min(band, down - first);
-    return Tile(rows, columns, first + within % tall, within / tall);
+    const unsigned right = tall == 1 ? within : tall == DISTFP8_TILE_BAND ? within / DISTFP8_TILE_BAND : within / tall;
+    return Tile(rows, columns, first + within - right * tall, right);
   }
 };
 
@@ -57,7 +61,7 @@ class Feed {
 
  public:
   static constexpr int kSharedBytes = Store::kBytesPerThread * kTileThreads;
-  static constexpr int kBlocksPerSm = !kStaged ? 2 : 5 - Store::kBytesPerThread / 128;
+  static constexpr int kBlocksPerSm = std::min(Producer::kMostBlocksPerSm, kStaged ? 200 * 1024 / kSharedBytes : 2);
 
   // Starts all the loads, as one group for each row.
   __device__ Feed(const Producer& producer, const Tile& tile)

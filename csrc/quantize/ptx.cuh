@@ -29,6 +29,17 @@ __device__ T* in_global(Address address) {
   return pointer;
 }
 
+// Makes the compiler hold a value in a register, where it would derive it again in every turn of a loop.
+__device__ inline int held(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// The compiler splits an ordinary store of four words where it can share one of them with a narrower path.
+__device__ inline void store_16_bytes(void* global, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 __device__ inline uint4* dynamic_shared() {
   extern __shared__ uint4 dynamic_words[];
   return dynamic_words;

@@ -34,10 +34,10 @@ struct DequantizingProducer : ProducerOf<uint8_t, 1> {
 
   // Lane x holds the scale of the thread's row x.
   __device__ auto at(const Tile& tile) const {
-    const float held = scale_of(tile, tile.row(tile.x % kPack));
-    const int within = columns_within(tile.column(), tile.columns);
-    return [held, within, type = type](int i, const Pack<uint8_t>(&packs)[1], Values(&outputs)[1]) {
-      const float scale = __shfl_sync(~0u, held, i, kLanes);
+    const float own_scale = scale_of(tile, tile.row(tile.x % kPack));
+    const int within = count_within(tile.column(), tile.columns);
+    return [own_scale, within, type = type](int i, const Pack<uint8_t>(&packs)[1], Values(&outputs)[1]) {
+      const float scale = __shfl_sync(~0u, own_scale, i, kLanes);
       type == Type::float8_e4m3fn ? widen<__NV_E4M3>(packs[0], outputs[0]) : widen<__NV_E5M2>(packs[0], outputs[0]);
 #pragma unroll
       for (int j = 0; j < kPack; ++j) outputs[0][j] = __fmul_rn(outputs[0][j], scale);

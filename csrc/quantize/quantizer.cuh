@@ -7,6 +7,22 @@
 
 namespace distfp8 {
 
+// The choices that a tile's loop over its rows branches on.
+struct CastChoices {
+  bool rows, columns, recomputed, sums, record, strips, power_of_two;
+  Type type, recomputed_type;
+
+  __device__ static CastChoices of(const CastJob& job, const CastTarget& again) {
+    const CastTarget& to = job.target;
+    return {to.rows != 0, to.columns != 0, again.columns != 0, job.sums != 0, job.record != 0,
+            to.rule == ScaleRule::strips, to.power_of_two, to.type, again.type};
+  }
+
+  __device__ static CastChoices busiest(Type type) {
+    return {true, true, true, false, false, true, true, type, Type::float8_e4m3fn};
+  }
+};
+
 // What a block does with one tile. With blocks of scales, the producer runs twice: three tiles of FP32 results fit
 // nowhere, and the columns' scales need all of the tile first.
 template <class Producer, bool Blocked>
@@ -25,20 +41,16 @@ class TileCast {
     if constexpr (Blocked) find_block_scales(produce);
     else find_whole_scales();
 
-    const int64_t stride = round_up(kParts * tile_.columns, kRowAlignment);
-    const int height = tile_.column() < round_up(tile_.columns, kRowAlignment) ? rows_within() : 0;
-    Address row = job_.target.rows + tile_.row(0) * stride + tile_.column();
+    // Both planes in strips come close to the issue rate, so they get loops in which the choices are constants.
+    constexpr Type e4m3 = Type::float8_e4m3fn, e5m2 = Type::float8_e5m2;
+    constexpr bool kRecomputes = kOutputs > kParts;
+    const CastChoices asked = CastChoices::of(job_, recomputed_);
+    const bool busiest = Blocked && asked.rows && asked.columns && asked.strips && asked.power_of_two && !asked.sums &&
+                         !asked.record && (!kRecomputes || (asked.recomputed && asked.recomputed_type == e4m3));
     Values sums[kParts] = {};
-    feed_.each_row(produce, [&](int i, Outputs& outputs) {
-      if (job_.sums) add(outputs, sums);
-#pragma unroll
-      for (int o = 0; o < kOutputs; ++o) {
-        if (o >= kParts && !recomputed_.columns) continue;
-        const uint2 bytes = cast(o, i, outputs[o], largest);
-        if (o < kParts && job_.target.rows && i < height) *in_global<uint2>(row + o * tile_.columns) = bytes;
-      }
-      row += stride;
-    });
+    if (!busiest) cast_rows(produce, asked, sums, largest);
+    else if (asked.type == e4m3) cast_rows(produce, CastChoices::busiest(e4m3), sums, largest);
+    else cast_rows(produce, CastChoices::busiest(e5m2), sums, largest);
     if constexpr (Blocked) store_strip_scales();
     if (job_.target.columns || recomputed_.columns) store_columns();
     if (job_.sums) store_sums(sums);
@@ -48,7 +60,7 @@ class TileCast {
   __device__ const CastTarget& target(int o) const { return o < kParts ? job_.target : recomputed_; }
   __device__ int64_t width(int o) const { return (o < kParts ? kParts : 1) * tile_.columns; }
   __device__ int64_t left(int o) const { return (o < kParts ? o : 0) * tile_.columns + tile_.left; }
-  __device__ int rows_within() const { return columns_within(tile_.row(0), tile_.rows); }
+  __device__ int rows_within() const { return count_within(tile_.row(0), tile_.rows); }
   __device__ bool rows_in_strips() const { return Blocked && job_.target.rule == ScaleRule::strips; }
 
   __device__ static void add(const Outputs& outputs, Values (&sums)[kParts]) {
@@ -56,21 +68,41 @@ class TileCast {
     for (int k = 0; k < kParts * kPack; ++k) sums[k / kPack][k % kPack] += outputs[k / kPack][k % kPack];
   }
 
+  template <class Produce>
+  __device__ __forceinline__ void cast_rows(const Produce& produce, const CastChoices choices, Values (&sums)[kParts],
+                                            float& largest) {
+    const int64_t stride = padded(width(0));
+    const int height = choices.rows && tile_.column() < padded(tile_.columns) ? rows_within() : 0;
+    uint8_t* row = in_global<uint8_t>(job_.target.rows + tile_.row(0) * stride + tile_.column());
+    feed_.each_row(produce, [&](int i, Outputs& outputs) {
+      if (choices.sums) add(outputs, sums);
+#pragma unroll
+      for (int o = 0; o < kParts; ++o) {
+        if (choices.record) largest = largest_of(outputs[o], largest);
+        const uint2 bytes = cast_part(choices, o, i, outputs[o]);
+        if (i < height) *reinterpret_cast<uint2*>(row + o * tile_.columns) = bytes;
+      }
+      if (kOutputs > kParts && choices.recomputed) {
+        constexpr int o = kOutputs - 1;
+        turn_inf_to_nan(outputs[o]);
+        feed_.keep(o, i, to_bytes(outputs[o], scales_[o], choices.recomputed_type));
+      }
+      row += stride;
+    });
+  }
+
   // Keeps the bytes of the columns, and returns those of the rows.
-  __device__ uint2 cast(int o, int i, Values& values, float& largest) {
-    const CastTarget& to = target(o);
-    const bool strip = o < kParts && rows_in_strips();
+  __device__ __forceinline__ uint2 cast_part(const CastChoices& choices, int o, int i, Values& values) {
+    const bool strips = Blocked && choices.strips;
     turn_inf_to_nan(values);
     uint2 bytes = {};
-    if (!strip || to.columns) bytes = to_bytes(values, scales_[o], to.type);
-    if (to.columns) feed_.keep(o, i, bytes);
-    if (strip && to.rows) {
-      const ScalePair pair = scale_from_amax(largest_in_strip(largest_of(values)), to);
-      if (tile_.x == i) strip_inverses_[o] = pair.inverse;
-      bytes = to_bytes(values, {pair.scale}, to.type);
-    }
-    if (o < kParts && job_.record) largest = largest_of(values, largest);
-    return bytes;
+    if (!strips || choices.columns) bytes = to_bytes(values, scales_[o], choices.type);
+    if (choices.columns) feed_.keep(o, i, bytes);
+    if (!strips || !choices.rows) return bytes;
+    const float amax = largest_in_strip(largest_of(values));
+    const ScalePair pair = scale_from_amax(amax, choices.type, job_.target.epsilon, choices.power_of_two);
+    if (tile_.x == i) strip_inverses_[o] = pair.inverse;
+    return to_bytes(values, {pair.scale}, choices.type);
   }
 
   __device__ void find_whole_scales() {
@@ -85,7 +117,10 @@ class TileCast {
   __device__ void find_block_scales(const Produce& produce) {
     if (rows_in_strips() && !job_.target.columns && !recomputed_.columns) return;
     __shared__ uint32_t table[kOutputs][kPack][kLanes];  // of column 8 x + j at [j][x]: its amax, and then its scale
-    for (int k = threadIdx.x; k < kOutputs * kTile; k += kTileThreads) (&table[0][0][0])[k] = 0;
+#pragma unroll
+    for (int o = 0; o < kOutputs; ++o) {
+      if (tile_.y < kPack) table[o][tile_.y][tile_.x] = 0;
+    }
     __syncthreads();
     Outputs largest = {};
     feed_.each_row(produce, [&](int, const Outputs& outputs) {
@@ -151,8 +186,8 @@ class TileCast {
   // Each thread transposes the 8 x 8 from across the diagonal, so that 16 threads write 128 adjacent bytes.
   __device__ void store_columns() const {
     __syncthreads();  // every `keep` comes before `mirrored`
-    const int64_t stride = round_up(tile_.rows, kRowAlignment), offset = tile_.top + tile_.x * kPack;
-    const int lines = offset < stride ? columns_within(tile_.left + tile_.y * kPack, tile_.columns) : 0;
+    const int64_t stride = padded(tile_.rows), offset = tile_.top + tile_.x * kPack;
+    const int lines = offset < stride ? count_within(tile_.left + tile_.y * kPack, tile_.columns) : 0;
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
       if (!target(o).columns) continue;
@@ -160,10 +195,10 @@ class TileCast {
 #pragma unroll
       for (int i = 0; i < kPack; ++i) bytes[i] = feed_.mirrored(o, i);
       transpose_8x8(bytes, turned);
-      Address line = target(o).columns + (left(o) + tile_.y * kPack) * stride + offset;
+      uint8_t* line = in_global<uint8_t>(target(o).columns) + (left(o) + tile_.y * kPack) * stride + offset;
 #pragma unroll
       for (int j = 0; j < kPack; ++j, line += stride) {
-        if (j < lines) *in_global<uint2>(line) = turned[j];
+        if (j < lines) *reinterpret_cast<uint2*>(line) = turned[j];
       }
     }
   }
@@ -190,7 +225,7 @@ class TileCast {
   const Tile& tile_;
   const Feed<Producer> feed_;
   float scales_[kOutputs][Blocked ? kPack : 1] = {};
-  float strip_inverses_[kOutputs] = {};  // lane x has that of the thread's row x
+  float strip_inverses_[kParts] = {};  // lane x has that of the thread's row x
 };
 
 template <class Producer, bool Blocked>

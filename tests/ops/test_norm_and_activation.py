@@ -101,7 +101,7 @@ def test_ragged_norms_match_the_reference(device, shape, biased):
     for dtype in DTYPES if device == "cuda" else [rng.choice(DTYPES)]:
         x, grad, skip = (strided(rng, (torch.randn(shape) + 0.5).to(dtype), device) for _ in range(3))
         skip, zero_centered = rng.choice([None, skip, skip, skip.float()]), rng.random() < 0.5
-        weight, bias = torch.randn(2, shape[1]).to(device, rng.choice(DTYPES))
+        weight, bias = torch.randn(2, shape[1]).to(device, rng.choice([dtype, dtype, *DTYPES]))
         forward = x, weight, bias if biased else None, 1e-5, zero_centered
         results, case = normalize(*forward), describe(x, grad, skip, weight)
         for got, want in zip(results, normalize_reference(*map(on_cpu, forward))):

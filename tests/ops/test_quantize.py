@@ -31,7 +31,10 @@ def random_source(rng, producer, device, shape=None):
     if rows and rng.random() < 0.15:
         x[rng.randrange(rows), rng.randrange(width)] = rng.choice([torch.inf, -torch.inf, torch.nan])
     if producer == NORM:
-        weight, bias = (torch.randn(width + 1).to(rng.choice(DTYPES)).to(device)[start:][:width] for start in (0, 1))
+        weight, bias = (
+            torch.randn(width + 1).to(device, rng.choice([dtype, dtype, *DTYPES]))[start:][:width]
+            for start in rng.choices([0, 0, 1], k=2)
+        )
         bias = rng.choice([None, bias])
         known = normalize_reference(x, weight.cpu(), on_cpu(bias), 1e-5, False)[1].to(device)
         others = weight, bias, known if rng.random() < 0.4 else None
