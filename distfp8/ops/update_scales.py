@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distfp8.ops import native
+from distfp8.ops.attention.rows import uploaded
 from distfp8.ops.scales import scale_for, usable
 from distfp8.settings import UNFUSED_FP8_UPDATE
 
@@ -65,9 +66,11 @@ class ScaleUpdate:
 
     def __init__(self, entries: Sequence[Entry], rule: Rule) -> None:
         self._entries, self._rule = entries, rule
-        rows = [(entry.state.data_ptr(), entry.position, entry.gradient) for entry in entries]
-        self._table = torch.tensor(rows, dtype=torch.int64, device=entries[0].state.device)
-        self._positions = [self._table[self._table[:, 2] == gradient, 1] for gradient in (False, True)]
+        forward = [entry for entry in entries if not entry.gradient]
+        ordered = forward + [entry for entry in entries if entry.gradient]
+        rows = [(entry.state.data_ptr(), entry.position, entry.gradient) for entry in ordered]
+        self._table = uploaded(torch.tensor(rows, dtype=torch.int64, device="cpu"), entries[0].state.device)
+        self._positions = self._table[: len(forward), 1], self._table[len(forward) :, 1]
 
     def reference(self, amaxes: Tensor, old_scales: Tensor) -> None:
         for gradient, positions in zip((False, True), self._positions):

@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ContextDecorator
+from contextlib import ContextDecorator, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -83,15 +83,32 @@ class autocast(ContextDecorator):
 
     @torch._disable_dynamo
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        replaying = recompute.in_backward()
-        region = (_replay_stack if replaying else _stack).pop()
-        region.end = recompute.sequence_number()
-        if replaying:
-            recompute.origin().replayed_regions.append(region)
-        elif region.end > region.start:
-            _past.append(region)
-        if region.step is not None and (region.parent is None or region.parent.step is None):
-            region.step.finish(update=failure is None)
+        _leave(failed=failure is not None)
+
+
+def _leave(failed: bool) -> None:
+    replaying = recompute.in_backward()
+    region = (_replay_stack if replaying else _stack).pop()
+    region.end = recompute.sequence_number()
+    if replaying:
+        recompute.origin().replayed_regions.append(region)
+    elif region.end > region.start:
+        _past.append(region)
+    if region.step is not None and (region.parent is None or region.parent.step is None):
+        region.step.finish(update=not failed)
+
+
+@contextmanager
+def autocast_as(step: Step, recipe: Recipe | None) -> Iterator[None]:
+    """An outermost autocast, whatever surrounds it, to whose `step` any delayed scaling inside it belongs."""
+    region, failed = _Region(recipe, None), True
+    region.step = step
+    _stack.append(region)
+    try:
+        yield
+        failed = False
+    finally:
+        _leave(failed)
 
 
 def fp8_autocast(
@@ -183,6 +200,11 @@ def replayed_scale(slot: Slot) -> Tensor | None:
                 "tell them apart. Enter autocast once, around both calls."
             )
     return step.scale_of(slot)
+
+
+def active_recipe() -> Recipe | None:
+    """For a forward that is no recompute."""
+    return _stack[-1].recipe if _stack else None
 
 
 def active_step() -> tuple[Step, DelayedScaling]:

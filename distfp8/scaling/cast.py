@@ -16,7 +16,7 @@ from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
 from distfp8.ops.source import PLAIN, Source
 from distfp8.scaling import recompute
 from distfp8.scaling.autocast import active_step, replayed_scale
-from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT, table
+from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT, capturing, table
 from distfp8.scaling.specs import parse_spec
 from userbuffers.workspace import Workspace
 
@@ -37,13 +37,15 @@ def _delayed_scale(
         if shared and not recipe.reduce_amax:
             raise ValueError("reduce_amax=False cannot serve sequence parallelism, whose ranks must share a scale.")
         if not trains:
-            return None if slot.steps < recipe.warmup_steps else slot.scale(device), None
-        step.warming[slot] = slot.steps < recipe.warmup_steps
+            return None if slot.warming(recipe) else slot.scale(device), None
+        if role == INPUT:
+            step.check_capture()
+        step.warming[slot] = slot.warming(recipe)
         for sibling in table.slots[first : first + GRADIENT + 1] if role == INPUT else (slot,):
             sibling.adopt(recipe, device)
     assert slot.recipe is not None
     views, slot.touched = slot.views(device, slot.recipe.amax_history_len), True
-    return None if slot.steps < slot.recipe.warmup_steps else views.scale, views.pending
+    return None if slot.warming(slot.recipe) else views.scale, views.pending
 
 
 def _as_before(spec: str, scale_inv: Tensor | None, gathered: bool = False) -> Recomputed:
@@ -125,7 +127,8 @@ def cast_again(
 def cached_weight(weight: Tensor, spec: str, slots: Tensor, delayed: bool, trains: bool, refresh: bool) -> _Four:
     """The first four fields of `Quantized`. `refresh` casts and keeps them; else those kept serve if cast alike."""
     slot = table.slots[int(slots) + WEIGHT]
-    how = (spec, delayed, trains, weight.device, weight.shape, torch.is_inference_mode_enabled())
+    # A graph must not keep the address of an eager call's planes, nor an eager call read those of a graph.
+    how = (spec, delayed, trains, weight.device, weight.shape, torch.is_inference_mode_enabled(), capturing())
     if refresh:
         slot.cache = None  # so that its memory can serve again
     elif slot.cache is not None and slot.cache[0] == how:

@@ -5,6 +5,7 @@ whichever of them they run. A slot outlives its layer, without its state.
 """
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +14,15 @@ from torch import Tensor
 
 from distfp8.ops.update_scales import HISTORY, PENDING, SCALE
 from distfp8.recipe import DelayedScaling
+from distfp8.settings import notice
 
 INPUT, WEIGHT, GRADIENT = range(3)  # a linear's slots
 _STATE_KEYS = ("scale", "amax", "amax_history", "steps")
+
+
+def capturing() -> bool:
+    """Whether a CUDA graph is recording. Its replays will repeat nothing that the host does now."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class _Views(NamedTuple):
@@ -36,6 +43,7 @@ class Slot:
     steps: int = 0  # updates that followed a use on this rank
     touched: bool = False  # used since the last update
     cache: tuple[Any, Any] | None = None  # of a weight: how it was cast for its first microbatch, and the result
+    graphed: bool = False  # a CUDA graph of a whole step holds the state's address
     _views: _Views | None = None
 
     def prepare(self, device: torch.device, history_length: int) -> Tensor:
@@ -43,6 +51,7 @@ class Slot:
         old = self.state
         if old is not None and old.device == device and len(old) == HISTORY + history_length:
             return old
+        self._refuse_capture("has no state for this recipe and device yet")
         with torch.inference_mode(False):
             state = torch.zeros(HISTORY + history_length, dtype=torch.float32, device=device)
             if old is None:
@@ -67,9 +76,24 @@ class Slot:
 
     def scale(self, device: torch.device) -> Tensor:
         """Leaves a slot that has no state without one."""
-        return (
-            torch.ones((), dtype=torch.float32, device=device) if self.state is None else self.state[SCALE].to(device)
-        )
+        if self.state is not None:
+            return self.state[SCALE].to(device)
+        self._refuse_capture("has no scales yet")
+        return torch.ones((), dtype=torch.float32, device=device)
+
+    def warming(self, recipe: DelayedScaling) -> bool:
+        """Whether it still uses current scaling."""
+        if self.steps >= recipe.warmup_steps:
+            return False
+        self._refuse_capture(f"has taken {self.steps} of warmup_steps={recipe.warmup_steps}")
+        return True
+
+    def _refuse_capture(self, lack: str) -> None:
+        if capturing():
+            raise RuntimeError(
+                f"{self.label} {lack}, and a CUDA graph would keep it so. Train it eagerly under delayed scaling "
+                "before the capture, or use distfp8.make_graphed_callables."
+            )
 
     def pending(self, device: torch.device, default: DelayedScaling) -> Tensor:
         """The amax since the last update, as a view of one element. `default` serves a slot that only peers ran."""
@@ -79,6 +103,8 @@ class Slot:
 
     def assign(self, **fields: Any) -> None:
         """Change fields that the cached plan of the update depends on."""
+        if self.graphed and fields.get("state") is not None:
+            notice("a layer's scaling state has moved since a CUDA graph captured its update. Capture it again.")
         vars(self).update(fields)
         table.version += 1
 
@@ -109,6 +135,9 @@ class LinearSlots:
         table.version += 1
         # A graph that awaits its backward holds the handle, and may outlive the layer.
         weakref.finalize(self.handle.untyped_storage(), _retire, self._slots)
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self._slots)
 
     def reduce_over(self, groups: tuple[int, ...]) -> None:
         for slot in self._slots:

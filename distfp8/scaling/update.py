@@ -7,6 +7,7 @@ backward comes after it, so it sees every earlier gradient, and both directions 
 import functools
 import itertools
 from collections import defaultdict, deque
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from distfp8.ops.update_scales import SCALE, Entry, Rule, ScaleUpdate
 from distfp8.recipe import DelayedScaling
 from distfp8.scaling import reduction
 from distfp8.scaling.recompute import Origin, maybe_checkpointed, sequence_number
-from distfp8.scaling.slots import Slot, table
+from distfp8.scaling.slots import Slot, capturing, table
 from userbuffers.workspace import Workspace
 
 KEPT_STEPS = 2048  # a recompute may come this many updates after its forward
@@ -25,6 +26,7 @@ _SPARE_ROW = KEPT_STEPS  # for the updates of a rank that ran nothing, which no 
 _steps: deque["Step"] = deque(maxlen=KEPT_STEPS)
 _rings: dict[torch.device, Tensor] = {}  # each step has a row, for the scales that its update replaced
 _rows = itertools.cycle(range(KEPT_STEPS))
+_held_by_graphs: set["_Batch"] = set()  # with the tensors whose addresses their updates use
 
 
 def _rule(recipe: DelayedScaling) -> Rule:
@@ -43,6 +45,7 @@ class _Batch:
         self._parts = parts
         self.positions = {slot: i for i, slot in enumerate(slot for _, slots in parts for slot in slots)}
         self._pending = [slot.pending(device, default) for slot in self.positions]
+        self.sources = {slot: (slot.state, slot.recipe) for slot in self.positions}
         by_recipe: dict[DelayedScaling, list[Entry]] = defaultdict(list)
         for slot, position in self.positions.items():
             if (state := slot.state) is not None:
@@ -66,23 +69,57 @@ class _Batch:
             slot.touched = False
 
 
-@functools.lru_cache(maxsize=8)
-def _batches(
-    segments: tuple[reduction.Segment, ...], local: frozenset[DelayedScaling], default: DelayedScaling, version: int
-) -> list[_Batch]:
+class _Plan:
     """Slots that need no reduction are added if their recipe is in `local`. The others wait for a step of theirs."""
-    parts: dict[torch.device, list[_Part]] = defaultdict(list)
-    for segment in segments:
-        parts[segment.device()].append((segment, segment.vector()))
-    by_device, reduced = defaultdict(list), {slot for segment in segments for slot in segment.vector()}
-    for slot in table.slots if local else ():
-        state, recipe = slot.state, slot.recipe
-        if state is not None and recipe in local and not (slot in reduced or (slot.groups and recipe.reduce_amax)):
-            by_device[state.device].append(slot)
-    for device, slots in by_device.items():
-        parts[device].append((None, slots))
-    with torch.inference_mode(False):
-        return [_Batch(on_device, device, default) for device, on_device in parts.items()]
+
+    def __init__(
+        self, segments: tuple[reduction.Segment, ...], local: frozenset[DelayedScaling], default: DelayedScaling
+    ) -> None:
+        self._segments, self._local, self._default = segments, local, default
+        self._version, self._lengths = -1, list[int]()
+        self._batches: list[_Batch] = []
+
+    def batches(self) -> list[_Batch]:
+        if self._version != table.version:
+            self._version, self._lengths, self._batches = table.version, self._segment_lengths(), self._build()
+        return self._batches
+
+    def captured_batches(self, ran: Collection[Slot]) -> list[_Batch]:
+        """A capture cannot send the GPU a new table, and needs none if only other layers have come or gone."""
+        sources = {slot: source for batch in self._batches for slot, source in batch.sources.items()}
+        covered = (
+            slot in sources and sources[slot][0] is slot.state and sources[slot][1] == slot.recipe for slot in ran
+        )
+        if self._lengths != self._segment_lengths() or not all(covered):
+            raise RuntimeError(
+                "A CUDA graph can capture the update of delayed scales only if it has run before, with these layers "
+                "and this autocast. Take one step eagerly before the capture."
+            )
+        _held_by_graphs.update(self._batches)
+        for slot in ran:
+            slot.graphed = True
+        return self._batches
+
+    def _segment_lengths(self) -> list[int]:
+        return [len(segment.slots) for segment in self._segments]
+
+    def _build(self) -> list[_Batch]:
+        parts: dict[torch.device, list[_Part]] = defaultdict(list)
+        for segment in self._segments:
+            parts[segment.device()].append((segment, segment.vector()))
+        local, reduced = self._local, {slot for segment in self._segments for slot in segment.vector()}
+        by_device = defaultdict(list)
+        for slot in table.slots if local else ():
+            state, recipe = slot.state, slot.recipe
+            if state is not None and recipe in local and not (slot in reduced or (slot.groups and recipe.reduce_amax)):
+                by_device[state.device].append(slot)
+        for device, slots in by_device.items():
+            parts[device].append((None, slots))
+        with torch.inference_mode(False):
+            return [_Batch(on_device, device, self._default) for device, on_device in parts.items()]
+
+
+_plan = functools.lru_cache(maxsize=8)(_Plan)
 
 
 class Step:
@@ -91,13 +128,21 @@ class Step:
     def __init__(self, recipe: DelayedScaling, trains: bool) -> None:
         self._recipe, self._trains = recipe, trains
         self.start, self.end = sequence_number(), 0
-        self.enclosed = maybe_checkpointed()
+        self.enclosed, self._captured = maybe_checkpointed(), capturing()
         self.recipes: set[DelayedScaling] = set()  # of its own region and the nested ones
         self.explicit_groups: list[Workspace] = []
         self.warming: dict[Slot, bool] = {}  # the forward slots that ran, and whether they used current scaling
         self._batches: list[_Batch] = []
         self._row = 0
         _steps.append(self)
+
+    def check_capture(self) -> None:
+        if self._captured != capturing():
+            raise RuntimeError(
+                "Delayed scales are updated on leaving autocast, so a CUDA graph must hold the whole autocast region, "
+                "or its replays would keep stale scales. Enter autocast inside the capture, or use "
+                'distfp8.make_graphed_callables. With torch.compile, leave out mode="reduce-overhead".'
+            )
 
     def finish(self, update: bool) -> None:
         self.end = sequence_number()
@@ -110,12 +155,14 @@ class Step:
                 self._update()
 
     def _update(self) -> None:
+        self.check_capture()
         if self.explicit_groups:
             segments = reduction.explicit_segments(self.warming, self.explicit_groups, self._recipe)
         else:
             segments = reduction.default_segments(self.warming)
         local = frozenset(() if self.explicit_groups else self.recipes)
-        self._batches = _batches(tuple(segments), local, self._recipe, table.version)
+        plan = _plan(tuple(segments), local, self._recipe)
+        self._batches = plan.captured_batches(self.warming) if self._captured else plan.batches()
         if self.warming:
             self._row = next(_rows)
         for batch in self._batches:
@@ -130,6 +177,30 @@ class Step:
                 return batch.old_scales[self._row, batch.positions[slot]]
         assert slot.state is not None
         return slot.state[SCALE]
+
+
+class RehearsedStep(Step):
+    """A forward that is run for a graph's sake. The steps in which the graph is replayed will make the updates."""
+
+    def __init__(self, recipe: DelayedScaling) -> None:
+        super().__init__(recipe, trains=False)
+        self._scales: dict[Slot, Tensor] = {}
+
+    def finish(self, update: bool) -> None:
+        """An update will come between a replayed forward and a recompute in its backward, so the scales are copied."""
+        self.end = sequence_number()
+        if update and self.warming:
+            scales = torch.stack([slot.state[SCALE] for slot in self.warming if slot.state is not None])
+            self._scales = dict(zip(self.warming, scales))
+
+    def scale_of(self, slot: Slot) -> Tensor | None:
+        return self._scales[slot]
+
+    def forget(self) -> None:
+        """After its backward."""
+        self._scales = {}
+        if self in _steps:
+            _steps.remove(self)
 
 
 def replayed_step(slot: Slot, origin: Origin) -> Step:
