@@ -7,31 +7,28 @@ namespace distfp8 {
 
 enum class Curve { gelu, quick_gelu, relu, squared_relu, silu, sigmoid };  // as in distfp8/ops/activation.py
 
+// Of x times `factor()`.
 struct Sigmoid {
-#ifdef __USE_FAST_MATH__
-  // One special-function instruction in place of two, with an absolute error of 2.5e-4.
-  static constexpr float kFactor = 0.5f;
-  float value, complement;
+  float value, complement;  // 1 - value, without the cancellation
+
+  __device__ static float factor() { return built_with_fast_math() ? 0.5f : -1.44269504f; }
 
   __device__ explicit Sigmoid(float scaled) {
-    const float t = __tanhf(scaled);
-    value = __fmaf_rn(t, 0.5f, 0.5f), complement = __fmaf_rn(t, -0.5f, 0.5f);
+    if (built_with_fast_math()) {
+      // One special-function instruction in place of two, with an absolute error of 2.5e-4.
+      const float t = tanhf(scaled);
+      value = __fmaf_rn(t, 0.5f, 0.5f), complement = __fmaf_rn(t, -0.5f, 0.5f);
+    } else {
+      const float e = quick_exp2(scaled);
+      value = quick_reciprocal(__fadd_rn(1.f, e));
+      complement = fminf(__fmul_rn(e, value), 1.f);  // Inf * 0 gives 1
+    }
   }
-#else
-  static constexpr float kFactor = -1.44269504f;  // what the argument is multiplied by first
-  float value, complement;                        // 1 - value, without the cancellation
-
-  __device__ explicit Sigmoid(float scaled) {
-    const float e = quick_exp2(scaled);
-    value = quick_reciprocal(__fadd_rn(1.f, e));
-    complement = fminf(__fmul_rn(e, value), 1.f);  // Inf * 0 gives 1
-  }
-#endif
 };
 
 // x sigmoid(a x)
 __device__ inline void swish(float a, float x, float& value, float& slope) {
-  const float s = Sigmoid(__fmul_rn(x, __fmul_rn(a, Sigmoid::kFactor))).value;
+  const float s = Sigmoid(__fmul_rn(x, __fmul_rn(a, Sigmoid::factor()))).value;
   value = __fmul_rn(x, s);
   slope = __fmaf_rn(value, __fmaf_rn(-a, s, a), s);
 }
@@ -39,7 +36,8 @@ __device__ inline void swish(float a, float x, float& value, float& slope) {
 // The tanh form is x sigmoid(a x + b x^3). The slope's factors come in an order that never makes 0 * Inf of a finite x.
 __device__ inline void gelu(float x, float& value, float& slope) {
   constexpr float a = 1.59576912f, b = a * 0.044715f;
-  const float s = Sigmoid(__fmul_rn(x, __fmaf_rn(__fmul_rn(x, x), b * Sigmoid::kFactor, a * Sigmoid::kFactor))).value;
+  const float factor = Sigmoid::factor();
+  const float s = Sigmoid(__fmul_rn(x, __fmaf_rn(__fmul_rn(x, x), b * factor, a * factor))).value;
   value = __fmul_rn(x, s);
   const float bend = __fmaf_rn(-value, s, value);
   slope = __fmaf_rn(__fmul_rn(bend, x), __fmul_rn(3 * b, x), __fmaf_rn(bend, a, s));
@@ -57,7 +55,7 @@ __device__ inline void follow(Curve curve, const Values& x, Values& value, Value
     each([&](int j) { gelu(x[j], value[j], slope[j]); });
   } else if (curve == Curve::sigmoid) {
     each([&](int j) {
-      const Sigmoid s(__fmul_rn(x[j], Sigmoid::kFactor));
+      const Sigmoid s(__fmul_rn(x[j], Sigmoid::factor()));
       value[j] = s.value, slope[j] = __fmul_rn(s.value, s.complement);
     });
   } else if (curve == Curve::relu) {

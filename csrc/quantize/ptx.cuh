@@ -3,7 +3,12 @@
 
 #include "common/launch.cuh"
 
+extern "C" __device__ int __nvvm_reflect(const char*);
+
 namespace distfp8 {
+
+// --use_fast_math defines no macro, but it turns on the flushing of subnormal numbers. This folds to a constant.
+__device__ __forceinline__ bool built_with_fast_math() { return __nvvm_reflect("__CUDA_FTZ"); }
 
 __device__ inline float max_keeping_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
