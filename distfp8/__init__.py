@@ -4,6 +4,7 @@ from distfp8 import context_parallel, module, recipe, settings
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.integrations.explain import explain
 from distfp8.integrations.gradients import clip_grad_norm_, sync_gradients
+from distfp8.integrations.graphs import make_graphed_callables
 from distfp8.integrations.launch import init_distributed
 from distfp8.layers.attention import DotProductAttention
 from distfp8.layers.linear import LayerNormLinear, Linear
@@ -38,6 +39,7 @@ __all__ = [
     "fp8_model_init",
     "init_distributed",
     "initialize_ub",
+    "make_graphed_callables",
     "module",
     "quantized_model_init",
     "recipe",
