@@ -98,6 +98,9 @@ EMULATE_FP8_ATTN = Setting(
 UNFUSED_FP8_UPDATE = Setting(
     "scaling", "NVTE_UNFUSED_FP8_UPDATE", BOOLEAN, False, "Update delayed scales in PyTorch; the results are the same."
 )
+TORCH_COMPILE = Setting(
+    "compile", "NVTE_TORCH_COMPILE", BOOLEAN, True, "0 keeps our layers out of compiled graphs. It is read on import."
+)
 BATCH_MHA_P2P_COMM = Setting[bool | None](
     "communication",
     "NVTE_BATCH_MHA_P2P_COMM",

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
+from distfp8 import settings
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.layers.arguments import tensor_parallel_size, workspace_of
 from userbuffers.workspace import Workspace
@@ -24,6 +26,11 @@ class Layer(nn.Module):
     """A module that knows its tensor- and context-parallel groups, and loads Transformer Engine's state dicts."""
 
     sequence_parallel: bool | None = None  # whether the ranks hold different tokens; None where the layer cannot know
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls) and not settings.TORCH_COMPILE():
+            cls.forward = torch._disable_dynamo(cls.forward)
 
     def __init__(self, tp_group: dist.ProcessGroup | None = None, tp_size: int = 1) -> None:
         super().__init__()
