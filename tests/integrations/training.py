@@ -65,7 +65,7 @@ def train(model, forward, recipe, device, steps=4, microbatches=1, seed=0):
                 y = forward(x, microbatch)
             results[f"step {step}.{microbatch} output"] = y.detach().clone()
             y.backward(dy)
-            results[f"step {step}.{microbatch} input gradient"] = x.grad
+            results[f"step {step}.{microbatch} input gradient"] = x.grad.clone()
         results |= {f"step {step} gradient of {name}": value for name, value in descend(model).items()}
     return results | snapshot(model)
 
