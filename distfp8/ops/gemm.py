@@ -240,7 +240,7 @@ def _fake(
     return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
 
 
-@operation(_fake)
+@operation(_fake, shows_views=False)
 def gemm(
     a: Tensor,
     a_scale: Tensor | None,
@@ -252,5 +252,6 @@ def gemm(
     addend: Tensor | None = None,
 ) -> Tensor:
     """Pass `addend` by position, or the compiler will not see the call."""
-    out = a.new_empty(a.shape[0], b.shape[0], dtype=dtype)
+    columns = b.shape[0]
+    out = native.allocator(a)((a.shape[0], columns), (columns, 1), dtype)
     return gemm_into(out, Plane(a, a_scale), Plane(b, b_scale), bias, fast, addend=addend)

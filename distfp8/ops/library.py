@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import (
     _AutoDispatchBelowADInplaceOrView,
     _DisableAutocast,
@@ -36,12 +36,13 @@ def _schema(function: Callable[..., Any]) -> str:
     return torch.library.infer_schema(prototype, mutates_args=())
 
 
-def operation(fake: Callable[..., Any]) -> Callable[[Function], Function]:
+def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable[[Function], Function]:
     """Turn an annotated function into an operation of its name. `fake` gives the results' shapes.
 
     An operation changes none of its positional arguments, and returns new contiguous tensors or None. Its body runs
     eagerly, even in a compiled graph, and outside `torch.autocast`. Keyword-only parameters serve eager callers alone.
     The dispatcher costs as much as a launch, so it is used only when something is watching it.
+    `shows_views=False` promises that no result which a user sees is a view, and saves a guard.
     """
 
     def register(function: Function) -> Function:
@@ -65,8 +66,10 @@ def operation(fake: Callable[..., Any]) -> Callable[[Function], Function]:
                 return registered(*args)
             if _is_any_autocast_enabled():
                 return body(*args)
-            with _AutoDispatchBelowADInplaceOrView():
-                return function(*args)
+            if shows_views or is_grad_enabled():
+                with _AutoDispatchBelowADInplaceOrView():
+                    return function(*args)
+            return function(*args)
 
         _library.impl(name, body, "CompositeExplicitAutograd")
         return cast(Function, call)

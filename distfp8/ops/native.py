@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,7 +41,19 @@ def runs_kernels(tensor: Tensor) -> bool:
     if kernels is None:
         notice("built without nvcc, so PyTorch's slower operations run in place of our kernels. Reinstall with nvcc.")
         return False
-    return has_fp8_cores(tensor)
+    return capability(tensor.device) >= (8, 9) or has_fp8_cores(tensor)
+
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+# Inductor's own way to the caching allocator of the current device, in a fifth of `new_empty`'s time.
+_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """Makes unwritten tensors on `like`'s device, from a shape, its contiguous strides and a dtype."""
+    if type(like) in _ORDINARY and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        return _empty_strided_cuda
+    return lambda shape, _, dtype: like.new_empty(shape, dtype=dtype)
 
 
 def queue(tensor: Tensor) -> tuple[int, int]:
@@ -53,7 +66,7 @@ def address(tensor: Tensor | None) -> int:
 
 
 def with_dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 or x.shape[1] == 1 else x.contiguous()
+    return x if x.stride()[1] == 1 or x.shape[1] == 1 else x.contiguous()
 
 
 def with_dense_channels(x: Tensor) -> Tensor:
@@ -67,4 +80,5 @@ def heads(x: Tensor) -> tuple[int, ...]:
 
 def matrix(x: Tensor) -> tuple[int, int, int, int, int]:
     """`x` has dense rows."""
-    return x.data_ptr(), TYPES[x.dtype], x.shape[0], x.shape[1], x.stride(0)
+    rows, columns = x.shape
+    return x.data_ptr(), TYPES[x.dtype], rows, columns, x.stride()[0]

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from distfp8.ops import native
 from distfp8.ops.activation import activate_backward, is_gated
+from distfp8.ops.native import address
 from distfp8.ops.norm import empty_statistics
 from distfp8.ops.plane import ALIGNMENT, BLOCK, Plane, aligned, block_height, blocks_in
 from distfp8.ops.quantizer import MEASURE, NO_TARGET, cast_target, launch
@@ -35,11 +36,11 @@ class Quantized(NamedTuple):
     activation_scales: Tensor | None = None  # for blocks
 
 
-def _empty_plane(x: Tensor, dtype: torch.dtype, height: int, width: int, scaling: Scaling) -> tuple[Tensor | None, ...]:
-    data = x.new_empty((height, aligned(width)), dtype=dtype)
-    if not isinstance(scaling, Blocks):
-        return data, None
-    return data, x.new_empty((blocks_in(width), blocks_in(height, scaling.height)), dtype=torch.float32)
+def _empty_block_scales(x: Tensor, height: int, width: int, scaling: Scaling) -> Tensor | None:
+    if type(scaling) is not Blocks:
+        return None
+    shape = (width + BLOCK - 1) // BLOCK, (height + scaling.height - 1) // scaling.height
+    return native.allocator(x)(shape, (shape[1], 1), torch.float32)
 
 
 def empty_quantized(
@@ -53,17 +54,23 @@ def empty_quantized(
 ) -> Quantized:
     """What `quantize` returns, unwritten."""
     x, producer, option, _, others = source
-    height, width, nothing = x.shape[0], width_of(x, producer, option), (None, None)
-    by_rows, scale_inv = _empty_plane(x, dtype, height, width, scaling) if rows else nothing
-    by_columns, column_scales = _empty_plane(x, dtype, width, height, scaling) if columns else nothing
-    if not isinstance(scaling, Blocks | FromInverse):
-        scale_inv = x.new_empty((), dtype=torch.float32)
-    activation: tuple[Tensor | None, ...] = nothing
+    empty, height, width, kind = native.allocator(x), x.shape[0], width_of(x, producer, option), type(scaling)
+    wide, tall = aligned(width), aligned(height)
+    by_rows = empty((height, wide), (wide, 1), dtype) if rows else None
+    by_columns = empty((width, tall), (tall, 1), dtype) if columns else None
+    scale_inv = column_scales = activation = activation_scales = None
+    if kind is Blocks:
+        scale_inv = _empty_block_scales(x, height, width, scaling) if rows else None
+        column_scales = _empty_block_scales(x, width, height, scaling) if columns else None
+    elif kind is not FromInverse:
+        scale_inv = empty((), (), torch.float32)
     if recomputed is not None:
-        activation = _empty_plane(x, recomputed.dtype, width_of(x, ACTIVATION, option), height, recomputed.scaling)
-    totals = x.new_empty(width, dtype=torch.float32) if sums else None
+        outputs = width_of(x, ACTIVATION, option)
+        activation = empty((outputs, tall), (tall, 1), recomputed.dtype)
+        activation_scales = _empty_block_scales(x, outputs, height, recomputed.scaling)
+    totals = empty((width,), (1,), torch.float32) if sums else None
     statistics = empty_statistics(x, others[1]) if producer == NORM and others[2] is None else None
-    return Quantized(by_rows, by_columns, scale_inv, column_scales, totals, statistics, *activation)
+    return Quantized(by_rows, by_columns, scale_inv, column_scales, totals, statistics, activation, activation_scales)
 
 
 def _largest(x: Tensor) -> Tensor:
@@ -174,16 +181,16 @@ def quantize(
         return _with_activation(result, quantize(Source(x, ACTIVATION, option), *recomputed, False, True))
 
     result = empty_quantized(source, dtype, scaling, rows, columns, sums, recomputed)
+    by_rows, by_columns, scale_inv, column_scales, totals, statistics, activation, activation_scales = result
     shares, partial_sums, again = None, None, NO_TARGET
-    if isinstance(scaling, FromAmax) and scaling.amax is None:
-        shares = x.new_empty(native.kernels.MOST_SHARES, dtype=torch.float32)
-    if result.sums is not None:
-        partial_sums = result.sums.new_empty(blocks_in(x.shape[0]), result.sums.shape[0])
+    if type(scaling) is FromAmax and scaling.amax is None:
+        shares = native.allocator(x)((native.kernels.MOST_SHARES,), (1,), torch.float32)
+    if totals is not None:
+        partial_sums = native.allocator(x)((blocks_in(x.shape[0]) * totals.shape[0],), (1,), torch.float32)
     if recomputed is not None:
-        again = cast_target(*recomputed, None, None, result.activation, None, result.activation_scales)
-    target = cast_target(dtype, scaling, shares, result.rows, result.columns, result.scale_inv, result.column_scales)
-    job = target, native.address(record), native.address(result.sums), native.address(partial_sums)
-    launch(source, job, result.statistics, again)
+        again = cast_target(*recomputed, None, None, activation, None, activation_scales)
+    target = cast_target(dtype, scaling, shares, by_rows, by_columns, scale_inv, column_scales)
+    launch(source, (target, address(record), address(totals), address(partial_sums)), statistics, again)
     return result
 
 

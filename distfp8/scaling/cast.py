@@ -26,7 +26,7 @@ _Eight = tuple[_Some, _Some, _Some, _Some, _Some, _Some, _Some, _Some]
 
 
 def _delayed_scale(
-    first: int, role: int, device: torch.device, trains: bool, shared: bool
+    first: Any, role: int, device: torch.device, trains: bool, shared: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """The stored scale, or None during warm-up; and where to record the amax, if anywhere."""
     slot = table.slots[first + role]
@@ -40,12 +40,15 @@ def _delayed_scale(
             return None if slot.warming(recipe) else slot.scale(device), None
         if role == INPUT:
             step.check_capture()
-        step.warming[slot] = slot.warming(recipe)
+        warming = step.warming[slot] = slot.warming(recipe)
         for sibling in table.slots[first : first + GRADIENT + 1] if role == INPUT else (slot,):
-            sibling.adopt(recipe, device)
-    assert slot.recipe is not None
-    views, slot.touched = slot.views(device, slot.recipe.amax_history_len), True
-    return None if slot.warming(slot.recipe) else views.scale, views.pending
+            if sibling.recipe is not recipe:
+                sibling.adopt(recipe, device)
+    else:
+        assert slot.recipe is not None
+        recipe, warming = slot.recipe, slot.warming(slot.recipe)
+    views, slot.touched = slot.views(device, recipe.amax_history_len), True
+    return None if warming else views.scale, views.pending
 
 
 def _as_before(spec: str, scale_inv: Tensor | None, gathered: bool = False) -> Recomputed:
@@ -63,7 +66,7 @@ def _fake(*args: Any) -> Any:
     return tuple(empty_quantized(Source(*args[:5]), dtype, scaling, rows, columns, sums, recomputed))
 
 
-@operation(_fake)
+@operation(_fake, shows_views=False)
 def cast(
     x: Tensor,
     producer: int,
@@ -87,7 +90,7 @@ def cast(
     scaling: Scaling
     dtype, scaling = parse_spec(spec, group is not None)
     if slots is not None:
-        stored, record = _delayed_scale(int(slots), role, x.device, trains, group is not None)
+        stored, record = _delayed_scale(slots.item(), role, x.device, trains, group is not None)
         scaling = scaling if stored is None else stored
     if group is not None and isinstance(scaling, FromAmax):
         scaling, workspace = scaling._replace(amax=(largest := amax(source))), Workspace.from_handle(group)

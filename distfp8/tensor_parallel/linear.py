@@ -120,11 +120,12 @@ class LinearStep(NamedTuple):
         return dx, Plane(columns, dy.rows.scale_inv if scales is None else scales)  # type: ignore[arg-type]
 
     def _dw_dtype(self) -> torch.dtype:
+        """Autograd casts it to the weight's."""
         return self.caster.dtype if self.caster.precision is None else self.weight_dtype
 
     def weight_gradient(self, dy_columns: Plane, x_columns: Plane) -> Tensor | None:
         if self.main_grad is None:
-            return gemm(*dy_columns, *x_columns, None, self._dw_dtype(), self.fast[2], None).to(self.weight_dtype)
+            return gemm(*dy_columns, *x_columns, None, self._dw_dtype(), self.fast[2], None)
         out, addend = self.main_grad.target()
         return self.main_grad.finish(gemm_into(out, dy_columns, x_columns, None, self.fast[2], addend=addend))
 
@@ -142,8 +143,7 @@ class LinearStep(NamedTuple):
         how = (parallel.sequence, overlap.gather_beside_dgrad is not False, overlap.reduce_beside_wgrad)
         arguments: Any = (*operands, *results, *self._site(parallel, overlap.scatter_dgrad), *how)
         if main_grad is None:
-            dx, dw = column_backward(*arguments)
-            return dx, None if dw is None else dw.to(self.weight_dtype)
+            return column_backward(*arguments)
         dx, dw = column_backward(*arguments, into=main_grad.target())
         assert dw is not None
         return dx, main_grad.finish(dw)
