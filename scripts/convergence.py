@@ -14,8 +14,8 @@ import timing
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-COLORS = {"bf16": "black", "delayed": "tab:orange", "current": "tab:blue", "current+attention": "tab:red"}
-LINEARS, ATTENTION = ["bf16", "delayed", "current"], ["bf16", "current", "current+attention"]
+COLORS = {"bf16": "k", "delayed": "C1", "current": "C0", "block": "C2", "current+attention": "C3"}
+LINEARS, ATTENTION = ["bf16", "delayed", "current", "block"], ["bf16", "current", "current+attention"]
 SEEDS = range(3)  # of the initial weights. One run's loss moves by about 0.5% even with the same seed.
 LAST_STEPS = 50
 TOLERANCE = 0.01
@@ -41,8 +41,10 @@ def train_one(args: argparse.Namespace, run: tuple[str, int]) -> bool:
 
 
 def read_losses(folder: Path, recipes: list[str]) -> dict[tuple[str, int], list[float]]:
+    """Of BF16, and of those other recipes that have been trained."""
+    trained = [recipe for recipe in recipes if recipe == "bf16" or log_of(folder, (recipe, 0)).exists()]
     try:
-        logs = {run: log_of(folder, run).read_text().splitlines() for run in runs_of(recipes)}
+        logs = {run: log_of(folder, run).read_text().splitlines() for run in runs_of(trained)}
     except FileNotFoundError as error:
         sys.exit(f"{error.filename} does not exist. Run `convergence.py train` first.")
     if len({len(lines) for lines in logs.values()}) > 1 or not logs["bf16", 0]:
@@ -93,7 +95,7 @@ def main() -> None:
     parser.add_argument(
         "--attention", action="store_true", help="compare FP8 attention at 4,096 tokens; logs go to LOGS/attention"
     )
-    parser.add_argument("--recipes", nargs="+", choices=COLORS, help="train only these, and reuse the others' logs")
+    parser.add_argument("--recipes", nargs="+", choices=COLORS, help="train only these, and reuse any logs of the others")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--concurrent", action="store_true", help="train all at once, on one card")
     parser.add_argument(
@@ -117,8 +119,8 @@ def main() -> None:
     with ThreadPoolExecutor(len(runs) if args.concurrent else 1) as pool:
         finished = list(pool.map(partial(train_one, args), runs))
     print(timing.describe_machine("cuda" if torch.cuda.is_available() else "cpu"))
-    if all(finished) and (missing := {run[0] for run in runs_of(recipes) if not log_of(args.logs, run).exists()}):
-        print(f"The comparison still needs --recipes {' '.join(sorted(missing))}.")
+    if all(finished) and not log_of(args.logs, ("bf16", 0)).exists():
+        print("The comparison still needs --recipes bf16.")
         return
     sys.exit(0 if all(finished) and compare(read_losses(args.logs, recipes)) else 1)
 
