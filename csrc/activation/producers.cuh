@@ -63,6 +63,7 @@ template <class Producer>
 __global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
     write_kernel(const __grid_constant__ Producer producer, typename Producer::Element* out, const TileOrder order) {
   const Tile tile = order[blockIdx.x];
+  follow_previous_kernel();
   const Feed<Producer> feed(producer, tile);
   const int rows = count_within(tile.row(0), tile.rows), columns = count_within(tile.column(), tile.columns);
   out += tile.row(0) * Producer::kParts * tile.columns + tile.column();
@@ -77,7 +78,7 @@ template <class Producer>
 void write_values(const Producer& producer, Address out, const OnQueue& on) {
   const TileOrder order(producer, false, true);
   FittedKernel(write_kernel<Producer>, kTileThreads, Feed<Producer>::kSharedBytes, on)
-      .launch(dim3(order.count), false, producer, reinterpret_cast<typename Producer::Element*>(out), order);
+      .launch(dim3(order.count), producer, reinterpret_cast<typename Producer::Element*>(out), order);
 }
 
 }  // namespace distfp8

@@ -1,6 +1,7 @@
 // From ranges to factors; distfp8/ops/attention/factors.py is the reference, and gives the reasons.
 // A block takes one query head, and a thread one channel.
 #include "attention/heads.cuh"
+#include "quantize/grid.cuh"
 #include "quantize/scale.cuh"
 
 namespace distfp8 {
@@ -36,6 +37,7 @@ __device__ float longest(float square, float step) {
 
 __global__ void __launch_bounds__(kWidest)
     forward_factors_kernel(const Ranges* ranges, Factors* table, int group, float softmax_scale, float dropout) {
+  follow_previous_kernel();
   const int head = blockIdx.x, channel = threadIdx.x;
   const Ranges *k = ranges + gridDim.x + head / group, *v = k + gridDim.x / group;
   const float key_centre = 0.5f * found(k->high[channel]) - 0.5f * found(k->low[channel]);
@@ -61,6 +63,7 @@ __global__ void __launch_bounds__(kWidest)
 __global__ void __launch_bounds__(kWidest) backward_factors_kernel(const Ranges* ranges, const Factors* known,
                                                                    Factors* table, int group, float softmax_scale,
                                                                    float dropout) {
+  follow_previous_kernel();
   const int head = blockIdx.x, first = head / group * group;
   const float amax = amax_of(reach(ranges + first, group));
   for (int i = threadIdx.x; i < offsetof(Factors, gradient_step) / sizeof(float); i += kWidest)
@@ -88,12 +91,12 @@ void derive_factors(Address ranges, Address known, Address table, int heads, int
   const auto from = reinterpret_cast<const Ranges*>(ranges);
   const auto to = reinterpret_cast<Factors*>(table);
   if (known) {
-    backward_factors_kernel<<<heads, kWidest, 0, on.stream>>>(from, reinterpret_cast<const Factors*>(known), to,
-                                                              heads / key_heads, softmax_scale, dropout);
+    FittedKernel(backward_factors_kernel, kWidest, 0, on)
+        .launch(heads, from, reinterpret_cast<const Factors*>(known), to, heads / key_heads, softmax_scale, dropout);
   } else {
-    forward_factors_kernel<<<heads, kWidest, 0, on.stream>>>(from, to, heads / key_heads, softmax_scale, dropout);
+    FittedKernel(forward_factors_kernel, kWidest, 0, on)
+        .launch(heads, from, to, heads / key_heads, softmax_scale, dropout);
   }
-  check(cudaGetLastError(), "derive_factors");
 }
 
 }  // namespace distfp8

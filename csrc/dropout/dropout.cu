@@ -1,13 +1,10 @@
 #include "common/pack.cuh"
 #include "dropout/api.h"
-
-#ifndef DISTFP8_DROPOUT_PACKS
-#define DISTFP8_DROPOUT_PACKS 2
-#endif
+#include "quantize/grid.cuh"
 
 namespace distfp8 {
 
-constexpr int kDropoutThreads = 256, kDropoutPacks = DISTFP8_DROPOUT_PACKS;
+constexpr int kDropoutThreads = 256, kDropoutPacks = 2;
 constexpr int kDropoutStep = kDropoutThreads * kPack, kDropoutBlock = kDropoutStep * kDropoutPacks;
 
 // The value at `index` of the SplitMix64 sequence that starts from `key`.
@@ -25,6 +22,7 @@ __global__ void __launch_bounds__(kDropoutThreads) dropout_kernel(Reader<T> x, R
                                                                   uint32_t threshold, float gain) {
   const int64_t start = int64_t(blockIdx.x) * kDropoutBlock + threadIdx.x * kPack;
   const int64_t end = int64_t(blockIdx.x + 1) * kDropoutBlock;
+  follow_previous_kernel();
   const uint64_t drawn = *seed;
   Pack<T> in[kDropoutPacks], added[kDropoutPacks] = {};
   if (x.covers(1, end) && residual.covers(1, end)) {
@@ -61,11 +59,10 @@ void dropout(Matrix x, Address residual, Address out, Address seed, int64_t stre
   const OnQueue on(queue);
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
-    dropout_kernel<<<ceil_div(x.columns, kDropoutBlock), kDropoutThreads, 0, on.stream>>>(
-        Reader<T>(x), Reader<T>({residual, x.type, 1, x.columns, 0}), reinterpret_cast<T*>(out),
-        reinterpret_cast<const uint64_t*>(seed), stream, threshold, gain);
+    FittedKernel(dropout_kernel<T>, kDropoutThreads, 0, on)
+        .launch(ceil_div(x.columns, kDropoutBlock), Reader<T>(x), Reader<T>({residual, x.type, 1, x.columns, 0}),
+                reinterpret_cast<T*>(out), reinterpret_cast<const uint64_t*>(seed), stream, threshold, gain);
   });
-  check(cudaGetLastError(), "dropout");
 }
 
 }  // namespace distfp8

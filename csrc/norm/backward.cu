@@ -3,15 +3,11 @@
 #include "quantize/grid.cuh"
 #include "quantize/sums.cuh"
 
-// More would hide more latency, and write more partial sums.
-#ifndef DISTFP8_NORM_BACKWARD_THREADS_PER_SM
-#define DISTFP8_NORM_BACKWARD_THREADS_PER_SM 512
-#endif
-
 namespace distfp8 {
 namespace {
 
 constexpr int kPacks = 2;
+constexpr int kThreadsPerSm = 512;  // more would hide more latency, and write more partial sums
 using Shape = RowShape<kPacks>;
 using RowValues = Values[kPacks];
 enum Input { kX, kGrad, kSkip, kInputs };
@@ -55,6 +51,7 @@ template <class T, bool Centered>
 __global__ void __launch_bounds__(kMostRowThreads, 1) norm_backward_kernel(const __grid_constant__ Arguments<T> given) {
   const int64_t width = given.inputs[kX].columns;
   const RowShare<kPacks> share(width);
+  await_previous_kernel();
   RowRing<T, kPacks, kInputs> ring(given.inputs, share, true);
   const auto statistics_ahead = [&](int ahead) -> Statistics {
     if (!ring.has_row(ahead)) return {};
@@ -104,7 +101,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) norm_backward_kernel(const
 int64_t blocks_for(const Matrix& x, int margin, const OnQueue& on) {
   const Shape shape(x.columns);
   const int sms = std::max(1, on.attribute(cudaDevAttrMultiProcessorCount) - margin);
-  const int64_t resident = sms * std::max(1, DISTFP8_NORM_BACKWARD_THREADS_PER_SM / shape.threads);
+  const int64_t resident = sms * std::max(1, kThreadsPerSm / shape.threads);
   return std::max<int64_t>(1, std::min(x.rows, resident / shape.chunks));
 }
 
@@ -129,9 +126,8 @@ void normalize_backward(Matrix x, Matrix grad, Matrix skip, NormSpec norm, Addre
     float* partial_sums = reinterpret_cast<float*>(scratch);
     float* chunk_sums = partial_sums + (dbias ? 2 : 1) * grid.x * x.columns;
     const auto launch = [&](bool only_sums) {
-      kernel.launch(grid, false,
-                    {{Reader<T>(x), Reader<T>(grad), Reader<T>(skip)}, norm, reinterpret_cast<T*>(dx), partial_sums,
-                     chunk_sums, 1.f / float(x.columns), only_sums});
+      kernel.launch(grid, {{Reader<T>(x), Reader<T>(grad), Reader<T>(skip)}, norm, reinterpret_cast<T*>(dx),
+                           partial_sums, chunk_sums, 1.f / float(x.columns), only_sums});
     };
     if (shape.chunks > 1) launch(true);
     launch(false);

@@ -16,7 +16,7 @@ struct Arguments {
   T* out;
   CastJob job;
   float per_column;  // 1 / width
-  bool backwards;
+  bool backwards, second_pass;
 };
 
 __device__ float rstd_of(float squares, float per_column, float eps) { return rsqrtf(squares * per_column + eps); }
@@ -95,7 +95,7 @@ template <class T, bool Centered, bool Casts>
 __global__ void __launch_bounds__(kMostRowThreads, 1) norm_rows_kernel(const __grid_constant__ Arguments<T> given) {
   const CastJob& job = given.job;
   const int64_t width = given.x[0].columns;
-  if (!Casts && !given.out) admit_next_kernel();
+  if (!given.second_pass) await_previous_kernel();  // a first pass writes neither x nor the parameters
   const Share share(width);
   const NormSpec& norm = given.norm;
   using Load = ParameterLoad<T, kForwardPacks>;
@@ -103,6 +103,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) norm_rows_kernel(const __g
   const Load bias_load(Centered ? norm.bias : 0, norm.bias_type, width, Shape::first(), Shape::offset(1));
   RowRing<T, kForwardPacks, 1> ring(given.x, share, given.backwards);
   await_previous_kernel();
+  if (!norm.margin) admit_next_kernel();  // which would fill the margin
   const float scale = Casts && !in_blocks(job.target.rule) ? whole_scale(job.target) : 0.f;
   RowValues weight, bias = {};
   weight_load.finish(weight, norm.zero_centered);
@@ -137,6 +138,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) norm_rows_kernel(const __g
 // LayerNorm's second read finds the row in cache.
 template <class T>
 __global__ void __launch_bounds__(kMostRowThreads) wide_statistics_kernel(Reader<T> x, NormSpec norm) {
+  await_previous_kernel();
   RowSums sums;
   for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x) {
     const auto total = [&](float mean, bool squared) {
@@ -162,7 +164,7 @@ __global__ void __launch_bounds__(kMostRowThreads) wide_statistics_kernel(Reader
 
 }  // namespace
 
-int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const CastJob& job, bool early,
+int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const CastJob& job, bool second_pass,
                      const OnQueue& on) {
   const Shape shape(x.columns);
   int64_t blocks;
@@ -174,8 +176,8 @@ int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const C
                               shape.threads * RowRing<T, kForwardPacks, 1>::kBytesPerThread, on);
     blocks = std::clamp<int64_t>(std::min(x.rows, kernel.resident(norm.margin) / shape.chunks), 1, kMostShares);
     const bool backwards = runs_backwards(job.target.rule);
-    kernel.launch(dim3(blocks, shape.chunks), early,
-                  {{Reader<T>(x)}, norm, reinterpret_cast<T*>(out), job, 1.f / float(x.columns), backwards});
+    kernel.launch(dim3(blocks, shape.chunks), {{Reader<T>(x)}, norm, reinterpret_cast<T*>(out), job,
+                                               1.f / float(x.columns), backwards, second_pass});
   });
   return blocks;
 }
@@ -184,7 +186,7 @@ void launch_wide_statistics(const Matrix& x, const NormSpec& norm, const OnQueue
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
     const FittedKernel kernel(wide_statistics_kernel<T>, kMostRowThreads, 0, on);
-    kernel.launch(dim3(std::clamp<int64_t>(x.rows, 1, kernel.resident(norm.margin))), false, Reader<T>(x), norm);
+    kernel.launch(dim3(std::clamp<int64_t>(x.rows, 1, kernel.resident(norm.margin))), Reader<T>(x), norm);
   });
 }
 

@@ -7,7 +7,7 @@ namespace distfp8 {
 // Of known statistics.
 template <class T, bool Centered>
 struct NormProducer : ProducerOf<T, 1> {
-  static constexpr bool kYieldsSms = true;
+  static constexpr bool kYieldsSms = true, kShort = true;
   static constexpr int kMostBlocksPerSm = Centered ? 3 : 4;  // the bias takes registers
   NormSpec norm;
 
@@ -59,7 +59,7 @@ void quantize_norm(Matrix x, NormSpec norm, CastJob job, Queue queue) {
     if (by_rows) return void(launch_norm_rows(x, norm, 0, job, two_passes, on));
   }
   const auto by_tiles = [&](const auto& producer) {
-    if (measures) launch_cast(producer, job, {}, true, norm.margin, on);
+    if (measures) launch_cast(producer, job, {}, Measured::before, norm.margin, on);
     else run_quantizer(producer, job, on, {}, norm.margin);
   };
   with_float_type(x.type, [&](auto element) {

@@ -230,8 +230,8 @@ class RowRing {
 };
 
 // Finds the statistics if they are missing. Then writes the values to `out`, or else does the job, which is to measure
-// or to cast rows alone. Returns the number of blocks. `early` is as for `launch_cast`.
-int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const CastJob& job, bool early,
+// or to cast rows alone. Returns the number of blocks. A `second_pass` directly follows a first over the same rows.
+int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const CastJob& job, bool second_pass,
                      const OnQueue& on);
 
 // For rows too wide for a block's registers.

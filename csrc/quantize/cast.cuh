@@ -6,6 +6,7 @@
 #include "quantize/api.h"
 #include "quantize/ptx.cuh"
 #include "quantize/scale.cuh"
+#include "quantize/sums.cuh"
 #include "quantize/tile.cuh"
 
 namespace distfp8 {
@@ -177,7 +178,7 @@ inline CastJob begin_measuring(const CastJob& job, const OnQueue& on) {
   first.target.rule = ScaleRule::measure;
   first.target.value = job.target.rule == ScaleRule::own_amax ? job.target.value : 0;
   first.record = job.target.rule == ScaleRule::measure ? job.record : 0;
-  if (first.record) check(cudaMemsetAsync(reinterpret_cast<void*>(first.record), 0, sizeof(float), on.stream), "amax");
+  if (first.record) clear_total(first.record, on);
   return first;
 }
 

@@ -5,11 +5,6 @@
 #include "quantize/slots.cuh"
 #include "quantize/tile.cuh"
 
-// Tiles are taken down bands of this many, so that those in flight write long runs of the transpose.
-#ifndef DISTFP8_TILE_BAND
-#define DISTFP8_TILE_BAND 8
-#endif
-
 namespace distfp8 {
 
 // A producer makes `Outputs` matrices from `Inputs`, all of one shape. The first `Parts` outputs lie side by side in
@@ -22,11 +17,14 @@ struct ProducerOf {
   using Element = T;
   static constexpr int kInputs = Inputs, kOutputs = Outputs, kParts = Parts;
   static constexpr bool kYieldsSms = false;  // whether a cast's blocks can take several tiles, to honour a margin
+  static constexpr bool kShort = false;      // whether its code is short enough to be repeated for each row
   static constexpr int kMostBlocksPerSm = 4;
   Reader<T> inputs[Inputs];
 };
 
 struct TileOrder {
+  // Tiles are taken down bands of this many, so that those in flight write long runs of the transpose.
+  static constexpr unsigned kBand = 8;
   int64_t rows, columns;
   unsigned down, across, count, band;
   uint64_t per_two_bands;  // 2^64 / their tiles, rounded up: a division would hold up every block's first load
@@ -37,14 +35,14 @@ struct TileOrder {
   TileOrder(const Producer& producer, bool transposes, bool backwards)
       : rows(producer.inputs[0].rows), columns(producer.inputs[0].columns),
         down(std::max<int64_t>(1, ceil_div(rows, kTile))), across(std::max<int64_t>(1, ceil_div(columns, kTile))),
-        count(down * across), band(transposes ? DISTFP8_TILE_BAND : 1),
+        count(down * across), band(transposes ? kBand : 1),
         per_two_bands(UINT64_MAX / (2 * band * across) + 1), backwards(backwards) {}
 
   __device__ Tile operator[](unsigned turn) const {
     const unsigned index = backwards ? count - 1 - turn : turn;
     const unsigned first = unsigned(__umul64hi(2 * index, per_two_bands)) * band, within = index - first * across;
     const unsigned tall = min(band, down - first);
-    const unsigned right = tall == 1 ? within : tall == DISTFP8_TILE_BAND ? within / DISTFP8_TILE_BAND : within / tall;
+    const unsigned right = tall == 1 ? within : tall == kBand ? within / kBand : within / tall;
     return Tile(rows, columns, first + within - right * tall, right);
   }
 };
@@ -75,9 +73,9 @@ class Feed {
   }
 
   // Calls `use` with the index and the outputs of each of the thread's rows.
-  template <class Produce, class Use>
+  template <bool Unrolled = false, class Produce, class Use>
   __device__ void each_row(const Produce& produce, Use use) const {
-#pragma unroll 1
+#pragma unroll(Unrolled ? kPack : 1)
     for (int i = 0; i < kPack; ++i) {
       Pack<T> packs[kInputs];
       await_copies<kPack - 1>();

@@ -1,11 +1,11 @@
-// Launching a kernel that needs much shared memory, or a grid that fits the GPU.
+// Launching a kernel while the one before it drains, with any shared memory, and on a grid that fits the GPU.
 #pragma once
 
 #include <algorithm>
 #include <map>
 #include <tuple>
 
-#include "common/launch.cuh"
+#include "quantize/ptx.cuh"
 
 #ifndef DISTFP8_EARLY_LAUNCH
 #define DISTFP8_EARLY_LAUNCH 1
@@ -18,7 +18,7 @@ struct KernelFit {
   bool can_await;  // code for an older GPU, compiled on loading, lacks `await_previous_kernel`
 };
 
-// A kernel's shared memory must follow from its threads.
+// `blocks_per_sm` holds only if a kernel's shared memory follows from its threads.
 inline KernelFit fit_of(const void* kernel, int threads, int shared_bytes, const OnQueue& on) {
   thread_local std::map<std::tuple<const void*, int, int>, KernelFit> known;
   int device;
@@ -36,26 +36,27 @@ inline KernelFit fit_of(const void* kernel, int threads, int shared_bytes, const
 template <class... Parameters>
 class FittedKernel {
  public:
-  FittedKernel(void (*kernel)(Parameters...), int threads, int shared_bytes, const OnQueue& on)
-      : kernel_(kernel), threads_(threads), shared_bytes_(shared_bytes), stream_(on.stream),
-        fit_(fit_of(reinterpret_cast<const void*>(kernel), threads, shared_bytes, on)) {}
+  FittedKernel(void (*kernel)(Parameters...), dim3 block, int shared_bytes, const OnQueue& on)
+      : kernel_(kernel), block_(block), shared_bytes_(shared_bytes), stream_(on.stream),
+        fit_(fit_of(reinterpret_cast<const void*>(kernel), block.x * block.y * block.z, shared_bytes, on)) {}
 
   // The blocks that run at once on all SMs but `margin`.
   int64_t resident(int margin) const { return std::max(1, fit_.sms - margin) * fit_.blocks_per_sm; }
 
-  // An `early` kernel starts its loads while the one before it drains; see `admit_next_kernel`.
-  void launch(dim3 grid, bool early, Parameters... arguments) const {
+  // The kernel must call `await_previous_kernel`.
+  void launch(dim3 grid, Parameters... arguments) const {
     cudaLaunchAttribute attribute = {};
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
-    const unsigned attributes = DISTFP8_EARLY_LAUNCH && early && fit_.can_await;
-    const cudaLaunchConfig_t config = {grid, dim3(threads_), size_t(shared_bytes_), stream_, &attribute, attributes};
-    check(cudaLaunchKernelEx(&config, kernel_, arguments...), "launching a cast, a norm or an activation");
+    const unsigned attributes = DISTFP8_EARLY_LAUNCH && fit_.can_await;
+    const cudaLaunchConfig_t config = {grid, block_, size_t(shared_bytes_), stream_, &attribute, attributes};
+    check(cudaLaunchKernelEx(&config, kernel_, arguments...), "launching a memory-bound kernel");
   }
 
  private:
   void (*kernel_)(Parameters...);
-  int threads_, shared_bytes_;
+  dim3 block_;
+  int shared_bytes_;
   cudaStream_t stream_;
   KernelFit fit_;
 };

@@ -15,6 +15,16 @@ __device__ inline float max_keeping_nan(float a, float b) {
   return a;
 }
 
+// One instruction. NaN, as arithmetic leaves it, becomes +limit.
+__device__ inline float clamp_magnitude(float x, float limit) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return fmaxf(fminf(x, limit), -limit);
+#endif
+}
+
 // Each is one instruction, good to 2 ulp, and flushes subnormal numbers.
 __device__ inline float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -69,8 +79,8 @@ __device__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Newest) : "memory");
 }
 
-// A kernel that is launched `early` may start once every block before it has called the first of these. It calls the
-// second before it writes anything, or reads what the kernel before it writes.
+// A `FittedKernel` may start once every block before it has called the first of these, or has exited. All its threads
+// call the second before they touch global memory or exit.
 __device__ inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -82,5 +92,9 @@ __device__ inline void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Admitted blocks hold their SMs while they wait. In this order they wait only for blocks that are already running,
+// so they cannot keep out a kernel on which those depend. They also know that all earlier kernels have finished.
+__device__ inline void follow_previous_kernel() { await_previous_kernel(), admit_next_kernel(); }
 
 }  // namespace distfp8

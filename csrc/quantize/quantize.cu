@@ -5,6 +5,8 @@ namespace distfp8 {
 
 template <class T>
 struct PlainProducer : ProducerOf<T, 1> {
+  static constexpr bool kShort = true;
+
   __device__ auto at(const Tile&) const {
     return [](int, const Pack<T>(&packs)[1], Values(&outputs)[1]) { unpack(packs[0], outputs[0]); };
   }
@@ -47,6 +49,7 @@ struct DequantizingProducer : ProducerOf<uint8_t, 1> {
 };
 
 __global__ void __launch_bounds__(kTileThreads) transpose_kernel(Reader<uint8_t> source, uint8_t* out) {
+  follow_previous_kernel();
   const Tile tile(source.rows, source.columns, blockIdx.x);
   Pack<uint8_t> packs[kPack];
   tile.load(source, packs);
@@ -71,9 +74,8 @@ void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, 
 
 void transpose(Matrix x, Address columns, Queue queue) {
   const OnQueue on(queue);
-  transpose_kernel<<<tile_count(x.rows, x.columns), kTileThreads, 0, on.stream>>>(Reader<uint8_t>(x),
-                                                                                 reinterpret_cast<uint8_t*>(columns));
-  check(cudaGetLastError(), "transpose");
+  FittedKernel(transpose_kernel, kTileThreads, 0, on)
+      .launch(tile_count(x.rows, x.columns), Reader<uint8_t>(x), reinterpret_cast<uint8_t*>(columns));
 }
 
 }  // namespace distfp8

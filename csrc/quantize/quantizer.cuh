@@ -21,11 +21,23 @@ struct CastChoices {
   __device__ static CastChoices busiest(Type type) {
     return {true, true, true, false, false, true, true, type, Type::float8_e4m3fn};
   }
+
+  __device__ static CastChoices only_columns() {
+    return {false, true, false, false, false, true, false, Type::float8_e4m3fn, Type::float8_e4m3fn};
+  }
 };
+
+// The backward casts saved inputs in this way. It moves so few bytes that a kernel with any choice left to make would
+// be bound by its instructions.
+inline bool wants_only_columns(const CastJob& job) {
+  const CastTarget& to = job.target;
+  return to.columns && !to.rows && !job.sums && !job.record && to.type == Type::float8_e4m3fn &&
+         to.rule != ScaleRule::squares;
+}
 
 // What a block does with one tile. With blocks of scales, the producer runs twice: three tiles of FP32 results fit
 // nowhere, and the columns' scales need all of the tile first.
-template <class Producer, bool Blocked>
+template <class Producer, bool Blocked, bool OnlyColumns>
 class TileCast {
   static constexpr int kOutputs = Producer::kOutputs, kParts = Producer::kParts;
   using Outputs = Values[kOutputs];
@@ -36,7 +48,6 @@ class TileCast {
 
   // Raises `largest` to this thread's amax, if that is recorded.
   __device__ void run(float& largest) {
-    await_previous_kernel();
     const auto produce = producer_.at(tile_);
     if constexpr (Blocked) find_block_scales(produce);
     else find_whole_scales();
@@ -44,7 +55,7 @@ class TileCast {
     // Both planes in strips come close to the issue rate, so they get loops in which the choices are constants.
     constexpr Type e4m3 = Type::float8_e4m3fn, e5m2 = Type::float8_e5m2;
     constexpr bool kRecomputes = kOutputs > kParts;
-    const CastChoices asked = CastChoices::of(job_, recomputed_);
+    const CastChoices asked = choices();
     const bool busiest = Blocked && asked.rows && asked.columns && asked.strips && asked.power_of_two && !asked.sums &&
                          !asked.record && (!kRecomputes || (asked.recomputed && asked.recomputed_type == e4m3));
     Values sums[kParts] = {};
@@ -52,8 +63,8 @@ class TileCast {
     else if (asked.type == e4m3) cast_rows(produce, CastChoices::busiest(e4m3), sums, largest);
     else cast_rows(produce, CastChoices::busiest(e5m2), sums, largest);
     if constexpr (Blocked) store_strip_scales();
-    if (job_.target.columns || recomputed_.columns) store_columns();
-    if (job_.sums) store_sums(sums);
+    if (asked.columns || asked.recomputed) store_columns();
+    if (asked.sums) store_sums(sums);
   }
 
  private:
@@ -61,7 +72,11 @@ class TileCast {
   __device__ int64_t width(int o) const { return (o < kParts ? kParts : 1) * tile_.columns; }
   __device__ int64_t left(int o) const { return (o < kParts ? o : 0) * tile_.columns + tile_.left; }
   __device__ int rows_within() const { return count_within(tile_.row(0), tile_.rows); }
-  __device__ bool rows_in_strips() const { return Blocked && job_.target.rule == ScaleRule::strips; }
+  __device__ bool in_strips(int o) const { return OnlyColumns || target(o).rule == ScaleRule::strips; }
+
+  __device__ CastChoices choices() const {
+    return OnlyColumns ? CastChoices::only_columns() : CastChoices::of(job_, recomputed_);
+  }
 
   __device__ static void add(const Outputs& outputs, Values (&sums)[kParts]) {
 #pragma unroll
@@ -74,7 +89,7 @@ class TileCast {
     const int64_t stride = padded(width(0));
     const int height = choices.rows && tile_.column() < padded(tile_.columns) ? rows_within() : 0;
     uint8_t* row = in_global<uint8_t>(job_.target.rows + tile_.row(0) * stride + tile_.column());
-    feed_.each_row(produce, [&](int i, Outputs& outputs) {
+    feed_.template each_row<OnlyColumns>(produce, [&](int i, Outputs& outputs) {
       if (choices.sums) add(outputs, sums);
 #pragma unroll
       for (int o = 0; o < kParts; ++o) {
@@ -115,7 +130,7 @@ class TileCast {
   // A square's scale is that of each of its columns.
   template <class Produce>
   __device__ void find_block_scales(const Produce& produce) {
-    if (rows_in_strips() && !job_.target.columns && !recomputed_.columns) return;
+    if (in_strips(0) && !choices().columns && !choices().recomputed) return;
     __shared__ uint32_t table[kOutputs][kPack][kLanes];  // of column 8 x + j at [j][x]: its amax, and then its scale
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
@@ -123,7 +138,7 @@ class TileCast {
     }
     __syncthreads();
     Outputs largest = {};
-    feed_.each_row(produce, [&](int, const Outputs& outputs) {
+    feed_.template each_row<OnlyColumns>(produce, [&](int, const Outputs& outputs) {
 #pragma unroll
       for (int k = 0; k < kOutputs * kPack; ++k) {
         float& most = largest[k / kPack][k % kPack];
@@ -131,7 +146,7 @@ class TileCast {
       }
     });
 #pragma unroll
-    for (int o = 0; o < kOutputs; ++o) pool(largest[o], target(o).rule == ScaleRule::squares, table[o]);
+    for (int o = 0; o < kOutputs; ++o) pool(largest[o], !in_strips(o), table[o]);
     __syncthreads();
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
@@ -168,7 +183,7 @@ class TileCast {
     const CastTarget& to = target(o);
     if (tile_.top >= tile_.rows || tile_.left + column >= tile_.columns) return;
     const int64_t down = tile_.top / kTile, across = left(o) / kTile;
-    if (to.rule == ScaleRule::strips) {
+    if (in_strips(o)) {
       if (to.columns) in_global<float>(to.column_scales)[down * width(o) + left(o) + column] = inverse;
     } else if (column == 0) {
       if (to.rows) in_global<float>(to.scale_inv)[across * ceil_div(tile_.rows, kTile) + down] = inverse;
@@ -177,7 +192,7 @@ class TileCast {
   }
 
   __device__ void store_strip_scales() const {
-    if (!rows_in_strips() || !job_.target.rows || tile_.x >= rows_within() || tile_.left >= tile_.columns) return;
+    if (!in_strips(0) || !choices().rows || tile_.x >= rows_within() || tile_.left >= tile_.columns) return;
 #pragma unroll
     for (int o = 0; o < kParts; ++o)
       in_global<float>(job_.target.scale_inv)[left(o) / kTile * tile_.rows + tile_.row(tile_.x)] = strip_inverses_[o];
@@ -228,27 +243,12 @@ class TileCast {
   float strip_inverses_[kParts] = {};  // lane x has that of the thread's row x
 };
 
-template <class Producer, bool Blocked>
-__global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
-    cast_kernel(const __grid_constant__ Producer producer, const __grid_constant__ CastJob job,
-                const __grid_constant__ CastTarget recomputed, const TileOrder order) {
-  float largest = 0;
-  for (unsigned turn = blockIdx.x;; turn += gridDim.x) {
-    const Tile tile = order[turn];
-    TileCast<Producer, Blocked>(producer, job, recomputed, tile).run(largest);
-    if (!Producer::kYieldsSms || turn + gridDim.x >= order.count) break;
-    __syncthreads();  // this tile's shared memory has been read
-  }
-  report_amax(job, largest);
-}
-
+// This thread's amax, in every `step`th tile.
 template <class Producer>
-__global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
-    measure_kernel(const __grid_constant__ Producer producer, const __grid_constant__ CastJob job,
-                   const TileOrder order) {
-  admit_next_kernel();
+__device__ float measure_tiles(const Producer& producer, const TileOrder& order, unsigned first, unsigned step) {
   float largest[Producer::kParts] = {};
-  for (unsigned turn = blockIdx.x; turn < order.count; turn += gridDim.x) {
+#pragma unroll 1
+  for (unsigned turn = first; turn < order.count; turn += step) {
     const Tile tile = order[turn];
     const Feed<Producer> feed(producer, tile);
     feed.each_row(producer.at(tile), [&](int, const auto& outputs) {
@@ -256,20 +256,64 @@ __global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
       for (int o = 0; o < Producer::kParts; ++o) largest[o] = largest_of(outputs[o], largest[o]);
     });
   }
-  report_amax(job, max_keeping_nan(largest[0], largest[Producer::kParts - 1]));
+  return max_keeping_nan(largest[0], largest[Producer::kParts - 1]);
 }
 
-// `early` says that a measuring pass has just been launched.
 template <class Producer>
-void launch_cast(const Producer& producer, const CastJob& job, const CastTarget& recomputed, bool early, int margin,
-                 const OnQueue& on) {
-  const auto chosen = in_blocks(job.target.rule) ? cast_kernel<Producer, true> : cast_kernel<Producer, false>;
+__global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
+    measure_kernel(const __grid_constant__ Producer producer, const __grid_constant__ CastJob job,
+                   const TileOrder order) {
+  follow_previous_kernel();
+  report_amax(job, measure_tiles(producer, order, blockIdx.x, gridDim.x));
+}
+
+// Where a cast's source is measured. The kernel just `before` does not write the source, so loads need not await it.
+enum class Measured { nowhere, before, in_each_block };
+
+constexpr unsigned kFewTiles = 4;  // a block measures so many in the time of a launch
+
+template <class Producer, bool Blocked, bool OnlyColumns>
+__global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
+    cast_kernel(const __grid_constant__ Producer producer, const __grid_constant__ CastJob job,
+                const __grid_constant__ CastTarget recomputed, const TileOrder order, const Measured measured) {
+  if (measured != Measured::before) await_previous_kernel();
+  if (!Blocked && measured == Measured::in_each_block) {
+    // Every block writes the same bits, to the only share.
+    const uint32_t bits = __float_as_uint(largest_in_block(measure_tiles(producer, order, 0, 1)));
+    if (threadIdx.x == 0) *in_global<uint32_t>(job.target.value) = min(bits, kInfinityBits);
+    __syncthreads();  // that write comes before `whole_scale`
+  }
+  float largest = 0;
+  for (unsigned turn = blockIdx.x;; turn += gridDim.x) {
+    const Tile tile = order[turn];
+    const bool last = !Producer::kYieldsSms || turn + gridDim.x >= order.count;
+    TileCast<Producer, Blocked, OnlyColumns> cast(producer, job, recomputed, tile);
+    await_previous_kernel();
+    if (last) admit_next_kernel();  // any sooner, and it would fill the margin
+    cast.run(largest);
+    if (last) break;
+    __syncthreads();  // this tile's shared memory has been read
+  }
+  if (!OnlyColumns) report_amax(job, largest);
+}
+
+template <class Producer, bool Blocked>
+auto cast_kernel_for(const CastJob& job) {
+  constexpr bool kUnrolls = Producer::kShort && sizeof(typename Producer::Element) <= 2;
+  return wants_only_columns(job) ? cast_kernel<Producer, Blocked, kUnrolls> : cast_kernel<Producer, Blocked, false>;
+}
+
+template <class Producer>
+void launch_cast(const Producer& producer, const CastJob& job, const CastTarget& recomputed, Measured measured,
+                 int margin, const OnQueue& on) {
+  const bool blocked = in_blocks(job.target.rule);
+  const auto chosen = blocked ? cast_kernel_for<Producer, true>(job) : cast_kernel_for<Producer, false>(job);
   const FittedKernel kernel(chosen, kTileThreads, Feed<Producer>::kSharedBytes, on);
-  const bool backwards = !early && runs_backwards(job.target.rule);
+  const bool backwards = measured == Measured::nowhere && runs_backwards(job.target.rule);
   const TileOrder order(producer, job.target.columns || recomputed.columns, backwards);
   const bool yields = Producer::kYieldsSms && margin;
   const int64_t blocks = yields ? std::min<int64_t>(order.count, kernel.resident(margin)) : order.count;
-  kernel.launch(dim3(blocks), early, producer, job, recomputed, order);
+  kernel.launch(dim3(blocks), producer, job, recomputed, order, measured);
   if (job.sums) {
     add_up_rows(job.partial_sums, ceil_div(order.rows, kTile), Producer::kParts * order.columns, job.sums, 0,
                 Type::float32, on);
@@ -281,13 +325,17 @@ template <class Producer>
 void run_quantizer(const Producer& producer, CastJob job, const OnQueue& on, const CastTarget& recomputed = {},
                    int margin = 0) {
   const ScaleRule rule = job.target.rule;
-  if (rule == ScaleRule::measure || rule == ScaleRule::own_amax) {
-    const FittedKernel kernel(measure_kernel<Producer>, kTileThreads, Feed<Producer>::kSharedBytes, on);
-    const TileOrder order(producer, job.target.columns || recomputed.columns, true);
-    job.target.shares = std::min<int64_t>({order.count, kernel.resident(margin), kMostShares});
-    kernel.launch(dim3(job.target.shares), false, producer, begin_measuring(job, on), order);
+  if (rule != ScaleRule::measure && rule != ScaleRule::own_amax)
+    return launch_cast(producer, job, recomputed, Measured::nowhere, margin, on);
+  const TileOrder order(producer, job.target.columns || recomputed.columns, true);
+  if (rule == ScaleRule::own_amax && order.count <= kFewTiles) {
+    job.target.shares = 1;
+    return launch_cast(producer, job, recomputed, Measured::in_each_block, margin, on);
   }
-  if (rule != ScaleRule::measure) launch_cast(producer, job, recomputed, rule == ScaleRule::own_amax, margin, on);
+  const FittedKernel kernel(measure_kernel<Producer>, kTileThreads, Feed<Producer>::kSharedBytes, on);
+  job.target.shares = std::min<int64_t>({order.count, kernel.resident(margin), kMostShares});
+  kernel.launch(dim3(job.target.shares), producer, begin_measuring(job, on), order);
+  if (rule == ScaleRule::own_amax) launch_cast(producer, job, recomputed, Measured::before, margin, on);
 }
 
 }  // namespace distfp8

@@ -3,6 +3,7 @@
 
 #include "common/pack.cuh"
 #include "quantize/api.h"
+#include "quantize/grid.cuh"
 #include "quantize/scale.cuh"
 
 namespace distfp8 {
@@ -15,6 +16,7 @@ __device__ inline int64_t own_row() { return int64_t(blockIdx.x) * kRowsPerBlock
 template <class T>
 __global__ void __launch_bounds__(32 * kRowsPerBlock)
     quantize_rows_kernel(Reader<T> x, __nv_fp8_e4m3* out, float* scale_inv) {
+  follow_previous_kernel();
   const int64_t row = own_row(), start = threadIdx.x % 32 * kPack;
   if (row >= x.rows) return;
   uint32_t largest = 0;
@@ -37,6 +39,7 @@ __global__ void __launch_bounds__(32 * kRowsPerBlock)
 template <class T>
 __global__ void __launch_bounds__(32 * kRowsPerBlock)
     dequantize_rows_kernel(Reader<__nv_fp8_e4m3> x, const float* scale_inv, float largest, T* out) {
+  follow_previous_kernel();
   const int64_t row = own_row();
   if (row >= x.rows) return;
   for (int64_t column = threadIdx.x % 32 * kPack; column < x.columns; column += 32 * kPack) {
@@ -54,20 +57,21 @@ __global__ void __launch_bounds__(32 * kRowsPerBlock)
 void quantize_rows(Matrix x, Address out, Address scale_inv, Queue queue) {
   const OnQueue on(queue);
   with_float_type(x.type, [&](auto element) {
-    quantize_rows_kernel<<<ceil_div(x.rows, kRowsPerBlock), 32 * kRowsPerBlock, 0, on.stream>>>(
-        Reader<decltype(element)>(x), reinterpret_cast<__nv_fp8_e4m3*>(out), reinterpret_cast<float*>(scale_inv));
+    using T = decltype(element);
+    FittedKernel(quantize_rows_kernel<T>, 32 * kRowsPerBlock, 0, on)
+        .launch(ceil_div(x.rows, kRowsPerBlock), Reader<T>(x), reinterpret_cast<__nv_fp8_e4m3*>(out),
+                reinterpret_cast<float*>(scale_inv));
   });
-  check(cudaGetLastError(), "quantize_rows");
 }
 
 void dequantize_rows(Matrix x, Address scale_inv, float largest, Address out, Type type, Queue queue) {
   const OnQueue on(queue);
   with_float_type(type, [&](auto element) {
-    dequantize_rows_kernel<<<ceil_div(x.rows, kRowsPerBlock), 32 * kRowsPerBlock, 0, on.stream>>>(
-        Reader<__nv_fp8_e4m3>(x), reinterpret_cast<const float*>(scale_inv), largest,
-        reinterpret_cast<decltype(element)*>(out));
+    using T = decltype(element);
+    FittedKernel(dequantize_rows_kernel<T>, 32 * kRowsPerBlock, 0, on)
+        .launch(ceil_div(x.rows, kRowsPerBlock), Reader<__nv_fp8_e4m3>(x), reinterpret_cast<const float*>(scale_inv),
+                largest, reinterpret_cast<T*>(out));
   });
-  check(cudaGetLastError(), "dequantize_rows");
 }
 
 }  // namespace distfp8

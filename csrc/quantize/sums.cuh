@@ -9,4 +9,7 @@ namespace distfp8 {
 void add_up_rows(Address partial_sums, int64_t count, int64_t width, Address out, Address second_out, Type type,
                  const OnQueue& on);
 
+// Zeroes one float. Unlike a memset, this lets the launches on both sides of it overlap.
+void clear_total(Address total, const OnQueue& on);
+
 }  // namespace distfp8

@@ -1,4 +1,5 @@
 #include "quantize/api.h"
+#include "quantize/grid.cuh"
 #include "quantize/scale.cuh"
 
 namespace distfp8 {
@@ -14,6 +15,7 @@ struct SlotEntry {
 __global__ void __launch_bounds__(kUpdateThreads)
     update_scales_kernel(const SlotEntry* table, const float* amaxes, float* old_scales, int length, bool most_recent,
                          float forward_limit, float gradient_limit) {
+  follow_previous_kernel();
   const SlotEntry slot = table[blockIdx.x];
   const float amax = amaxes[slot.position];
   if (threadIdx.x == 0) {
@@ -42,10 +44,9 @@ __global__ void __launch_bounds__(kUpdateThreads)
 void update_scales(Address table, int slots, Address amaxes, Address old_scales, int history_length, bool most_recent,
                    float forward_limit, float gradient_limit, Queue queue) {
   const OnQueue on(queue);
-  update_scales_kernel<<<slots, kUpdateThreads, 0, on.stream>>>(
-      reinterpret_cast<const SlotEntry*>(table), reinterpret_cast<const float*>(amaxes),
-      reinterpret_cast<float*>(old_scales), history_length, most_recent, forward_limit, gradient_limit);
-  check(cudaGetLastError(), "update_scales");
+  FittedKernel(update_scales_kernel, kUpdateThreads, 0, on)
+      .launch(slots, reinterpret_cast<const SlotEntry*>(table), reinterpret_cast<const float*>(amaxes),
+              reinterpret_cast<float*>(old_scales), history_length, most_recent, forward_limit, gradient_limit);
 }
 
 }  // namespace distfp8

@@ -6,27 +6,19 @@
 #include <algorithm>
 
 #include "common/pack.cuh"
+#include "quantize/grid.cuh"
 #include "rope/angles.cuh"
-
-#ifndef DISTFP8_ROPE_THREADS
-#define DISTFP8_ROPE_THREADS 256
-#endif
-#ifndef DISTFP8_ROPE_RESIDENT
-// Threads on an SM, which sets their registers. Only Hopper's code fits in 64.
-#if __CUDA_ARCH__ == 900
-#define DISTFP8_ROPE_RESIDENT 1024
-#else
-#define DISTFP8_ROPE_RESIDENT 768
-#endif
-#endif
-#ifndef DISTFP8_ROPE_HEADS
-#define DISTFP8_ROPE_HEADS 3
-#endif
 
 namespace distfp8 {
 namespace {
 
-constexpr int kThreads = DISTFP8_ROPE_THREADS, kHeadsInFlight = DISTFP8_ROPE_HEADS;
+constexpr int kThreads = 256, kHeadsInFlight = 3;
+// Threads on an SM, which sets their registers. Only Hopper's code fits in 64.
+#if __CUDA_ARCH__ == 900
+constexpr int kResident = 1024;
+#else
+constexpr int kResident = 768;
+#endif
 constexpr int kMostColumns = 128;  // a block's x times its z, which keeps two tables within 36 KB
 
 // A part's heads in one tensor. After each group's share come `gap` elements of other parts.
@@ -180,8 +172,9 @@ struct Piece {
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads, DISTFP8_ROPE_RESIDENT / kThreads / (sizeof(T) / 2))
+__global__ void __launch_bounds__(kThreads, kResident / kThreads / (sizeof(T) / 2))
     move_heads_kernel(const __grid_constant__ Job job) {
+  follow_previous_kernel();
   const unsigned token = blockIdx.x * blockDim.z + threadIdx.z, unit = blockIdx.y * blockDim.x + threadIdx.x;
   const unsigned i = token / job.inner, j = token % job.inner;
   Route<T, N> routes[kHeadsInFlight];
@@ -215,14 +208,14 @@ bool moves_in_packs(const Job& job) {
 }
 
 template <class T, int N>
-void launch(Job job, unsigned heads, cudaStream_t stream) {
+void launch(Job job, unsigned heads, const OnQueue& on) {
   job.units = ceil_div(job.channels, 2 * N);
   const unsigned x = std::min(job.units, 32u), rows = ceil_div(heads, kHeadsInFlight);
   const unsigned layers = ceil_div(rows, kThreads / x), y = ceil_div(rows, layers);
   const unsigned z = std::min({kThreads / (x * y), kMostColumns / x, 64u});
   const dim3 grid(ceil_div(job.tokens, z), ceil_div(job.units, x), layers);
   const size_t shared = job.tables * z * x * kColumnQuads<N> * sizeof(float4);
-  move_heads_kernel<T, N><<<grid, dim3(x, y, z), shared, stream>>>(job);
+  FittedKernel(move_heads_kernel<T, N>, dim3(x, y, z), shared, on).launch(grid, job);
 }
 
 }  // namespace
@@ -251,9 +244,8 @@ void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<St
                       table, width};
       begin = end;
     }
-    (moves_in_packs<T>(job) ? launch<T, kPack> : launch<T, 1>)(job, begin, on.stream);
+    (moves_in_packs<T>(job) ? launch<T, kPack> : launch<T, 1>)(job, begin, on);
   });
-  check(cudaGetLastError(), "move_heads");
 }
 
 }  // namespace distfp8

@@ -1,3 +1,4 @@
+#include "quantize/grid.cuh"
 #include "rope/angles.cuh"
 
 namespace distfp8 {
@@ -11,6 +12,7 @@ struct alignas(kChannels * sizeof(__half)) Halves {
 
 __global__ void __launch_bounds__(kThreads)
     tabulate_kernel(Angles angles, unsigned tokens, unsigned inner, Halves* out) {
+  follow_previous_kernel();
   const unsigned token = blockIdx.x * blockDim.y + threadIdx.y;
   if (token >= tokens) return;
   const float* row = angles_of(angles, token / inner, token % inner);
@@ -38,9 +40,8 @@ void tabulate_turns(Angles angles, int64_t outer, int64_t inner, Address out, Qu
   }
   const OnQueue on(queue);
   const dim3 block(angles.width / kChannels, kThreads / (angles.width / kChannels));
-  tabulate_kernel<<<ceil_div(tokens, block.y), block, 0, on.stream>>>(angles, tokens, inner,
-                                                                      reinterpret_cast<Halves*>(out));
-  check(cudaGetLastError(), "tabulate_turns");
+  FittedKernel(tabulate_kernel, block, 0, on)
+      .launch(ceil_div(tokens, block.y), angles, tokens, inner, reinterpret_cast<Halves*>(out));
 }
 
 }  // namespace distfp8

@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 from distfp8.ops import native
 from distfp8.ops.activation import NAMES, is_gated
-from distfp8.ops.norm import normalize_reference
+from distfp8.ops.norm import normalize, normalize_reference
 from distfp8.ops.plane import Plane, dequantized
 from distfp8.ops.quantize import Recomputed, amax, amax_reference, quantize, quantize_reference, transpose
 from distfp8.ops.scales import Blocks, FromAmax, FromInverse, to_fp8
@@ -90,8 +91,19 @@ def check_close(got, want, slack, case):
     torch.testing.assert_close(got.cpu(), want, rtol=0, atol=slack, equal_nan=True, msg=lambda text: f"{case}: {text}")
 
 
-def check_cast(rng, source, scaling, rows, columns, sums=False, recomputed=None):
-    fp8, record = rng.choice(FORMATS), rng.choice([None, torch.tensor(0.5, device=source.x.device)])
+def check_sums(got, values, slack, case):
+    """Against FP64. A term that passes through n FP32 additions is off by at most n 2^-24 of its magnitude. The kernel
+    adds 8 rows in a thread, 16 threads in a tile, every 32nd tile in a warp, and then 32 warps."""
+    tiles, values = math.ceil(len(values) / 128), values.double()
+    additions = 7 + 15 + math.ceil(tiles / 32) + min(tiles, 32)
+    allowed = additions * 2.0**-24 * values.nan_to_num(0, 0, 0).abs().sum(0) + slack * len(values) ** 0.5
+    miss = (got.cpu().double().nan_to_num(1e9, 1e9, 1e9) - values.sum(0).nan_to_num(1e9, 1e9, 1e9)).abs()
+    assert (miss <= allowed).all(), f"sums of {case}: off by {miss[miss > allowed]}, beyond {allowed[miss > allowed]}"
+
+
+def check_cast(rng, source, scaling, rows, columns, sums=False, recomputed=None, formats=FORMATS, records=(None, 0.5)):
+    fp8, record = rng.choice(formats), rng.choice(records)
+    record = record and torch.tensor(record, device=source.x.device)
     case = f"{describe(source.x, *source.others)}, {source.option=} {fp8} {scaling} {rows=} {columns=} {recomputed}"
     got = quantize(source, fp8, scaling, rows, columns, record, sums, recomputed)
     largest = amax(source)
@@ -107,8 +119,7 @@ def check_cast(rng, source, scaling, rows, columns, sums=False, recomputed=None)
     if record is not None:
         check_close(record, amax_reference(source).clamp(min=0.5), slack, f"record of {case}")
     if sums:
-        finite = [each.nan_to_num(1e9, 1e9, 1e9) for each in (got.sums, want.sums)]
-        check_close(*finite, slack_of(values) * len(values) ** 0.5, f"sums of {case}")
+        check_sums(got.sums, values, slack, case)
     if want.statistics is not None:
         check_close(got.statistics, want.statistics, slack_of(want.statistics), f"statistics of {case}")
     if exact:
@@ -151,6 +162,37 @@ def test_norms_of_wide_rows_and_of_many(device, shape, scaling):
     source = random_source(rng, NORM, device, shape)
     source = source._replace(others=(*source.others[:2], None))
     check_cast(rng, source, random_scaling(rng, scaling, device), True, False)
+
+
+@pytest.mark.parametrize("scaling", ["inverse", "own amax", "strips"])
+@pytest.mark.parametrize("producer", ["plain", "norm"])
+def test_e4m3_columns_alone_match_the_reference(device, producer, scaling):
+    rng = random.Random(producer + scaling)
+    for _ in range(CASES[device]):
+        source = random_source(rng, PRODUCERS[producer], device)
+        check_cast(rng, source, random_scaling(rng, scaling, device), False, True, formats=FORMATS[:1], records=[None])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [100, 4096])
+def test_overlapping_launches_wait_for_their_inputs(rows):
+    """Each kernel reads what the one before it wrote, and writes over what earlier ones read."""
+    start, gain = torch.randn(rows, 512, device="cuda").bfloat16(), torch.rand(512, device="cuda").bfloat16() + 0.5
+
+    def chain(pause):
+        x, results = start, []
+        for scaling in [FromAmax(), Blocks(1)] * 4:
+            x = pause(normalize(x, gain, None, 1e-5, False))[0]
+            normed = Source(x, NORM, 0, 1e-5, (gain, None, None))
+            for source in (normed, Source(x)):
+                cast = pause(quantize(source, FORMATS[0], scaling, True, source is not normed))
+                results += [pause(amax(Source(cast.rows, DEQUANTIZE, others=(cast.scale_inv,))))]
+        return [*results, x, cast.rows, cast.columns]
+
+    want = chain(lambda result: torch.cuda.synchronize() or result)
+    torch.cuda._sleep(50_000_000)  # lets the whole chain queue up
+    wrong = [i for i, pair in enumerate(zip(chain(lambda result: result), want)) if not same_bits(*pair)]
+    assert not wrong, f"results {wrong} of {len(want)} differ"
 
 
 @pytest.mark.gpu
