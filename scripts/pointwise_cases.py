@@ -56,7 +56,7 @@ def _rope_cases(name: str, inputs: Sequence[Tensor], groups: int, table: Tensor 
 
 
 def _quantizing_cases(inputs: Sequence[Tensor], table: Tensor) -> dict[str, Case]:
-    """FP8 attention's operands. All count two reads and a write of bytes, which is the least that they need."""
+    """FP8 attention's operands. Each counts what its passes must move, and its time includes the small kernels."""
     parts, batches = Parts(1, 1, 0, HEADS), [x.transpose(0, 1) for x in inputs]
 
     def quantized(heads: Sequence[Tensor], turns: Turns | None = None) -> Sequence[Tensor]:
@@ -76,7 +76,11 @@ def _quantizing_cases(inputs: Sequence[Tensor], table: Tensor) -> dict[str, Case
             # K's bytes have lost their centre.
             if not (error := (miss - miss.mean(1, keepdim=True)).norm() / want.norm()) < (0.015, 0.015, 0.03)[role]:
                 sys.exit(f"{name} is off its reference by {error:.2g} in {'QKV'[role]}.")
-    return {name: (5 * inputs[0].numel(), _taking_turns(call, batches)) for name, call in calls.items()}
+    size = inputs[0].nbytes
+    passes = 2 * size + size // 2  # a read to measure, and a read and a write of bytes to cast
+    # The angles count once. The table of turns, which is as large, is written and read within L2.
+    moved = passes, passes + 2 * size + table.nbytes, passes + table.nbytes
+    return {name: (nbytes, _taking_turns(call, batches)) for (name, call), nbytes in zip(calls.items(), moved)}
 
 
 def _dropout_cases() -> dict[str, Case]:

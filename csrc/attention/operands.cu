@@ -10,53 +10,60 @@ namespace {
 constexpr uint32_t kShiftBits = 0x4b400000;
 constexpr float kShift = 12582912.f;
 
-template <bool Integers, class T>
-__device__ uint2 to_bytes(const Pack<T>& pack, const Pack<float>& centre, float scale) {
-  uint32_t pairs[kPack / 2];
-#pragma unroll
-  for (int i = 0; i < kPack; i += 2) {
-    const float a = __fmul_rn(pack[i] - centre[i], scale), b = __fmul_rn(pack[i + 1] - centre[i + 1], scale);
-    const auto rounded = [](float value) { return __float_as_uint(fminf(fmaxf(value, -127.f), 127.f) + kShift); };
-    pairs[i / 2] = Integers ? __byte_perm(rounded(a), rounded(b), 0x40)
-                            : __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, __NV_E4M3);
-  }
-  return {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
+// NaN becomes -127.
+__device__ uint2 to_integers(const Values& values, float scale) {
+  const auto rounded = [&](int i) {
+    return __float_as_uint(kShift - clamp_magnitude(__fmul_rn(values[i], -scale), 127.f));
+  };
+  const auto pair = [&](int i) { return __byte_perm(rounded(i), rounded(i + 1), 0x40); };
+  return {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
 }
 
-// Heads vary fastest, since they lie side by side. The last tokens come first: measuring has left them in L2.
-template <class T, bool Turned>
-__global__ void __launch_bounds__(kPassThreads, Turned ? 3 : 0)
-    quantize_heads_kernel(const __grid_constant__ Sides sides, const Factors* factors, int query_heads, int width) {
-  const auto [side, bundle] = sides.locate(blockIdx.x % sides.bundles);
-  const Lane<T, Turned> lane(side, bundle);
-  const unsigned pass = sides.passes - 1 - blockIdx.x / sides.bundles, head = lane.head();
-  if (pass >= side.passes() || lane.channel() >= width || !lane.has_head()) return;
-  const auto loaded = lane.load(pass);
+// `Kind` is query, key, or else value for all that become E4M3.
+// The last tokens come first: measuring has left them in L2.
+template <class T, bool Turned, Role Kind>
+__device__ void quantize_side(const PassSide& side, const Factors* factors, int query_heads, int width) {
+  constexpr bool kAbreast = Kind == Role::query;
+  const Lane<T, Turned, kAbreast> lane(side, true);
   const Role role = Role(side.role);
-  const Factors& f = factors[head * (query_heads / int(side.x.heads))];
-  const float scale = __frcp_rn(role == Role::query      ? f.query_step
-                                : role == Role::key      ? f.key_step
-                                : role == Role::value    ? f.value_step
-                                : role == Role::gradient ? f.gradient_step
-                                                         : f.output_step);
+  const int heads = side.x.heads, group = query_heads / heads;
+  const Factors* f = factors + lane.bundle.first * group;
+  float scales[kAbreast ? kInFlight : 1];
   Pack<float> centre = {};
-  const float* centres = role == Role::key ? f.key_centre : f.value_centre;
-  if (role != Role::query && role != Role::gradient)
-    centre = *reinterpret_cast<const Pack<float>*>(centres + lane.channel());
-  uint2 bytes[kInFlight];
-  if (role <= Role::key) {
+  if constexpr (kAbreast) {
 #pragma unroll
-    for (int r = 0; r < kInFlight; ++r) bytes[r] = to_bytes<true>(lane.values(loaded, r), centre, scale);
+    for (int r = 0; r < kInFlight; ++r) scales[r] = f[min(r, lane.bundle.size - 1) * group].query_step;
   } else {
-#pragma unroll
-    for (int r = 0; r < kInFlight; ++r) bytes[r] = to_bytes<false>(loaded.packs[r], centre, scale);
+    const float* centres = Kind == Role::key ? f->key_centre : f->value_centre;
+    if (role != Role::gradient) centre = *reinterpret_cast<const Pack<float>*>(centres + own_channel());
+    scales[0] = Kind == Role::key        ? f->key_step
+                : role == Role::value    ? f->value_step
+                : role == Role::gradient ? f->gradient_step
+                                         : f->output_step;
   }
 #pragma unroll
-  for (int r = 0; r < kInFlight; ++r) {
-    const int64_t row = (loaded.entry * side.x.tokens + loaded.token(r)) * side.x.heads + head;
-    if (loaded.token(r) < side.x.tokens)
-      *reinterpret_cast<uint2*>(side.out + row * width + lane.channel()) = loaded.present[r] ? bytes[r] : uint2{};
-  }
+  for (float& scale : scales) scale = __frcp_rn(scale);
+  const unsigned stride = held(heads * width), writes = held(own_channel() < width ? -1 : 0);
+  uint8_t* const out = in_global<uint8_t>(side.out) + lane.bundle.first * width + own_channel();
+  lane.each_pack([&](const auto& pass, int r, Values& values) {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) values[i] -= centre[i];
+    const float scale = scales[kAbreast ? r : 0];
+    const uint2 bytes =
+        Kind == Role::value ? to_bytes(values, {scale}, Type::float8_e4m3fn) : to_integers(values, scale);
+    uint8_t* row = out + uint64_t(pass.row + (kAbreast ? 0 : r * kPassRows)) * stride + (kAbreast ? r * width : 0);
+    if ((pass.within & writes) >> r & 1) *reinterpret_cast<uint2*>(row) = pass.has(r) ? bytes : uint2{};
+  });
+}
+
+template <class T, bool Turned>
+__global__ void __launch_bounds__(kPassThreads, sizeof(T) == 2 ? 4 : 2)
+    quantize_heads_kernel(const __grid_constant__ Sides sides, const Factors* factors, int query_heads, int width) {
+  follow_previous_kernel();
+  const PassSide& side = sides.own();
+  if (Role(side.role) == Role::query) quantize_side<T, Turned, Role::query>(side, factors, query_heads, width);
+  else if (Role(side.role) == Role::key) quantize_side<T, Turned, Role::key>(side, factors, query_heads, width);
+  else quantize_side<T, false, Role::value>(side, factors, query_heads, width);
 }
 
 // A block's 128 tokens of one head.
@@ -112,6 +119,7 @@ __device__ void store_transposed(const Heads& x, const Place& at, const Tile& ti
 
 template <bool Integers>
 __global__ void __launch_bounds__(kTileThreads) transpose_heads_kernel(Heads x, uint8_t* out) {
+  follow_previous_kernel();
   const Place at(x);
   const Tile tile(x.tokens, x.channels, at.chunk);
   Pack<__nv_fp8_e4m3> packs[kPack];
@@ -124,6 +132,7 @@ template <class T>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
     summarize_kernel(Heads grad, Heads out, const float* lse, const Factors* factors, uint8_t* transposed,
                      float* summaries, int64_t length) {
+  follow_previous_kernel();
   const Place at(grad);
   const Tile tile(grad.tokens, grad.channels, at.chunk);
   Pack<__nv_fp8_e4m3> grads[kPack];
@@ -157,32 +166,31 @@ void quantize_heads(std::vector<Side> given, Address factors, int heads, std::ve
                     Queue queue) {
   const OnQueue on(queue);
   Sides sides(given);
-  if (sides.passes == 0) return;
-  for (size_t i = 0; i < given.size(); ++i) sides.each[i].out = reinterpret_cast<uint8_t*>(outs.at(i));
+  if (sides.passes == 0 || sides.heads == 0) return;
+  for (size_t i = 0; i < given.size(); ++i) sides.each[i].out = outs.at(i);
   sides.dispatch([&](auto element, auto turned) {
-    const auto kernel = quantize_heads_kernel<decltype(element), decltype(turned)::value>;
-    kernel<<<sides.bundles * sides.passes, kPassThreads, 0, on.stream>>>(
-        sides, reinterpret_cast<const Factors*>(factors), heads, width);
+    using T = decltype(element);
+    const FittedKernel kernel(quantize_heads_kernel<T, decltype(turned)::value>, kPassThreads, kPassBytes<T>, on);
+    const dim3 grid(sides.heads, std::clamp<int64_t>(kernel.resident(0) / sides.heads, 1, sides.passes));
+    kernel.launch(grid, sides, reinterpret_cast<const Factors*>(factors), heads, width);
   });
-  check(cudaGetLastError(), "quantize_heads");
 }
 
 void transpose_heads(Heads x, bool integers, Address out, Queue queue) {
   const OnQueue on(queue);
   const auto kernel = integers ? transpose_heads_kernel<true> : transpose_heads_kernel<false>;
-  kernel<<<blocks(x, x.tokens), kTileThreads, 0, on.stream>>>(x, reinterpret_cast<uint8_t*>(out));
-  check(cudaGetLastError(), "transpose_heads");
+  FittedKernel(kernel, kTileThreads, 0, on).launch(blocks(x, x.tokens), x, reinterpret_cast<uint8_t*>(out));
 }
 
 void summarize_queries(Heads grad, Heads out, Address lse, Address factors, Address transposed, Address summaries,
                        int64_t length, Queue queue) {
   const OnQueue on(queue);
   with_float_type(out.type, [&](auto element) {
-    summarize_kernel<decltype(element)><<<blocks(grad, length), kTileThreads, 0, on.stream>>>(
-        grad, out, reinterpret_cast<const float*>(lse), reinterpret_cast<const Factors*>(factors),
-        reinterpret_cast<uint8_t*>(transposed), reinterpret_cast<float*>(summaries), length);
+    FittedKernel(summarize_kernel<decltype(element)>, kTileThreads, 0, on)
+        .launch(blocks(grad, length), grad, out, reinterpret_cast<const float*>(lse),
+                reinterpret_cast<const Factors*>(factors), reinterpret_cast<uint8_t*>(transposed),
+                reinterpret_cast<float*>(summaries), length);
   });
-  check(cudaGetLastError(), "summarize_queries");
 }
 
 }  // namespace distfp8

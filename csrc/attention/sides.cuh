@@ -1,23 +1,25 @@
-// How one launch passes over the heads of up to three tensors. Sixteen threads take a token's head, and each has four
-// tokens in flight. A block's pass is 64 tokens of one head or, if heads turn, fewer tokens of a bundle of heads,
-// which then find each other's cosines and sines in L1.
+// How one launch passes over the heads of up to three tensors. A block's x is a head, and its y a share of the tokens.
+// Sixteen threads take a token's head, and each has four packs to a pass. Those are four tokens or, for queries, four
+// heads of one token, which then share its cosines and sines.
 #pragma once
 
 #include <algorithm>
 
 #include "attention/heads.cuh"
-#include "quantize/tile.cuh"
-
-#ifndef DISTFP8_TURNED_BUNDLE
-#define DISTFP8_TURNED_BUNDLE 4
-#endif
+#include "quantize/cast.cuh"
+#include "quantize/grid.cuh"
+#include "quantize/slots.cuh"
 
 namespace distfp8 {
 
 static_assert(kLanes * kPack == kWidest);
 constexpr int kPassThreads = 256, kInFlight = 4, kPassRows = kPassThreads / kLanes;
 
-__host__ __device__ constexpr int heads_per_bundle(bool turned) { return turned ? DISTFP8_TURNED_BUNDLE : 1; }
+template <class T>
+using PassSlots = Slots<T, 2 * kInFlight>;  // one pass arrives while another is used
+
+template <class T>
+constexpr int kPassBytes = PassSlots<T>::kBytesPerThread * kPassThreads;
 
 __device__ inline float sum_of_lanes(float value) {
 #pragma unroll
@@ -25,38 +27,33 @@ __device__ inline float sum_of_lanes(float value) {
   return value;
 }
 
-// Keeps a NaN, as fmaxf does not.
-__device__ inline float larger(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
 struct PassSide : Side {
-  unsigned passes_per_entry, bundles;
   unsigned first_head;  // among those of all sides
-  uint8_t* out;
-
-  PassSide() = default;
-  PassSide(const Side& side, int bundle, unsigned first_head)
-      : Side(side), passes_per_entry(ceil_div(side.x.tokens, kPassRows / bundle * kInFlight)),
-        bundles(ceil_div(side.x.heads, bundle)), first_head(first_head), out(nullptr) {}
-
-  __host__ __device__ unsigned passes() const { return passes_per_entry * unsigned(x.batch); }
+  bool regular;         // whether every pack is aligned, and whole or absent
+  Address out;
 };
 
 struct Sides {
   PassSide each[3] = {};
-  unsigned heads = 0, bundles = 0;  // of all of them
-  unsigned passes = 0;              // of the longest
-  bool turned;
+  unsigned heads = 0;   // of all of them
+  unsigned passes = 0;  // over a head of the longest
+  bool turned = false;
 
-  explicit Sides(const std::vector<Side>& sides)
-      : turned(std::any_of(sides.begin(), sides.end(), [](const Side& side) { return side.turns.width > 0; })) {
+  explicit Sides(const std::vector<Side>& sides) {
     if (sides.size() > 3) throw std::invalid_argument("at most three tensors share a pass");
     for (size_t i = 0; i < sides.size(); ++i) {
-      each[i] = PassSide(sides[i], heads_per_bundle(turned), heads);
-      heads += sides[i].x.heads, bundles += each[i].bundles, passes = std::max(passes, each[i].passes());
+      const Heads& x = sides[i].x;
+      const Turns& turns = sides[i].turns;
+      if (turns.batch_stride && turns.batch_stride != x.tokens * 2 * turns.width && x.tokens)
+        throw std::invalid_argument("a table of turns must be dense, with a row for each of its side's tokens");
+      each[i] = {sides[i], heads};
+      with_float_type(x.type, [&](auto element) {
+        each[i].regular = head_reader<decltype(element)>(x).aligned && x.channels % kPack == 0;
+      });
+      heads += x.heads, turned |= turns.width > 0;
+      passes = std::max<unsigned>(passes, ceil_div(x.tokens, kPassRows * kInFlight) * x.batch);
     }
+    for (size_t i = sides.size(); i < 3; ++i) each[i].first_head = heads;
   }
 
   // Calls `body` with a value of the elements' type, and `turned` as a constant.
@@ -69,118 +66,174 @@ struct Sides {
     });
   }
 
-  struct Found {
-    const PassSide& side;
-    int bundle;
-  };
-
-  __device__ Found locate(int bundle) const {
-    const int first = each[0].bundles, second = first + each[1].bundles;
-    const int before = bundle >= second ? second : bundle >= first ? first : 0;
-    return {each[(bundle >= first) + (bundle >= second)], bundle - before};
+  __device__ const PassSide& own() const {
+    return each[(blockIdx.x >= each[1].first_head) + (blockIdx.x >= each[2].first_head)];
   }
 };
 
-// A thread's eight channels of one head.
-template <class T, bool Turned>
-class Lane {
+// The heads that a block reads. Their blocks share out their tokens.
+struct Bundle {
+  int first, size, member;
+
+  __device__ Bundle(const PassSide& side, int most) {
+    const int head = blockIdx.x - side.first_head;
+    member = head % unsigned(most), first = head - member, size = min(most, int(side.x.heads) - first);
+  }
+};
+
+__device__ inline int own_channel() { return threadIdx.x % kLanes * kPack; }
+
+// Turns a thread's channels. (a, b) needs (-b, a), from within a word or from another thread.
+template <class T>
+class Turner {
  public:
-  static constexpr int kBundle = heads_per_bundle(Turned), kRows = kPassRows / kBundle;
-
-  struct Loaded {
-    Pack<T> packs[kInFlight];  // zeros for a token that is not present
-    Pack<__half> cosines[kInFlight], sines[kInFlight];
-    bool present[kInFlight];
-    int entry, first;
-
-    __device__ int token(int r) const { return first + r * kRows; }
-  };
-
-  __device__ Lane(const PassSide& side, int bundle)
-      : side_(side), head_(bundle * kBundle + threadIdx.x / kLanes % kBundle) {}
-  __device__ static int channel() { return threadIdx.x % kLanes * kPack; }
-  __device__ int head() const { return head_; }
-  __device__ bool has_head() const { return kBundle == 1 || head_ < side_.x.heads; }
-
-  __device__ Loaded load(unsigned pass) const {
-    const Heads& x = side_.x;
-    const bool* real = reinterpret_cast<const bool*>(side_.real);
-    Loaded loaded;
-    loaded.entry = pass / side_.passes_per_entry;
-    loaded.first = pass % side_.passes_per_entry * (kRows * kInFlight) + threadIdx.x / (kLanes * kBundle);
-#pragma unroll
-    for (int r = 0; r < kInFlight; ++r)
-      loaded.present[r] = has_head() && loaded.token(r) < x.tokens && (!real || real[loaded.token(r)]);
-    Reader<T> reader = head_reader<T>(x);
-    reader.data += offset(x, loaded.entry, 0, head_), reader.rows = x.tokens, reader.stride = x.token_stride;
-    if (reader.covers(0, channel() + kPack)) {
-#pragma unroll
-      for (int r = 0; r < kInFlight; ++r)
-        loaded.packs[r] = loaded.present[r] ? reader.whole(loaded.token(r), channel()) : Pack<T>{};
-    } else {
-#pragma unroll
-      for (int r = 0; r < kInFlight; ++r) {
-        const bool reads = loaded.present[r] && channel() < x.channels;
-        loaded.packs[r] = reads ? reader.clipped(loaded.token(r), channel()) : Pack<T>{};
-      }
-    }
-    if constexpr (Turned) load_turns(loaded);
-    return loaded;
+  __device__ explicit Turner(const PassSide& side)
+      : table_(in_global<const __half>(side.turns.table) + own_channel()), width_(held(side.turns.width)),
+        turning_(own_channel() < side.turns.width) {
+    const int lane = threadIdx.x % kLanes, half = side.turns.width / (2 * kPack);
+    const bool interleaved = side.turns.interleaved;
+    partner_ = interleaved || !turning_ ? lane : lane < half ? lane + half : lane - half;
+    order_ = interleaved && turning_ ? 0x1032 : 0x3210;
+    signs_ = interleaved ? 0x8000 : lane < half ? 0x80008000 : 0;
   }
 
-  // Token r's channels. Turning them needs the whole warp, but for threads that have exited.
-  __device__ auto values(const Loaded& loaded, int r) const {
-    if constexpr (Turned) {
-      return turned(loaded.packs[r], loaded.cosines[r], loaded.sines[r]);
-    } else {
-      return loaded.packs[r];
-    }
+  // Starts loading a row of the table. Channels past its end keep an angle of 0.
+  __device__ void fetch(unsigned row, bool wanted) {
+    if (!turning_ || !wanted) return;
+    const __half* from = table_ + uint64_t(row) * (2 * width_);
+    next_cosines_ = *reinterpret_cast<const Pack<__half>*>(from);
+    next_sines_ = *reinterpret_cast<const Pack<__half>*>(from + width_);
+  }
+
+  // To the row that was fetched last.
+  __device__ void advance() {
+    Pack<__half> sines = next_sines_;
+#pragma unroll
+    for (uint32_t& word : sines.words) word ^= signs_;
+    unpack(next_cosines_, cosines_), unpack(sines, sines_);
+  }
+
+  // All lanes call this.
+  __device__ void apply(const Pack<T>& own, Values& values) const {
+    Pack<T> crossed;
+#pragma unroll
+    for (int w = 0; w < kPack / 2; ++w)
+      crossed.words[w] = __byte_perm(__shfl_sync(~0u, own.words[w], partner_, kLanes), 0, order_);
+    Values others;
+    unpack(own, values), unpack(crossed, others);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) values[i] = fmaf(values[i], cosines_[i], __fmul_rn(others[i], sines_[i]));
   }
 
  private:
-  // Rows past the end take the last token's, so that no load waits for `real`.
-  __device__ void load_turns(Loaded& loaded) const {
-    const Turns& turns = side_.turns;
-    if (channel() >= turns.width) return;
-    const __half* table = reinterpret_cast<const __half*>(turns.table) + loaded.entry * turns.batch_stride + channel();
+  static constexpr uint32_t kOnes = 0x3c003c00;
+  const __half* const table_;
+  const unsigned width_;
+  const bool turning_;
+  int partner_;
+  uint32_t order_, signs_;
+  Pack<__half> next_cosines_ = {kOnes, kOnes, kOnes, kOnes}, next_sines_ = {};
+  Values cosines_, sines_;
+};
+
+// A thread's eight channels, on their way through a side. `Abreast`, a pass has four heads and not four tokens.
+template <class T, bool Turned, bool Abreast>
+class Lane {
+  static constexpr int kTokenStep = Abreast ? 0 : kPassRows, kTokens = Abreast ? kPassRows : kPassRows * kInFlight;
+
+ public:
+  struct Pass {
+    unsigned row, table_row;   // of pack 0, among the batch's tokens and in the table of turns
+    unsigned within, present;  // bit r says that pack r lies in the tensor, and that it is also real
+
+    __device__ bool has(int r) const { return present >> r & 1; }
+  };
+
+  __device__ Lane(const PassSide& side, bool backwards)
+      : bundle(side, Abreast ? kInFlight : 1), side_(side), slots_(threadIdx.x), backwards_(backwards),
+        per_entry_((unsigned(side.x.tokens) + kTokens - 1) / kTokens), passes_(per_entry_ * unsigned(side.x.batch)) {}
+
+  // All lanes call `use` with each pass, r and the values of pack r. Those are arbitrary if it is not present.
+  template <class Use>
+  __device__ void each_pack(Use use) const {
+    if (own_channel() >= side_.x.channels) {
 #pragma unroll
-    for (int r = 0; r < kInFlight; ++r) {
-      const __half* row = table + int64_t(min(loaded.token(r), int(side_.x.tokens) - 1)) * (2 * turns.width);
-      loaded.cosines[r] = *reinterpret_cast<const Pack<__half>*>(row);
-      loaded.sines[r] = *reinterpret_cast<const Pack<__half>*>(row + turns.width);
+      for (int slot = 0; slot < 2 * kInFlight; ++slot) slots_.put(slot, {});
+    }
+    Turner<T> turner(side_);
+    unsigned turn = blockIdx.y * bundle.size + bundle.member;
+    Pass next = fetch(turn, 0);
+    if (Turned) turner.fetch(next.table_row, next.has(0));
+#pragma unroll 1
+    for (int stage = 0; turn < passes_; stage ^= kInFlight) {
+      const Pass pass = next;
+      next = fetch(turn += gridDim.y * bundle.size, stage ^ kInFlight);
+      await_copies<1>();
+#pragma unroll
+      for (int r = 0; r < kInFlight; ++r) {
+        Values values;
+        if constexpr (Turned) {
+          if (!Abreast || r == 0) {
+            turner.advance();
+            if (Abreast || r == kInFlight - 1) turner.fetch(next.table_row, next.has(0));
+            else turner.fetch(pass.table_row + (r + 1) * kTokenStep, pass.has(r + 1));
+          }
+          turner.apply(slots_.get(stage + r), values);
+        } else {
+          unpack(slots_.get(stage + r), values);
+        }
+        use(pass, r, values);
+      }
     }
   }
 
-  // One instruction, where `Pack` takes two for the upper BF16 of a word. Turning leaves few to spare.
-  __device__ static float widened(const Pack<T>& pack, int i) {
-    return std::is_same_v<T, __nv_bfloat16> && i % 2 ? __uint_as_float(pack.words[i / 2] & 0xffff0000) : pack[i];
+  const Bundle bundle;
+
+ private:
+  // One group of copies, which is empty after the last pass.
+  __device__ Pass fetch(unsigned turn, int stage) const {
+    Pass pass = {};
+    if (turn < passes_) {
+      const unsigned index = backwards_ ? passes_ - 1 - turn : turn;
+      const unsigned entry = index / per_entry_, first = index % per_entry_ * kTokens + threadIdx.x / kLanes;
+      pass.row = entry * unsigned(side_.x.tokens) + first;
+      pass.table_row = side_.turns.batch_stride ? pass.row : first;
+      const int left = int(side_.x.tokens) - int(first);
+      const int count = left <= 0 ? 0 : Abreast ? bundle.size : min((left + kPassRows - 1) / kPassRows, kInFlight);
+      pass.present = pass.within = (1u << count) - 1;
+      if (side_.real && count) {
+#pragma unroll
+        for (int r = 0; r < kInFlight; ++r)
+          pass.present &= ~(!in_global<const bool>(side_.real)[first + min(r, count - 1) * kTokenStep] << r);
+      }
+      if (own_channel() < side_.x.channels) start_copies(pass, entry, first, stage);
+    }
+    close_copies();
+    return pass;
   }
 
-  __device__ Pack<float> turned(const Pack<T>& own, const Pack<__half>& cosines, const Pack<__half>& sines) const {
-    const Turns& turns = side_.turns;
-    const int lane = threadIdx.x % kLanes, half = turns.width / (2 * kPack);
-    const bool turning = channel() < turns.width;
-    const int partner = turns.interleaved || !turning ? lane : lane < half ? lane + half : lane - half;
-    // (a, b) becomes (-b, a), within a word or between two threads.
-    const uint32_t order = turns.interleaved ? 0x1032 : 0x3210;
-    const uint32_t signs = turns.interleaved ? 0x8000 : lane < half ? 0x80008000 : 0;
-    Pack<T> quarter;
+  __device__ void start_copies(const Pass& pass, unsigned entry, unsigned first, int stage) const {
+    const Heads& x = side_.x;
+    const T* from = in_global<const T>(x.data) + offset(x, entry, first, unsigned(bundle.first)) + own_channel();
+    const int64_t step = Abreast ? x.head_stride : kPassRows * x.token_stride;
+    if (side_.regular) {
 #pragma unroll
-    for (int w = 0; w < kPack / 2; ++w)
-      quarter.words[w] = __byte_perm(__shfl_sync(~0u, own.words[w], partner, kLanes), 0, order) ^ signs;
-    Pack<float> values;
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) values.words[i] = __float_as_uint(widened(own, i));
-    if (turning) {
-#pragma unroll
-      for (int i = 0; i < kPack; ++i)
-        values.words[i] = __float_as_uint(fmaf(values[i], cosines[i], __fmul_rn(widened(quarter, i), sines[i])));
+      for (int r = 0; r < kInFlight; ++r, from += step) {
+        if (pass.has(r)) slots_.fetch(stage + r, from);
+      }
+      return;
     }
-    return values;
+#pragma unroll 1
+    for (int r = 0; r < kInFlight; ++r, from += step) {
+      const Reader<T> pack({Address(from), x.type, 1, min(int(x.channels) - own_channel(), kPack), 0});
+      if (pass.has(r)) slots_.fetch_clipped(stage + r, pack, 0, 0);
+    }
   }
 
   const PassSide& side_;
-  const int head_;
+  const PassSlots<T> slots_;
+  const bool backwards_;
+  const unsigned per_entry_, passes_;
 };
 
 }  // namespace distfp8

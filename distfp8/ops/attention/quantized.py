@@ -35,7 +35,6 @@ QUERY, KEY, VALUE, GRADIENT, OUTPUT = range(5)  # as `Role` in csrc/attention/ap
 Share = Callable[[Tensor], None]  # replaces values by their maximum over the ranks that split the sequence
 
 _MEASURING_BLOCKS = 528  # about one wave; a constant, so that the means do not depend on the GPU
-_TURNED_BLOCKS = 4 * 264  # likewise: half as many fit, and each counts for its four heads
 _NO_TURNS = (0, 0, 0, False)
 
 
@@ -70,13 +69,22 @@ def _step_and_centre(role: int, table: Tensor, heads: int) -> tuple[Tensor, Tens
 
 
 def measure_reference(side: Side) -> Tensor:
+    """Only what the factors use, with -inf for the rest: Q has its amax as every channel's high, and K no moments."""
     wide = pad(side.wide(), (0, WIDEST - side.x.shape[3]))
-    if not wide.numel():
-        return wide.new_full((wide.shape[2], sum(RANGE_WIDTHS)), -math.inf)
+    ranges = wide.new_full((wide.shape[2], sum(RANGE_WIDTHS)), -math.inf)
     real = (wide.new_ones(wide.shape[1], dtype=torch.bool) if side.real is None else side.real)[:, None, None]
-    mean = (wide.masked_fill(~real, 0).sum((0, 1)) / (len(wide) * real.sum())).expand_as(wide)
-    found = torch.cat([wide, -wide, mean, -mean, wide.square().sum(3, keepdim=True)], 3)
-    return found.nan_to_num_(math.inf, math.inf, -math.inf).masked_fill_(~real, -math.inf).amax((0, 1))
+    if side.role == QUERY:
+        ranges[:, :WIDEST] = 0
+        columns = [wide.abs().amax(3, keepdim=True).expand_as(wide)]
+    elif side.role == KEY:
+        columns = [wide, -wide]
+    else:
+        mean = (wide.masked_fill(~real, 0).sum((0, 1)) / (len(wide) * real.sum())).expand_as(wide)
+        columns = [wide, -wide, mean, -mean, wide.square().sum(3, keepdim=True)]
+    if wide.numel():
+        found = torch.cat(columns, 3).nan_to_num_(math.inf, math.inf, -math.inf).masked_fill_(~real, -math.inf)
+        ranges[:, : found.shape[3]].clamp_(min=found.amax((0, 1)))
+    return ranges
 
 
 def to_bytes_reference(side: Side, table: Tensor) -> Tensor:
@@ -100,8 +108,7 @@ def measure(sides: list[Side]) -> Tensor:
     first, heads = sides[0].x, sum([side.x.shape[2] for side in sides])
     if not native.runs_kernels(first):
         return torch.cat([measure_reference(side) for side in sides])
-    blocks = _MEASURING_BLOCKS if sides[0].turns is None else _TURNED_BLOCKS
-    chunks, (_dense, described) = max(1, blocks // heads), _for_kernels(sides)
+    chunks, (_dense, described) = max(1, _MEASURING_BLOCKS // heads), _for_kernels(sides)
     ranges = first.new_empty((heads, sum(RANGE_WIDTHS)), dtype=torch.float32)
     partials = ranges.new_empty((chunks, *ranges.shape))
     native.kernels.measure_heads(described, chunks, partials.data_ptr(), ranges.data_ptr(), native.queue(first))
