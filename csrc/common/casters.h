@@ -5,7 +5,7 @@
 
 #include <tuple>
 
-#include "common/types.h"
+#include "common/tensors.h"
 
 namespace distfp8 {
 
@@ -40,7 +40,24 @@ struct type_caster<distfp8::Queue> : distfp8::TupleCaster<distfp8::Queue, int, d
 
 template <>
 struct type_caster<distfp8::Matrix>
-    : distfp8::TupleCaster<distfp8::Matrix, distfp8::Address, distfp8::Type, int64_t, int64_t, int64_t> {};
+    : distfp8::TupleCaster<distfp8::Matrix, distfp8::Address, distfp8::Type, int64_t, int64_t, int64_t> {
+  // A tensor serves too.
+  bool load(handle source, bool convert) {
+    if (PyTuple_Check(source.ptr())) return TupleCaster::load(source, convert);
+    value = distfp8::tensors::matrix(source);
+    return true;
+  }
+};
+
+template <>
+struct type_caster<distfp8::tensors::Pointer> {
+  PYBIND11_TYPE_CASTER(distfp8::tensors::Pointer, const_name("Tensor | None"));
+
+  bool load(handle source, bool) {
+    value = {distfp8::tensors::address(source)};
+    return true;
+  }
+};
 
 template <>
 struct type_caster<distfp8::Lease>

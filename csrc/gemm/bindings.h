@@ -5,8 +5,23 @@
 
 using namespace distfp8;
 
+// From a `Plane`.
 template <>
-struct pybind11::detail::type_caster<Operand> : TupleCaster<Operand, Matrix, Address, int, int64_t, int64_t> {};
+struct pybind11::detail::type_caster<Operand> {
+  PYBIND11_TYPE_CASTER(Operand, const_name("Plane"));
+
+  bool load(handle source, bool) {
+    if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != 2) return false;
+    const handle data = PyTuple_GET_ITEM(source.ptr(), 0), scale_inv = PyTuple_GET_ITEM(source.ptr(), 1);
+    value = {tensors::matrix(data), tensors::address(scale_inv), 0, 0, 0};
+    if (const tensors::Sizes shape = tensors::shape(scale_inv); shape.count() == 2) {
+      const tensors::Sizes strides = tensors::strides(scale_inv);
+      value.block_rows = shape[1] == value.values.rows ? 1 : 128;
+      value.step_stride = strides[0], value.block_stride = strides[1];
+    }
+    return true;
+  }
+};
 
 template <>
 struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int, int, int> {
@@ -17,6 +32,9 @@ struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int,
 };
 
 inline void bind_gemm(pybind11::module_& module) {
-  module.def("gemm", gemm);
+  module.def("gemm", [](Operand a, Operand b, Matrix out, tensors::Pointer bias, tensors::Pointer addend, bool fast,
+                        int sm_margin, Gate gate, Queue queue) {
+    gemm(a, b, out, bias, addend, fast, sm_margin, gate, queue);
+  });
   module.def("has_gemm", has_gemm);
 }

@@ -4,6 +4,7 @@
 #include "quantize/api.h"
 
 using namespace distfp8;
+using tensors::Pointer;
 
 template <>
 struct pybind11::detail::type_caster<ScaleRule> {
@@ -17,10 +18,10 @@ struct pybind11::detail::type_caster<ScaleRule> {
 
 template <>
 struct pybind11::detail::type_caster<CastTarget>
-    : TupleCaster<CastTarget, Type, ScaleRule, Address, float, bool, Address, Address, Address, Address> {};
+    : TupleCaster<CastTarget, Type, ScaleRule, Pointer, float, bool, Pointer, Pointer, Pointer, Pointer> {};
 
 template <>
-struct pybind11::detail::type_caster<CastJob> : TupleCaster<CastJob, CastTarget, Address, Address, Address> {};
+struct pybind11::detail::type_caster<CastJob> : TupleCaster<CastJob, CastTarget, Pointer, Pointer, Pointer> {};
 
 inline void bind_quantize(pybind11::module_& module) {
   module.attr("MOST_SHARES") = kMostShares;

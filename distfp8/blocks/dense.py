@@ -13,7 +13,6 @@ from torch.compiler import is_dynamo_compiling
 
 from distfp8.blocks.norm import Norm
 from distfp8.ops.norm import normalize_backward
-from distfp8.ops.plane import Plane
 from distfp8.ops.source import ACTIVATION, ACTIVATION_BACKWARD, NORM, Source
 from distfp8.scaling.caster import Operand
 from distfp8.tensor_parallel.linear import LinearStep, Needs, Tensors
@@ -74,7 +73,7 @@ def _second_backward(plan: _Plan, dy: Tensor, saved: Any) -> Any:
     assert block.second is not None and block.activation is not None
     operand = block.second.gradient(Source(dy), needs)
     dh, dy_columns = block.second.input_gradient(operand, kept, needs)
-    inner, h_columns = None, Plane(kept[2], kept[3])
+    inner, h_columns = None, (kept[2], kept[3])
     if needs.input:
         source = Source(y, ACTIVATION_BACKWARD, block.activation, others=(dh,))
         inner = block.first.gradient(source, plan.first, (kept[3],) if needs.weight else None)
@@ -96,7 +95,7 @@ def _backward(plan: _Plan, dy: Tensor, skip: Tensor | None, saved: Any) -> Tenso
         plane: Any = kept[2:]
         if needs.weight and x is not None:
             plane = block.first.input_again(_source(block.norm, x, gamma, beta, statistics), kept)
-        (dx, dw1), db1 = block.first.backward(operand, kept, Plane(*plane), needs), operand.sums
+        (dx, dw1), db1 = block.first.backward(operand, kept, plane, needs), operand.sums
     if block.norm is not None and needs.input:
         skip = dy if block.skip == Skip.ADD else skip
         dx, dgamma, dbeta = normalize_backward(dx, x, gamma, statistics, block.norm.zero_centered, skip)
@@ -136,11 +135,12 @@ def run_dense(block: Dense, x: Tensor, addend: Tensor | None, norm: Tensors, fir
     """`x` is a matrix of tokens, and `addend` one like the output. `norm` is its weight and bias, and each
     linear is its weight, that weight's scales and its bias. Those that a block lacks are None."""
     if torch.is_grad_enabled():
-        for_norm = _needs(x.requires_grad, *norm)
-        for_first = _needs(any(for_norm), first[0], first[2])
-        for_second = _needs(any(for_first), second[0], second[2])
+        flows = x.requires_grad
+        for_norm = _NOTHING if block.norm is None else _needs(flows, *norm)
+        for_first = _needs(flows or any(for_norm), first[0], first[2])
+        for_second = _NOTHING if block.second is None else _needs(any(for_first), second[0], second[2])
         plan = _Plan(block, for_norm, for_first, for_second, addend is not None and addend.requires_grad)
-        if plan.addend or any(for_second):
+        if plan.addend or any(for_first) or any(for_second):
             watched = is_dynamo_compiling() or torch._C._are_functorch_transforms_active()
             return (_Dense.apply if watched else _apply_directly)(plan, x, addend, *norm, *first, *second)
     # Not through the Function, which the compiler would inline, miscounting its variable arguments.

@@ -81,7 +81,7 @@ def activate(x: Tensor, activation: int) -> Tensor:
     if not native.runs_kernels(x):
         return activate_reference(x, activation).to(x.dtype)
     x, out = native.with_dense_rows(x), _empty_activation(x, activation)
-    native.kernels.activate(native.matrix(x), activation, out.data_ptr(), native.queue(x))
+    native.kernels.activate(x, activation, out.data_ptr(), native.queue(x))
     return out
 
 
@@ -91,7 +91,5 @@ def activate_backward(grad: Tensor, x: Tensor, activation: int) -> Tensor:
         return activate_backward_reference(grad, x, activation).to(x.dtype)
     grad, read = of_one_dtype(grad, x)
     out = read.new_empty(x.shape)
-    native.kernels.activate_backward(
-        native.matrix(read), native.matrix(grad), activation, out.data_ptr(), native.queue(x)
-    )
+    native.kernels.activate_backward(read, grad, activation, out.data_ptr(), native.queue(x))
     return out.to(x.dtype)

@@ -93,12 +93,6 @@ def ours_is_as_fast(m: int, n: int, k: int) -> bool:
     return half_waves > 6 or half_waves * (steps + 4) <= 40
 
 
-def _operand(data: Tensor, scale_inv: Tensor) -> tuple[Any, ...]:
-    if scale_inv.dim() < 2:
-        return native.matrix(data), scale_inv.data_ptr(), 0, 0, 0
-    return native.matrix(data), scale_inv.data_ptr(), block_height(data, scale_inv), *scale_inv.stride()
-
-
 def gemm_kernel(
     out: Tensor,
     a: Plane,
@@ -110,21 +104,11 @@ def gemm_kernel(
     sm_margin: int = 0,
 ) -> None:
     """The rows of `out` and `addend` are aligned to 16 bytes. `sm_margin` includes the user's."""
-    assert a.scale_inv is not None and b.scale_inv is not None
     assert bias is None or bias.dtype == out.dtype
     assert addend is None or (addend.dtype == out.dtype and addend.shape == out.shape and addend.is_contiguous())
     bias = None if bias is None else bias.contiguous()
-    native.kernels.gemm(
-        _operand(a.data, a.scale_inv),
-        _operand(b.data, b.scale_inv),
-        native.matrix(out[0] if out.dim() == 3 else out),
-        native.address(bias),
-        native.address(addend),
-        fast,
-        sm_margin,
-        None if gate is None else (*gate[:4], gate.parts),
-        native.queue(out),
-    )
+    first_part, flags = (out, None) if gate is None else (out[0] if out.dim() == 3 else out, (*gate[:4], gate.parts))
+    native.kernels.gemm(a, b, first_part, bias, addend, fast, sm_margin, flags, native.queue(out))
 
 
 def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:
@@ -207,7 +191,7 @@ def gemm_into(
     (m, k), n, has_ours = a.data.shape, b.data.shape[0], has_kernel(out)
     if not (m and n and k and out.dtype in native.TYPES and (has_ours or native.has_fp8_cores(out))):
         gemm_reference(out, a, b, bias, addend, gate)
-    elif n % ALIGNMENT or (out.data_ptr() | native.address(addend)) % 16:
+    elif n % ALIGNMENT or out.data_ptr() % 16 or (addend is not None and addend.data_ptr() % 16):
         assert gate is None
         wide = out.new_empty((m, aligned(n)))
         if addend is not None:

@@ -1,4 +1,4 @@
-"""The door to distfp8._C, which knows addresses and sizes but no tensors."""
+"""The door to distfp8._C, which takes addresses and sizes, or reads them off a matrix with dense rows."""
 
 import functools
 import importlib
@@ -76,9 +76,3 @@ def with_dense_channels(x: Tensor) -> Tensor:
 def heads(x: Tensor) -> tuple[int, ...]:
     """Of [batch, tokens, heads, dense channels]. Bytes in any format count as E4M3."""
     return x.data_ptr(), TYPES[torch.float8_e4m3fn if x.dtype == torch.int8 else x.dtype], *x.shape, *x.stride()[:3]
-
-
-def matrix(x: Tensor) -> tuple[int, int, int, int, int]:
-    """`x` has dense rows."""
-    rows, columns = x.shape
-    return x.data_ptr(), TYPES[x.dtype], rows, columns, x.stride()[0]

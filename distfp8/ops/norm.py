@@ -63,7 +63,7 @@ def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_c
     x, out, statistics = native.with_dense_rows(x), x.new_empty(x.shape), empty_statistics(x, bias)
     weight, bias = readable(weight), None if bias is None else readable(bias)
     spec = forward_spec(weight, bias, eps, zero_centered, statistics, False)
-    native.kernels.normalize(native.matrix(x), spec, out.data_ptr(), native.queue(x))
+    native.kernels.normalize(x, spec, out.data_ptr(), native.queue(x))
     return out, statistics
 
 
@@ -94,12 +94,11 @@ def _backward_kernel(
     """`grad` and `skip` have x's dtype."""
     grad, x, statistics = native.with_dense_rows(grad), native.with_dense_rows(x), statistics.contiguous()
     skip = None if skip is None else native.with_dense_rows(skip)
-    gradients, matrix, queue = _empty_gradients(grad, x, weight, statistics), native.matrix(x), native.queue(x)
-    scratch = statistics.new_empty(native.kernels.normalize_backward_scratch(matrix, gradients[2] is not None, queue))
+    gradients, queue = _empty_gradients(grad, x, weight, statistics), native.queue(x)
+    scratch = statistics.new_empty(native.kernels.normalize_backward_scratch(x, gradients[2] is not None, queue))
     gain = weight.data_ptr(), native.TYPES[weight.dtype]
     spec = *gain, 0, 0, 0.0, zero_centered, statistics.data_ptr(), True, BWD_LAYERNORM_SM_MARGIN()
-    inputs = matrix, native.matrix(grad), (0, 0, 0, 0, 0) if skip is None else native.matrix(skip)
-    native.kernels.normalize_backward(*inputs, spec, *map(native.address, gradients), scratch.data_ptr(), queue)
+    native.kernels.normalize_backward(x, grad, skip, spec, *map(native.address, gradients), scratch.data_ptr(), queue)
     return gradients
 
 

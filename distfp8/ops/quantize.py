@@ -8,7 +8,6 @@ from torch.nn.functional import pad
 
 from distfp8.ops import native
 from distfp8.ops.activation import activate_backward, is_gated
-from distfp8.ops.native import address
 from distfp8.ops.norm import empty_statistics
 from distfp8.ops.plane import ALIGNMENT, BLOCK, Plane, aligned, block_height, blocks_in
 from distfp8.ops.quantizer import MEASURE, NO_TARGET, cast_target, launch
@@ -54,7 +53,9 @@ def empty_quantized(
 ) -> Quantized:
     """What `quantize` returns, unwritten."""
     x, producer, option, _, others = source
-    empty, height, width, kind = native.allocator(x), x.shape[0], width_of(x, producer, option), type(scaling)
+    empty, (height, width), kind = native.allocator(x), x.shape, type(scaling)
+    if producer == ACTIVATION:
+        width = width_of(x, producer, option)
     wide, tall = aligned(width), aligned(height)
     by_rows = empty((height, wide), (wide, 1), dtype) if rows else None
     by_columns = empty((width, tall), (tall, 1), dtype) if columns else None
@@ -90,7 +91,7 @@ def amax(source: Source) -> Tensor:
         return amax_reference(source)
     result = x.new_empty((), dtype=torch.float32)
     statistics = empty_statistics(x, others[1]) if producer == NORM and others[2] is None else None
-    launch(source, (MEASURE, result.data_ptr(), 0, 0), statistics, NO_TARGET)
+    launch(source, (MEASURE, result, None, None), statistics, NO_TARGET)
     return result
 
 
@@ -182,15 +183,13 @@ def quantize(
 
     result = empty_quantized(source, dtype, scaling, rows, columns, sums, recomputed)
     by_rows, by_columns, scale_inv, column_scales, totals, statistics, activation, activation_scales = result
-    shares, partial_sums, again = None, None, NO_TARGET
-    if type(scaling) is FromAmax and scaling.amax is None:
-        shares = native.allocator(x)((native.kernels.MOST_SHARES,), (1,), torch.float32)
+    partial_sums, again = None, NO_TARGET
     if totals is not None:
         partial_sums = native.allocator(x)((blocks_in(x.shape[0]) * totals.shape[0],), (1,), torch.float32)
     if recomputed is not None:
-        again = cast_target(*recomputed, None, None, activation, None, activation_scales)
-    target = cast_target(dtype, scaling, shares, by_rows, by_columns, scale_inv, column_scales)
-    launch(source, (target, address(record), address(totals), address(partial_sums)), statistics, again)
+        again = cast_target(x, *recomputed, None, activation, None, activation_scales)
+    target = cast_target(x, dtype, scaling, by_rows, by_columns, scale_inv, column_scales)
+    launch(source, (target, record, totals, partial_sums), statistics, again)
     return result
 
 
@@ -217,5 +216,5 @@ def transpose(plane: Plane, width: int) -> Plane:
     if not native.runs_kernels(data):
         return Plane(transpose_reference(data, width), scale_inv)
     columns = data.new_empty(width, aligned(len(data)))
-    native.kernels.transpose(native.matrix(data[:, :width]), columns.data_ptr(), native.queue(data))
+    native.kernels.transpose(data[:, :width], columns.data_ptr(), native.queue(data))
     return Plane(columns, scale_inv)

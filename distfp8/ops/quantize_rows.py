@@ -23,7 +23,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
         x.new_empty(x.shape, dtype=FP8),
         x.new_empty(len(x), dtype=torch.float32),
     )
-    native.kernels.quantize_rows(native.matrix(x), data.data_ptr(), scale_inv.data_ptr(), native.queue(x))
+    native.kernels.quantize_rows(x, data.data_ptr(), scale_inv.data_ptr(), native.queue(x))
     return data, scale_inv
 
 
@@ -38,5 +38,5 @@ def dequantize_rows(data: Tensor, scale_inv: Tensor, dtype: torch.dtype) -> Tens
     if not native.runs_kernels(out):
         return dequantize_rows_reference(data, scale_inv, dtype)
     target = (torch.finfo(dtype).max, out.data_ptr(), native.TYPES[dtype])
-    native.kernels.dequantize_rows(native.matrix(data), scale_inv.data_ptr(), *target, native.queue(out))
+    native.kernels.dequantize_rows(data, scale_inv.data_ptr(), *target, native.queue(out))
     return out

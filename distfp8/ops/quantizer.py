@@ -5,41 +5,36 @@ from torch import Tensor
 
 from distfp8.ops import native
 from distfp8.ops.activation import of_one_dtype
-from distfp8.ops.native import address, matrix
 from distfp8.ops.norm import forward_spec, readable
 from distfp8.ops.plane import block_height
-from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
+from distfp8.ops.scales import Blocks, FromAmax, Scaling
 from distfp8.ops.source import ACTIVATION, ACTIVATION_BACKWARD, NORM, PLAIN, Source
 
-CastTarget = tuple[int, int, int, float, bool, int, int, int, int]
-CastJob = tuple[CastTarget, int, int, int]
+_Some = Tensor | None
+CastTarget = tuple[int, int, _Some, float, bool, _Some, _Some, _Some, _Some]
+CastJob = tuple[CastTarget, _Some, _Some, _Some]
 
 _STORED, _INVERSE, _AMAX, _OWN_AMAX, _STRIPS, _SQUARES, _MEASURE = range(7)  # `ScaleRule`
-NO_TARGET: CastTarget = (0, _STORED, 0, 0.0, False, 0, 0, 0, 0)
-MEASURE: CastTarget = (0, _MEASURE, 0, 0.0, False, 0, 0, 0, 0)
+NO_TARGET: CastTarget = (0, _STORED, None, 0.0, False, None, None, None, None)
+MEASURE: CastTarget = (0, _MEASURE, None, 0.0, False, None, None, None, None)
 
 
 def cast_target(
-    dtype: torch.dtype,
-    scaling: Scaling,
-    shares: Tensor | None,
-    rows: Tensor | None,
-    columns: Tensor | None,
-    scale_inv: Tensor | None,
-    column_scales: Tensor | None,
+    x: Tensor, dtype: torch.dtype, scaling: Scaling, rows: _Some, columns: _Some, scale_inv: _Some, column_scales: _Some
 ) -> CastTarget:
-    """`shares` is the room in which a source's own amax is found."""
-    if isinstance(scaling, FromAmax):
-        amax, epsilon, power_of_two = scaling
-        kind, value = (_OWN_AMAX, shares) if amax is None else (_AMAX, amax)
-        rule = kind, address(value), epsilon, power_of_two
+    value, epsilon, power_of_two = None, 0.0, False
+    if isinstance(scaling, Tensor):
+        rule, value = _STORED, scaling
+    elif isinstance(scaling, FromAmax):
+        rule, (value, epsilon, power_of_two) = _AMAX, scaling
+        if value is None:
+            rule, value = _OWN_AMAX, native.allocator(x)((native.kernels.MOST_SHARES,), (1,), torch.float32)
     elif isinstance(scaling, Blocks):
-        rule = _STRIPS if scaling.height == 1 else _SQUARES, 0, scaling.epsilon, scaling.power_of_two
-    elif isinstance(scaling, FromInverse):
-        rule = _INVERSE, scaling.scale_inv.data_ptr(), 0.0, False
+        height, epsilon, power_of_two = scaling
+        rule = _STRIPS if height == 1 else _SQUARES
     else:
-        rule = _STORED, scaling.data_ptr(), 0.0, False
-    return native.TYPES[dtype], *rule, address(rows), address(columns), address(scale_inv), address(column_scales)
+        rule, value = _INVERSE, scaling.scale_inv
+    return native.TYPES[dtype], rule, value, epsilon, power_of_two, rows, columns, scale_inv, column_scales
 
 
 def launch(source: Source, job: CastJob, statistics: Tensor | None, recomputed: CastTarget) -> None:
@@ -47,10 +42,10 @@ def launch(source: Source, job: CastJob, statistics: Tensor | None, recomputed: 
     x, producer, option, eps, others = source
     x, kernels, queue = native.with_dense_rows(x), native.kernels, native.queue(x)
     if producer == PLAIN:
-        kernels.quantize(matrix(x), job, queue)
+        kernels.quantize(x, job, queue)
         return
     if producer == ACTIVATION:
-        kernels.quantize_activation(matrix(x), option, job, queue)
+        kernels.quantize_activation(x, option, job, queue)
         return
     assert others[0] is not None
     if producer == NORM:
@@ -58,10 +53,10 @@ def launch(source: Source, job: CastJob, statistics: Tensor | None, recomputed: 
         statistics = statistics if known is None else known.contiguous()
         assert statistics is not None
         spec = forward_spec(weight, bias, eps, bool(option), statistics, known is not None)
-        kernels.quantize_norm(matrix(x), spec, job, queue)
+        kernels.quantize_norm(x, spec, job, queue)
     elif producer == ACTIVATION_BACKWARD:
         grad, x = of_one_dtype(others[0], x)
-        kernels.quantize_activation_backward(matrix(x), matrix(grad), option, recomputed, job, queue)
+        kernels.quantize_activation_backward(x, grad, option, recomputed, job, queue)
     else:
         scale_inv = others[0].contiguous()
-        kernels.quantize_again(matrix(x), scale_inv.data_ptr(), block_height(x, scale_inv), job, queue)
+        kernels.quantize_again(x, scale_inv.data_ptr(), block_height(x, scale_inv), job, queue)

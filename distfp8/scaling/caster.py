@@ -9,24 +9,25 @@ from torch.compiler import is_compiling
 
 from distfp8.ops.activation import activate, activate_backward
 from distfp8.ops.norm import normalize
-from distfp8.ops.plane import Plane, dequantized
+from distfp8.ops.plane import dequantized
 from distfp8.ops.source import ACTIVATION, DEQUANTIZE, NORM, PLAIN, Source
 from distfp8.ops.stored import stored_columns, stored_rows
 from distfp8.scaling.cast import cached_weight, cast, cast_again, copy_cached_weight
 from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT
 from distfp8.scaling.specs import Precision
 
-_NO_PLANE = Plane(None, None)  # type: ignore[arg-type]
+Pair = tuple[Any, Any]  # a `Plane`'s fields, which are quicker to make and only ever passed on
+_NO_PLANE = (None, None)
 
 
 class Operand(NamedTuple):
     """As `Quantized`, in planes. One that was not asked for may have no data."""
 
-    rows: Plane
-    columns: Plane
+    rows: Pair
+    columns: Pair
     sums: Tensor | None = None
     statistics: Tensor | None = None
-    activation: Plane = _NO_PLANE
+    activation: Pair = _NO_PLANE
 
 
 def _fields(source: Source) -> tuple[Tensor, int, int, float, Sequence[Tensor | None]]:
@@ -49,10 +50,10 @@ def _column_sums(x: Tensor) -> Tensor:
     return x.sum(0, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def _planes(rows: Any, columns: Any, scale_inv: Any, column_scales: Any) -> tuple[Plane, Plane]:
+def _planes(rows: Any, columns: Any, scale_inv: Any, column_scales: Any) -> tuple[Pair, Pair]:
     if columns is None:
-        return Plane(rows, scale_inv), _NO_PLANE
-    return Plane(rows, scale_inv), Plane(columns, scale_inv if column_scales is None else column_scales)
+        return (rows, scale_inv), _NO_PLANE
+    return (rows, scale_inv), (columns, scale_inv if column_scales is None else column_scales)
 
 
 class Caster(NamedTuple):
@@ -69,26 +70,27 @@ class Caster(NamedTuple):
         if precision is None:
             x, statistics = _written(source)
             x = x.to(self.dtype)
-            columns = Plane(x.t(), None) if wanted[1] else _NO_PLANE
-            return Operand(Plane(x, None), columns, _column_sums(x) if wanted[2] else None, statistics)
-        again = (None, None) if activation is None else (precision.casts[INPUT], activation[0])
-        how: Any = (self.slots if precision.delayed else None, role, self.trains, group, *again)
-        result: Any = cast(*_fields(source), precision.casts[role], *wanted, *how)
-        plane = _NO_PLANE if activation is None else Plane(result[6], result[7] if precision.blocks else activation[0])
-        return Operand(*_planes(*result[:4]), result[4], result[5], plane)
+            columns: Pair = (x.t(), None) if wanted[1] else _NO_PLANE
+            return Operand((x, None), columns, _column_sums(x) if wanted[2] else None, statistics)
+        spec, slots = precision.casts[role], self.slots if precision.delayed else None
+        again: Pair = _NO_PLANE if activation is None else (precision.casts[INPUT], activation[0])
+        result: Any = cast(*_fields(source), spec, *wanted, slots, role, self.trains, group, again[0], again[1])
+        rows, columns = _planes(result[0], result[1], result[2], result[3])
+        plane = _NO_PLANE if activation is None else (result[6], result[7] if precision.blocks else activation[0])
+        return Operand(rows, columns, result[4], result[5], plane)
 
     def input(self, source: Source, columns: bool, group: int | None) -> Operand:
         """The ranks of `group` will gather the rows."""
         return self._cast(source, INPUT, (True, columns, False), group)
 
-    def input_again(self, source: Source, scale_inv: Tensor | None, gathered: bool) -> Plane:
+    def input_again(self, source: Source, scale_inv: Tensor | None, gathered: bool) -> Pair:
         """The rows that are to be gathered, or else the columns, under the forward's scale."""
         if self.precision is None:
             x = _written(source)[0].to(self.dtype)
-            return Plane(x if gathered else x.t(), None)
+            return (x if gathered else x.t(), None)
         data, scales = cast_again(*_fields(source), self.precision.casts[INPUT], scale_inv, gathered)
         assert data is not None
-        return Plane(data, scale_inv if scales is None else scales)
+        return (data, scale_inv if scales is None else scales)
 
     def gradient(
         self, source: Source, rows: bool, columns: bool, sums: bool, group: int | None, activation: Any
@@ -105,29 +107,30 @@ class Caster(NamedTuple):
 
     def weight(
         self, weight: Tensor, scale_inv: Tensor | None, columns: bool, first_microbatch: bool | None
-    ) -> tuple[Plane, Plane]:
-        """Its rows, and what `weight_columns` will need. Only a weight that is stored in FP8 has a `scale_inv`."""
+    ) -> tuple[Pair, Pair]:
+        """Its rows, and what the backward needs: its columns, or a stored one as it is."""
         precision = self.precision
         if scale_inv is not None:
-            rows = self._stored(weight, scale_inv, False)
-            return rows, Plane(weight, scale_inv) if columns else _NO_PLANE
-        if precision is None or first_microbatch is None:
-            return self._cast(Source(weight), WEIGHT, (True, columns, False), None)[:2]
+            rows = self.stored(weight, scale_inv, False)
+            return rows, (weight, scale_inv) if columns else _NO_PLANE
+        if precision is None:
+            weight = weight.to(self.dtype)
+            return (weight, None), (weight.t(), None) if columns else _NO_PLANE
+        if first_microbatch is None:
+            how: Any = (self.slots if precision.delayed else None, WEIGHT, self.trains, None, None, None)
+            return _planes(*cast(weight, PLAIN, 0, 0.0, (), precision.casts[WEIGHT], True, columns, False, *how)[:4])
         fetch = copy_cached_weight if is_compiling() else cached_weight
         kept = fetch(weight, precision.casts[WEIGHT], self.slots, precision.delayed, self.trains, first_microbatch)
         return _planes(kept[0], kept[1] if columns else None, kept[2], kept[3])
 
-    def _stored(self, weight: Tensor, scale_inv: Tensor, columns: bool) -> Plane:
+    def stored(self, weight: Tensor, scale_inv: Tensor, columns: bool) -> Pair:
         """Its bytes serve as they are, unless only one of it and the recipe has blocks."""
         precision = self.precision
         if precision is None:
             values = dequantized(weight, scale_inv).to(self.dtype)
-            return Plane(values.t() if columns else values, None)
+            return (values.t() if columns else values, None)
         if precision.blocks == (scale_inv.dim() == 2):
             return stored_columns(weight, scale_inv) if columns else stored_rows(weight, scale_inv)
         source, wanted = Source(weight, DEQUANTIZE, others=(scale_inv,)), (not columns, columns, False)
         result = cast(*_fields(source), precision.casts[WEIGHT], *wanted, None, WEIGHT, False, None, None, None)
         return _planes(*result[:4])[columns]
-
-    def weight_columns(self, data: Any, scale_inv: Any, stored: bool) -> Plane:
-        return self._stored(data, scale_inv, True) if stored else Plane(data, scale_inv)

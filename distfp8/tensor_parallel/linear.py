@@ -17,7 +17,7 @@ from torch import Tensor
 from distfp8.ops.gemm import gemm, gemm_into
 from distfp8.ops.plane import Plane
 from distfp8.ops.source import Source
-from distfp8.scaling.caster import Caster, Operand
+from distfp8.scaling.caster import Caster, Operand, Pair
 from distfp8.tensor_parallel.main_grad import MainGrad
 from distfp8.tensor_parallel.operations import column_backward, gather_gemm, gemm_reduce, row_backward
 
@@ -88,12 +88,13 @@ class LinearStep(NamedTuple):
             else:
                 y = gemm_reduce(*operands, *self._site(parallel, parallel.overlap.scatter), parallel.sequence)
             y = y if addend is None else y.add_(addend)
-        x_kept: Tensors = (None, x.rows.scale_inv if needs.weight and not x.rows.in_blocks else None)
+        whole = caster.precision is not None and not caster.precision.blocks
+        x_kept: Tensors = (None, x.rows[1] if needs.weight and whole else None)
         if keeps:  # the backward gathers again, so that only this rank's tokens are held until then
             x_kept = x.columns if group is None else x.rows
         return y, x.statistics, (*w_kept, *x_kept)
 
-    def input_again(self, source: Source, saved: Tensors) -> Plane:
+    def input_again(self, source: Source, saved: Tensors) -> Pair:
         return self.caster.input_again(source, saved[3], self._gathers_over(True) is not None)
 
     def gradient(self, source: Source, needs: Needs, activation: Any = None) -> Operand:
@@ -104,11 +105,12 @@ class LinearStep(NamedTuple):
         rows = needs.input or self.parallel is not None
         return self.caster.gradient(source, rows, needs.weight and group is None, needs.bias, group, activation)
 
-    def _weight_columns(self, saved: Tensors, needs: Needs) -> tuple[Any, Any]:
-        stored = self.weight_dtype == torch.float8_e4m3fn
-        return self.caster.weight_columns(saved[0], saved[1], stored) if needs.input else (None, None)
+    def _weight_columns(self, saved: Any, needs: Needs) -> Pair:
+        if needs.input and self.weight_dtype == torch.float8_e4m3fn:
+            return self.caster.stored(saved[0], saved[1], True)
+        return saved[0], saved[1]
 
-    def input_gradient(self, dy: Operand, saved: Tensors, needs: Needs) -> tuple[Any, Plane]:
+    def input_gradient(self, dy: Operand, saved: Tensors, needs: Needs) -> tuple[Any, Pair]:
         """dx and dy's columns, of any layer but a column layer."""
         w, parallel, dtype = self._weight_columns(saved, needs), self.parallel, self.caster.dtype
         if parallel is None or not parallel.sequence or not (needs.input or needs.weight):
@@ -117,17 +119,18 @@ class LinearStep(NamedTuple):
         dx, columns, scales = row_backward(
             *dy.rows, *w, needs.weight, list(self.weight_shape), dtype, self.fast[1], *site
         )
-        return dx, Plane(columns, dy.rows.scale_inv if scales is None else scales)  # type: ignore[arg-type]
+        return dx, (columns, dy.rows[1] if scales is None else scales)
 
     def _dw_dtype(self) -> torch.dtype:
         """Autograd casts it to the weight's."""
         return self.caster.dtype if self.caster.precision is None else self.weight_dtype
 
-    def weight_gradient(self, dy_columns: Plane, x_columns: Plane) -> Tensor | None:
+    def weight_gradient(self, dy_columns: Pair, x_columns: Pair) -> Tensor | None:
         if self.main_grad is None:
             return gemm(*dy_columns, *x_columns, None, self._dw_dtype(), self.fast[2], None)
         out, addend = self.main_grad.target()
-        return self.main_grad.finish(gemm_into(out, dy_columns, x_columns, None, self.fast[2], addend=addend))
+        gemm_into(out, Plane(*dy_columns), Plane(*x_columns), None, self.fast[2], addend=addend)
+        return self.main_grad.finish(out)
 
     def backward(self, dy: Operand, saved: Tensors, x: Any, needs: Needs) -> tuple[Any, Any]:
         """dx and dw. `x` is the input's plane, saved or made again."""
