@@ -35,13 +35,15 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-// Makes a queue's device current for one launch. It sets the device even when that is current already,
+// Makes a queue's device current for one launch. A thread's first launch sets it even if it seems current,
 // since a thread that has made no CUDA call yet, such as autograd's, has no context.
 class OnQueue {
  public:
   explicit OnQueue(Queue queue) : stream(reinterpret_cast<cudaStream_t>(queue.stream)), device_(queue.device) {
     check(cudaGetDevice(&previous_), "cudaGetDevice");
-    check(cudaSetDevice(device_), "cudaSetDevice");
+    thread_local bool has_context = false;
+    if (!has_context || previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+    has_context = true;
   }
   ~OnQueue() {
     if (previous_ != device_) cudaSetDevice(previous_);

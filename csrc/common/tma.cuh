@@ -73,11 +73,12 @@ __device__ inline void arrive_as_warp(uint32_t barrier) {
                : "memory");
 }
 
-// On the same barrier of any block in the cluster.
-__device__ inline void arrive_at(uint32_t barrier, uint32_t block) {
-  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-               " mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(barrier), "r"(block)
-               : "memory");
+// Once for the whole warp, on the same barrier of both blocks in a cluster of two.
+__device__ inline void arrive_at_pair(uint32_t barrier) {
+  asm volatile("{.reg .pred one; .reg .b32 first, second; elect.sync _|one, -1;"
+               " mapa.shared::cluster.u32 first, %0, 0; mapa.shared::cluster.u32 second, %0, 1;"
+               " @one mbarrier.arrive.shared::cluster.b64 _, [first];"
+               " @one mbarrier.arrive.shared::cluster.b64 _, [second];}" ::"r"(barrier) : "memory");
 }
 
 // Until the phase of this parity is complete.
@@ -152,18 +153,10 @@ __device__ inline void multicast(uint32_t to, const CUtensorMap& map, int column
                : "memory");
 }
 
-// Each store is a group of its own. L2 gives up the lines of a `Streaming` one first.
-template <bool Streaming>
-__device__ void store(const CUtensorMap& map, int column, int row, int layer, uint32_t from) {
-  if constexpr (Streaming) {
-    asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-                 " cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
-                 " [%0, {%1, %2, %3}], [%4], policy;}" ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from) : "memory");
-  }
+// Each store is a group of its own.
+__device__ inline void store(const CUtensorMap& map, int column, int row, int layer, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from) : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

@@ -61,20 +61,18 @@ __device__ void add_box(uint32_t box, float* sums, float scale, int lane) {
   }
 }
 
-// Each warp has so many `Boxes` of output in flight.
-template <int Boxes>
+template <Sums Mode>
 class Epilogue {
  public:
   __device__ Epilogue(const Problem& problem, Shared& shared, int warp, int lane)
-      : p_(problem), stored_(&shared.stored[warp]), warp_base_(shared_address(&shared) + warp * kBoxBytes),
+      : p_(problem), shared_(shared), warp_base_(shared_address(&shared) + warp * kBoxBytes), warp_(warp),
         lane_(lane) {}
 
-  // `row` is this warp's first.
-  __device__ void store(float (&sums)[kSums], float scale, int row, const Tile& tile, Ring& ring) {
+  __device__ void store(float (&sums)[kSums], float scale, const Tile& tile, Ring& ring) {
     switch (p_.out_type) {
-      case Type::bfloat16: store_as<__nv_bfloat16>(sums, scale, row, tile, ring); break;
-      case Type::float16: store_as<__half>(sums, scale, row, tile, ring); break;
-      default: store_as<float>(sums, scale, row, tile, ring);
+      case Type::bfloat16: store_as<__nv_bfloat16>(sums, scale, tile, ring); break;
+      case Type::float16: store_as<__half>(sums, scale, tile, ring); break;
+      default: store_as<float>(sums, scale, tile, ring);
     }
     if (p_.counts) due_ = 2;
   }
@@ -82,36 +80,35 @@ class Epilogue {
   // The step of the next tile in which to `settle`, by when the last one's stores should be done; or -1.
   __device__ int due() const { return due_; }
 
-  // Gives back the stage that the last tile borrowed, or tells the counting warp of that tile.
-  __device__ void settle(const Ring& ring) {
-    if (GEMM_BORROW_STAGE && !p_.counts) {
-      if (lane_ == 0) tma::wait_until_read<0>();
-      __syncwarp();
-      ring.free(borrowed_, lane_);
-    } else if (lane_ == 0) {
+  // Tells the counting warp of the last tile.
+  __device__ void settle() {
+    const uint32_t thread = thread_afresh();
+    if (thread % 32 == 0) {
+      uint32_t* stored = &shared_.stored[thread / 32];
       tma::wait_until_written();
       tma::fence_global();  // orders TMA's writes before the release below
-      publish(stored_, *stored_ + 1);
+      publish(stored, *stored + 1);
     }
     __syncwarp();
     due_ = -1;
   }
 
  private:
+  static constexpr int kBoxes = Mode == Sums::scaled_columns ? 1 : 2;  // that each warp has in flight
+
   template <class Out>
-  __device__ void store_as(float (&sums)[kSums], float scale, int row, const Tile& tile, Ring& ring) {
+  __device__ void store_as(float (&sums)[kSums], float scale, const Tile& tile, Ring& ring) {
     constexpr int kBoxColumns = 128 / sizeof(Out);
-    const int column_in_part = p_.column_in_part(tile);
-    const bool borrows = sizeof(Out) == 2 && p_.borrows_stage(tile);
-    if (borrows) {
-      ring.await();
-      borrowed_ = ring.stage(), due_ = 1;
-      ring.advance();
-    }
+    const int column_in_part = p_.column_in_part(tile), row = tile.row + warp_ % 4 * kWarpRows;
+    // Of the sums that are so many columns into this warp's.
+    const auto place_of = [&](int columns) {
+      const Corner corner = corner_of<Mode>(warp_ / 4, columns / kHalf, tile.wide);
+      return Corner{corner.row, corner.column + columns % kHalf};
+    };
     if (p_.bias) {
 #pragma unroll
       for (int i = 0; i < kSums / 2; ++i) {
-        const int column = tile.column + i / 2 * 8 + lane_ % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
+        const int column = tile.column + place_of(i / 2 * 8).column + lane_ % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
         const float bias = column < p_.n ? float(static_cast<const Out*>(p_.bias)[column]) : 0.f;
         sums[at] = fmaf(sums[at], scale, bias), sums[at + 2] = fmaf(sums[at + 2], scale, bias);
       }
@@ -130,30 +127,26 @@ class Epilogue {
         for (int j = 0; j < kBoxColumns / 2; ++j) values[j] *= scale;
       }
       // A tile has an even number of boxes, so each starts with the first.
-      uint32_t box = warp_base_ + (i % Boxes ? offsetof(Shared, second_boxes) : offsetof(Shared, boxes));
-      if (borrows && i >= Boxes) {
-        box = warp_base_ + borrowed_ * sizeof(Stage) + (i - Boxes) * sizeof(Shared::boxes);
-      } else {
-        if (lane_ == 0) tma::wait_until_read<Boxes - 1>();
-        __syncwarp();
-      }
+      const uint32_t box = warp_base_ + (i % kBoxes ? offsetof(Shared, second_boxes) : offsetof(Shared, boxes));
+      if (lane_ == 0) tma::wait_until_read<kBoxes - 1>();
+      __syncwarp();
       fill_box<Out>(box, values, lane_);
       tma::fence_shared();  // orders each lane's writes before TMA's read, and its reads of the addend before a refill
       __syncwarp();
-      if (lane_ == 0) tma::store<GEMM_STREAM_OUTPUT>(p_.out, column_in_part + i * kBoxColumns, row, tile.part, box);
+      const Corner place = place_of(i * kBoxColumns);
+      if (lane_ == 0) tma::store(p_.out, column_in_part + place.column, row + place.row, tile.part, box);
       if (p_.addend_boxes && in_stage == kAddendBoxesPerStage - 1) {
-        ring.free(ring.stage(), lane_);
+        ring.free(ring.stage());
         ring.advance();
       }
     }
   }
 
   const Problem& p_;
-  uint32_t* const stored_;
+  Shared& shared_;
   const uint32_t warp_base_;  // Shared's address, moved on to this warp's rows of any box
-  const int lane_;
+  const int warp_, lane_;
   int due_ = -1;
-  uint32_t borrowed_ = 0;
 };
 
 }  // namespace distfp8::matmul

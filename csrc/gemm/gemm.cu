@@ -13,9 +13,8 @@ constexpr int kBand = 8;
 constexpr int kLinkBoundColumns = 2048;
 constexpr int kMaxDevices = 64;
 
-Order order_of(int m, int n, int steps, int clusters, const Gate& gate) {
-  const int band = std::clamp((GEMM_BAND_MIB << 20) / (kTileRows * kDepth) / steps, kBand, 2 * kBand);
-  Order order = {int(ceil_div(m, kTileRows)), int(ceil_div(n, kTileColumns)) / gate.parts, gate.parts, band, 0, 0};
+Order order_of(int m, int n, int clusters, const Gate& gate) {
+  Order order = {int(ceil_div(m, kTileRows)), int(ceil_div(n, kTileColumns)) / gate.parts, gate.parts, kBand, 0, 0};
   const int tiles = order.rows * order.columns * order.parts, last_wave = tiles % clusters;
   // Where the link sets the pace, narrow tiles halve the work that is left when the last chunk comes.
   const bool link_bound = gate.waits && n < kLinkBoundColumns;
@@ -32,9 +31,11 @@ Order order_of(int m, int n, int steps, int clusters, const Gate& gate) {
 template <Formats F, Sums Mode>
 void launch(Problem& problem, const Gate& gate, int sm_margin, int device, const OnQueue& on) {
   const auto kernel = gemm_kernel<F, Mode>;
-  cudaLaunchAttribute pairs = {cudaLaunchAttributeClusterDimension};
-  pairs.val.clusterDim = {kCluster, 1, 1};
-  cudaLaunchConfig_t config = {kCluster, kThreads, sizeof(Shared), on.stream, &pairs, 1};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
+                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
+  attributes[0].val.clusterDim = {kCluster, 1, 1};
+  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config = {kCluster, kThreads, sizeof(Shared), on.stream, attributes, 1};
   static std::atomic<int> resident[kMaxDevices];
   int clusters = resident[device % kMaxDevices];
   if (clusters == 0) {
@@ -43,8 +44,11 @@ void launch(Problem& problem, const Gate& gate, int sm_margin, int device, const
     resident[device % kMaxDevices] = clusters;
   }
   clusters = std::max<int>(1, clusters - ceil_div(sm_margin, kCluster));
-  problem.order = order_of(problem.m, problem.n, problem.steps, clusters, gate);
+  problem.order = order_of(problem.m, problem.n, clusters, gate);
   config.gridDim = kCluster * std::min(clusters, problem.order.size());
+  // Blocks that start early hold their SMs while they wait, and a transfer may need those.
+  problem.early = GEMM_EARLY_LAUNCH && !gate.lease.lane && sm_margin == 0;
+  config.numAttrs += problem.early;
   check(cudaLaunchKernelEx(&config, kernel, problem), "gemm");
 }
 
@@ -94,7 +98,7 @@ void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool f
   problem.a_scales = scales_of(a), problem.b_scales = scales_of(b);
   problem.bias = reinterpret_cast<const void*>(bias), problem.out_type = out.type;
   if (addend) {
-    problem.addend = tensor_map({addend, out.type, out.rows, out.columns, out.stride}, kBlockRows, gate.parts);
+    problem.addend = tensor_map({addend, out.type, out.rows, out.columns, out.stride}, kGroupRows, gate.parts);
     problem.addend_boxes = out.type == Type::float32 ? 4 : 2;
   }
   problem.flags = Flags(gate.lease), problem.waits = gated && gate.waits, problem.counts = gated && !gate.waits;

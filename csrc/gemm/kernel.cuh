@@ -1,15 +1,17 @@
-// A persistent FP8 GEMM for sm_90a. One thread feeds a ring of stages by TMA, and two warpgroups multiply 64 rows each.
+// A persistent FP8 GEMM for sm_90a. One thread feeds a ring of stages by TMA, and two warpgroups share each tile.
 #pragma once
 
 #include "common/wgmma.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/scales.cuh"
+#include "quantize/ptx.cuh"
 
 namespace distfp8::matmul {
 
 using wgmma::Formats;
 
-__device__ inline void load_tiles(const Problem& p, Shared& shared) {
+template <Sums Mode>
+__device__ void load_tiles(const Problem& p, Shared& shared) {
   const uint32_t half = cluster::rank();
   uint32_t seen = 1u << p.local_chunk;
   Cursor<kStages> at;
@@ -21,8 +23,15 @@ __device__ inline void load_tiles(const Problem& p, Shared& shared) {
   };
   p.for_each_tile([&](const Tile& tile) {
     if (p.waits) await_rows(p, shared, tile.row, seen);
-    const int boxes = p.addend_boxes_of(tile), box_columns = p.out_type == Type::float32 ? 32 : 64;
-    const auto column_of = [&](int box) { return p.column_in_part(tile) + box * box_columns; };
+    const int boxes = p.addend_boxes_of(tile);
+    const auto each_group = [&](int box, auto body) {
+      const int columns = box * (p.out_type == Type::float32 ? 32 : 64);
+#pragma unroll
+      for (int group = 0; group < 2; ++group) {
+        const Corner corner = corner_of<Mode>(group, columns / kHalf, tile.wide);
+        body(group, p.column_in_part(tile) + corner.column + columns % kHalf, tile.row + corner.row);
+      }
+    };
     for (int step = 0, prefetched = 0; step < p.steps; ++step, at.advance()) {
       Stage& stage = shared.stages[at.stage()];
       const uint32_t full = claim_stage(sizeof(stage.a) + (tile.wide ? 2 : 1) * sizeof(stage.b[0]));
@@ -36,15 +45,16 @@ __device__ inline void load_tiles(const Problem& p, Shared& shared) {
       }
       // All blocks end their tiles together, and would otherwise ask DRAM for their addends at once.
       if (prefetched < boxes && step + GEMM_ADDEND_LEAD >= p.steps + 2 * prefetched) {
-        tma::prefetch(p.addend, column_of(prefetched++), tile.row, tile.part);
+        each_group(prefetched++, [&](int, int column, int row) { tma::prefetch(p.addend, column, row, tile.part); });
       }
     }
-    if (p.borrows_stage(tile)) claim_stage(0), at.advance();
     for (int box = 0; box < boxes; box += kAddendBoxesPerStage, at.advance()) {
       const uint32_t full = claim_stage(kAddendBoxesPerStage * kAddendBoxBytes);
       const uint32_t stage = shared_address(&shared.stages[at.stage()]);
       for (int i = 0; i < kAddendBoxesPerStage; ++i) {
-        tma::load(stage + i * kAddendBoxBytes, p.addend, column_of(box + i), tile.row, tile.part, full);
+        each_group(box + i, [&](int group, int column, int row) {
+          tma::load(stage + i * kAddendBoxBytes + group * kGroupRows * 128, p.addend, column, row, tile.part, full);
+        });
       }
     }
   });
@@ -69,6 +79,7 @@ class MathWarp {
       } else {
         sum_fast<kHalf>(sums);
       }
+      if (Mode == Sums::scaled_columns && GEMM_ROW_UNITS) apply_units(sums, ring_, warp_, lane_);
       float scale = a_scale * b_scale;
       if (scale < 0x1p-126f || scale >= 0x1p127f) {  // the scales' product may not fit though the results do
 #pragma unroll
@@ -76,28 +87,23 @@ class MathWarp {
         scale = fmaxf(a_scale, b_scale);
       }
       if (p_.waits && *static_cast<volatile uint32_t*>(&shared_.failed)) scale = NAN;
-      epilogue_.store(sums, scale, tile.row + warp_ * kWarpRows, tile, ring_);
-      if (epilogue_.due() >= p_.steps) epilogue_.settle(ring_);
+      epilogue_.store(sums, scale, tile, ring_);
+      if (epilogue_.due() >= p_.steps) epilogue_.settle();
     });
-    if (epilogue_.due() >= 0) epilogue_.settle(ring_);
+    if (epilogue_.due() >= 0) epilogue_.settle();
     if (lane_ == 0) tma::wait_until_read<0>();
   }
 
  private:
-  struct Descriptors {
-    uint32_t a, b;
-  };
-
-  // Of this warpgroup's rows and of b, in the current stage.
-  __device__ Descriptors descriptors() const {
-    const uint32_t stage = wgmma::descriptor(ring_.base) + ring_.stage() * (sizeof(Stage) / 16);
-    return {stage + warp_ / 4 * (64 * kDepth / 16), stage + uint32_t(offsetof(Stage, b) / 16)};
+  __device__ uint32_t stage_descriptor() const {
+    return wgmma::descriptor(ring_.base) + ring_.stage() * (sizeof(Stage) / 16);
   }
 
-  // Starts one stage's product of this warpgroup's rows and N rows of b, from half `half` on.
+  // Starts one stage's product of kGroupRows rows of a and N rows of b.
   template <int N>
-  __device__ void start(float* sums, Descriptors operands, int half, bool add) {
-    const uint32_t a = operands.a, b = operands.b + half * (kHalf * kDepth / 16);
+  __device__ void start(float* sums, uint32_t stage, Corner corner, bool add) {
+    const uint32_t a = stage + corner.row * (kDepth / 16);
+    const uint32_t b = stage + uint32_t(offsetof(Stage, b) / 16) + corner.column * (kDepth / 16);
     wgmma::begin();
 #pragma unroll
     for (int k = 0; k < kDepth / 32; ++k) wgmma::multiply<N, F>(sums, a + 2 * k, b + 2 * k, add || k > 0);
@@ -112,15 +118,15 @@ class MathWarp {
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step, ring_.advance()) {
       ring_.await();
-      start<N>(sums, descriptors(), 0, step > 0);
+      start<N>(sums, stage_descriptor(), corner_of<Mode>(warp_ / 4, 0, N > kHalf), step > 0);
       wgmma::wait<1>();
-      if (step > 0) ring_.free(previous, lane_);
-      if (step == epilogue_.due()) epilogue_.settle(ring_);
+      if (step > 0) ring_.free(previous);
+      if (step == epilogue_.due()) epilogue_.settle();
       previous = ring_.stage();
     }
     wgmma::wait<0>();
     wgmma::pin<N / 2>(sums);
-    ring_.free(previous, lane_);
+    ring_.free(previous);
   }
 
   // The tensor cores keep about 13 bits of a sum, so each stage's product is added in FP32. The other warpgroup
@@ -129,28 +135,28 @@ class MathWarp {
   __device__ void sum_promoted(float (&sums)[kSums]) {
     __builtin_assume(p_.steps > 0);
     ring_.await();
-    Descriptors operands = descriptors();
-    Promotion<Mode> next(ring_);
+    uint32_t operands = stage_descriptor();
+    Promotion<Mode, Halves> promotion(ring_, warp_, lane_);
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
-      const uint32_t stage = ring_.stage();
-      Promotion<Mode> promotion = next;
+      const Ring current = ring_;
 #pragma unroll
       for (int half = 0; half < Halves; ++half) {
         float product[kHalfSums];
-        start<kHalf>(product, operands, half, false);
-        promotion.prepare(ring_, half);
-        if (half == 0 && step == epilogue_.due()) epilogue_.settle(ring_);
+        start<kHalf>(product, operands, corner_of<Mode>(warp_ / 4, half, Halves == 2), false);
+        // Either branch also keeps the assembler from moving `prepare` ahead of the product.
+        if (half == 0 && step == epilogue_.due()) epilogue_.settle();
+        if (half == 1 && Mode == Sums::scaled_columns && GEMM_ROW_UNITS) wgmma::keep_order<-1>(warp_);
+        promotion.prepare(sums + half * kHalfSums, product, ring_, half);
         if (half == Halves - 1) {
           ring_.advance();
           if (step + 1 < p_.steps) ring_.await();
-          operands = descriptors(), next = Promotion<Mode>(ring_);  // not used after the last step
+          operands = stage_descriptor(), promotion.look_ahead(ring_);  // not used after the last step
         }
-        wgmma::wait<0>();
-        wgmma::pin<kHalfSums>(product);
-        promotion.add(sums + half * kHalfSums, product, half, [&] {
-          if (half == Halves - 1) ring_.free(stage, lane_);
-        });
+        await_product(product);
+        promotion.add_extremes(sums + half * kHalfSums, product, current, ring_, half);
+        if (half == Halves - 1) ring_.free(current.stage());
+        promotion.add(sums + half * kHalfSums, product, ring_, half);
       }
     }
   }
@@ -159,7 +165,7 @@ class MathWarp {
   Shared& shared_;
   const int warp_, lane_;
   Ring ring_;
-  Epilogue<Mode == Sums::scaled_columns ? 1 : 2> epilogue_;
+  Epilogue<Mode> epilogue_;
 };
 
 template <Formats F, Sums Mode>
@@ -172,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     for (const CUtensorMap* map : {&p.a, &p.b, &p.out}) tma::prefetch(*map);
     if (p.addend_boxes) tma::prefetch(p.addend);
     for (int stage = 0; stage < kStages; ++stage) {
-      mbarrier::init(shared_address(&shared.full[stage]), has_blocks(Mode) ? 1 + 32 : 1);
+      mbarrier::init(shared_address(&shared.full[stage]), 1 + 32 * copiers_of(Mode));
       mbarrier::init(shared_address(&shared.empty[stage]), kCluster * kMathWarps);
     }
     shared.failed = 0;
@@ -181,17 +187,21 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   if (threadIdx.x < kMaxRanks) shared.arrived[threadIdx.x] = 0;
   if (threadIdx.x < kMathWarps) shared.stored[threadIdx.x] = 0;
   cluster::sync();
+  await_previous_kernel();  // nothing above touches global memory
+  if (p.early) admit_next_kernel();
+  constexpr int kMathRegisters = Mode == Sums::scaled_columns ? 240 : 232;  // three warpgroups share 504
   if (warp >= kMathWarps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == 32 * kMathWarps) load_tiles(p, shared);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * kMathRegisters));
+    if (threadIdx.x == 32 * kMathWarps) load_tiles<Mode>(p, shared);
     if (threadIdx.x == 32 * (kMathWarps + 1) && p.waits) watch_flags(p, shared);
     if (threadIdx.x == 32 * (kMathWarps + 1) && p.counts) count_tiles(p, shared);
     if constexpr (has_blocks(Mode)) {
-      if (warp == kMathWarps + 2) copy_scales<Mode>(p, shared, threadIdx.x % 32);
+      const uint32_t thread = threadIdx.x - 32 * (kMathWarps + 2);
+      if (thread < 32 * copiers_of(Mode)) copy_scales<Mode>(p, shared, thread);
     }
     __syncwarp();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
     MathWarp<F, Mode>(p, shared, warp).run();
   }
   cluster::sync();  // the other block may still arrive on this one's barriers

@@ -11,7 +11,7 @@ namespace distfp8::matmul {
 // and each fetches half of b for both.
 constexpr int kBlockRows = 128, kHalf = 128, kDepth = 128, kCluster = 2;
 constexpr int kTileRows = kCluster * kBlockRows, kTileColumns = 2 * kHalf;
-constexpr int kMathWarps = 8, kWarpRows = 16, kThreads = 32 * kMathWarps + 128;
+constexpr int kMathWarps = 8, kWarpRows = 16, kGroupRows = 64, kThreads = 32 * kMathWarps + 128;
 constexpr int kStages = 4;
 constexpr int kBoxBytes = kWarpRows * 128;  // a warp's output leaves in boxes of 16 rows of 128 bytes
 
@@ -21,7 +21,10 @@ enum class Sums { fast, promoted, scaled_halves, scaled_columns };
 
 constexpr bool has_blocks(Sums mode) { return mode == Sums::scaled_halves || mode == Sums::scaled_columns; }
 
-// After a tile's operands, its addend passes through the stages too, in two boxes of kBlockRows by 128 bytes each.
+// Spare warps that copy scales. Under column scales each has too few registers for all the addresses.
+constexpr int copiers_of(Sums mode) { return mode == Sums::scaled_columns ? 2 : has_blocks(mode); }
+
+// After a tile's operands, its addend passes through the stages too, in two boxes of 128 bytes by each group's rows.
 struct Stage {
   uint8_t a[kBlockRows * kDepth], b[2][kHalf * kDepth];
 };
@@ -29,8 +32,9 @@ struct Stage {
 constexpr int kAddendBoxBytes = kBlockRows * 128, kAddendBoxesPerStage = 2;
 static_assert(kAddendBoxesPerStage * kAddendBoxBytes <= sizeof(Stage));
 
-struct StageScales {
-  float rows[kBlockRows], halves[2];
+struct ColumnScales {
+  float stages[kStages][kTileColumns];
+  float units[2][kBlockRows];  // of the sums, for each of a warp's two products
 };
 
 struct Shared {
@@ -38,15 +42,22 @@ struct Shared {
   uint8_t boxes[kMathWarps][kBoxBytes];
   union {
     uint8_t second_boxes[kMathWarps][kBoxBytes];
-    float column_scales[kStages][kTileColumns];  // there is no room for both
+    ColumnScales column_scales;  // there is no room for both
   };
-  StageScales scales[kStages];
+  float row_scales[kStages][kBlockRows], half_scales[kStages][2];
   uint64_t full[kStages], empty[kStages];
   uint32_t arrived[kMaxRanks];  // 1 once the chunk is there, or will never be
   uint32_t stored[kMathWarps];  // tiles of each warp's that have reached global memory
   uint32_t failed;              // a chunk never came
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
+
+// For rare paths in the inner loops, which would otherwise keep registers for all that they derive from threadIdx.
+__device__ inline uint32_t thread_afresh() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
 
 // The math warps' side of the ring of stages.
 class Ring {
@@ -58,8 +69,8 @@ class Ring {
   __device__ void await() const { mbarrier::wait(base + offsetof(Shared, full) + 8 * stage(), at_.parity()); }
 
   // Both blocks' loaders write to a stage, so both are told.
-  __device__ void free(uint32_t stage, int lane) const {
-    if (lane < kCluster) mbarrier::arrive_at(base + offsetof(Shared, empty) + 8 * stage, lane);
+  __device__ void free(uint32_t stage) const {
+    mbarrier::arrive_at_pair(base + offsetof(Shared, empty) + 8 * stage);
   }
 
   const uint32_t base;  // of Shared
@@ -72,6 +83,18 @@ struct Tile {
   int row, column, part;
   bool wide;
 };
+
+struct Corner {
+  int row, column;
+};
+
+// Where in a tile a warpgroup's first or second product of kGroupRows x kHalf lies. The two lie side by side, except
+// under column scales: reading those competes with the tensor cores for shared memory, so both use the same ones.
+template <Sums Mode>
+__device__ Corner corner_of(int group, int half, bool wide) {
+  if (Mode == Sums::scaled_columns) return {(group ^ half) * kGroupRows, wide ? group * kHalf : 0};
+  return {group * kGroupRows, half * kHalf};
+}
 
 // Tiles go down a band of a few rows of tiles, then across, so that those in flight share operands in L2. Bands
 // start at `first_row` and wrap round. Each part of the columns is finished before the next.
@@ -112,18 +135,12 @@ struct Problem {
   Type out_type;
   int addend_boxes;  // in half of a tile; 0 without an addend
   Flags flags;
-  bool waits, counts;
+  bool waits, counts, early;
   int rows_per_chunk, local_chunk;
 
   __device__ int addend_boxes_of(const Tile& tile) const { return tile.wide ? 2 * addend_boxes : addend_boxes; }
 
-  __device__ bool borrows_stage(const Tile& tile) const {
-    return GEMM_BORROW_STAGE && tile.wide && out_type != Type::float32 && !addend_boxes && !counts;
-  }
-
-  __device__ int epilogue_stages(const Tile& tile) const {
-    return addend_boxes_of(tile) / kAddendBoxesPerStage + borrows_stage(tile);
-  }
+  __device__ int epilogue_stages(const Tile& tile) const { return addend_boxes_of(tile) / kAddendBoxesPerStage; }
 
   __device__ int column_in_part(const Tile& tile) const {
     return tile.column - tile.part * order.columns * kTileColumns;

@@ -1,4 +1,4 @@
-// Choices that change the GEMM's speed and no result.
+// Choices that change the GEMM's speed.
 #pragma once
 
 // Steps before a tile's end at which its addend starts for L2, a box every other step.
@@ -6,24 +6,24 @@
 #define GEMM_ADDEND_LEAD 20
 #endif
 
-// Of a thread's 8 groups of 4 column scales, those that wait in registers for the product. Six fill the registers.
-#ifndef GEMM_EARLY_COLUMNS
-#define GEMM_EARLY_COLUMNS 6
+// Of a thread's 8 groups of column scales, those read during the step before. The rest follow the step's first product.
+#ifndef GEMM_COLUMNS_AHEAD
+#define GEMM_COLUMNS_AHEAD 8
 #endif
 
-// A band grows past 8 rows of tiles while its part of `a` fits in this much of L2. `b` is read once for each band.
-#ifndef GEMM_BAND_MIB
-#define GEMM_BAND_MIB 0
+// Whether sums under column scales are kept in units of their row's latest scale. This may change their last bits.
+#ifndef GEMM_ROW_UNITS
+#define GEMM_ROW_UNITS 1
 #endif
 
-// Whether L2 gives up the output before the operands.
-#ifndef GEMM_STREAM_OUTPUT
-#define GEMM_STREAM_OUTPUT 0
+// Whether, under a scale for each half, the branch for extreme scales precedes the wait. That costs one more read.
+#ifndef GEMM_BRANCH_EARLY
+#define GEMM_BRANCH_EARLY 1
 #endif
 
-// Whether a tile's output borrows a stage, so that the math warps go on without waiting for any of its stores.
-#ifndef GEMM_BORROW_STAGE
-#define GEMM_BORROW_STAGE 0
+// Whether the blocks may set themselves up while the kernel before them drains.
+#ifndef GEMM_EARLY_LAUNCH
+#define GEMM_EARLY_LAUNCH 1
 #endif
 
 // Steps by which a narrow tile's operands start for L2 early, since its stages last half as long. 0 for not at all.

@@ -181,3 +181,38 @@ def test_a_scale_that_is_not_finite_spoils_its_row_alone(device, blocks, bad):
     a.scale_inv[1, 5], a.scale_inv[1, 6] = bad, 1e-38 if blocks[1] > 1 else 8  # its neighbour takes the careful path
     finite = gemm(*a, *b, None, torch.float32, False).isfinite()
     assert not finite[5].any() and finite[:5].all() and finite[6:].all(), finite.sum(1)
+
+
+@pytest.mark.parametrize("blocks", [(1, 128), (1, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("a_power", "b_power"), [(0, 0), (8, 8), (-60, 8), (-61, 40), (-50, 100), (40, -60), (100, -120), (-120, 90)]
+)
+def test_scales_may_jump_from_step_to_step(device, blocks, a_power, b_power):
+    """Some rows and columns jump at one step, in either half of a tile. Integers keep each step's product exact."""
+    rows, steps = 400, 6
+    data = torch.randint(1, 3, (2, rows, steps * 128), device=device).to(E4M3)
+    a_scales, b_scales = (2 ** (-30 * torch.rand(steps, -(-rows // block), device=device)) for block in blocks)
+    a_scales[2], b_scales[2] = 2.0**-60, 2.0**-30
+    a_scales[2, [3, 200, 399]], b_scales[2, -(-200 // blocks[1]) - 1] = 2.0**a_power, 2.0**b_power
+    exact_a, exact_b = (
+        values.double() * scales.repeat_interleave(128, 0).repeat_interleave(block, 1)[:, :rows].t()
+        for values, scales, block in zip(data, (a_scales, b_scales), blocks)
+    )
+    out = torch.empty(rows, rows, device=device)
+    gemm_into(out, Plane(data[0], a_scales), Plane(data[1], b_scales), sm_margin=130)
+    worst = (out / (exact_a @ exact_b.t()) - 1).abs().max().item()
+    assert worst < (1e-5 if device == "cpu" or has_kernel(out) else 1e-2), worst
+
+
+@pytest.mark.parametrize("blocks", [(0, 0), (1, 1)], ids=str)
+def test_a_gemm_sees_all_that_the_one_before_it_wrote(device, blocks):
+    """Ours may start while the kernel before it drains."""
+    rows, depth = (16, 128) if device == "cpu" else (1024, 1024)
+    ones = torch.ones(rows, depth, device=device)
+    a = Plane(ones.to(E4M3), ones.new_ones((depth // 128, rows) if any(blocks) else ()))
+    total = ones.new_zeros(rows, rows)
+    if device == "cuda":
+        torch.cuda._sleep(10**7)  # so that the launches queue up
+    for _ in range(20):
+        gemm_into(total, a, a, addend=total)
+    assert total.eq(20 * depth).all(), total.unique()
