@@ -1,7 +1,7 @@
 // From ranges to factors; distfp8/ops/attention/factors.py is the reference, and gives the reasons.
 // A block takes one query head, and a thread one channel.
 #include "attention/heads.cuh"
-#include "quantize/grid.cuh"
+#include "common/grid.cuh"
 #include "quantize/scale.cuh"
 
 namespace distfp8 {

@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "attention/heads.cuh"
+#include "common/grid.cuh"
 #include "quantize/cast.cuh"
-#include "quantize/grid.cuh"
 #include "quantize/slots.cuh"
 
 namespace distfp8 {

@@ -39,27 +39,28 @@ Function* driver_function(const char* name) {
 // since a thread that has made no CUDA call yet, such as autograd's, has no context.
 class OnQueue {
  public:
-  explicit OnQueue(Queue queue) : stream(reinterpret_cast<cudaStream_t>(queue.stream)), device_(queue.device) {
+  explicit OnQueue(Queue queue) : stream(reinterpret_cast<cudaStream_t>(queue.stream)), device(queue.device) {
     check(cudaGetDevice(&previous_), "cudaGetDevice");
     thread_local bool has_context = false;
-    if (!has_context || previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+    if (!has_context || previous_ != device) check(cudaSetDevice(device), "cudaSetDevice");
     has_context = true;
   }
   ~OnQueue() {
-    if (previous_ != device_) cudaSetDevice(previous_);
+    if (previous_ != device) cudaSetDevice(previous_);
   }
   OnQueue(const OnQueue&) = delete;
 
   int attribute(cudaDeviceAttr which) const {
     int value;
-    check(cudaDeviceGetAttribute(&value, which, device_), "cudaDeviceGetAttribute");
+    check(cudaDeviceGetAttribute(&value, which, device), "cudaDeviceGetAttribute");
     return value;
   }
 
   const cudaStream_t stream;
+  const int device;
 
  private:
-  int device_, previous_;
+  int previous_;
 };
 
 // Calls `body` with a value of the C++ type that `type` names.

@@ -1,6 +1,6 @@
+#include "common/grid.cuh"
 #include "common/pack.cuh"
 #include "dropout/api.h"
-#include "quantize/grid.cuh"
 
 namespace distfp8 {
 

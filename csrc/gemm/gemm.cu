@@ -47,7 +47,7 @@ void launch(Problem& problem, const Gate& gate, int sm_margin, int device, const
   problem.order = order_of(problem.m, problem.n, clusters, gate);
   config.gridDim = kCluster * std::min(clusters, problem.order.size());
   // Blocks that start early hold their SMs while they wait, and a transfer may need those.
-  problem.early = GEMM_EARLY_LAUNCH && !gate.lease.lane && sm_margin == 0;
+  problem.early = !gate.lease.lane && sm_margin == 0;
   config.numAttrs += problem.early;
   check(cudaLaunchKernelEx(&config, kernel, problem), "gemm");
 }

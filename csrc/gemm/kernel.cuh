@@ -1,14 +1,16 @@
 // A persistent FP8 GEMM for sm_90a. One thread feeds a ring of stages by TMA, and two warpgroups share each tile.
 #pragma once
 
+#include "common/ptx.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/scales.cuh"
-#include "quantize/ptx.cuh"
 
 namespace distfp8::matmul {
 
 using wgmma::Formats;
+
+constexpr int kAddendLead = 20;  // steps before a tile's end at which its addend starts for L2, a box every other step
 
 template <Sums Mode>
 __device__ void load_tiles(const Problem& p, Shared& shared) {
@@ -39,12 +41,8 @@ __device__ void load_tiles(const Problem& p, Shared& shared) {
       if (tile.wide || half == 0) {
         tma::multicast(shared_address(stage.b[half]), p.b, step * kDepth, tile.column + half * kHalf, full, 0b11);
       }
-      if (GEMM_NARROW_LEAD && !tile.wide && step + GEMM_NARROW_LEAD < p.steps) {
-        tma::prefetch(p.a, (step + GEMM_NARROW_LEAD) * kDepth, tile.row);
-        if (half == 1) tma::prefetch(p.b, (step + GEMM_NARROW_LEAD) * kDepth, tile.column);
-      }
       // All blocks end their tiles together, and would otherwise ask DRAM for their addends at once.
-      if (prefetched < boxes && step + GEMM_ADDEND_LEAD >= p.steps + 2 * prefetched) {
+      if (prefetched < boxes && step + kAddendLead >= p.steps + 2 * prefetched) {
         each_group(prefetched++, [&](int, int column, int row) { tma::prefetch(p.addend, column, row, tile.part); });
       }
     }
@@ -72,14 +70,15 @@ class MathWarp {
     const float b_scale = has_blocks(Mode) ? 1.f : *p_.b_scales.data;
     p_.for_each_tile([&](const Tile& tile) {
       float sums[kSums] = {};
-      if constexpr (Mode != Sums::fast) {
+      if constexpr (Mode == Sums::promoted && GEMM_PAIRS) {
+        tile.wide ? sum_in_pairs<2>(sums) : sum_in_pairs<1>(sums);
+      } else if constexpr (Mode != Sums::fast) {
         tile.wide ? sum_promoted<2>(sums) : sum_promoted<1>(sums);
       } else if (tile.wide) {
         sum_fast<kTileColumns>(sums);
       } else {
         sum_fast<kHalf>(sums);
       }
-      if (Mode == Sums::scaled_columns && GEMM_ROW_UNITS) apply_units(sums, ring_, warp_, lane_);
       float scale = a_scale * b_scale;
       if (scale < 0x1p-126f || scale >= 0x1p127f) {  // the scales' product may not fit though the results do
 #pragma unroll
@@ -139,14 +138,13 @@ class MathWarp {
     Promotion<Mode, Halves> promotion(ring_, warp_, lane_);
 #pragma unroll 1
     for (int step = 0; step < p_.steps; ++step) {
-      const Ring current = ring_;
+      const uint32_t stage = ring_.stage();
 #pragma unroll
       for (int half = 0; half < Halves; ++half) {
         float product[kHalfSums];
         start<kHalf>(product, operands, corner_of<Mode>(warp_ / 4, half, Halves == 2), false);
-        // Either branch also keeps the assembler from moving `prepare` ahead of the product.
+        // This branch also keeps the assembler from moving `prepare` ahead of the product.
         if (half == 0 && step == epilogue_.due()) epilogue_.settle();
-        if (half == 1 && Mode == Sums::scaled_columns && GEMM_ROW_UNITS) wgmma::keep_order<-1>(warp_);
         promotion.prepare(sums + half * kHalfSums, product, ring_, half);
         if (half == Halves - 1) {
           ring_.advance();
@@ -154,10 +152,44 @@ class MathWarp {
           operands = stage_descriptor(), promotion.look_ahead(ring_);  // not used after the last step
         }
         await_product(product);
-        promotion.add_extremes(sums + half * kHalfSums, product, current, ring_, half);
-        if (half == Halves - 1) ring_.free(current.stage());
+        promotion.add_extremes(sums + half * kHalfSums, product);
+        if (half == Halves - 1) ring_.free(stage);
         promotion.add(sums + half * kHalfSums, product, ring_, half);
       }
+    }
+  }
+
+  // With no block scales to apply, two stages share a product, which halves the additions.
+  template <int Halves>
+  __device__ void sum_in_pairs(float (&sums)[kSums]) {
+    ring_.await();
+    if (p_.steps % 2) add_stages<Halves, 1>(sums, 0);
+#pragma unroll 1
+    for (int step = p_.steps % 2; step < p_.steps; step += 2) add_stages<Halves, 2>(sums, step);
+  }
+
+  // The first of them has arrived.
+  template <int Halves, int Count>
+  __device__ void add_stages(float (&sums)[kSums], int step) {
+    uint32_t stages[Count], operands[Count];
+#pragma unroll
+    for (int half = 0; half < Halves; ++half) {
+      float product[kHalfSums];
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        if (half == 0 && i > 0) ring_.await();
+        if (half == 0) stages[i] = ring_.stage(), operands[i] = stage_descriptor(), ring_.advance();
+        start<kHalf>(product, operands[i], corner_of<Mode>(warp_ / 4, half, Halves == 2), i > 0);
+      }
+      if (half == 0 && uint32_t(epilogue_.due() - step) < Count) epilogue_.settle();
+      if (half == Halves - 1) {
+        if (Count == 2) wgmma::wait<1>(), ring_.free(stages[0]);
+        if (step + Count < p_.steps) ring_.await();
+      }
+      await_product(product);
+      if (half == Halves - 1) ring_.free(stages[Count - 1]);
+#pragma unroll
+      for (int i = 0; i < kHalfSums; ++i) sums[half * kHalfSums + i] += product[i];
     }
   }
 

@@ -36,7 +36,7 @@ __device__ void copy_scales(const Problem& p, Shared& shared, int thread) {
         float* to = shared.row_scales[at.stage()];
 #pragma unroll
         for (int i = 0; i < kRowCopies; ++i) copy(&to[kCopying * i + thread], a + rows[i]);
-        to = kColumns ? shared.column_scales.stages[at.stage()] : shared.half_scales[at.stage()];
+        to = kColumns ? shared.column_scales[at.stage()] : shared.half_scales[at.stage()];
 #pragma unroll
         for (int i = 0; i < kColumnCopies; ++i) {
           if (kColumns || thread < 2) copy(&to[kCopying * i + thread], b + columns[i]);
@@ -57,14 +57,14 @@ __device__ inline void await_product(float* product) {
 }
 
 // Adds a tile's products to its sums, a half at a time. The tensor cores may idle during `add`, so it does the least:
-// `prepare` runs while the half is being multiplied, and `look_ahead` once the next stage is there. `add_extremes` is
-// the last to read a stage, and if it acts it leaves `add` only zeros. Sums with i & 2 are in a thread's second row.
+// `prepare` runs while the half is being multiplied, and `look_ahead` once the next stage is there. If
+// `add_extremes` acts, it leaves `add` only zeros. Sums with i & 2 are in a thread's second row.
 template <Sums Mode, int Halves>
 struct Promotion {
   __device__ Promotion(const Ring&, int, int) {}
   __device__ void prepare(float*, float*, const Ring&, int) {}
   __device__ void look_ahead(const Ring&) {}
-  __device__ void add_extremes(float*, float*, const Ring&, const Ring&, int) {}
+  __device__ void add_extremes(float*, float*) {}
 
   __device__ void add(float* sums, const float* product, const Ring&, int) {
 #pragma unroll
@@ -74,10 +74,6 @@ struct Promotion {
 
 __device__ inline void read_pair(float (&pair)[2], uint32_t at) {
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair[0]), "=f"(pair[1]) : "r"(at) : "memory");
-}
-
-__device__ inline void write_pair(uint32_t at, float first, float second) {
-  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(at), "f"(first), "f"(second) : "memory");
 }
 
 // The compiler would otherwise regroup the sum, and keep a register for the lane's part of each address.
@@ -102,7 +98,6 @@ template <int Halves>
 struct Promotion<Sums::scaled_halves, Halves> {
   const int warp, lane;
   float rows[2], checked[2], halves[2], both[2];
-  bool extreme;
 
   __device__ Promotion(const Ring& ring, int warp, int lane) : warp(warp), lane(lane) { look_ahead(ring); }
 
@@ -110,24 +105,18 @@ struct Promotion<Sums::scaled_halves, Halves> {
     read_pair(rows, in_lane(rows_of(ring, warp), lane / 4 * 8));
     read_pair(halves, ring.base + offsetof(Shared, half_scales) + ring.stage() * 8);
     // A warpgroup must wait for its product at one place, so each of its warps checks all its rows.
-    if (GEMM_BRANCH_EARLY) read_pair(checked, in_lane(rows_of(ring, warp / 4 * 4), lane * 8));
+    read_pair(checked, in_lane(rows_of(ring, warp / 4 * 4), lane * 8));
   }
 
   __device__ void prepare(float* sums, float* product, const Ring&, int half) {
     both[0] = halves[half] * rows[0], both[1] = halves[half] * rows[1];
-    const float x = GEMM_BRANCH_EARLY ? halves[half] * checked[0] : both[0];
-    const float y = GEMM_BRANCH_EARLY ? halves[half] * checked[1] : both[1];
+    const float x = halves[half] * checked[0], y = halves[half] * checked[1];
     // The vote also orders every lane's reads before the stage is freed.
-    extreme = __any_sync(~0u, (fminf(x, y) < 0x1p-126f) | (fmaxf(x, y) >= 0x1p127f));
-    if (GEMM_BRANCH_EARLY && extreme) await_product(product), add_in_order(sums, product, half);
+    const bool extreme = __any_sync(~0u, (fminf(x, y) < 0x1p-126f) | (fmaxf(x, y) >= 0x1p127f));
+    if (extreme) await_product(product), add_in_order(sums, product, half);
   }
 
-  __device__ void add_extremes(float* sums, float* product, const Ring& ring, const Ring&, int half) {
-    if (GEMM_BRANCH_EARLY || !extreme) return;
-    Promotion(ring, warp, lane).add_in_order(sums, product, half);
-    both[0] = both[1] = 0;
-    __syncwarp();  // orders every lane's reads before the stage is freed
-  }
+  __device__ void add_extremes(float*, float*) {}  // `prepare` has
 
   __device__ void add(float* sums, const float* product, const Ring&, int) {
 #pragma unroll
@@ -143,95 +132,62 @@ struct Promotion<Sums::scaled_halves, Halves> {
   }
 };
 
-// The units of a lane's two rows wait in shared memory, as the registers are full. Four lanes share them.
-__device__ inline uint32_t unit_of(const Ring& ring, int warp, int lane, int half) {
-  constexpr int kUnits = offsetof(Shared, column_scales) + offsetof(ColumnScales, units);
-  return in_lane(ring.base + kUnits + (half * kBlockRows + warp * kWarpRows) * 4, lane / 4 * 8);
-}
-
-// At a tile's end. Wide and narrow tiles must share this call, or the assembler spills half of the sums.
-__device__ inline void apply_units(float* sums, const Ring& ring, int warp, int lane) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    float unit[2];
-    read_pair(unit, unit_of(ring, warp, lane, half));
-#pragma unroll
-    for (int i = 0; i < kHalfSums; ++i) sums[half * kHalfSums + i] *= unit[i / 2 % 2];
-  }
-  __syncwarp();  // orders every lane's reads before the next tile's reset
-}
-
-// Under column scales each sum takes two multiplications. If it is kept in units of its row's latest scale, one of
-// them needs no product and moves to `prepare`. Once a warp meets a scale under which that could overflow, all is
-// `extreme` until the tile's end. The unit is then -1, whose sign says so.
+// Under column scales each sum takes two multiplications. Their count sets the speed, wherever they are placed.
 template <int Halves>
 struct Promotion<Sums::scaled_columns, Halves> {
   static constexpr int kGroups = kHalfSums / 8;
-  // A product is 0, or between 2^-25 and 2^32. So a sum of 2^19 steps fits in any unit between these.
-  static constexpr float kLeast = GEMM_ROW_UNITS ? 0x1p-60f : 0x1p-100f, kMost = GEMM_ROW_UNITS ? 0x1p8f : 0x1p95f;
+  static constexpr int kAhead = GEMM_COLUMNS_AHEAD;  // groups that are read during the step before
+  // A product is 0, or between 2^-25 and 2^32, so it can take any row scale between these first.
+  static constexpr float kLeast = 0x1p-100f, kMost = 0x1p95f;
   const int warp, lane;
   // Shuffled so that it stays in a register. Made afresh it lands in one of the product's, which then awaits the reads.
   const uint32_t column_offset = __shfl_sync(~0u, lane % 4 * 16, lane);
-  float rows[2], unit[2], columns[kGroups][4];
+  float next_rows[2], rows[2], columns[kGroups][4];
   bool extreme;
 
   __device__ Promotion(const Ring& ring, int warp, int lane) : warp(warp), lane(lane) {
-#pragma unroll
-    for (int half = 0; half < 2 * GEMM_ROW_UNITS; ++half) write_pair(unit_of(ring, warp, lane, half), 1, 1);
     look_ahead(ring);
 #pragma unroll
-    for (int group = 0; group < GEMM_COLUMNS_AHEAD; ++group) read(ring, group);
+    for (int group = 0; group < kAhead; ++group) read(ring, group);
   }
 
-  __device__ void look_ahead(const Ring& ring) { read_rows(ring, 0, lane); }
+  __device__ void look_ahead(const Ring& ring) { read_rows(ring, 0); }
 
-  __device__ void prepare(float* sums, float*, const Ring& ring, int half) {
+  __device__ void prepare(float*, float*, const Ring& ring, int half) {
 #pragma unroll
-    for (int group = GEMM_COLUMNS_AHEAD; group < kGroups; ++group) {
+    for (int group = kAhead; group < kGroups; ++group) {
       if (half == 0) read(ring, group);
     }
-    bool risky = !((rows[0] >= kLeast) & (rows[0] <= kMost) & (rows[1] >= kLeast) & (rows[1] <= kMost));
-    if (GEMM_ROW_UNITS) {
-      risky |= (unit[0] < 0) | (half == 0 ? has_large_column() : extreme);
-      rescale(sums);
-    } else {
-      unit[0] = rows[0], unit[1] = rows[1];
-    }
-    extreme = __any_sync(~0u, risky);  // also orders every lane's reads before the unit changes or the stage is freed
-    if (GEMM_ROW_UNITS) {
-      write_pair(unit_of(ring, warp, lane, half), unit[0], unit[1]);
-      if (half < Halves - 1) wgmma::keep_order<-2>(warp);  // the last half has the next stage's barrier for this
-    }
-    if (half < Halves - 1) read_rows(ring, half + 1, lane);
+    rows[0] = next_rows[0], rows[1] = next_rows[1];
+    const bool safe = (rows[0] >= kLeast) & (rows[0] <= kMost) & (rows[1] >= kLeast) & (rows[1] <= kMost);
+    extreme = __any_sync(~0u, !safe);  // also orders every lane's reads before the stage is freed
+    if (half < Halves - 1) read_rows(ring, half + 1);
   }
 
-  __device__ void add_extremes(float* sums, float* product, const Ring& ring, const Ring& next, int half) {
+  __device__ void add_extremes(float* sums, float* product) const {
     if (!extreme) return;
-    if (!GEMM_ROW_UNITS) return add_in_order(sums, product, unit, 1);
-    // There are no spare registers, so this borrows those of `look_ahead`.
-    read_rows(ring, half, thread_afresh() % 32);
 #pragma unroll
-    for (int i = 0; i < kHalfSums; ++i) sums[i] *= -unit[i / 2 % 2];
-    add_in_order(sums, product, rows, -1);
-    __syncwarp();  // orders every lane's reads before the unit changes or the stage is freed
-    write_pair(unit_of(ring, warp, lane, half), -1, -1);
-    read_rows(next, (half + 1) % Halves, thread_afresh() % 32);
+    for (int i = 0; i < kHalfSums; ++i) {
+      const float2 scales = in_order(rows[i / 2 % 2], column_of(i));
+      product[i] *= scales.x;
+      sums[i] = fmaf(product[i], scales.y, sums[i]);
+      product[i] *= 0;  // constants would crowd out the uniform registers
+    }
   }
 
   __device__ void add(float* sums, const float* product, const Ring& ring, int half) {
 #pragma unroll
     for (int i = 0; i < kHalfSums; ++i) {
-      sums[i] = fmaf(GEMM_ROW_UNITS ? product[i] : product[i] * unit[i / 2 % 2], column_of(i), sums[i]);
-      if (half == Halves - 1 && i % 8 == 7 && i / 8 < GEMM_COLUMNS_AHEAD) read(ring, i / 8);
+      sums[i] = fmaf(product[i] * rows[i / 2 % 2], column_of(i), sums[i]);
+      if (half == Halves - 1 && i % 8 == 7 && i / 8 < kAhead) read(ring, i / 8);
     }
   }
 
  private:
   __device__ float column_of(int sum) const { return columns[sum / 8][sum % 8 / 4 * 2 + sum % 2]; }
 
-  __device__ void read_rows(const Ring& ring, int half, int lane) {
-    read_pair(rows, in_lane(rows_of(ring, warp ^ 4 * half), lane / 4 * 8));
-    if (GEMM_ROW_UNITS) read_pair(unit, unit_of(ring, warp, lane, half));
+  __device__ void read_rows(const Ring& ring, int half) {
+    read_pair(next_rows, in_lane(rows_of(ring, warp ^ 4 * half), lane / 4 * 8));
   }
 
   __device__ void read(const Ring& ring, int group) {
@@ -240,39 +196,6 @@ struct Promotion<Sums::scaled_columns, Halves> {
     float* c = columns[group];
     asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(c[0]), "=f"(c[1]), "=f"(c[2]), "=f"(c[3])
                  : "r"(in_lane(at, column_offset) + 64 * group) : "memory");
-  }
-
-  __device__ void add_in_order(float* sums, float* product, const float (&row)[2], float sign) const {
-#pragma unroll
-    for (int i = 0; i < kHalfSums; ++i) {
-      const float2 scales = in_order(row[i / 2 % 2], column_of(i));
-      product[i] *= scales.x;
-      sums[i] = fmaf(sign * product[i], scales.y, sums[i]);
-      product[i] *= 0;  // constants would crowd out the uniform registers
-    }
-  }
-
-  __device__ void rescale(float* sums) {
-    float ratios[2];
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const float next = unit[h] < 0 ? -1 : fminf(fmaxf(rows[h], kLeast), kMost);
-      asm("div.approx.ftz.f32 %0, %1, %2;" : "=f"(ratios[h]) : "f"(unit[h]), "f"(next));
-      unit[h] = next;
-    }
-#pragma unroll
-    for (int i = 0; i < kHalfSums; ++i) sums[i] *= ratios[i / 2 % 2];
-    wgmma::pin<kHalfSums>(sums);
-  }
-
-  __device__ bool has_large_column() const {
-    uint32_t most = 0;  // as bits, NaN and negatives are the largest
-#pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const float* pair = &columns[i / 2][i % 2 * 2];
-      most = __vimax3_u32(most, __float_as_uint(pair[0]), __float_as_uint(pair[1]));
-    }
-    return most > __float_as_uint(kMost);
   }
 };
 

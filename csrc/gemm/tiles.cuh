@@ -15,7 +15,7 @@ constexpr int kMathWarps = 8, kWarpRows = 16, kGroupRows = 64, kThreads = 32 * k
 constexpr int kStages = 4;
 constexpr int kBoxBytes = kWarpRows * 128;  // a warp's output leaves in boxes of 16 rows of 128 bytes
 
-// How the sums are kept: in the tensor cores, or in FP32 with each stage's product added as it is, under a scale for
+// How the sums are kept: in the tensor cores, or in FP32 with the stages' products added as they are, under a scale for
 // each row and each half of the columns, or under one for each row and each column.
 enum class Sums { fast, promoted, scaled_halves, scaled_columns };
 
@@ -32,17 +32,12 @@ struct Stage {
 constexpr int kAddendBoxBytes = kBlockRows * 128, kAddendBoxesPerStage = 2;
 static_assert(kAddendBoxesPerStage * kAddendBoxBytes <= sizeof(Stage));
 
-struct ColumnScales {
-  float stages[kStages][kTileColumns];
-  float units[2][kBlockRows];  // of the sums, for each of a warp's two products
-};
-
 struct Shared {
   Stage stages[kStages];
   uint8_t boxes[kMathWarps][kBoxBytes];
   union {
     uint8_t second_boxes[kMathWarps][kBoxBytes];
-    ColumnScales column_scales;  // there is no room for both
+    float column_scales[kStages][kTileColumns];  // there is no room for both
   };
   float row_scales[kStages][kBlockRows], half_scales[kStages][2];
   uint64_t full[kStages], empty[kStages];

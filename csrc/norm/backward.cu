@@ -1,6 +1,6 @@
 // The norm's backward. Each block adds up its own rows' shares of the weight's and the bias's gradients.
+#include "common/grid.cuh"
 #include "norm/row.cuh"
-#include "quantize/grid.cuh"
 #include "quantize/sums.cuh"
 
 namespace distfp8 {

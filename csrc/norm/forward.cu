@@ -1,6 +1,6 @@
 // The norm by rows: one read gives the statistics, and the values, their amax or their FP8 rows.
+#include "common/grid.cuh"
 #include "norm/row.cuh"
-#include "quantize/grid.cuh"
 
 namespace distfp8 {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cuda_fp8.h>
 
+#include "common/ptx.cuh"
 #include "quantize/api.h"
-#include "quantize/ptx.cuh"
 #include "quantize/scale.cuh"
 #include "quantize/sums.cuh"
 #include "quantize/tile.cuh"

@@ -1,8 +1,8 @@
 // The quantizer: cast, transpose, amax and column sums in one pass over whatever a producer makes (see feed.cuh).
 #pragma once
 
+#include "common/grid.cuh"
 #include "quantize/feed.cuh"
-#include "quantize/grid.cuh"
 #include "quantize/sums.cuh"
 
 namespace distfp8 {

@@ -1,9 +1,9 @@
 // E4M3 with a scale for each row. A warp takes a row.
 #include <cuda_fp8.h>
 
+#include "common/grid.cuh"
 #include "common/pack.cuh"
 #include "quantize/api.h"
-#include "quantize/grid.cuh"
 #include "quantize/scale.cuh"
 
 namespace distfp8 {

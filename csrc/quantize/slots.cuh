@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/pack.cuh"
-#include "quantize/ptx.cuh"
+#include "common/ptx.cuh"
 
 namespace distfp8 {
 

@@ -1,5 +1,5 @@
-#include "quantize/grid.cuh"
-#include "quantize/ptx.cuh"
+#include "common/grid.cuh"
+#include "common/ptx.cuh"
 #include "quantize/sums.cuh"
 
 namespace distfp8 {

@@ -1,5 +1,5 @@
+#include "common/grid.cuh"
 #include "quantize/api.h"
-#include "quantize/grid.cuh"
 #include "quantize/scale.cuh"
 
 namespace distfp8 {

@@ -5,8 +5,8 @@
 // share out its sines and cosines.
 #include <algorithm>
 
+#include "common/grid.cuh"
 #include "common/pack.cuh"
-#include "quantize/grid.cuh"
 #include "rope/angles.cuh"
 
 namespace distfp8 {

@@ -1,4 +1,4 @@
-#include "quantize/grid.cuh"
+#include "common/grid.cuh"
 #include "rope/angles.cuh"
 
 namespace distfp8 {

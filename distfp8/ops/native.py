@@ -41,7 +41,7 @@ def runs_kernels(tensor: Tensor) -> bool:
     if kernels is None:
         notice("built without nvcc, so PyTorch's slower operations run in place of our kernels. Reinstall with nvcc.")
         return False
-    return capability(tensor.device) >= (8, 9) or has_fp8_cores(tensor)
+    return has_fp8_cores(tensor)
 
 
 _ORDINARY = (Tensor, torch.nn.Parameter)

@@ -5,11 +5,7 @@
 #include <map>
 #include <tuple>
 
-#include "quantize/ptx.cuh"
-
-#ifndef DISTFP8_EARLY_LAUNCH
-#define DISTFP8_EARLY_LAUNCH 1
-#endif
+#include "common/ptx.cuh"
 
 namespace distfp8 {
 
@@ -21,16 +17,14 @@ struct KernelFit {
 // `blocks_per_sm` holds only if a kernel's shared memory follows from its threads.
 inline KernelFit fit_of(const void* kernel, int threads, int shared_bytes, const OnQueue& on) {
   thread_local std::map<std::tuple<const void*, int, int>, KernelFit> known;
-  int device;
-  check(cudaGetDevice(&device), "cudaGetDevice");
-  if (const auto found = known.find({kernel, threads, device}); found != known.end()) return found->second;
+  if (const auto found = known.find({kernel, threads, on.device}); found != known.end()) return found->second;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "cudaFuncGetAttributes");
   const int room = on.attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - int(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room), "cudaFuncSetAttribute");
   KernelFit fit = {on.attribute(cudaDevAttrMultiProcessorCount), 0, attributes.ptxVersion >= 90};
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&fit.blocks_per_sm, kernel, threads, shared_bytes), "occupancy");
-  return known[{kernel, threads, device}] = fit;
+  return known[{kernel, threads, on.device}] = fit;
 }
 
 template <class... Parameters>
@@ -48,7 +42,7 @@ class FittedKernel {
     cudaLaunchAttribute attribute = {};
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
-    const unsigned attributes = DISTFP8_EARLY_LAUNCH && fit_.can_await;
+    const unsigned attributes = fit_.can_await;
     const cudaLaunchConfig_t config = {grid, block_, size_t(shared_bytes_), stream_, &attribute, attributes};
     check(cudaLaunchKernelEx(&config, kernel_, arguments...), "launching a memory-bound kernel");
   }
