@@ -70,9 +70,7 @@ class MathWarp {
     const float b_scale = has_blocks(Mode) ? 1.f : *p_.b_scales.data;
     p_.for_each_tile([&](const Tile& tile) {
       float sums[kSums] = {};
-      if constexpr (Mode == Sums::promoted && GEMM_PAIRS) {
-        tile.wide ? sum_in_pairs<2>(sums) : sum_in_pairs<1>(sums);
-      } else if constexpr (Mode != Sums::fast) {
+      if constexpr (Mode != Sums::fast) {
         tile.wide ? sum_promoted<2>(sums) : sum_promoted<1>(sums);
       } else if (tile.wide) {
         sum_fast<kTileColumns>(sums);
@@ -156,40 +154,6 @@ class MathWarp {
         if (half == Halves - 1) ring_.free(stage);
         promotion.add(sums + half * kHalfSums, product, ring_, half);
       }
-    }
-  }
-
-  // With no block scales to apply, two stages share a product, which halves the additions.
-  template <int Halves>
-  __device__ void sum_in_pairs(float (&sums)[kSums]) {
-    ring_.await();
-    if (p_.steps % 2) add_stages<Halves, 1>(sums, 0);
-#pragma unroll 1
-    for (int step = p_.steps % 2; step < p_.steps; step += 2) add_stages<Halves, 2>(sums, step);
-  }
-
-  // The first of them has arrived.
-  template <int Halves, int Count>
-  __device__ void add_stages(float (&sums)[kSums], int step) {
-    uint32_t stages[Count], operands[Count];
-#pragma unroll
-    for (int half = 0; half < Halves; ++half) {
-      float product[kHalfSums];
-#pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        if (half == 0 && i > 0) ring_.await();
-        if (half == 0) stages[i] = ring_.stage(), operands[i] = stage_descriptor(), ring_.advance();
-        start<kHalf>(product, operands[i], corner_of<Mode>(warp_ / 4, half, Halves == 2), i > 0);
-      }
-      if (half == 0 && uint32_t(epilogue_.due() - step) < Count) epilogue_.settle();
-      if (half == Halves - 1) {
-        if (Count == 2) wgmma::wait<1>(), ring_.free(stages[0]);
-        if (step + Count < p_.steps) ring_.await();
-      }
-      await_product(product);
-      if (half == Halves - 1) ring_.free(stages[Count - 1]);
-#pragma unroll
-      for (int i = 0; i < kHalfSums; ++i) sums[half * kHalfSums + i] += product[i];
     }
   }
 

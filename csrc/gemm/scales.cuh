@@ -136,7 +136,7 @@ struct Promotion<Sums::scaled_halves, Halves> {
 template <int Halves>
 struct Promotion<Sums::scaled_columns, Halves> {
   static constexpr int kGroups = kHalfSums / 8;
-  static constexpr int kAhead = GEMM_COLUMNS_AHEAD;  // groups that are read during the step before
+  static constexpr int kAhead = 6;  // groups that are read during the step before
   // A product is 0, or between 2^-25 and 2^32, so it can take any row scale between these first.
   static constexpr float kLeast = 0x1p-100f, kMost = 0x1p95f;
   const int warp, lane;

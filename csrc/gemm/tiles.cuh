@@ -3,7 +3,6 @@
 
 #include "common/flags.cuh"
 #include "common/tma.cuh"
-#include "gemm/tuning.h"
 
 namespace distfp8::matmul {
 
@@ -15,7 +14,7 @@ constexpr int kMathWarps = 8, kWarpRows = 16, kGroupRows = 64, kThreads = 32 * k
 constexpr int kStages = 4;
 constexpr int kBoxBytes = kWarpRows * 128;  // a warp's output leaves in boxes of 16 rows of 128 bytes
 
-// How the sums are kept: in the tensor cores, or in FP32 with the stages' products added as they are, under a scale for
+// How the sums are kept: in the tensor cores, or in FP32 with each stage's product added as it is, under a scale for
 // each row and each half of the columns, or under one for each row and each column.
 enum class Sums { fast, promoted, scaled_halves, scaled_columns };
 
