@@ -122,7 +122,10 @@ class Projection:
 
 
 def _joined(layer: Layer, names: list[str]) -> Tensor:
-    return getattr(layer, names[0]) if len(names) == 1 else torch.cat([getattr(layer, name) for name in names])
+    if len(names) > 1:
+        return torch.cat([getattr(layer, name) for name in names])
+    found = layer._parameters.get(names[0])  # where `getattr` ends up, a microsecond later
+    return getattr(layer, names[0]) if found is None else found
 
 
 def _tag(layer: Layer, name: str, sharded: bool, dim: int) -> None:

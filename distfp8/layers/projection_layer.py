@@ -103,21 +103,24 @@ class ProjectionLayer(Layer):
         first, last, mode = self._projections[0], self._projections[-1], active_mode(self)
         one, second = first.parameters(self, first is not last or not self.return_bias), None
         two: Any = _NO_LINEAR
-        dtype, leading = compute_dtype(self, inp, one[0], first.in_features), self._leading_shape(inp)
+        dtype, flat = compute_dtype(self, inp, one[0], first.in_features), inp.dim() == 2
+        leading = () if flat and not self.sequence_parallel else self._leading_shape(inp)
         first_microbatch = None if first_microbatch is None else bool(first_microbatch)
         if first is not last:
             two = last.parameters(self, not self.return_bias)
             second = self._step(last, two[0], mode, dtype, first_microbatch)
         step, (norm, norm_parameters) = self._step(first, one[0], mode, dtype, first_microbatch), self._norm()
         block = Dense(norm, step, self._activation, second, skip, self.save_original_input)
-        x, flat = inp if inp.dtype == dtype else inp.to(dtype), inp.dim() == 2
+        x = inp if inp.dtype == dtype else inp.to(dtype)
         x = x if flat else x.reshape(-1, first.in_features)
         addend = None if addend is None else addend.reshape(-1, last.out_features)
         run = _run_dense_eagerly if self.fuse_wgrad_accumulation and torch.is_grad_enabled() else run_dense
         out = run(block, x, addend, norm_parameters, one, two)
+        if flat:
+            return out
         if skip == Skip.FORK:
             return out[0].view(*leading, last.out_features), out[1].view(inp.shape)
-        return out if flat else out.view(*leading, last.out_features)
+        return out.view(*leading, last.out_features)
 
     def _parallel(self, projection: Projection) -> Parallel | None:
         if projection.mode is None:

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from distfp8.ops import native
 from distfp8.ops.library import operation
-from distfp8.ops.plane import ALIGNMENT, Plane, aligned, block_height, dequantized
+from distfp8.ops.plane import ALIGNMENT, Pair, Plane, aligned, block_height, dequantized
 from distfp8.settings import EXT_MARGIN_SM, notice
 
 
@@ -74,12 +74,12 @@ def gemm_reference(
 
 def has_kernel(tensor: Tensor) -> bool:
     """Whether our GEMM runs on this tensor's device."""
-    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.device)
+    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.get_device())
 
 
 @functools.cache
-def _built_for(device: torch.device) -> bool:
-    return native.capability(device) == (9, 0) and native.kernels.has_gemm(device.index)
+def _built_for(index: int) -> bool:
+    return native.capability(torch.device("cuda", index)) == (9, 0) and native.kernels.has_gemm(index)
 
 
 def ours_is_as_fast(m: int, n: int, k: int) -> bool:
@@ -95,8 +95,8 @@ def ours_is_as_fast(m: int, n: int, k: int) -> bool:
 
 def gemm_kernel(
     out: Tensor,
-    a: Plane,
-    b: Plane,
+    a: Pair,
+    b: Pair,
     bias: Tensor | None = None,
     fast: bool = False,
     addend: Tensor | None = None,
@@ -130,7 +130,7 @@ def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend:
     return torch.addmm(out, a, b.t(), out_dtype=out.dtype, out=out)
 
 
-def _has_blocks(*planes: Plane) -> bool:
+def _has_blocks(*planes: Pair) -> bool:
     return any(scale_inv is not None and scale_inv.dim() == 2 for _, scale_inv in planes)
 
 
@@ -172,8 +172,8 @@ def widened(b: Plane, bias: Tensor | None) -> tuple[Plane, Tensor | None]:
 
 def gemm_into(
     out: Tensor,
-    a: Plane,
-    b: Plane,
+    a: Pair,
+    b: Pair,
     bias: Tensor | None = None,
     fast: bool = False,
     *,
@@ -186,17 +186,19 @@ def gemm_into(
     `addend` is a contiguous matrix of the shape and dtype of `out`, and may be `out` itself.
     A gate needs FP8 operands with `b` widened and, on a GPU, `has_kernel`.
     """
-    if a.scale_inv is None or b.scale_inv is None:
-        return _unquantized(out, a.data, b.data, bias, addend)
-    (m, k), n, has_ours = a.data.shape, b.data.shape[0], has_kernel(out)
+    if a[1] is None or b[1] is None:
+        return _unquantized(out, a[0], b[0], bias, addend)
+    (m, k), n, has_ours = a[0].shape, b[0].shape[0], has_kernel(out)
     if not (m and n and k and out.dtype in native.TYPES and (has_ours or native.has_fp8_cores(out))):
-        gemm_reference(out, a, b, bias, addend, gate)
+        gemm_reference(out, Plane(*a), Plane(*b), bias, addend, gate)
     elif n % ALIGNMENT or out.data_ptr() % 16 or (addend is not None and addend.data_ptr() % 16):
         assert gate is None
         wide = out.new_empty((m, aligned(n)))
         if addend is not None:
             wide[:, :n] = addend
-        gemm_into(wide, a, *widened(b, bias), fast, addend=None if addend is None else wide, sm_margin=sm_margin)
+        gemm_into(
+            wide, a, *widened(Plane(*b), bias), fast, addend=None if addend is None else wide, sm_margin=sm_margin
+        )
         out.copy_(wide[:, :n])
     elif has_ours and (
         (sm_margin := sm_margin + EXT_MARGIN_SM())
@@ -207,7 +209,7 @@ def gemm_into(
     ):
         gemm_kernel(out, a, b, bias, fast, addend, gate, sm_margin)
     else:
-        gemm_library(out, a, b, bias, fast, addend)
+        gemm_library(out, Plane(*a), Plane(*b), bias, fast, addend)
     return out
 
 
@@ -235,7 +237,6 @@ def gemm(
     fast: bool,
     addend: Tensor | None = None,
 ) -> Tensor:
-    """Pass `addend` by position, or the compiler will not see the call."""
     columns = b.shape[0]
     out = native.allocator(a)((a.shape[0], columns), (columns, 1), dtype)
-    return gemm_into(out, Plane(a, a_scale), Plane(b, b_scale), bias, fast, addend=addend)
+    return gemm_into(out, (a, a_scale), (b, b_scale), bias, fast, addend=addend)

@@ -57,10 +57,7 @@ def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable
             with _DisableAutocast(), _AutoDispatchBelowADInplaceOrView():
                 return function(*args, **eager)
 
-        @functools.wraps(function)
-        def call(*args: Any, **eager: Any) -> Any:
-            if eager:
-                return body(*args, **eager)
+        def call(*args: Any) -> Any:
             first = args[0]
             if is_dynamo_compiling() or _len_torch_dispatch_stack() or type(first) not in _ORDINARY or first.is_meta:
                 return registered(*args)
@@ -71,7 +68,10 @@ def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable
                     return function(*args)
             return function(*args)
 
+        def call_with_keywords(*args: Any, **eager: Any) -> Any:
+            return body(*args, **eager) if eager else call(*args)
+
         _library.impl(name, body, "CompositeExplicitAutograd")
-        return cast(Function, call)
+        return cast(Function, functools.wraps(function)(call_with_keywords if function.__kwdefaults__ else call))
 
     return register

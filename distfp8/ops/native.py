@@ -26,9 +26,12 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def has_fp8_cores(tensor: Tensor) -> bool:
-    if not tensor.is_cuda:
-        return False
-    if capability(tensor.device) < (8, 9):
+    return tensor.is_cuda and _has_cores(tensor.get_device())
+
+
+@functools.cache
+def _has_cores(index: int) -> bool:
+    if capability(torch.device("cuda", index)) < (8, 9):
         notice("this GPU has no FP8 tensor cores (they begin at sm_89), so FP8 is emulated, slowly.")
         return False
     return True
@@ -41,7 +44,7 @@ def runs_kernels(tensor: Tensor) -> bool:
     if kernels is None:
         notice("built without nvcc, so PyTorch's slower operations run in place of our kernels. Reinstall with nvcc.")
         return False
-    return has_fp8_cores(tensor)
+    return _has_cores(tensor.get_device())
 
 
 _ORDINARY = (Tensor, torch.nn.Parameter)

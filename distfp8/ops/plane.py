@@ -1,6 +1,6 @@
 """A GEMM's operand: FP8 values with their scales, or a matrix as it is."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,9 @@ class Plane(NamedTuple):
         if scale_inv is not None and (height := block_height(data, scale_inv)):
             scale_inv = scale_inv[:, rows.start // height : blocks_in(rows.stop, height)]
         return Plane(data[rows], scale_inv)
+
+
+Pair = tuple[Any, Any]  # a `Plane`, or just its fields, which are quicker to make
 
 
 def aligned(size: int) -> int:

@@ -1,6 +1,6 @@
 """Casting a source to FP8, as operands for products along its rows and along its columns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,11 +35,9 @@ class Quantized(NamedTuple):
     activation_scales: Tensor | None = None  # for blocks
 
 
-def _empty_block_scales(x: Tensor, height: int, width: int, scaling: Scaling) -> Tensor | None:
-    if type(scaling) is not Blocks:
-        return None
-    shape = (width + BLOCK - 1) // BLOCK, (height + scaling.height - 1) // scaling.height
-    return native.allocator(x)(shape, (shape[1], 1), torch.float32)
+def _empty_block_scales(empty: Any, height: int, width: int, scaling: Any) -> Tensor:
+    across = blocks_in(height, scaling.height)
+    return empty((blocks_in(width), across), (across, 1), torch.float32)
 
 
 def empty_quantized(
@@ -61,17 +59,19 @@ def empty_quantized(
     by_columns = empty((width, tall), (tall, 1), dtype) if columns else None
     scale_inv = column_scales = activation = activation_scales = None
     if kind is Blocks:
-        scale_inv = _empty_block_scales(x, height, width, scaling) if rows else None
-        column_scales = _empty_block_scales(x, width, height, scaling) if columns else None
+        scale_inv = _empty_block_scales(empty, height, width, scaling) if rows else None
+        column_scales = _empty_block_scales(empty, width, height, scaling) if columns else None
     elif kind is not FromInverse:
         scale_inv = empty((), (), torch.float32)
     if recomputed is not None:
         outputs = width_of(x, ACTIVATION, option)
         activation = empty((outputs, tall), (tall, 1), recomputed.dtype)
-        activation_scales = _empty_block_scales(x, outputs, height, recomputed.scaling)
+        if isinstance(recomputed.scaling, Blocks):
+            activation_scales = _empty_block_scales(empty, outputs, height, recomputed.scaling)
     totals = empty((width,), (1,), torch.float32) if sums else None
     statistics = empty_statistics(x, others[1]) if producer == NORM and others[2] is None else None
-    return Quantized(by_rows, by_columns, scale_inv, column_scales, totals, statistics, activation, activation_scales)
+    fields = by_rows, by_columns, scale_inv, column_scales, totals, statistics, activation, activation_scales
+    return tuple.__new__(Quantized, fields)  # in half the constructor's time
 
 
 def _largest(x: Tensor) -> Tensor:

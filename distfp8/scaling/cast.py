@@ -86,7 +86,7 @@ def cast(
 ) -> _Eight:
     """From the fields of a `Source` to those of `Quantized`. `slots` selects delayed scaling, and the ranks of `group`
     will gather the rows. The last two ask for an activation's columns, as its forward cast them."""
-    source, record = Source(x, producer, option, eps, others), None
+    source, record = tuple.__new__(Source, (x, producer, option, eps, others)), None
     scaling: Scaling
     dtype, scaling = parse_spec(spec, group is not None)
     if slots is not None:

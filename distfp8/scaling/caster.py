@@ -9,14 +9,13 @@ from torch.compiler import is_compiling
 
 from distfp8.ops.activation import activate, activate_backward
 from distfp8.ops.norm import normalize
-from distfp8.ops.plane import dequantized
+from distfp8.ops.plane import Pair, dequantized
 from distfp8.ops.source import ACTIVATION, DEQUANTIZE, NORM, PLAIN, Source
 from distfp8.ops.stored import stored_columns, stored_rows
 from distfp8.scaling.cast import cached_weight, cast, cast_again, copy_cached_weight
 from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT
 from distfp8.scaling.specs import Precision
 
-Pair = tuple[Any, Any]  # a `Plane`'s fields, which are quicker to make and only ever passed on
 _NO_PLANE = (None, None)
 
 
@@ -62,10 +61,10 @@ class Caster(NamedTuple):
     slots: Tensor
     trains: bool
 
-    def _cast(
+    def cast(
         self, source: Source, role: int, wanted: tuple[bool, bool, bool], group: int | None, activation: Any = None
     ) -> Operand:
-        """`wanted` says whether rows, columns and sums are."""
+        """`wanted` says whether rows, columns and sums are. The ranks of `group` will gather the rows."""
         precision = self.precision
         if precision is None:
             x, statistics = _written(source)
@@ -78,10 +77,6 @@ class Caster(NamedTuple):
         rows, columns = _planes(result[0], result[1], result[2], result[3])
         plane = _NO_PLANE if activation is None else (result[6], result[7] if precision.blocks else activation[0])
         return Operand(rows, columns, result[4], result[5], plane)
-
-    def input(self, source: Source, columns: bool, group: int | None) -> Operand:
-        """The ranks of `group` will gather the rows."""
-        return self._cast(source, INPUT, (True, columns, False), group)
 
     def input_again(self, source: Source, scale_inv: Tensor | None, gathered: bool) -> Pair:
         """The rows that are to be gathered, or else the columns, under the forward's scale."""
@@ -96,7 +91,7 @@ class Caster(NamedTuple):
         self, source: Source, rows: bool, columns: bool, sums: bool, group: int | None, activation: Any
     ) -> Operand:
         """In an activation's backward, `activation=(scale_inv,)` also asks for the columns of its output."""
-        dy = self._cast(source, GRADIENT, (rows or not columns, columns, sums), group, activation)
+        dy = self.cast(source, GRADIENT, (rows or not columns, columns, sums), group, activation)
         if activation is None or self.precision is not None:
             return dy
         output = self.input_again(Source(source.x, ACTIVATION, source.option), None, False)

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from distfp8.ops.gemm import gemm, gemm_into
-from distfp8.ops.plane import Plane
+from distfp8.ops.plane import Pair
 from distfp8.ops.source import Source
-from distfp8.scaling.caster import Caster, Operand, Pair
+from distfp8.scaling.caster import Caster, Operand
+from distfp8.scaling.slots import INPUT
 from distfp8.tensor_parallel.main_grad import MainGrad
 from distfp8.tensor_parallel.operations import column_backward, gather_gemm, gemm_reduce, row_backward
 
@@ -77,7 +78,7 @@ class LinearStep(NamedTuple):
         """
         (weight, weight_scale, bias), caster, parallel = parameters, self.caster, self.parallel
         group, keeps = self._gathers_over(True), needs.weight and not source_is_saved
-        x = caster.input(source, keeps and group is None, group)
+        x = caster.cast(source, INPUT, (True, keeps and group is None, False), group)
         w_rows, w_kept = caster.weight(weight, weight_scale, needs.input, self.first_microbatch)
         operands = (*x.rows, *w_rows, None if bias is None else bias.to(caster.dtype), caster.dtype, self.fast[0])
         if parallel is None or (parallel.column and group is None):
@@ -129,8 +130,7 @@ class LinearStep(NamedTuple):
         if self.main_grad is None:
             return gemm(*dy_columns, *x_columns, None, self._dw_dtype(), self.fast[2], None)
         out, addend = self.main_grad.target()
-        gemm_into(out, Plane(*dy_columns), Plane(*x_columns), None, self.fast[2], addend=addend)
-        return self.main_grad.finish(out)
+        return self.main_grad.finish(gemm_into(out, dy_columns, x_columns, None, self.fast[2], addend=addend))
 
     def backward(self, dy: Operand, saved: Tensors, x: Any, needs: Needs) -> tuple[Any, Any]:
         """dx and dw. `x` is the input's plane, saved or made again."""
