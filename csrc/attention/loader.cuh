@@ -150,7 +150,8 @@ class Loader {
       if (work.steps == 0) continue;
 #pragma unroll
       for (int i = 0; i < Memory::kPlanes; ++i) {
-        tma::load(shared_address(shared_.own[at.stage()][i]), p_.own[i], 0, work.first_row, work.head, work.entry, full);
+        tma::load(shared_address(shared_.own[at.stage()][i]), p_.own[i], 0, work.first_row, work.head, work.entry,
+                  full);
       }
       for (int step = 0; step < work.steps; ++step) load_step(work, step);
     }

@@ -170,8 +170,9 @@ class ProjectionLayer(Layer):
                 f"{saved.tolist()}, but this layer is {self._shard()}. Each rank must load what it saved."
             )
         for projection in self._projections:
-            keys, scales = [prefix + name for name in projection.weights], getattr(self, projection.scales, None)
-            stored.adapt(state_dict, keys, prefix + projection.scales, projection.storage, scales)
+            keys = [prefix + name for name in projection.weights]
+            own = getattr(self, projection.weights[0] if projection.storage is None else projection.scales, None)
+            stored.adapt(state_dict, keys, prefix + projection.scales, projection.storage, own)
             projection.slots.drop_cache()
             # Scales that were fitted to other weights would be stale.
             replaced = prefix + projection.weights[0] in state_dict

@@ -91,7 +91,9 @@ def _checked_scales(key: str, scales: Tensor | None, weight: Tensor) -> Tensor:
 
 
 def adapt(state: dict[str, Tensor], keys: list[str], scale_key: str, storage: Storage | None, own: Any) -> None:
-    """Rewrites one projection's weights in `state` into the form that a layer holds. `own` is that layer's scales."""
+    """Rewrites one projection's weights in `state` into the form that a layer holds. `own` is its scales if it has
+    a `storage`, and otherwise a weight.
+    """
     parts = [state[key] for key in keys if key in state]
     in_fp8 = scale_key in state or any(part.element_size() == 1 for part in parts)
     if not parts or not (in_fp8 or storage is not None):
@@ -109,4 +111,6 @@ def adapt(state: dict[str, Tensor], keys: list[str], scale_key: str, storage: St
         del state[scale_key]
     if storage is not None:
         whole, state[scale_key] = storage.quantized(whole)
+    else:
+        whole = whole.to(own.dtype)  # `assign=True` would keep FP32
     state.update((key, part.contiguous()) for key, part in zip(keys, whole.split([len(part) for part in parts])))

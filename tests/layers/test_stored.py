@@ -95,6 +95,15 @@ def test_state_dicts_load_between_all_forms(device, storage, store):
         assert high is None or 0.02 < min(errors) <= max(errors) < high
 
 
+def test_assigning_to_a_layer_on_the_meta_device_keeps_its_form(device):
+    stored, plain = pair(lambda: te.Linear(8, 4, device=device, params_dtype=torch.bfloat16), "current")
+    for target, source in zip(pair(lambda: te.Linear(8, 4, device="meta").bfloat16(), "current"), (plain, stored)):
+        dtype = target.weight.dtype
+        target.load_state_dict(source.state_dict(), assign=True)
+        assert target.weight.dtype == dtype
+        assert error(*(layer(torch.eye(8, device=device).bfloat16()) for layer in (target, plain))) < 0.04
+
+
 @storages
 def test_the_released_samples_load(device, storage):
     layer = te.Linear(130, 2, bias=False, device=device)
