@@ -95,7 +95,9 @@ def main() -> None:
     parser.add_argument(
         "--attention", action="store_true", help="compare FP8 attention at 4,096 tokens; logs go to LOGS/attention"
     )
-    parser.add_argument("--recipes", nargs="+", choices=COLORS, help="train only these, and reuse any logs of the others")
+    parser.add_argument(
+        "--recipes", nargs="+", choices=COLORS, help="train only these, and reuse any logs of the others"
+    )
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--concurrent", action="store_true", help="train all at once, on one card")
     parser.add_argument(
