@@ -1,0 +1,112 @@
+"""What this installation was built with, and how to build it with more.
+
+setup.py runs this file before torch is installed, so it imports the standard library only.
+"""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlparse
+
+RECORD = Path(__file__).resolve().with_name("build.json")
+MPI4PY = "mpi4py>=4.1"  # the first to read MPI4PY_LIBMPI
+
+
+class Build(NamedTuple):
+    nvcc: str | None  # its version, or None if the kernels were left out
+    architectures: list[str]  # as NVTE_CUDA_ARCHS names them
+    mpi_library: str | None
+    variables: dict[str, str]  # those that make the same build again
+    source: str | None  # the folder it was built in, which may have gone
+    tools: dict[str, str]
+
+
+@functools.cache
+def recorded() -> Build:
+    """Empty for a checkout that was never built."""
+    if not RECORD.exists():
+        return Build(nvcc=None, architectures=[], mpi_library=None, variables={}, source=None, tools={})
+    return Build(**json.loads(RECORD.read_text()))
+
+
+def installed_tools() -> dict[str, str]:
+    """The versions of the build's requirements, or nothing if one is missing."""
+    try:
+        return {name: importlib.metadata.version(name) for name in ("setuptools", "pybind11")}
+    except importlib.metadata.PackageNotFoundError:
+        return {}
+
+
+def _is_source(folder: Path) -> bool:
+    return (folder / "setup.py").exists() and (folder / "userbuffers").is_dir()
+
+
+def _origin() -> list[str] | None:
+    """pip's arguments for the source of the running code, if that is still to be had."""
+    root = RECORD.parents[1]
+    if _is_source(root):
+        return ["--editable", str(root)]
+    installed = next(iter(importlib.metadata.distributions(name="distfp8", path=[str(root)])), None)
+    if text := installed and installed.read_text("direct_url.json"):
+        origin = json.loads(text)
+        url, parts = origin["url"], urlparse(origin["url"])
+        inside = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
+        if vcs := origin.get("vcs_info"):
+            return [f"{vcs['vcs']}+{url}@{vcs['commit_id']}{inside}"]
+        has_gone = parts.scheme == "file" and not Path(unquote(parts.path)).exists()
+        if not has_gone and not parts.path.endswith(".whl"):
+            return [url + inside]
+    folder = recorded().source
+    return [folder] if folder and _is_source(Path(folder)) else None
+
+
+def _installer() -> list[str]:
+    # The environments that uv makes have no pip.
+    if importlib.util.find_spec("pip") is None:
+        return ["uv", "pip", "install", "--python", sys.executable]
+    return [sys.executable, "-m", "pip", "install"]
+
+
+def rebuild_command(**variables: str) -> str:
+    """The shell command that installs the same source again, with the recorded options and these."""
+    build, origin = recorded(), _origin()
+    variables = build.variables | variables
+    # pip would otherwise keep what is installed, or take the wheel it built last time. --no-deps spares torch.
+    command = [*_installer(), "--force-reinstall", "--no-deps", "--no-cache-dir"]
+    if build.tools and build.tools == installed_tools():
+        command.append("--no-build-isolation")  # needs no network
+    if variables.get("NVTE_UB_WITH_MPI") == "1" and importlib.util.find_spec("mpi4py") is None:
+        command.append(MPI4PY)
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    return " ".join([*assignments, shlex.join([*command, *(origin or ["."])])]) + (
+        "" if origin else "  # in a checkout of distfp8"
+    )
+
+
+def mpi(purpose: str) -> Any:
+    """`mpi4py.MPI`, on the recorded library. Its first import initialises MPI."""
+    library = recorded().mpi_library
+    if library is None:
+        raise RuntimeError(
+            f"{purpose} needs MPI, but distfp8 was built without it. Rebuild with the mpirun on PATH, "
+            f"or add MPI_HOME to name another MPI:\n    {rebuild_command(NVTE_UB_WITH_MPI='1')}"
+        )
+    if importlib.util.find_spec("mpi4py") is None:
+        raise RuntimeError(
+            f"{purpose} needs mpi4py, which is missing. Install it:\n    {shlex.join([*_installer(), MPI4PY])}"
+        )
+    if "mpi4py.MPI" not in sys.modules and not os.environ.get("MPI4PY_LIBMPI"):
+        if not Path(library).exists():
+            raise RuntimeError(
+                f"{purpose} needs {library}, which distfp8 was built with, but it has gone. Set MPI4PY_LIBMPI to "
+                f"another MPI library, or rebuild with the mpirun on PATH:\n    {rebuild_command(MPI_HOME='')}"
+            )
+        os.environ["MPI4PY_LIBMPI"] = library
+    return importlib.import_module("mpi4py.MPI")
