@@ -69,8 +69,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     try:
-        documents = [text_data.read_text(path, train.tell) for path in args.data] or text_data.standard_library_files()
         mesh = te.init_distributed(tp=args.tp, cp=args.cp)
+        documents = [text_data.read_text(path, train.tell) for path in args.data] or text_data.standard_library_files()
         train.check_heads(args)
         group = context_group(args, mesh)
         log = train.open_log(args.log, args.data) if args.log and dist.get_rank() == 0 else None

@@ -7,7 +7,6 @@ torchrun --nproc-per-node 4 examples/train.py --tp 2 --cp 2
 import argparse
 import json
 import math
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -54,7 +53,6 @@ RECIPES: dict[str, Recipe | None] = {
     "current+attention": Float8CurrentScaling(fp8_dpa=True),
 }
 VOCABULARY = 256
-RANK = int(os.environ.get("RANK", 0))
 
 
 class Llama(nn.Module):
@@ -179,7 +177,7 @@ def run(
     model: Llama, shares: Iterator[Tensor], tokens: int, args: argparse.Namespace, mesh: DeviceMesh, log: TextIO | None
 ) -> None:
     report(train(model, shares, args, mesh), args.steps, tokens, log)
-    if args.explain and RANK == 0:
+    if args.explain and dist.get_rank() == 0:
         te.explain(model)
     dist.destroy_process_group()
 
@@ -246,7 +244,7 @@ def open_log(path: Path, data: list[Path]) -> TextIO:
 
 
 def tell(message: str) -> None:
-    if RANK == 0:
+    if dist.get_rank() == 0:
         print(message, flush=True)
 
 
@@ -254,8 +252,8 @@ def main() -> None:
     args = parse_arguments()
     size = SIZES[args.size]
     try:
-        text = text_data.read_text(args.data, tell) if args.data else text_data.standard_library()
         mesh = te.init_distributed(tp=args.tp, cp=args.cp)
+        text = text_data.read_text(args.data, tell) if args.data else text_data.standard_library()
         check_layout(args, mesh["dp"].size())
         log = open_log(args.log, [args.data] if args.data else []) if args.log and dist.get_rank() == 0 else None
     except (ValueError, OSError) as error:
