@@ -5,10 +5,8 @@ torchrun --nproc-per-node 4 examples/train.py --tp 2 --cp 2
 """
 
 import argparse
-import json
 import math
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,9 +17,9 @@ import text_data
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from progress import open_log, report, tell
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from tqdm import tqdm
 
 import distfp8 as te
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Recipe
@@ -157,22 +155,6 @@ def train(model: Llama, shares: Iterator[Tensor], args: argparse.Namespace, mesh
             yield from losses.tolist()
 
 
-def report(losses: Iterator[float], steps: int, tokens_per_step: int, log: TextIO | None) -> None:
-    with tqdm(total=steps, unit="step", disable=dist.get_rank() > 0, mininterval=0.5) as bar:
-        start, untimed = time.perf_counter(), 0
-        for step, loss in enumerate(losses, 1):
-            if not math.isfinite(loss):
-                sys.exit(f"error: the loss is {loss} at step {step}.")
-            if log:
-                print(json.dumps({"step": step, "loss": loss}), file=log, flush=True)
-            if step % 10 == 0 or step == steps:
-                speed = (step - untimed) * tokens_per_step / (time.perf_counter() - start)
-                bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens/s", refresh=False)
-            if step == 10:  # the first steps load kernels and connect the ranks
-                start, untimed = time.perf_counter(), step
-            bar.update()
-
-
 def run(
     model: Llama, shares: Iterator[Tensor], tokens: int, args: argparse.Namespace, mesh: DeviceMesh, log: TextIO | None
 ) -> None:
@@ -229,23 +211,6 @@ def check_layout(args: argparse.Namespace, dp: int) -> None:
         )
     if args.batch < dp:
         raise ValueError(f"--batch {args.batch} leaves some of {dp} data-parallel ranks idle. Use {dp} or more.")
-
-
-def open_log(path: Path, data: list[Path]) -> TextIO:
-    """Replaces an earlier log, but no other file."""
-    if path.is_file():
-        if any(map(path.samefile, data)):
-            raise ValueError(f"--log {path} is the --data file. Give the log another name.")
-        with path.open("rb") as existing:
-            if existing.read(7) not in (b"", b'{"step"'):
-                raise ValueError(f"--log {path} exists and is not a log. Remove it, or give another name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.open("w")
-
-
-def tell(message: str) -> None:
-    if dist.get_rank() == 0:
-        print(message, flush=True)
 
 
 def main() -> None:
