@@ -48,7 +48,7 @@ def runs_kernels(tensor: Tensor) -> bool:
 
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
-# Inductor's own way to the caching allocator of the current device, in a fifth of `new_empty`'s time.
+# Inductor's own way to the caching allocator of the current device, which skips the dispatcher.
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
