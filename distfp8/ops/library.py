@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("distfp8", "DEF")
-_ORDINARY = (Tensor, torch.nn.Parameter)
+ORDINARY = (Tensor, torch.nn.Parameter)  # any other type may want to see what is done to it
 
 
 def _schema(function: Callable[..., Any]) -> str:
@@ -59,7 +59,7 @@ def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable
 
         def call(*args: Any) -> Any:
             first = args[0]
-            if is_dynamo_compiling() or _len_torch_dispatch_stack() or type(first) not in _ORDINARY or first.is_meta:
+            if is_dynamo_compiling() or _len_torch_dispatch_stack() or type(first) not in ORDINARY or first.is_meta:
                 return registered(*args)
             if _is_any_autocast_enabled():
                 return body(*args)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.ops.library import ORDINARY
 from distfp8.settings import notice
 
 # A library that is present but does not load is an error, not a reason to fall back.
@@ -47,14 +48,13 @@ def runs_kernels(tensor: Tensor) -> bool:
     return _has_cores(tensor.get_device())
 
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
 # Inductor's own way to the caching allocator of the current device, which skips the dispatcher.
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """Makes unwritten tensors on `like`'s device, from a shape, its contiguous strides and a dtype."""
-    if type(like) in _ORDINARY and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+    if type(like) in ORDINARY and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
         return _empty_strided_cuda
     return lambda shape, _, dtype: like.new_empty(shape, dtype=dtype)
 
