@@ -130,16 +130,12 @@ def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend:
     return torch.addmm(out, a, b.t(), out_dtype=out.dtype, out=out)
 
 
-def _has_blocks(*planes: Pair) -> bool:
-    return any(scale_inv is not None and scale_inv.dim() == 2 for _, scale_inv in planes)
-
-
 def gemm_library(
     out: Tensor, a: Plane, b: Plane, bias: Tensor | None = None, fast: bool = False, addend: Tensor | None = None
 ) -> None:
     """By cuBLAS. The rows of `out` are aligned to 16 bytes."""
     assert a.scale_inv is not None and b.scale_inv is not None
-    if _has_blocks(a, b):
+    if a.in_blocks or b.in_blocks:
         notice("our block-scaled GEMM needs a Hopper GPU and a build for it, so these products run in BF16, slowly.")
         # BF16 holds each value exactly if its scale is a power of two.
         values = dequantized(a.data, a.scale_inv).bfloat16(), dequantized(b.data, b.scale_inv).bfloat16()
@@ -205,7 +201,8 @@ def gemm_into(
         or ours_is_as_fast(m, n, k)
         or gate is not None
         or addend is not None
-        or _has_blocks(a, b)
+        or block_height(*a)
+        or block_height(*b)
     ):
         gemm_kernel(out, a, b, bias, fast, addend, gate, sm_margin)
     else:
