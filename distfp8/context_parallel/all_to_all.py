@@ -9,7 +9,8 @@ from torch import Tensor
 from distfp8.context_parallel.link import Link, blank
 from distfp8.ops.attention import Rows
 from distfp8.ops.attention.task import rows as as_slice
-from distfp8.ops.quantize_rows import FP8, dequantize_rows, quantize_rows
+from distfp8.ops.plane import E4M3
+from distfp8.ops.quantize_rows import dequantize_rows, quantize_rows
 from userbuffers.transports import Pending
 
 
@@ -35,7 +36,7 @@ class _Mail:
             self._sends += [(peer, each) for each in quantize_rows(part.flatten(2).flatten(0, 1))]
         else:
             self._sends.append((peer, part))
-        arrived = part.new_empty(shape, dtype=FP8 if fp8 else dtype)
+        arrived = part.new_empty(shape, dtype=E4M3 if fp8 else dtype)
         self._receives.append((peer, arrived))
         if not (fp8 and arrived.numel()):
             return lambda: arrived.to(dtype)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from distfp8.layers.arguments import check_choice, check_sizes, divide
 from distfp8.layers.base import Layer
 from distfp8.layers.stored import InitialValue, active_storage
+from distfp8.ops.plane import E4M3
 from distfp8.scaling.slots import LinearSlots
-from distfp8.scaling.specs import E4M3
 
 InitMethod = Callable[[Tensor], Any]
 

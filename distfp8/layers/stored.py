@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.ops.plane import BLOCK, blocks_in, dequantized
+from distfp8.ops.plane import BLOCK, E4M3, blocks_in, dequantized
 from distfp8.ops.quantize import empty_quantized, quantize
 from distfp8.ops.source import Source
 from distfp8.recipe import Recipe
 from distfp8.scaling.slots import WEIGHT
-from distfp8.scaling.specs import E4M3, cast_specs, checked_recipe, parse_spec
+from distfp8.scaling.specs import cast_specs, checked_recipe, parse_spec
 
 
 class Storage(NamedTuple):

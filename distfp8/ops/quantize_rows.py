@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from distfp8.ops import native
+from distfp8.ops.plane import E4M3
 from distfp8.ops.scales import current_scale, to_fp8
-
-FP8 = torch.float8_e4m3fn
 
 
 def quantize_rows_reference(x: Tensor) -> tuple[Tensor, Tensor]:
-    scale = current_scale(x.abs().amax(1).float(), FP8, power_of_two=True)
-    return to_fp8(x, scale[:, None], FP8), scale.reciprocal()
+    scale = current_scale(x.abs().amax(1).float(), E4M3, power_of_two=True)
+    return to_fp8(x, scale[:, None], E4M3), scale.reciprocal()
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,7 +19,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
         return quantize_rows_reference(x.contiguous())
     x, data, scale_inv = (
         native.with_dense_rows(x),
-        x.new_empty(x.shape, dtype=FP8),
+        x.new_empty(x.shape, dtype=E4M3),
         x.new_empty(len(x), dtype=torch.float32),
     )
     native.kernels.quantize_rows(x, data.data_ptr(), scale_inv.data_ptr(), native.queue(x))

@@ -6,11 +6,9 @@ from typing import NamedTuple
 import torch
 
 from distfp8 import settings
-from distfp8.ops.plane import BLOCK
+from distfp8.ops.plane import BLOCK, E4M3, E5M2
 from distfp8.ops.scales import Blocks, FromAmax
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, Recipe
-
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class CastSpec(NamedTuple):

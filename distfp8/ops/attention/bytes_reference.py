@@ -8,8 +8,8 @@ from torch import Tensor
 from distfp8.ops.attention import plain
 from distfp8.ops.attention.factors import BACKWARD_BITS, Factors
 from distfp8.ops.attention.merge import Partial
-from distfp8.ops.attention.quantized import E4M3
 from distfp8.ops.attention.task import Gradients, Task
+from distfp8.ops.plane import E4M3
 
 E5M2 = torch.float8_e5m2
 CHORD_EXCESS = 0.0572  # in bits, on average; csrc/attention/heads.cuh explains it

@@ -28,9 +28,9 @@ from distfp8.ops.attention.factors import (
     forward_factors,
 )
 from distfp8.ops.attention.task import Softmax
+from distfp8.ops.plane import E4M3
 from distfp8.ops.rope import Turns
 
-E4M3 = torch.float8_e4m3fn
 QUERY, KEY, VALUE, GRADIENT, OUTPUT = range(5)  # as `Role` in csrc/attention/api.h
 Share = Callable[[Tensor], None]  # replaces values by their maximum over the ranks that split the sequence
 
