@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from distfp8.blocks.attention_call import PendingTurn
 from distfp8.blocks.rope import are_learned, flattened, split, split_unturned
 from distfp8.context_parallel.groups import Groups
 from distfp8.layers.attention import DotProductAttention
 from distfp8.layers.attention_masks import AttentionMask
+from distfp8.layers.base import untouched
 from distfp8.layers.rope import angles_for, token_dim
 from distfp8.ops.attention.quantized import can_turn
 from distfp8.ops.rope import Angles, Parts
@@ -53,10 +53,9 @@ def _core_can_turn(
     core: nn.Module, mixed: Tensor, angles: list[Angles], qkv_format: str, attention: dict[str, Any]
 ) -> bool:
     """FP8 attention can turn Q and K as it quantizes them, provided that nothing else gets to see them unturned."""
-    if type(core) is not DotProductAttention or "forward" in core.__dict__:
+    if not untouched(core, DotProductAttention):
         return False
-    if core._forward_hooks or core._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks:
-        return False
+    assert isinstance(core, DotProductAttention)
     return (
         core.qkv_format == qkv_format
         and attention.get("qkv_format") in (None, qkv_format)

@@ -122,12 +122,16 @@ def test_turning_in_the_quantizers_costs_no_accuracy(device, splits, qkv_format,
         assert error(ours, exact) < 1.15 * error(theirs, exact), (name, error(ours, exact), error(theirs, exact))
 
 
-@pytest.mark.parametrize("reason", ["hook", "wrapper", "forward", "by_group", "padding", "learned", "width"])
+@pytest.mark.parametrize(
+    "reason", ["hook", "backward hook", "wrapper", "forward", "by_group", "padding", "learned", "width"]
+)
 def test_otherwise_attention_is_given_turned_heads(device, splits, reason):
     layer = layer_on(device, fuse_qkv_params=reason == "by_group", params_dtype=torch.bfloat16)
     (x, rotary, attention), core = call_of(device, "sbhd", 1), layer.core_attention
     if reason == "hook":
         core.register_forward_pre_hook(lambda *_: None)
+    elif reason == "backward hook":
+        core.register_full_backward_hook(lambda *_: None)
     elif reason == "wrapper":
         del layer.core_attention
         layer.core_attention = lambda q, k, v, mask=None: core(q, k, v, mask)
