@@ -1,5 +1,6 @@
 """Timing overlap methods on the hardware at hand, and remembering the winner on disk."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -52,7 +53,7 @@ def _load(key: str, names: list[str]) -> Times:
         stored = json.loads(_path(key).read_text())
         times = {name: stored["microseconds"][name] for name in names}
         return times if all(type(value) is int and 0 < value < 2**60 for value in times.values()) else {}
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return {}
 
 
@@ -62,8 +63,12 @@ def _store(key: str, times: Times) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(json.dumps({"key": key, "microseconds": times}, indent=1))
+        with contextlib.suppress(OSError):
+            path.rmdir()  # a file cannot replace a folder, and one that holds anything is not ours to remove
         draft.replace(path)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         settings.notice(f"cannot keep timings in {path.parent} ({error.strerror}). Set DISTFP8_CACHE_DIR.")
 
 

@@ -136,6 +136,43 @@ def test_timings_are_shared_stored_and_rebuilt_when_damaged(ranks, tmp_path):
     assert first == second
 
 
+def stored_time(value):
+    return f'{{"microseconds": {{"only": {value}}}}}'.encode()
+
+
+def rebuilt_after_damage(group, device, folder):
+    os.environ["DISTFP8_CACHE_DIR"] = str(folder)
+    workspace, rebuilt = Workspace.of(group), []
+
+    def was_stored():
+        return tuning.timed("a problem", {"only": lambda: None}, workspace, torch.device(device))[1]
+
+    def replaced_by(make):
+        return lambda path: (path.unlink(), make(path))
+
+    contents = [b"", b"\xff\xfe\x00\x80", b"[" * 200_000, b"null", b'{"microseconds": 3}', b'{"microseconds": {}}']
+    contents += map(stored_time, ["NaN", "Infinity", "1.5", "true", "0", "-4", '"7"', "[7]", 2**64, "9" * 5000])
+    damages = [lambda path, content=content: path.write_bytes(content) for content in contents]
+    damages += [replaced_by(lambda path: path.mkdir()), replaced_by(lambda path: path.symlink_to(path))]
+    damages += [lambda path: path.chmod(0)] * (os.geteuid() != 0)
+    assert not was_stored()
+    for damage in damages:
+        if group.rank() == 0:
+            damage(*folder.iterdir())
+        rebuilt.append(not was_stored() and was_stored())
+    if group.rank() == 0:
+        replaced_by(lambda path: (path / "kept").mkdir(parents=True))(*folder.iterdir())
+    assert not was_stored() and not was_stored()
+    return rebuilt
+
+
+def test_any_damage_to_stored_timings_is_repaired_or_passed_over(ranks, tmp_path):
+    first, second = ranks.run(2, rebuilt_after_damage, tmp_path)
+    assert all(first) and first == second, first
+    (in_its_place,) = tmp_path.iterdir()
+    assert (in_its_place / "kept").is_dir()
+
+
 def tuned_layer(group, device, folder):
     os.environ["DISTFP8_CACHE_DIR"] = str(folder)
     (x, dy), workspace = tokens(group, device, 64, 48), Workspace.of(group)
