@@ -1,7 +1,9 @@
-"""The native build: nvcc and pybind11, with no libtorch and no libcuda. The rest is in pyproject.toml."""
+"""The native build, by nvcc and pybind11 with no libtorch or libcuda, and its record. The rest is in pyproject.toml."""
 
 import hashlib
+import json
 import os
+import re
 import runpy
 import shlex
 import shutil
@@ -10,16 +12,19 @@ import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import ClassVar
 
 from setuptools import Extension, setup
+from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError
+from setuptools.errors import CompileError, PlatformError
 
 CSRC = Path("csrc")
 # pip gives each install a new temporary folder, so objects that should outlive it go here.
 OBJECTS = Path("build", "objects", sys.implementation.cache_tag)
 # Importing the package would import torch, which the build does not need.
 settings = runpy.run_path("userbuffers/settings.py")
+records = runpy.run_path("userbuffers/build.py")
 
 
 def find_nvcc() -> str | None:
@@ -98,7 +103,52 @@ class Toolchain:
         run([self.nvcc, *flags, *map(str, objects), "-o", str(library)])
 
 
+def kernel_options() -> tuple[str, dict[str, str]]:
+    """nvcc's version, and the variables that compile the same kernels again."""
+    nvcc = find_nvcc()
+    assert nvcc is not None
+    version = re.findall(r", V([\d.]+)", subprocess.check_output([nvcc, "--version"], text=True))[0]
+    variables = {"DISTFP8_BUILD_CUDA": "1", "CUDA_HOME": str(Path(nvcc).absolute().parents[1])}
+    variables["NVTE_CUDA_ARCHS"] = ";".join(settings["CUDA_ARCHS"]())
+    switches = settings["BUILD_DEBUG"], settings["ACTIVATION_FAST_MATH"]
+    return version, variables | {switch.name: "1" for switch in switches if switch()}
+
+
+def mpi_options() -> tuple[str, dict[str, str]]:
+    """The MPI library, and the variables that find it again."""
+    try:
+        home, library = runpy.run_path("scripts/find_mpi.py")["find_mpi"](settings["MPI_HOME"]())
+    except ValueError as error:
+        raise PlatformError(f"NVTE_UB_WITH_MPI is on, but {error}") from None
+    return str(library), {"NVTE_UB_WITH_MPI": "1", "MPI_HOME": str(home)}
+
+
+def describe_build(has_kernels: bool) -> str:
+    declined = {"DISTFP8_BUILD_CUDA": "0"} if settings["BUILD_CUDA"]() is False else {}
+    nvcc, kernel_variables = kernel_options() if has_kernels else (None, declined)
+    mpi_library, mpi_variables = mpi_options() if settings["WITH_MPI"]() else (None, {})
+    record = records["Build"](
+        nvcc=nvcc,
+        architectures=settings["CUDA_ARCHS"]() if has_kernels else [],
+        mpi_library=mpi_library,
+        variables=kernel_variables | mpi_variables,
+        source=str(Path.cwd()),
+        tools=records["installed_tools"](),
+    )
+    return json.dumps(record._asdict(), indent=2) + "\n"
+
+
 class BuildWithNvcc(build_ext):
+    def run(self) -> None:
+        record = describe_build(bool(self.extensions))  # first, so that a bad MPI is reported before the long compile
+        super().run()
+        root = Path() if self.inplace else Path(self.build_lib)
+        if not self.extensions:
+            for package in ("distfp8", "userbuffers"):
+                (root / self.get_ext_filename(f"{package}._C")).unlink(missing_ok=True)
+        (root / "userbuffers").mkdir(parents=True, exist_ok=True)
+        (root / "userbuffers" / records["RECORD"].name).write_text(record)
+
     def build_extension(self, ext: Extension) -> None:
         nvcc = find_nvcc()
         assert nvcc is not None
@@ -107,6 +157,12 @@ class BuildWithNvcc(build_ext):
         with ThreadPoolExecutor(jobs) as pool:
             objects = list(pool.map(toolchain.compile, map(Path, ext.sources)))
         toolchain.link(objects, Path(self.get_ext_fullpath(ext.name)))
+
+
+class BuildAndRecord(build):
+    """Runs build_ext even with nothing to compile, since it writes the record and removes older kernels."""
+
+    sub_commands: ClassVar = [(name, None if name == "build_ext" else wanted) for name, wanted in build.sub_commands]
 
 
 def extensions() -> list[Extension]:
@@ -127,4 +183,8 @@ def extensions() -> list[Extension]:
 
 
 if __name__ == "__main__":
-    setup(ext_modules=extensions(), cmdclass={"build_ext": BuildWithNvcc})
+    setup(
+        install_requires=["torch>=2.11", "numpy", *([records["MPI4PY"]] if settings["WITH_MPI"]() else [])],
+        ext_modules=extensions(),
+        cmdclass={"build": BuildAndRecord, "build_ext": BuildWithNvcc},
+    )
