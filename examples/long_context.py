@@ -73,7 +73,7 @@ def main() -> None:
         documents = [text_data.read_text(path, train.tell) for path in args.data] or text_data.standard_library_files()
         train.check_heads(args)
         group = context_group(args, mesh)
-        log = train.open_log(args.log, args.data) if args.log and dist.get_rank() == 0 else None
+        checkpoint, log = train.open_outputs(args, mesh, args.data, documents)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     dp, cp, tp = mesh.shape
@@ -85,9 +85,10 @@ def main() -> None:
     for layer in model.modules():
         if isinstance(layer, te.TransformerLayer):
             layer.set_context_parallel_group(group, cp_comm_type=args.mode)
-    packs = itertools.islice(text_data.packs(documents, args.tokens, args.seed), mesh.get_local_rank("dp"), None, dp)
+    first = train.steps_done(checkpoint) * dp + mesh.get_local_rank("dp")
+    packs = itertools.islice(text_data.packs(documents, args.tokens, args.seed), first, None, dp)
     losses = (compute_gradients(model, pack, group, args, mesh) for pack in packs)
-    train.run(model, losses, dp * args.tokens, args, mesh, log)
+    train.run(model, losses, dp * args.tokens, args, mesh, log, checkpoint)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Text as a stream of bytes, and the batches cut from it."""
 
 import codecs
+import hashlib
 import os
 import random
 import re
@@ -72,6 +73,11 @@ def wide_encoding(raw: bytes) -> str | None:
         if worded and not any(unicodedata.category(c) in ("Cn", "Co") or CONTROL.match(c) for c in start):
             return encoding
     return None
+
+
+def fingerprint(documents: list[bytes]) -> str:
+    """It changes with the documents' bytes, their order and where each ends."""
+    return hashlib.sha256(b"".join(hashlib.sha256(document).digest() for document in documents)).hexdigest()[:16]
 
 
 def batches(text: bytes, batch: int, length: int, seed: int, device: str) -> Iterator[Tensor]:

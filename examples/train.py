@@ -1,11 +1,13 @@
 """Trains a byte-level Llama-style model in FP8, with tensor, context and data parallelism.
 
 python examples/train.py
-torchrun --nproc-per-node 4 examples/train.py --tp 2 --cp 2
+torchrun --nproc-per-node 4 examples/train.py --tp 2 --cp 2 --checkpoint runs/first
 """
 
 import argparse
+import itertools
 import math
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,11 +19,13 @@ import text_data
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from checkpoint import Checkpoint, JobError, Stateful, together
 from progress import open_log, report, tell
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import distfp8 as te
+from distfp8 import settings
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Recipe
 
 
@@ -51,6 +55,8 @@ RECIPES: dict[str, Recipe | None] = {
     "current+attention": Float8CurrentScaling(fp8_dpa=True),
 }
 VOCABULARY = 256
+READ_EVERY = {"cpu": 1, "cuda": 10}  # steps; reading a loss makes the host wait for the GPU
+MAY_CHANGE = ("log", "explain", "checkpoint", "checkpoint_every", "data")  # on resuming; the data's content may not
 
 
 class Llama(nn.Module):
@@ -132,33 +138,66 @@ def schedule(step: int, steps: int) -> float:
     return 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / max(1, steps - warmup))
 
 
-def train(model: Llama, shares: Iterator[Tensor], args: argparse.Namespace, mesh: DeviceMesh) -> Iterator[float]:
-    """Yields the loss of each step. Taking the next of `shares` computes its gradients."""
-    size, on_gpu = SIZES[args.size], mesh.device_type == "cuda"
+def train(
+    model: Llama,
+    shares: Iterator[Tensor],
+    args: argparse.Namespace,
+    mesh: DeviceMesh,
+    checkpoint: Checkpoint | None = None,
+) -> Iterator[float]:
+    """Yields the loss of each step after the checkpoint's. Taking the next of `shares` computes its gradients."""
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, size.learning_rate, betas=(0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(groups, SIZES[args.size].learning_rate, betas=(0.9, 0.95), fused=True)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(schedule, steps=args.steps))
-    unread = []
-    for step in range(1, args.steps + 1):
+    parts: dict[str, Stateful] = {"model": model, "optimizer": optimizer, "schedule": scheduler}
+    losses, unread = [], []
+    if checkpoint:
+        save_every = args.checkpoint_every or min(math.ceil(args.steps / 10), 100)
+        checkpoint.restore(parts)
+        losses += checkpoint.losses
+    for step in range(len(losses) + 1, args.steps + 1):
         unread.append(next(shares))
         te.clip_grad_norm_(model, 1.0, mesh)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        # Reading a loss makes the host wait for the GPU, so there they are read ten at a time.
-        if not on_gpu or step % 10 == 0 or step == args.steps:
-            losses, unread = torch.stack(unread), []
-            dist.all_reduce(losses)
-            yield from losses.tolist()
+        saving = checkpoint is not None and (step % save_every == 0 or step == args.steps)
+        if saving or step % READ_EVERY[mesh.device_type] == 0 or step == args.steps:
+            read, unread = summed_over_ranks(unread), []
+            losses += read
+            yield from read  # before the save, so that a loss that ends the job is never saved
+        if checkpoint and saving:
+            checkpoint.save(parts, losses)
+
+
+def summed_over_ranks(shares: list[Tensor]) -> list[float]:
+    # The order of an all-reduce's sums depends on how many are read at once. In float64 it does not show.
+    total = torch.stack(shares).double()
+    dist.all_reduce(total)
+    return total.float().tolist()
 
 
 def run(
-    model: Llama, shares: Iterator[Tensor], tokens: int, args: argparse.Namespace, mesh: DeviceMesh, log: TextIO | None
+    model: Llama,
+    shares: Iterator[Tensor],
+    tokens: int,
+    args: argparse.Namespace,
+    mesh: DeviceMesh,
+    log: TextIO | None,
+    checkpoint: Checkpoint | None = None,
 ) -> None:
-    report(train(model, shares, args, mesh), args.steps, tokens, log)
+    done = steps_done(checkpoint)
+    if done == args.steps:
+        tell(f"{args.checkpoint} holds all {done} steps, so there is nothing left to train.")
+    elif done:
+        tell(f"Resuming from {args.checkpoint} after step {done}.")
+    try:
+        report(train(model, shares, args, mesh, checkpoint), args.steps, tokens, log, done)
+    except JobError as error:
+        sys.exit(f"error: {error}")
     if args.explain and dist.get_rank() == 0:
         te.explain(model)
     dist.destroy_process_group()
@@ -180,6 +219,8 @@ def common_arguments(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, default=0, help="sets the weights and the order of the data")
     parser.add_argument("--log", "--log-file", type=Path, metavar="FILE", help="JSON lines with step and loss")
     parser.add_argument("--explain", action="store_true", help="end with each layer's kernels and overlap methods")
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="saves there, and resumes from what it finds")
+    parser.add_argument("--checkpoint-every", type=positive, metavar="N", help="default: steps / 10, at most 100")
     return parser
 
 
@@ -213,6 +254,36 @@ def check_layout(args: argparse.Namespace, dp: int) -> None:
         raise ValueError(f"--batch {args.batch} leaves some of {dp} data-parallel ranks idle. Use {dp} or more.")
 
 
+def open_outputs(
+    args: argparse.Namespace, mesh: DeviceMesh, files: list[Path], documents: list[bytes]
+) -> tuple[Checkpoint | None, TextIO | None]:
+    """The log comes second, so that a start that the checkpoint refuses leaves it as it was."""
+    checkpoint = log = None
+    if args.checkpoint_every and not args.checkpoint:
+        raise ValueError(f"--checkpoint-every {args.checkpoint_every} has nowhere to save. Add --checkpoint DIR.")
+    if args.checkpoint:
+        options = {f"--{name.replace('_', '-')}": value for name, value in vars(args).items() if name not in MAY_CHANGE}
+        options |= {"--data": text_data.fingerprint(documents), "device": mesh.device_type}
+        checkpoint = Checkpoint(args.checkpoint, options)
+        make_repeatable()
+    with together(f"--log {args.log} cannot be written"):
+        if args.log and dist.get_rank() == 0:
+            log = open_log(args.log, files, checkpoint.losses if checkpoint else [])
+    return checkpoint, log
+
+
+def make_repeatable() -> None:
+    """Otherwise a GPU's results differ from run to run, resumed or not."""
+    os.environ.setdefault(settings.ALLOW_NONDETERMINISTIC.name, "0")
+    if not settings.ALLOW_NONDETERMINISTIC():
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def steps_done(checkpoint: Checkpoint | None) -> int:
+    return len(checkpoint.losses) if checkpoint else 0
+
+
 def main() -> None:
     args = parse_arguments()
     size = SIZES[args.size]
@@ -220,7 +291,7 @@ def main() -> None:
         mesh = te.init_distributed(tp=args.tp, cp=args.cp)
         text = text_data.read_text(args.data, tell) if args.data else text_data.standard_library()
         check_layout(args, mesh["dp"].size())
-        log = open_log(args.log, [args.data] if args.data else []) if args.log and dist.get_rank() == 0 else None
+        checkpoint, log = open_outputs(args, mesh, [args.data] if args.data else [], [text])
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     dp, cp, tp = mesh.shape
@@ -228,8 +299,9 @@ def main() -> None:
     torch.manual_seed(args.seed)
     model = Llama(size, mesh.device_type, mesh)
     batches = text_data.batches(text, args.batch, size.length, args.data_seed, mesh.device_type)
-    shares = (compute_gradients(model, windows, args.recipe, mesh) for windows in batches)
-    run(model, shares, args.batch * size.length, args, mesh, log)
+    unseen = itertools.islice(batches, steps_done(checkpoint), None)
+    shares = (compute_gradients(model, windows, args.recipe, mesh) for windows in unseen)
+    run(model, shares, args.batch * size.length, args, mesh, log, checkpoint)
 
 
 if __name__ == "__main__":

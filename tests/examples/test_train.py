@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import io
 import json
@@ -21,7 +22,8 @@ TINY = train.SIZES["tiny"]
 STEPS = 30
 
 
-def launch(device, ranks, *arguments, transport="auto", script="train.py"):
+@contextlib.contextmanager
+def started(device, ranks, *arguments, transport="auto", script="train.py"):
     """The real command: under torchrun, or for one rank under plain Python."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     command = [sys.executable, *([*torchrun, "--"] if ranks > 1 else []), ROOT / "examples" / script, *arguments]
@@ -32,9 +34,14 @@ def launch(device, ranks, *arguments, transport="auto", script="train.py"):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(list(map(str, command)), env=environment, **pipes) as process:
         try:
-            output, _ = process.communicate(timeout=300)
+            yield process
         finally:
             process.terminate()  # which torchrun passes on to its ranks; a kill would leave them running
+
+
+def launch(*arguments, **options):
+    with started(*arguments, **options) as process:
+        output, _ = process.communicate(timeout=300)
     return process.returncode, output
 
 
