@@ -23,19 +23,8 @@ SMALL += [(8192, 768, 768), (3072, 768, 8192), (2048, 4096, 4096), (2048, 6144, 
 Steps = dict[str, timing.Step]
 
 
-def busy_clock(step: timing.Step, calls: int) -> float:
-    """Starts behind the call that `median_times` has just made, so neither an idle GPU nor the host counts."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    for _ in range(calls):
-        step()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
-
-
 def microseconds(steps: Steps, operations: int) -> dict[str, float]:
-    times = timing.median_times(steps, busy_clock, calls=max(3, int(6e12 / operations)), rounds=8)
+    times = timing.median_times(steps, timing.busy_clock, calls=max(3, int(6e12 / operations)), rounds=8)
     return {name: 1e3 * time for name, time in times.items()}
 
 

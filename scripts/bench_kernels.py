@@ -3,7 +3,6 @@
 Under current scaling the inputs count twice, though L2 serves some of the second read.
 """
 
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -116,11 +115,6 @@ def check(case: Case) -> None:
                 raise ValueError(f"{wrong:.2%} of result {index} is not the reference's")
 
 
-def in_turns(case: Case) -> timing.Step:
-    turns = itertools.cycle(case.inputs)
-    return lambda: case.call(next(turns))
-
-
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
@@ -129,7 +123,7 @@ def main() -> None:
     for case in cases():
         try:
             check(case)
-            steps[case.name] = case.nbytes, in_turns(case)
+            steps[case.name] = case.nbytes, timing.in_turns(case.call, case.inputs)
         except Exception as error:
             failures.append(f"{case.name}: {error!r}")
     try:

@@ -1,9 +1,9 @@
 """The QKV split with RoPE, and dropout, at Llama's sizes, for bench_kernels.py to time."""
 
-import itertools
 import sys
 from collections.abc import Callable, Sequence
 
+import timing
 import torch
 from torch import Tensor
 
@@ -24,16 +24,11 @@ def _inputs(*shape: int) -> Sequence[Tensor]:
     return torch.randn(4, *shape, device="cuda", dtype=torch.bfloat16).unbind()
 
 
-def _taking_turns(call: Call, inputs: Sequence[Tensor]) -> Callable[[], object]:
-    turns = itertools.cycle(inputs)
-    return lambda: call(next(turns))
-
-
 def _checked(name: str, moved: int, inputs: Sequence[Tensor], call: Call, reference: Call) -> dict[str, Case]:
     for got, want in zip(call(inputs[0]), reference(inputs[0]), strict=True):
         if not (error := (got.float() - want.float()).norm() / want.float().norm()) < 1e-3:
             sys.exit(f"{name} is off its reference by {error:.2g}.")
-    return {name: (moved, _taking_turns(call, inputs))}
+    return {name: (moved, timing.in_turns(call, inputs))}
 
 
 def _rope_cases(name: str, inputs: Sequence[Tensor], groups: int, table: Tensor | None) -> dict[str, Case]:
@@ -80,7 +75,7 @@ def _quantizing_cases(inputs: Sequence[Tensor], table: Tensor) -> dict[str, Case
     passes = 2 * size + size // 2  # a read to measure, and a read and a write of bytes to cast
     # The angles count once. The table of turns, which is as large, is written and read within L2.
     moved = passes, passes + 2 * size + table.nbytes, passes + table.nbytes
-    return {name: (nbytes, _taking_turns(call, batches)) for (name, call), nbytes in zip(calls.items(), moved)}
+    return {name: (nbytes, timing.in_turns(call, batches)) for (name, call), nbytes in zip(calls.items(), moved)}
 
 
 def _dropout_cases() -> dict[str, Case]:

@@ -1,11 +1,13 @@
 """What the benchmarks share: interleaved timing, and Markdown tables."""
 
 import importlib.metadata
+import itertools
 import platform
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -13,16 +15,27 @@ Step = Callable[[], object]
 Clock = Callable[[Step, int], float]  # the milliseconds that so many calls take
 
 
-def wall_clock(step: Step, calls: int) -> float:
-    """From an idle GPU to the end of the last call, so a slow host counts."""
+def in_turns(call: Callable[[Any], object], inputs: Iterable[Any]) -> Step:
+    """Each call takes the next input, so that none is found in L2."""
+    turns = itertools.cycle(inputs)
+    return lambda: call(next(turns))
+
+
+def busy_clock(step: Step, calls: int) -> float:
+    """Starts behind the call that `median_times` has just made, so neither an idle GPU nor the host counts."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
     start.record()
     for _ in range(calls):
         step()
     end.record()
     end.synchronize()
     return start.elapsed_time(end)
+
+
+def wall_clock(step: Step, calls: int) -> float:
+    """From an idle GPU to the end of the last call, so a slow host counts."""
+    torch.cuda.synchronize()
+    return busy_clock(step, calls)
 
 
 def gpu_clock(step: Step, calls: int) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.layers.base import Layer
-from distfp8.layers.projection_layer import ProjectionLayer
+from distfp8.layers.projection_layer import fused_weights
 from distfp8.tensor_parallel.main_grad import main_grad_of
 from userbuffers.workspace import Workspace
 
@@ -57,9 +57,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 def _main_grads(model: nn.Module) -> dict[nn.Parameter, Tensor]:
     """The buffers that stand for `grad` where a layer has `fuse_wgrad_accumulation`."""
-    layers = [each for each in model.modules() if isinstance(each, ProjectionLayer) and each.fuse_wgrad_accumulation]
-    weights = [getattr(layer, name) for layer in layers for each in layer._projections for name in each.weights]
-    return {w: buffer for w in weights if w.requires_grad and (buffer := main_grad_of(w)) is not None}
+    return {weight: buffer for weight in fused_weights(model) if (buffer := main_grad_of(weight)) is not None}
 
 
 def _already_reduced(model: nn.Module) -> dict[nn.Parameter, set[int]]:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils import _pytree as pytree
 
-from distfp8.integrations.graph_inputs import Arguments, Bindings, fused_weights, slots_of
+from distfp8.integrations.graph_inputs import Arguments, Bindings, slots_of
 from distfp8.integrations.graph_order import Claim, Pool
+from distfp8.layers.projection_layer import fused_weights
 from distfp8.recipe import Recipe
 from distfp8.scaling.replay import Footprint
 

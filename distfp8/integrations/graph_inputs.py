@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from distfp8.layers.base import Layer
-from distfp8.layers.projection_layer import ProjectionLayer
+from distfp8.layers.projection_layer import ProjectionLayer, fused_weights
 from distfp8.scaling.slots import WEIGHT
 from distfp8.tensor_parallel.main_grad import main_grad_of
 from userbuffers.transports.peer_memory import PeerTransport
@@ -71,12 +71,6 @@ def _fits(leaf: Any, sample: Any, varies: bool) -> bool:
 
 def _tables(module: nn.Module) -> list[dict[str, Any]]:
     return [table for each in module.modules() for table in (each._parameters, each._buffers) if table]
-
-
-def fused_weights(module: nn.Module) -> list[Tensor]:
-    layers = [each for each in module.modules() if isinstance(each, ProjectionLayer) and each.fuse_wgrad_accumulation]
-    weights = [getattr(layer, name) for layer in layers for each in layer._projections for name in each.weights]
-    return [weight for weight in weights if weight.requires_grad]
 
 
 def _stand_in(tensor: Tensor, scratch: bool) -> Tensor:

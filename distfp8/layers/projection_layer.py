@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from distfp8.blocks.dense import Dense, Skip, run_dense
 from distfp8.blocks.norm import Norm
@@ -178,3 +178,10 @@ class ProjectionLayer(Layer):
             replaced = prefix + projection.weights[0] in state_dict
             projection.slots.load_state_dict(state_dict, prefix + projection.prefix, reset_if_absent=replaced)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def fused_weights(model: nn.Module) -> list[nn.Parameter]:
+    """The trained weights of the layers that have `fuse_wgrad_accumulation`."""
+    layers = [each for each in model.modules() if isinstance(each, ProjectionLayer) and each.fuse_wgrad_accumulation]
+    weights = [getattr(layer, name) for layer in layers for each in layer._projections for name in each.weights]
+    return [weight for weight in weights if weight.requires_grad]
