@@ -121,9 +121,11 @@ def main() -> None:
     with ThreadPoolExecutor(len(runs) if args.concurrent else 1) as pool:
         finished = list(pool.map(partial(train_one, args), runs))
     print(timing.describe_machine("cuda" if torch.cuda.is_available() else "cpu"))
-    if all(finished) and not log_of(args.logs, ("bf16", 0)).exists():
-        print("The comparison still needs --recipes bf16.")
-        return
+    missing = {run[0] for run in runs_of(recipes) if not log_of(args.logs, run).exists()}
+    if all(finished) and missing:
+        print(f"The comparison still needs --recipes {' '.join(sorted(missing))}.")
+        if "bf16" in missing or missing == set(recipes) - {"bf16"}:
+            return
     sys.exit(0 if all(finished) and compare(read_losses(args.logs, recipes)) else 1)
 
 
