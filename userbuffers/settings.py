@@ -91,6 +91,10 @@ CCACHE_BIN = Setting("build", "NVTE_CCACHE_BIN", TEXT, "ccache", "The compiler c
 ACTIVATION_FAST_MATH = Setting(
     "build", "NVTE_BUILD_ACTIVATION_WITH_FAST_MATH", BOOLEAN, False, "Compile `csrc/activation` with fast math."
 )
+WITH_MPI = Setting("build", "NVTE_UB_WITH_MPI", BOOLEAN, False, "Let ranks start from MPI. It brings in mpi4py.")
+MPI_HOME = Setting[str | None](
+    "build", "MPI_HOME", TEXT, None, "The MPI installation to use; unset, that of the `mpirun` on `PATH`."
+)
 
 TRANSPORT = Setting(
     "communication",
