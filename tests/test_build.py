@@ -1,66 +1,19 @@
 """The real setup.py and nvcc, on a copy of the tree whose sources are tiny."""
 
 import ctypes
-import os
 import runpy
 import shutil
 import subprocess
-import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-SOURCES = {
-    "common/answer.h": "#define ANSWER 42\n",
-    "answer.cpp": """#include "common/answer.h"
-extern "C" __attribute__((visibility("default"))) int answer() { return ANSWER; }
-""",
-}
-KERNEL = "__global__ void halve(float* x) { *x /= 2; }\n"
-BUILD_VARIABLES = ("NVTE_", "DISTFP8_", "MAX_JOBS")
+from tests.installing import KERNEL, MPI_HOME, ROOT, SOURCES, Tree, find_nvcc, needs_mpi, needs_nvcc
+from userbuffers.build import recorded
 
-
-def find_nvcc():
-    home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    return shutil.which(home / "bin/nvcc") or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-
-
-needs_nvcc = pytest.mark.skipif(not find_nvcc(), reason="needs nvcc")
-
-
-class Tree:
-    def __init__(self, root):
-        self.root = root
-        for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "userbuffers/settings.py"):
-            self.write(name, (ROOT / name).read_text())
-        for package in ("distfp8", "userbuffers"):
-            self.write(f"{package}/__init__.py", "")
-        for name, text in SOURCES.items():
-            self.write(f"csrc/{name}", text)
-
-    def write(self, name, text):
-        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.root / name).write_text(text)
-
-    def setup(self, *arguments, succeeds=True, **variables):
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(BUILD_VARIABLES)}
-        result = subprocess.run(
-            [sys.executable, "setup.py", *arguments],
-            cwd=self.root,
-            env=environment | variables,
-            capture_output=True,
-            text=True,
-        )
-        assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
-        return result.stdout + result.stderr
-
-    def build(self, **options):
-        return self.setup("build_ext", "--inplace", **options)
-
-    def libraries(self):
-        return {path.parent.name: path for path in self.root.glob("*/_C.*so")}
+MPI_SOURCE = "int MPI_Init() { return 0; } int MPI_Get_version(int* v, int* s) { *v = %d, *s = 1; return 0; }"
 
 
 def compiled(output):
@@ -70,7 +23,7 @@ def compiled(output):
 
 @pytest.fixture
 def tree(tmp_path):
-    return Tree(tmp_path)
+    return Tree(tmp_path / "tree")
 
 
 @needs_nvcc
@@ -149,15 +102,88 @@ def test_the_native_build_can_be_skipped(tree):
 
 
 def test_without_nvcc_the_build_is_pure_python_unless_cuda_is_required(tree):
-    empty = str(tree.root / "empty")
-    tree.write("setup.py", (ROOT / "setup.py").read_text().replace("/usr/local/cuda", empty))
-    assert "the kernels are left out" in tree.build(PATH=empty, CUDA_HOME=empty)
-    assert "DISTFP8_BUILD_CUDA=1" in tree.build(PATH=empty, CUDA_HOME=empty, DISTFP8_BUILD_CUDA="1", succeeds=False)
+    machine = tree.hide_nvcc()
+    assert "the kernels are left out" in tree.build(**machine)
+    assert "DISTFP8_BUILD_CUDA=1" in tree.build(**machine, DISTFP8_BUILD_CUDA="1", succeeds=False)
     assert not tree.libraries()
+    assert tree.record()["nvcc"] is None and tree.record()["variables"] == {}
 
 
-def test_the_source_distribution_carries_csrc(tree):
+def test_the_source_distribution_carries_csrc_and_no_record(tree):
+    tree.build(DISTFP8_BUILD_CUDA="0")
     tree.setup("sdist", DISTFP8_BUILD_CUDA="0")
     with tarfile.open(next(tree.root.glob("dist/*.tar.gz"))) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert {"userbuffers/settings.py", *(f"csrc/{name}" for name in SOURCES)} <= names
+    assert {"userbuffers/settings.py", "scripts/find_mpi.py", *(f"csrc/{name}" for name in SOURCES)} <= names
+    assert "userbuffers/build.json" not in names
+
+
+def wheel_files(tree, **variables):
+    shutil.rmtree(tree.root / "dist", ignore_errors=True)
+    tree.setup("bdist_wheel", **variables)
+    with zipfile.ZipFile(next(tree.root.glob("dist/*.whl"))) as wheel:
+        return {Path(name).name: wheel.read(name) for name in wheel.namelist()}
+
+
+@needs_nvcc
+def test_the_record_follows_each_build_and_no_older_kernels_remain(tree):
+    tree.build(NVTE_CUDA_ARCHS="8.9")
+    record = tree.record()
+    assert f"V{record['nvcc']}\n" in subprocess.check_output([find_nvcc(), "--version"], text=True)
+    assert record["architectures"] == ["89"] and record["mpi_library"] is None
+    tree.build(NVTE_CUDA_ARCHS="90", MAX_JOBS="0", succeeds=False)
+    assert tree.record() == record and tree.libraries()
+    files = wheel_files(tree, DISTFP8_BUILD_CUDA="0")
+    assert b'"nvcc": null' in files["build.json"] and not any(name.startswith("_C") for name in files)
+    tree.build(DISTFP8_BUILD_CUDA="0")
+    assert tree.record()["nvcc"] is None and tree.record()["architectures"] == [] and not tree.libraries()
+
+
+@needs_mpi
+def test_only_a_build_with_mpi_records_it_and_requires_mpi4py(tree):
+    files = wheel_files(tree, DISTFP8_BUILD_CUDA="0", NVTE_UB_WITH_MPI="1", MPI_HOME=MPI_HOME)
+    assert recorded().mpi_library.encode() in files["build.json"] and b"Requires-Dist: mpi4py" in files["METADATA"]
+    files = wheel_files(tree, DISTFP8_BUILD_CUDA="0", MPI_HOME=MPI_HOME)
+    assert b'"mpi_library": null' in files["build.json"] and b"Requires-Dist: mpi4py" not in files["METADATA"]
+    assert b"Requires-Dist: torch" in files["METADATA"]
+
+
+@needs_mpi
+def test_without_mpi_home_the_mpirun_on_path_decides(tree, tmp_path):
+    variables = {"DISTFP8_BUILD_CUDA": "0", "NVTE_UB_WITH_MPI": "1", "PATH": str(tmp_path)}
+    assert "MPI_HOME is unset and no mpirun is on PATH" in tree.build(**variables, succeeds=False)
+    (tmp_path / "mpirun").symlink_to(Path(MPI_HOME, "bin/mpirun"))
+    tree.build(**variables)
+    assert Path(tree.record()["mpi_library"]).samefile(recorded().mpi_library)
+
+
+def refusal(tree, home):
+    output = tree.build(DISTFP8_BUILD_CUDA="0", NVTE_UB_WITH_MPI="1", MPI_HOME=str(home), succeeds=False)
+    assert not (tree.root / "userbuffers/build.json").exists()
+    return output
+
+
+def test_an_mpi_home_without_a_working_library_is_refused(tree, tmp_path):
+    home = tmp_path / "mpi"
+    assert f"MPI_HOME={home} is not a folder" in refusal(tree, home)
+    (home / "lib64").mkdir(parents=True)
+    assert f"MPI_HOME={home} has no libmpi.so" in refusal(tree, home)
+    (home / "lib64/libmpi.so.40").write_text("damaged")
+    assert f"{home}/lib64/libmpi.so.40 does not load" in refusal(tree, home)
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@pytest.mark.parametrize(
+    "source, cause",
+    [
+        ("int other;", "is not an MPI library"),
+        (MPI_SOURCE % 2, "implements MPI 2.1"),
+        ("__attribute__((constructor)) void start() { __builtin_trap(); }", "crashes when loaded"),
+    ],
+    ids=["other", "old", "crashing"],
+)
+def test_a_library_that_is_no_usable_mpi_is_refused(tree, tmp_path, source, cause):
+    (tmp_path / "lib").mkdir()
+    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "lib/libmpi.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    assert cause in refusal(tree, tmp_path)

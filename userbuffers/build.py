@@ -27,6 +27,10 @@ class Build(NamedTuple):
     source: str | None  # the folder it was built in, which may have gone
     tools: dict[str, str]
 
+    def runs_on(self, capability: tuple[int, int]) -> bool:
+        """Whether this GPU can load the kernels, if only by compiling the PTX of the lowest target."""
+        return any(divmod(int(name.rstrip("af")), 10) <= capability for name in self.architectures)
+
 
 @functools.cache
 def recorded() -> Build:
@@ -85,9 +89,14 @@ def rebuild_command(**variables: str) -> str:
     if variables.get("NVTE_UB_WITH_MPI") == "1" and importlib.util.find_spec("mpi4py") is None:
         command.append(MPI4PY)
     assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    return " ".join([*assignments, shlex.join([*command, *(origin or ["."])])]) + (
-        "" if origin else "  # in a checkout of distfp8"
-    )
+    source = shlex.join(origin) if origin else ".  # in a checkout of distfp8"
+    return " ".join([*assignments, shlex.join(command), source])
+
+
+def rebuild_command_for(capability: tuple[int, int]) -> str:
+    """The command that adds the kernels for this GPU."""
+    architectures = dict.fromkeys([*recorded().architectures, f"{capability[0]}{capability[1]}"])
+    return rebuild_command(DISTFP8_BUILD_CUDA="1", NVTE_CUDA_ARCHS=";".join(architectures))
 
 
 def mpi(purpose: str) -> Any:
