@@ -95,7 +95,7 @@ class Environment:
         borrowed.mkdir()
         (self.packages / "borrowed.pth").write_text(str(borrowed))
         withheld = ("distfp8", "userbuffers", *(("mpi4py", "pybind11", "numpy", "tqdm") if online else ()))
-        for folder in (Path(entry) for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))):
+        for folder in (folder for folder in map(Path, sys.path) if any(folder.glob("*.dist-info"))):
             for path in folder.glob("*"):
                 if not path.name.startswith(withheld) and not (borrowed / path.name).exists():
                     (borrowed / path.name).symlink_to(path)

@@ -129,17 +129,15 @@ def test_a_checkout_that_was_never_built_has_an_empty_record(environment, tree):
 
 @needs_mpi
 def test_mpi4py_loads_the_recorded_library_and_a_missing_part_is_named(environment, tree, tmp_path):
-    library = tmp_path / "mpi/lib" / Path(recorded().mpi_library).name
-    library.parent.mkdir(parents=True)
-    library.symlink_to(recorded().mpi_library)
-    # A library may find its own dependencies by a path relative to itself.
-    search = {"LD_LIBRARY_PATH": str(Path(recorded().mpi_library).parent)}
-    tree.build(DISTFP8_BUILD_CUDA="0", NVTE_UB_WITH_MPI="1", MPI_HOME=str(tmp_path / "mpi"), **search)
-    variables = {"PYTHONPATH": str(tree.root), **search}
+    home = tmp_path / "mpi"
+    home.symlink_to(MPI_HOME)
+    library = home / Path(recorded().mpi_library).relative_to(MPI_HOME)
+    tree.build(DISTFP8_BUILD_CUDA="0", NVTE_UB_WITH_MPI="1", MPI_HOME=str(home))
+    variables = {"PYTHONPATH": str(tree.root)}
     loaded = f"[{COUNT_RANKS}, build.os.environ['MPI4PY_LIBMPI']]"
     assert environment.evaluate(loaded, **variables) == [1, str(library)]
 
-    library.unlink()
+    home.unlink()
     assert f"{library}, which distfp8 was built with" in error_of_asking_for_mpi(environment, **variables)[0]
     assert environment.evaluate(COUNT_RANKS, **variables, MPI4PY_LIBMPI=recorded().mpi_library) == 1
 
