@@ -63,6 +63,7 @@ class AttentionCall(NamedTuple):
     cu_keys: Tensor | None = None  # None if the keys lie as the queries do
     cu_queries_padded: Tensor | None = None  # for TWO_CHUNKS only
     cu_keys_padded: Tensor | None = None
+    layer: Tensor | None = None  # the handle by which context-parallel ranks know the caller
     # In FP8, the `Angles` by which q and k have yet to turn. The gradients are those of the turned tensors.
     query_angles: Tensor | None = None
     query_positions: Tensor | None = None

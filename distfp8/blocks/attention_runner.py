@@ -6,6 +6,7 @@ from torch import Tensor
 
 from distfp8 import settings
 from distfp8.blocks.attention_call import WHOLE, AttentionCall
+from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.ring import Ring
 from distfp8.context_parallel.schedule import Problem, own_segments
 from distfp8.context_parallel.ulysses import Ulysses
@@ -40,20 +41,32 @@ def agreed_problem(call: AttentionCall, direction: str) -> Problem | None:
     config = call.config
     if config.order == WHOLE:
         return None
-    groups, (q, v) = config.groups, call.config.batch_first(call.q, call.v)
+    groups = config.groups
 
     def describe() -> tuple[Problem, str]:
         problem = call.problem(groups)
         # There may be no backend, which must show while nothing is in flight. The layer has checked FP8's.
         if direction == "forward" and config.precision != Attention.FP8 and not settings.UNFUSED_ATTN():
             attention_backend(call)
-        sides = " against ".join(dict.fromkeys((problem.queries.summary, problem.keys.summary)))
-        shapes = f"batch {len(q)}, heads {list(q.shape[2:])} and {list(v.shape[2:])} of {q.dtype}"
-        mode = "a2a" if groups.team else "all_gather" if groups.at_once else "p2p"
-        fp8 = ("", " forward-only FP8", " FP8")[config.precision]
-        return problem, f"{mode}{fp8} attention's {direction} on {sides}, {shapes}, window {problem[2:]}"
+        return problem, _statement(call, problem, groups, direction)
 
-    return groups.agreed(describe)
+    return groups.agreed(describe, None if call.layer is None else int(call.layer))
+
+
+def _statement(call: AttentionCall, problem: Problem, groups: Groups, direction: str) -> str:
+    config, (q, v) = call.config, call.config.batch_first(call.q, call.v)
+    mode = "a2a" if groups.team else "all_gather" if groups.at_once else "p2p"
+    clauses = [
+        f"its {mode}{('', ' forward-only FP8', ' FP8')[config.precision]} {direction}",
+        " against ".join(dict.fromkeys((problem.queries.summary, problem.keys.summary))),
+        f"heads {list(q.shape[2:])} and {list(v.shape[2:])} of {q.dtype}",
+        f"window ({config.left}, {config.right}){' from the bottom right' * config.bottom_right}",
+        f"softmax_scale={call.scale:.7g}",
+        f"dropout={call.dropout:g}",
+        *([f"{settings.ULYSSES_FLOAT8.name}=1"] if groups.team and settings.ULYSSES_FLOAT8() else []),
+        f"batch {len(q)}",
+    ]
+    return "; ".join(clauses)
 
 
 def runner_of(call: AttentionCall, problem: Problem | None) -> _Whole | Ring | Ulysses:

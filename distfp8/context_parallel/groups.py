@@ -13,6 +13,7 @@ from distfp8.context_parallel.placement import pool
 from distfp8.context_parallel.ring import Ring
 from distfp8.context_parallel.schedule import Problem, schedule
 from distfp8.context_parallel.ulysses import Ulysses
+from distfp8.scaling.agreement import attentions, state
 from userbuffers.transports import Transport
 from userbuffers.workspace import Workspace
 
@@ -62,8 +63,11 @@ class Groups(NamedTuple):
         team_rank, team_size = (0, 1) if self.team is None else (self.team.rank, self.team.size)
         return (0 if self.ring is None else self.ring.rank) * team_size + team_rank
 
-    def agreed(self, describe: Callable[[], tuple[T, str]]) -> T:
-        """What `describe` gives, if its statement is the same on all ranks. A refusal on any rank raises on all."""
+    def agreed(self, describe: Callable[[], tuple[T, str]], layer: int | None = None) -> T:
+        """What `describe` gives, if its statement and the attention `layer` are the same on all ranks.
+
+        A refusal on any rank raises on all.
+        """
         failure = None
         try:
             result, statement = describe()
@@ -71,7 +75,12 @@ class Groups(NamedTuple):
             failure = error
         for workspace in self.workspaces:
             try:
-                workspace.agree(statement if failure is None else f"the error: {failure}", _REMEDY)
+                if failure is not None:
+                    workspace.agree(f"the error: {_condensed(str(failure))}", _REMEDY)
+                elif layer is None:
+                    state(workspace, statement, _REMEDY)
+                else:
+                    attentions(workspace).agree(layer, statement, _REMEDY)
             except ValueError as error:
                 failure = failure or error
         if failure is not None:
@@ -85,6 +94,12 @@ class Groups(NamedTuple):
     def runner(self, problem: Problem, device: torch.device) -> Ring | Ulysses:
         team, ring = (None if level is None else level.transport(device) for level in (self.team, self.ring))
         return runner(problem, team, ring, self.at_once, device)
+
+
+def _condensed(error: str) -> str:
+    """Without the clauses that two quoted statements share, so that their difference survives being passed on."""
+    clauses = error.split("; ")
+    return "; ".join(clause for clause in clauses if clauses.count(clause) == 1)
 
 
 def runner(

@@ -1,5 +1,7 @@
 """Summing and clipping gradients across a mesh."""
 
+import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,15 +13,21 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.layers.base import Layer
 from distfp8.layers.projection_layer import fused_weights
+from distfp8.scaling.agreement import alike, state
 from distfp8.tensor_parallel.main_grad import main_grad_of
 from userbuffers.workspace import Workspace
 
 _BUCKET_ELEMENTS = 1 << 25
+_SAME_MODEL = "Ranks must hold the same model, with the same parameters frozen, and make the same calls."
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # which only some ranks may have
+
+_SplitOver = dict[tuple[dist.ProcessGroup, ...], list[tuple[str, Tensor]]]  # named gradients, by their groups
 
 
 class _Role(NamedTuple):
     """How a parameter relates to the tensor-parallel ranks."""
 
+    name: str
     sharded: bool
     partial: bool  # replicated, but each rank's gradient covers only its own tokens
 
@@ -30,8 +38,8 @@ def _roles(model: nn.Module) -> dict[nn.Parameter, _Role]:
     # Modules that know nothing of the groups, such as an embedding, are taken to see what the layers see.
     ambient = any(isinstance(module, Layer) and module.sequence_parallel for module in model.modules())
     roles: dict[nn.Parameter, _Role] = {}
-    for module in model.modules():
-        layer = module if isinstance(module, Layer) else None
+    for path, module in model.named_modules():
+        layer, prefix = module if isinstance(module, Layer) else None, _WRAPPERS.sub("", f"{path}.").lstrip(".")
         for name, parameter in module.named_parameters(recurse=False):
             sharded = getattr(parameter, "tensor_model_parallel", False)
             partial = getattr(parameter, "sequence_parallel", ambient)
@@ -39,7 +47,7 @@ def _roles(model: nn.Module) -> dict[nn.Parameter, _Role]:
                 sharded = sharded or name in layer.sharded_parameters
                 partial = partial if layer.sequence_parallel is None else layer.sequence_parallel
             if parameter not in roles or sharded:
-                roles[parameter] = _Role(sharded, partial and not sharded)
+                roles[parameter] = _Role(prefix + name, sharded, partial and not sharded)
     return roles
 
 
@@ -85,9 +93,20 @@ def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def _sum_over(parameters: list[nn.Parameter], main_grads: dict[nn.Parameter, Tensor], workspace: Workspace) -> None:
-    elements = sum(_local(parameter).numel() for parameter in parameters)
-    workspace.agree(f"{len(parameters)} gradients of {elements} elements to sum", "Ranks must hold the same model.")
+def _compare(workspace: Workspace, call: str, gradients: list[str]) -> None:
+    """Collective: raise unless all ranks are in one call with the same gradients, and name the first that differs."""
+    if not alike(gradients, functools.partial(state, workspace, call, _SAME_MODEL)):
+        for gradient in (*gradients, "no further gradient"):
+            state(workspace, f"{gradient} in {call}", _SAME_MODEL)
+
+
+def _sum_over(names: dict[nn.Parameter, str], main_grads: dict[nn.Parameter, Tensor], workspace: Workspace) -> None:
+    def described(parameter: nn.Parameter) -> str:
+        like, kind = main_grads.get(parameter, parameter), "main_grad" if parameter in main_grads else "grad"
+        return f"{names[parameter]}.{kind} of {like.dtype} {list(_local(like).shape)}"
+
+    parameters = list(names)
+    _compare(workspace, "a call of sync_gradients", [described(parameter) for parameter in parameters])
     if not parameters:
         return
     # A layer that some rank skipped has no gradient there. One that all skipped keeps none.
@@ -116,15 +135,23 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     roles, reduced, main_grads = _roles(model), _already_reduced(model), _main_grads(model)
     for name, workspace in _workspaces(mesh).items():
         owed = [p for p, role in roles.items() if p.requires_grad and (name != "tp" or role.partial)]
-        _sum_over(
-            [p for p in owed if p in main_grads or not reduced[p].issuperset(workspace.ranks)], main_grads, workspace
-        )
+        owed = [p for p in owed if p in main_grads or not reduced[p].issuperset(workspace.ranks)]
+        _sum_over({parameter: roles[parameter].name for parameter in owed}, main_grads, workspace)
 
 
 def _shard_groups(parameter: nn.Parameter) -> tuple[dist.ProcessGroup, ...]:
     """The groups over which a DTensor is split."""
     placements = enumerate(getattr(parameter, "placements", ()))
     return tuple(parameter.device_mesh.get_group(i) for i, placement in placements if not placement.is_replicate())  # type: ignore[attr-defined]
+
+
+def _compare_clipping(split_over: _SplitOver, max_norm: float) -> None:
+    """A rank may lack its part of a split gradient. The others count on each rank alone, so all must have them."""
+    for group in dict.fromkeys(group for groups in split_over for group in groups):
+        sums = [f"a norm that is split over {len(groups)} groups" for groups in split_over if group in groups]
+        whole = [f"{name}.grad" for groups, named in split_over.items() if group not in groups for name, _ in named]
+        if group.size() > 1:
+            _compare(Workspace.of(group), f"a call of clip_grad_norm_ with max_norm={max_norm:g}", sums + sorted(whole))
 
 
 @torch.no_grad()
@@ -138,22 +165,23 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
     roles, tp = _roles(model), None if mesh is None else _workspaces(mesh).get("tp")
     if tp is None and any(role.sharded for role in roles.values()):
         raise ValueError("The model is tensor parallel, so clip_grad_norm_ needs the mesh with its 'tp' dimension.")
-    split_over: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = {}
     main_grads = _main_grads(model)
+    split_over: _SplitOver = {}
     for parameter, role in roles.items():
         groups = _shard_groups(parameter) + ((tp.group,) if tp is not None and role.sharded else ())
         gradient = main_grads.get(parameter, parameter.grad)
-        split_over.setdefault(groups, []).extend(() if gradient is None else [_local(gradient)])
+        split_over.setdefault(groups, []).extend(() if gradient is None else [(role.name, _local(gradient))])
+    _compare_clipping(split_over, max_norm)
     total = torch.zeros((), dtype=torch.float64, device=next((p.device for p in roles), "cpu"))
-    for groups, gradients in split_over.items():
+    for groups, named in split_over.items():
         squares = torch.zeros_like(total)
-        if filled := [gradient for gradient in gradients if gradient.numel()]:
+        if filled := [gradient for _, gradient in named if gradient.numel()]:
             wide = torch.float64 if any(g.dtype == torch.float64 for g in filled) else torch.float32
             squares = torch.stack(torch._foreach_norm(filled, 2, dtype=wide)).double().square().sum()
         for group in groups:
             dist.all_reduce(squares, group=group)
         total += squares
     norm = total.sqrt().float()
-    if gradients := [gradient for gradients in split_over.values() for gradient in gradients]:
+    if gradients := [gradient for named in split_over.values() for _, gradient in named]:
         torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

@@ -1,5 +1,6 @@
 """DotProductAttention: Transformer Engine's formats, masks and lengths, turned into one call of the attention block."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from distfp8.layers.attention_split import split_of
 from distfp8.layers.base import Layer
 from distfp8.ops.attention import Choice
 from distfp8.ops.attention.padding import Packing
+from distfp8.scaling.agreement import attentions, handle_for
 from distfp8.scaling.autocast import active_mode, constant
 from distfp8.scaling.specs import Attention
 
@@ -33,6 +35,7 @@ _UNIMPLEMENTED = {
     **dict.fromkeys(("core_attention_bias", "alibi_slopes", "inference_params", "qkv_layer", "kv_layer")),
     **dict.fromkeys(("score_mod", "score_mod_bprop", "score_mod_tensors", "score_mod_bprop_tensors")),
 }
+_indices = itertools.count()
 
 
 class _Prepared(NamedTuple):
@@ -102,7 +105,16 @@ class DotProductAttention(Layer):
         self.attn_mask_type, self.window_size = attn_mask_type, window_size
         self.bottom_right_diagonal, self.layer_number, self.name = bottom_right_diagonal, layer_number, name
         self.softmax_scale = 1 / math.sqrt(self._key_channels) if softmax_scale is None else float(softmax_scale)
+        self._index = next(_indices)
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_index": next(_indices)})
+
+    def _groups_changed(self) -> None:
+        self._handle = handle_for(self._index) if self._cp.workspaces else None
+        for workspace in self._cp.workspaces:
+            attentions(workspace).enrol(self._index, f"{self._heads} heads of {self._key_channels}")
 
     def forward(
         self,
@@ -218,7 +230,7 @@ class DotProductAttention(Layer):
             if packed := qkv_format == "thd" or (layout is None and mask.padding):
                 q, k, v = ((t.transpose(0, 1) if qkv_format == "sbhd" else t).flatten(0, -3)[None] for t in (q, k, v))
             config = split.applied(self._config(mask, qkv_format == "sbhd" and not packed), self._cp)
-            call = AttentionCall(q, k, v, config, *softmax, None, *split.offsets)
+            call = AttentionCall(q, k, v, config, *softmax, None, *split.offsets, self._handle)
             return _Prepared(call, None, by_entry=packed and qkv_format == "sbhd")
         if qkv_format != "thd" and not mask.padding:
             hidden = arbitrary_mask(attention_mask, q, k, qkv_format) if mask.name == "arbitrary" else None

@@ -17,7 +17,7 @@ class Split(NamedTuple):
 
     order: int
     multiple: int = 1
-    offsets: tuple[Tensor | None, ...] = ()
+    offsets: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None] = (None, None, None, None)
 
     def applied(self, config: AttentionConfig, groups: Groups) -> AttentionConfig:
         team, ring = (ALONE if level is None else level.handle for level in (groups.team, groups.ring))
@@ -48,7 +48,7 @@ def split_of(
         )
     cu_queries, stored_queries = _offsets(q, qkv_format, queries, None, groups.size)
     if keys.cu_seqlens is None and keys.cu_seqlens_padded is None and q.shape[:-2] == k.shape[:-2]:
-        return Split(TWO_CHUNKS, 1, (cu_queries, None, stored_queries))
+        return Split(TWO_CHUNKS, 1, (cu_queries, None, stored_queries, None))
     cu_keys, stored_keys = _offsets(k, qkv_format, keys, cu_queries.shape[0], groups.size)
     return Split(TWO_CHUNKS, 1, (cu_queries, cu_keys, stored_queries, stored_keys))
 
@@ -62,7 +62,7 @@ def _from_layout(layout: SequenceLayout, queries: Lengths, keys: Lengths, groups
             f"layout is for rank {layout._rank} of {layout._size}, but this layer is context-parallel rank "
             f"{groups.rank} of {groups.size}. Give both the same group."
         )
-    return Split(ORDERS.index(layout.order), layout.multiple_of, (layout._offsets,))
+    return Split(ORDERS.index(layout.order), layout.multiple_of, (layout._offsets, None, None, None))
 
 
 def _offsets(

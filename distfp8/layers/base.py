@@ -83,6 +83,11 @@ class Layer(nn.Module):
     def _groups_changed(self) -> None:
         """For layers that derive something from `_tp` or `_cp`."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is a new member of its groups."""
+        super().__setstate__(state)
+        self._groups_changed()
+
     def _require_tp_group(self) -> None:
         if self.tp_size > 1 and self._tp is None:
             raise ValueError(

@@ -15,6 +15,7 @@ from distfp8.layers.arguments import check_choice, default_device
 from distfp8.layers.base import Layer
 from distfp8.layers.inputs import compute_dtype
 from distfp8.layers.projection import Projection
+from distfp8.scaling.agreement import linears
 from distfp8.scaling.autocast import Mode, active_mode
 from distfp8.scaling.caster import Caster
 from distfp8.tensor_parallel.linear import LinearStep, Overlap, Parallel, Tensors
@@ -80,13 +81,21 @@ class ProjectionLayer(Layer):
         for projection in self._projections:
             groups = self._workspaces(projection.mode is not None or bool(self.sequence_parallel))
             projection.slots.reduce_over(tuple(group.handle for group in groups))
+            if projection.mode is not None and self._tp is not None:
+                linears(self._tp).enrol(projection.slots.index, f"{projection.slots.label}, {projection.mode}")
 
     def _norm(self) -> tuple[Norm | None, Tensors]:
         """The norm that is part of the block, with its weight and bias."""
         return None, _NO_NORM
 
     def _step(
-        self, projection: Projection, weight: Tensor, mode: Mode, dtype: torch.dtype, first_microbatch: bool | None
+        self,
+        projection: Projection,
+        inp: Tensor,
+        weight: Tensor,
+        mode: Mode,
+        dtype: torch.dtype,
+        first_microbatch: bool | None,
     ) -> LinearStep:
         precision, main_grad = mode.precision, None
         caster = Caster(dtype, precision, projection.slots.handle, mode.checkpointed or torch.is_grad_enabled())
@@ -94,7 +103,8 @@ class ProjectionLayer(Layer):
             main_grad = MainGrad([getattr(self, name) for name in projection.weights], first_microbatch)
         fast = (False, False, False) if precision is None else precision.fast
         shape = (projection.out_features, projection.in_features)
-        return LinearStep(caster, fast, self._parallel(projection), shape, weight.dtype, first_microbatch, main_grad)
+        parallel = None if projection.mode is None else self._parallel(projection, tuple(inp.shape)[1:-1])
+        return LinearStep(caster, fast, parallel, shape, weight.dtype, first_microbatch, main_grad)
 
     def _project(
         self, inp: Tensor, first_microbatch: bool | None, addend: Tensor | None = None, skip: int = Skip.NONE
@@ -108,8 +118,8 @@ class ProjectionLayer(Layer):
         first_microbatch = None if first_microbatch is None else bool(first_microbatch)
         if first is not last:
             two = last.parameters(self, not self.return_bias)
-            second = self._step(last, two[0], mode, dtype, first_microbatch)
-        step, (norm, norm_parameters) = self._step(first, one[0], mode, dtype, first_microbatch), self._norm()
+            second = self._step(last, inp, two[0], mode, dtype, first_microbatch)
+        step, (norm, norm_parameters) = self._step(first, inp, one[0], mode, dtype, first_microbatch), self._norm()
         block = Dense(norm, step, self._activation, second, skip, self.save_original_input)
         x = inp if inp.dtype == dtype else inp.to(dtype)
         x = x if flat else x.reshape(-1, first.in_features)
@@ -122,13 +132,14 @@ class ProjectionLayer(Layer):
             return out[0].view(*leading, last.out_features), out[1].view(inp.shape)
         return out.view(*leading, last.out_features)
 
-    def _parallel(self, projection: Projection) -> Parallel | None:
+    def _parallel(self, projection: Projection, inner: tuple[int, ...] = ()) -> Parallel | None:
         if projection.mode is None:
             return None
         self._require_tp_group()
         assert self._tp is not None
         name = projection.name.rstrip("_") or self.ub_name or ""
-        return Parallel(projection.mode == "column", bool(self.sequence_parallel), self._tp.handle, self._overlap, name)
+        column = projection.mode == "column"
+        return Parallel(column, bool(self.sequence_parallel), self._tp.handle, self._overlap, name, inner)
 
     def _leading_shape(self, inp: Tensor) -> tuple[int, ...]:
         """Sequence parallelism splits dimension 0."""

@@ -1,5 +1,6 @@
 """The autocast stack, and what it tells a layer to do, in a forward and in its recompute."""
 
+import functools
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from torch import Tensor
 from distfp8.recipe import DelayedScaling, Recipe
 from distfp8.scaling import recompute
 from distfp8.scaling.slots import Slot
-from distfp8.scaling.specs import Precision, checked_recipe, precision_of
+from distfp8.scaling.specs import Precision, checked_recipe, described, precision_of
 from distfp8.scaling.update import KEPT_STEPS, Step, replayed_step
 from userbuffers.workspace import Workspace
 
@@ -36,6 +37,10 @@ class _Region:
         hook = recompute.saving_hook()
         self.hook = None if hook is None else id(hook)
         self.checkpointed_layers: set[int | None] = set()
+
+    @functools.cached_property
+    def description(self) -> str:
+        return described(self.recipe)
 
 
 _stack: list[_Region] = []
@@ -205,6 +210,13 @@ def replayed_scale(slot: Slot) -> Tensor | None:
 def active_recipe() -> Recipe | None:
     """For a forward that is no recompute."""
     return _stack[-1].recipe if _stack else None
+
+
+def stated_recipe() -> str:
+    """For ranks to compare. A backward, with any recompute in it, follows a forward in which they did."""
+    if recompute.in_backward():
+        return "in a backward"
+    return _stack[-1].description if _stack else described(None)
 
 
 def active_step() -> tuple[Step, DelayedScaling]:

@@ -15,7 +15,8 @@ from distfp8.ops.quantize import Quantized, Recomputed, amax, empty_quantized, q
 from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
 from distfp8.ops.source import PLAIN, Source
 from distfp8.scaling import recompute
-from distfp8.scaling.autocast import active_step, replayed_scale
+from distfp8.scaling.agreement import SAME_CALLS, state
+from distfp8.scaling.autocast import active_step, replayed_scale, stated_recipe
 from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT, capturing, table
 from distfp8.scaling.specs import parse_spec
 from userbuffers.workspace import Workspace
@@ -94,7 +95,7 @@ def cast(
         scaling = scaling if stored is None else stored
     if group is not None and isinstance(scaling, FromAmax):
         scaling, workspace = scaling._replace(amax=(largest := amax(source))), Workspace.from_handle(group)
-        workspace.agree(f"{len(x)} tokens of {x.shape[1]} features to scale for {dtype}")
+        state(workspace, f"{len(x)} tokens of {x.shape[1]} features to scale {stated_recipe()}, as {spec}", SAME_CALLS)
         workspace.transport(x.device).maximum_(largest)
     recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
     return quantize(source, dtype, scaling, rows, columns, record, sums, recomputed)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from distfp8.ops.update_scales import HISTORY, PENDING, SCALE
 from distfp8.recipe import DelayedScaling
+from distfp8.scaling.agreement import handle_for
 from distfp8.settings import notice
 
 INPUT, WEIGHT, GRADIENT = range(3)  # a linear's slots
@@ -124,12 +125,11 @@ def _retire(slots: list[Slot]) -> None:
 
 
 class LinearSlots:
-    """A linear's slots. `handle` names them to operations: an int would make the compiler retrace for each layer."""
+    """A linear's slots. `handle` names them, and the linear, to operations."""
 
     def __init__(self, label: str) -> None:
         self.label, self.index = label, len(table.slots)
-        with torch.inference_mode(False):
-            self.handle = torch.tensor(self.index, device="cpu")
+        self.handle = handle_for(self.index)
         self._slots = [Slot(label, role == GRADIENT) for role in (INPUT, WEIGHT, GRADIENT)]
         table.slots += self._slots
         table.version += 1

@@ -1,7 +1,9 @@
 """A recipe as the layers need it, in plain values."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -85,6 +87,33 @@ def precision_of(recipe: Recipe) -> Precision:
         gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
         fast = tuple(not gemm.use_split_accumulator for gemm in gemms)
     return Precision(cast_specs(recipe), fast, delayed, blocks, _attention(recipe))
+
+
+def _changes(default: Any, value: Any, prefix: str = "") -> Iterator[str]:
+    """Equal values read alike in every process, so there are no addresses, and 1 is 1.0."""
+    for field in dataclasses.fields(default):
+        name, ours, usual = prefix + field.name, getattr(value, field.name), getattr(default, field.name)
+        if ours == usual:
+            continue
+        if dataclasses.is_dataclass(usual):
+            yield from _changes(usual, ours, f"{name}.")
+        elif isinstance(usual, bool):
+            yield f"{name}={bool(ours)}"
+        elif isinstance(usual, int | float):
+            yield f"{name}={float(ours)!r}".removesuffix(".0")
+        elif callable(ours):
+            yield f"{name}={getattr(ours, '__name__', type(ours).__name__)}"
+        else:
+            yield f"{name}={ours.name if isinstance(ours, Format) else ours}"
+
+
+@functools.lru_cache(maxsize=64)
+def described(recipe: Recipe | None) -> str:
+    """For ranks to compare."""
+    for kind in (DelayedScaling, Float8CurrentScaling, Float8BlockScaling):
+        if isinstance(recipe, kind):
+            return f"under {kind.__name__}({', '.join(_changes(kind(), recipe))})"
+    return "outside FP8"
 
 
 def checked_recipe(recipe: Recipe | None) -> Recipe:

@@ -159,7 +159,7 @@ class Step:
         if self.explicit_groups:
             segments = reduction.explicit_segments(self.warming, self.explicit_groups, self._recipe)
         else:
-            segments = reduction.default_segments(self.warming)
+            segments = reduction.default_segments(self.warming, self._recipe)
         local = frozenset(() if self.explicit_groups else self.recipes)
         plan = _plan(tuple(segments), local, self._recipe)
         self._batches = plan.captured_batches(self.warming) if self._captured else plan.batches()

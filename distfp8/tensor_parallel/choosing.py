@@ -9,11 +9,13 @@ from torch import Tensor
 
 from distfp8 import settings
 from distfp8.ops.gemm import has_kernel, plain_kernel
+from distfp8.scaling.agreement import linears
+from distfp8.scaling.autocast import stated_recipe
 from distfp8.scaling.recompute import in_backward
 from distfp8.tensor_parallel import tuning
 from distfp8.tensor_parallel.configuration import Request, configuration
 from distfp8.tensor_parallel.plans import ATOMIC, BULK, NONE, PIPELINE, RING, Method
-from userbuffers.settings import PUSH_BY_KERNEL
+from userbuffers.settings import ALLREDUCE, PUSH_BY_KERNEL
 from userbuffers.transports.choice import Chosen
 from userbuffers.transports.peer_memory import PeerTransport
 from userbuffers.workspace import Workspace
@@ -84,15 +86,14 @@ def _by_rule(names: list[str], site: Site, like: Tensor) -> str:
     return next((name for name in names if chunks_pay or name not in (RING, PIPELINE)), names[0])
 
 
-def _no_timing(chosen: Chosen, like: Tensor, tokens: int) -> str | None:
+def _no_timing(like: Tensor, tokens: int) -> str | None:
+    """As far as a rank knows by itself."""
     if not like.is_cuda:
         return "these are CPU ranks"
     if not settings.AUTOTUNE():
         return "DISTFP8_AUTOTUNE=0"
     if not settings.ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled():
         return "deterministic mode is on"
-    if chosen.shares_gpu:
-        return "ranks share a GPU"
     return None if tokens else "there are no tokens"
 
 
@@ -139,17 +140,34 @@ def _shape_class(site: Site) -> Site:
     return site._replace(tokens=site.tokens and 1 << (site.tokens.bit_length() - 1))
 
 
+@functools.lru_cache(maxsize=256)
+def _statement(site: Site, also: str, recipe: str, request: Request, timed: bool, reserved: int, sums: str) -> str:
+    """What is likeliest to differ comes first, since a long statement is cut."""
+    flags = {"fast": site.fast, "blocks": site.blocks, "timed": timed, "reserved": reserved}
+    facts = [f"{site.operands} by {list(site.shape)} to {site.result}"]
+    facts += [f"{ALLREDUCE.name}={sums}"] * (sums != ALLREDUCE.default)
+    facts += [f"overlap={site.overlap}, bulk={site.bulk}", *(f"{name}={on}" for name, on in flags.items() if on)]
+    facts += [] if request == _NO_REQUEST else [str(request)]
+    return f"{site.kind} of {site.tokens} tokens{also} {recipe}, {', '.join(facts)}"
+
+
 def choose(
-    site: Site, workspace: Workspace, like: Tensor, layer: int, backward: bool, run: Callable[[Method], object]
+    site: Site,
+    workspace: Workspace,
+    like: Tensor,
+    layer: int,
+    backward: bool,
+    run: Callable[[Method], object],
+    also: str = "",
 ) -> Method:
-    """Collective. It checks that the ranks agree on `site`, and may call `run` to time the candidates."""
+    """Collective. The ranks must agree on the layer, its recipe, `site` and `also`. It may time candidates by `run`."""
     request = configuration.requests.get((site.name, site.operands.itemsize == 1), _NO_REQUEST)
-    chosen = workspace.chosen(like.device)
-    untimed = _no_timing(chosen, like, site.tokens)
+    untimed = _no_timing(like, site.tokens)
     reserved = configuration.nbytes if configuration.tp_size == workspace.size else 0
-    facts = (site.shape, site.result, site.fast, site.overlap, site.bulk, site.blocks, untimed is None, reserved)
-    asked = "" if request is _NO_REQUEST else f" {request}"
-    workspace.agree(f"{site.tokens} tokens of {site.operands} for {site.kind} {facts}{asked}")
+    sums = ALLREDUCE() if site.kind == ALL_REDUCE else ALLREDUCE.default
+    linears(workspace).agree(layer, _statement(site, also, stated_recipe(), request, untimed is None, reserved, sums))
+    chosen = workspace.chosen(like.device)
+    untimed = untimed or ("ranks share a GPU" if chosen.shares_gpu else None)
     if reserved and isinstance(chosen.transport, PeerTransport):
         chosen.transport.reserve(reserved)
     key = (workspace.handle, like.device, chosen.transport.name, _shape_class(site), request, untimed)

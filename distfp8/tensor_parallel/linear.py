@@ -41,6 +41,7 @@ class Parallel(NamedTuple):
     group: int  # a workspace's handle
     overlap: Overlap
     name: str  # by which `ub_cfgs` knows the layer
+    inner: tuple[int, ...] = ()  # the input's shape between its first and last dimensions, for the ranks to compare
 
 
 class Needs(NamedTuple):
@@ -85,9 +86,10 @@ class LinearStep(NamedTuple):
             y = gemm(*operands, addend)
         else:
             if parallel.column:
-                y = gather_gemm(*operands, *self._site(parallel, parallel.overlap.gather))
+                y = gather_gemm(*operands, *self._site(parallel, parallel.overlap.gather), parallel.inner)
             else:
-                y = gemm_reduce(*operands, *self._site(parallel, parallel.overlap.scatter), parallel.sequence)
+                site = self._site(parallel, parallel.overlap.scatter)
+                y = gemm_reduce(*operands, *site, parallel.inner, parallel.sequence)
             y = y if addend is None else y.add_(addend)
         whole = caster.precision is not None and not caster.precision.blocks
         x_kept: Tensors = (None, x.rows[1] if needs.weight and whole else None)

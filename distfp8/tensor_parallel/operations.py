@@ -1,10 +1,11 @@
 """Each schedule as one operation that checks with its peers and finishes its own communication.
 
-An operand is two arguments: its data and its scale_inv, which is None outside FP8. `layer` is the handle under
-which the choice of method is reported, and `name` the layer's in `ub_cfgs`. A result that was not asked for is None.
+An operand is two arguments: its data and its scale_inv, which is None outside FP8. `layer` is the linear's handle,
+and `name` the layer's in `ub_cfgs`. `inner` is the input's shape between its first and last dimensions, for the ranks
+to compare. A result that was not asked for is None.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from distfp8.ops.gemm import gemm_into
 from distfp8.ops.library import operation
 from distfp8.ops.plane import Plane, aligned, blocks_in
 from distfp8.ops.quantize import transpose
+from distfp8.scaling.agreement import linears
 from distfp8.tensor_parallel.choosing import ALL_REDUCE, GATHER, SCATTER, Site, choose
 from distfp8.tensor_parallel.plans import BULK, Method
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, gathered_scales, multiply_then_scatter
@@ -40,6 +42,21 @@ def _site(
     return Site(
         kind, name, tokens, (features, depth), a.dtype, product.dtype, product.fast, overlap, bulk, product.b.in_blocks
     )
+
+
+def _laid_out(inner: Sequence[int]) -> str:
+    return f" as [*, {', '.join(map(str, inner))}]" if inner else ""
+
+
+def _agree_without_dx(workspace: Workspace, layer: Tensor, weight_shape: list[int], gathered: Plane | None) -> None:
+    doing = f"a backward with no gradient for the input{_gathering(gathered)} for a {weight_shape} weight"
+    linears(workspace).agree(int(layer), doing)
+
+
+def _gathering(shard: Plane | None) -> str:
+    if shard is None:
+        return ""
+    return f", gathering {len(shard.data)} tokens of {shard.data.dtype}{' in blocks' * shard.in_blocks}"
 
 
 def _reduced(a: Plane, product: Product, transport: Transport, method: Method, scatter: bool) -> Pending[Tensor]:
@@ -82,6 +99,7 @@ def gather_gemm(
     layer: Tensor,
     name: str,
     overlap: bool | None,
+    inner: Sequence[int],
 ) -> Tensor:
     """The forward of a column layer under sequence parallelism."""
     workspace, product = Workspace.from_handle(group), Product(Plane(b, b_scale), bias, dtype, fast)
@@ -90,7 +108,7 @@ def gather_gemm(
         return gather_then_multiply(Plane(a, a_scale), product, workspace.transport(a.device), method)
 
     site = _site(GATHER, f"{name}_fprop", a, product, workspace.size, overlap)
-    return run(choose(site, workspace, a, int(layer), False, run))
+    return run(choose(site, workspace, a, int(layer), False, run, _laid_out(inner)))
 
 
 def _fake_reduce(
@@ -112,6 +130,7 @@ def gemm_reduce(
     layer: Tensor,
     name: str,
     overlap: bool | None,
+    inner: Sequence[int],
     scatter: bool,
 ) -> Tensor:
     """The forward of a row layer."""
@@ -121,7 +140,7 @@ def gemm_reduce(
         return _reduced(Plane(a, a_scale), product, workspace.transport(a.device), method, scatter).wait()
 
     site = _site(SCATTER if scatter else ALL_REDUCE, f"{name}_fprop", a, product, workspace.size, overlap)
-    return run(choose(site, workspace, a, int(layer), False, run))
+    return run(choose(site, workspace, a, int(layer), False, run, _laid_out(inner)))
 
 
 def _fake_row_backward(
@@ -165,8 +184,7 @@ def row_backward(
         return data
 
     if w_columns is None:
-        scaled = "in blocks" if shard.in_blocks else "as a whole"
-        workspace.agree(f"{len(dy_rows)} tokens of {dy_rows.dtype}, {scaled}, for a {weight_shape} weight's gradient")
+        _agree_without_dx(workspace, layer, weight_shape, shard)
         _start_gather(shard, workspace.transport(dy_rows.device), AT_ONCE, keep_columns).wait()
         return None, kept[0], kept[1]
     product = Product(Plane(w_columns, w_scale), None, dtype, fast)
@@ -215,11 +233,8 @@ def column_backward(
 
     `into` is where dw is written, and what is added to it.
     """
-    workspace, gathers = Workspace.from_handle(group), sequence_parallel and x is not None
-    workspace.agree(
-        f"a column layer's backward that gathers {list(x.shape) if x is not None and gathers else 'nothing'}"
-    )
-    transport = workspace.transport(dy_rows.device)
+    workspace = Workspace.from_handle(group)
+    shard = Plane(x, x_scale) if sequence_parallel and x is not None else None
     product = None if w_columns is None else Product(Plane(w_columns, w_scale), None, dtype, fast[0])
 
     def run(method: Method, into: tuple[Tensor, Tensor | None] | None = None) -> tuple[Tensor | None, Tensor | None]:
@@ -228,12 +243,10 @@ def column_backward(
             out, addend = into or (dy_rows.new_empty(weight_shape, dtype=weight_dtype), None)
             return gemm_into(out, Plane(dy_columns, dy_column_scale), x_columns, None, fast[1], addend=addend)
 
-        dx, dw = None, None
-        if x is not None and gathers:
+        dx, dw, transport = None, None, workspace.transport(dy_rows.device)
+        if shard is not None:
             how = BESIDE if gather_beside_dgrad else AT_ONCE
-            dw = _start_gather(
-                Plane(x, x_scale), transport, how, lambda full: weight_gradient(transpose(full, weight_shape[1]))
-            )
+            dw = _start_gather(shard, transport, how, lambda full: weight_gradient(transpose(full, weight_shape[1])))
             if not gather_beside_dgrad:
                 dw.wait()
         elif x is not None:
@@ -245,9 +258,11 @@ def column_backward(
         return None if dx is None else dx.wait(), None if dw is None else dw.wait()
 
     if product is None:
+        _agree_without_dx(workspace, layer, weight_shape, shard)
         return run(Method(), into)
     bulk = x is not None and reduce_beside_wgrad
     site = _site(
         SCATTER if sequence_parallel else ALL_REDUCE, f"{name}_dgrad", dy_rows, product, workspace.size, overlap, bulk
     )
-    return run(choose(site, workspace, dy_rows, int(layer), True, run), into)
+    also = ", with no gradient for the weight," if sequence_parallel and x is None else _gathering(shard)
+    return run(choose(site, workspace, dy_rows, int(layer), True, run, also), into)

@@ -20,7 +20,7 @@ _FORMAT = 1  # raised when a method's speed changes enough to outdate stored tim
 Times = dict[str, int]  # microseconds, by method
 
 
-def _measure(runs: dict[str, Callable[[], object]], workspace: Workspace, device: torch.device) -> Times:
+def measure(runs: dict[str, Callable[[], object]], workspace: Workspace, device: torch.device) -> Times:
     """The methods take turns, and each counts as slow as its slowest rank."""
 
     def together() -> float:
@@ -82,7 +82,7 @@ def timed(
     times = {name: workspace.agree(f"the stored time of {name}", number=stored.get(name, 0)) for name in runs}
     if all(times.values()):
         return times, True
-    times = _measure(runs, workspace, device)
+    times = measure(runs, workspace, device)
     if workspace.rank == 0:
         _store(key, times)
     return times, False

@@ -45,7 +45,7 @@ def unequal_counts(group, device):
     layer, last = mlp(group, device), group.size() - 1
     for recipe in (None, "current", "delayed"):
         x = torch.randn(6 if group.rank() == last else 5, 21, device=device)
-        with pytest.raises(ValueError, match=rf"rank 0 has 5 tokens .* but rank {last} has 6 tokens"):
+        with pytest.raises(ValueError, match=rf"rank 0 has .*5 tokens .* but rank {last} has .*6 tokens"):
             run(layer, x, x, recipe)
         assert run(layer, x[:5], x[:5], recipe)["output"].isfinite().all()
     row = te.Linear(12, 8, tp_group=group, parallel_mode="row", sequence_parallel=True, device=device)
@@ -127,8 +127,8 @@ def check_operations(group, device):
     for flag in (False, True):
         saved_x = planes(3, 20)[0] if flag else x_columns
         calls += [
-            ("gather_gemm", (x, scale, w, scale, None, dtype, True, *site, flag)),
-            ("gemm_reduce", (x, scale, w, scale, None, dtype, True, *site, True, flag)),
+            ("gather_gemm", (x, scale, w, scale, None, dtype, True, *site, flag, [])),
+            ("gemm_reduce", (x, scale, w, scale, None, dtype, True, *site, True, [3], flag)),
             (
                 "row_backward",
                 (dy_shard, scale, w_columns if flag else None, scale, True, [10, 20], dtype, False, *site, flag),

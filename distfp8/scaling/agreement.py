@@ -1,0 +1,94 @@
+"""How the ranks of a group tell that they are in the same layer, although each has its own handle for it."""
+
+import bisect
+import functools
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from userbuffers.workspace import Workspace
+
+SAME_CALLS = "Every rank must build its layers in one order, and call them alike, with equal shapes and one recipe."
+
+
+def handle_for(index: int) -> Tensor:
+    """It names a layer to operations: an int would make the compiler retrace for each layer."""
+    with torch.inference_mode(False):
+        return torch.tensor(index, device="cpu")
+
+
+def state(workspace: Workspace, statement: str, remedy: str, number: int = 0) -> int:
+    """`Workspace.agree`, for a statement that may be too long to travel whole."""
+    try:
+        return workspace.agree(statement, remedy, number)
+    except ValueError as error:
+        if statement in str(error):
+            raise
+        raise ValueError(f"{error} In full, rank {dist.get_rank()} has {statement}.") from None
+
+
+def alike(texts: list[str], largest: Callable[[int], int]) -> bool:
+    """Whether all ranks have the same texts. `largest` is the collective that gives a number's maximum."""
+    checksum = zlib.crc32(repr(texts).encode())
+    return largest(checksum) == -largest(-checksum)
+
+
+class Roster:
+    """A group's layers of one kind, under numbers that its ranks share. Handles rise in the order of construction.
+
+    When a layer without a number first runs, the ranks compare the layers that have joined since that last happened.
+    If they have the same, all are numbered in order. If not, it is unknown which are the extra ones. Each then gets
+    its number at its own first call, and the ranks check only that it has the same place among those before it.
+    """
+
+    def __init__(self, workspace: Workspace, kind: str) -> None:
+        self._workspace, self._kind = workspace, kind
+        self._labels: dict[int, str] = {}
+        self._joined: list[int] = []
+        self._names: dict[int, str] = {}
+        self._numbered_singly: dict[str, list[int]] = defaultdict(list)  # sorted handles, by label
+
+    def enrol(self, handle: int, label: str) -> None:
+        """Local. Layers with different labels cannot be mistaken for each other."""
+        if handle not in self._labels:
+            self._labels[handle] = label
+            self._joined.append(handle)
+
+    def agree(self, handle: int, doing: str, remedy: str = SAME_CALLS) -> None:
+        """Collective: all ranks must be in one layer, doing the same. Only a first call takes more than one round."""
+        if (name := self._names.get(handle)) is None:
+            self._introduce(handle, doing, remedy)
+        else:
+            state(self._workspace, f"{name} in {doing}", remedy)
+
+    def _introduce(self, handle: int, doing: str, remedy: str) -> None:
+        joined = sorted(self._joined)
+        largest = functools.partial(state, self._workspace, f"a new {self._kind} in {doing}", remedy)
+        if alike([self._labels[each] for each in joined], largest):
+            for each in joined:
+                self._number(each)
+        self._joined.clear()
+        if handle in self._names:
+            return self.agree(handle, doing, remedy)
+        earlier = self._numbered_singly[self._labels.setdefault(handle, "")]
+        place = bisect.bisect(earlier, handle)
+        state(self._workspace, f"a new {self._kind}, built after {place} like it that have run, in {doing}", remedy)
+        earlier.insert(place, handle)
+        self._number(handle)
+
+    def _number(self, handle: int) -> None:
+        self._names[handle] = f"{self._kind} {len(self._names)}"
+
+
+@functools.cache
+def linears(workspace: Workspace) -> Roster:
+    return Roster(workspace, "linear")
+
+
+@functools.cache
+def attentions(workspace: Workspace) -> Roster:
+    return Roster(workspace, "attention")
