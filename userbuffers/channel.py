@@ -1,120 +1,127 @@
 """Small messages between the hosts of a group. Nothing here waits for a GPU."""
 
 import contextlib
-import ctypes
 import functools
-import os
 import struct
 import zlib
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
-
-import torch
-import torch.distributed as dist
+from typing import NamedTuple
 
 from userbuffers import settings
+from userbuffers.bootstrap import LETTER_BYTES, Bootstrap, Link, Silent
 from userbuffers.errors import PeerError, Unavailable
-from userbuffers.peer.layout import MAX_RANKS
-from userbuffers.peer.shared_memory import SharedMemory, fence, share_host_memory, spin
+from userbuffers.peer.mailbox import Mailboxes
+from userbuffers.peer.shared_memory import host_identity
 
 # A statement is its text, the checksum of the text before it was cut, and the rank that made it.
 _STATEMENT = struct.Struct("240sII")
 # A message is the lowest and the highest statement seen so far, and the largest number.
 _MESSAGE = struct.Struct(f"{_STATEMENT.size}s{_STATEMENT.size}sq")
-_LETTER_BYTES = 4096
+_ROLL_CALL_SECONDS = 5.0
 
 
-class _Mailbox(ctypes.Structure):
-    """Two letters suffice: no rank can be more than one message ahead of another."""
+class _Round(NamedTuple):
+    targets: list[int]
+    sources: list[int]
 
-    _fields_ = (
-        ("posted", ctypes.c_uint64),
-        ("lengths", ctypes.c_uint64 * 2),
-        ("letters", ctypes.c_char * _LETTER_BYTES * 2),
-    )
+
+def rounds(rank: int, size: int, reach: int) -> list[_Round]:
+    """Dissemination: after k rounds a rank has heard from the reach ** k that end with itself, nearest first."""
+    found, stride = [], 1
+    while stride < size:
+        distances = range(stride, min(size, stride * reach), stride)
+        found.append(_Round([(rank + d) % size for d in distances], [(rank - d) % size for d in distances]))
+        stride *= reach
+    return found
 
 
 class HostChannel:
-    """Shared memory within a host, and otherwise a private gloo connection. Every method is collective."""
+    """Shared memory within a host, and otherwise the bootstrap's network. All but `close` is collective."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._rank, self._ranks = group.rank(), dist.get_process_group_ranks(group)
-        store = dist.PrefixStore("userbuffers", group.get_group_store())
-        deadline = timedelta(seconds=settings.TIMEOUT())
-        self._gloo: Any = dist.ProcessGroupGloo(store, self._rank, len(self._ranks), deadline)
-        self._shared: SharedMemory | None = None
+    def __init__(self, rank: int, names: tuple[int, ...]) -> None:
+        self.rank, self.names = rank, names
+        self.hosts = [0] * len(names)  # of each rank, numbered as they first appear
+        self._link: Link | None = None
+        self._rounds: list[_Round] = []
         self._failure: str | None = None
-        unwanted = settings.TRANSPORT() == "process_group" or len(self._ranks) > MAX_RANKS
-        if not self.agree("its first collective", "", unwanted):
-            with contextlib.suppress(Unavailable):
-                self._shared = share_host_memory(ctypes.sizeof(_Mailbox), self._rank, self.all_gather)
-                self._boxes = [_Mailbox.from_address(address) for address in self._shared.region.addresses]
 
-    def _silent(self, peer: int) -> PeerError:
-        """It is final: a peer that came late would pair its calls with the wrong ones of ours."""
-        self._failure = (
-            f"Rank {self._ranks[peer]} has exited, or did not join a collective of ranks {self._ranks} "
-            f"within UB_TIMEOUT={settings.TIMEOUT():g} seconds."
-        )
-        return PeerError(self._failure)
+    def connect(self, bootstrap: Bootstrap) -> None:
+        self._raise_if_failed()
+        if (size := len(self.names)) == 1:
+            return
+        unwanted = settings.TRANSPORT() == "process_group" or size > Mailboxes.reach
+        self._use(bootstrap.first_link())
+        try:
+            wishes = self.all_gather(bytes([unwanted]) + host_identity())
+            numbers: dict[bytes, int] = {}
+            self.hosts = [numbers.setdefault(wish[1:], len(numbers)) for wish in wishes]
+            if len(numbers) == 1 and not any(wish[0] for wish in wishes):
+                with contextlib.suppress(Unavailable):
+                    return self._use(Mailboxes(self.rank, size, self.all_gather))
+            self._use(bootstrap.network_link())
+        except PeerError as error:
+            self._failure = str(error)
+            raise
 
-    def _post(self, value: bytes, paths: list[str]) -> list[bytes]:
-        own, letters = self._boxes[self._rank], []
-        number = own.posted + 1
-        ctypes.memmove(own.letters[number % 2], value, len(value))
-        own.lengths[number % 2] = len(value)
-        fence()
-        own.posted = number
-        for peer, (box, path) in enumerate(zip(self._boxes, paths)):
-            if not spin(lambda: box.posted >= number, settings.TIMEOUT(), lambda: not os.path.exists(path)):  # noqa: B023
-                raise self._silent(peer)
-            letters.append(ctypes.string_at(box.letters[number % 2], box.lengths[number % 2]))
-        if odd := [rank for rank, letter in zip(self._ranks, letters) if len(letter) != len(value)]:
-            raise ValueError(
-                f"Ranks disagree: rank {odd[0]} is in another collective than rank {self._ranks[self._rank]}."
+    def _use(self, link: Link) -> None:
+        if self._link is not None:
+            self._link.close()
+        self._link, self._rounds = link, rounds(self.rank, len(self.names), link.reach)
+
+    def close(self) -> None:
+        """Peers that still wait for this rank take it to have exited."""
+        self._failure = self._failure or f"The group of ranks {list(self.names)} has been destroyed."
+        if self._link is not None:
+            self._link.close()
+        self._link = None
+
+    def _raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise PeerError(f"{self._failure} This group cannot be used again.")
+
+    def _swap(self, value: bytes, round: _Round, seconds: float) -> list[bytes]:
+        """A long value goes in pieces. The last is never full, so unequal lengths show in one of them."""
+        self._raise_if_failed()
+        assert self._link is not None
+        try:
+            letters = self._link.swap(value[:LETTER_BYTES], *round, seconds)
+        except Silent as silent:
+            # It is final: a peer that came late would pair its calls with the wrong ones of ours.
+            self._failure = (
+                f"Rank {' or '.join(str(self.names[rank]) for rank in silent.ranks)} has exited, or did not do its "
+                f"part in a collective of ranks {list(self.names)} within UB_TIMEOUT={settings.TIMEOUT():g} seconds."
             )
-        return letters
+            raise PeerError(self._failure) from None
+        for source, letter in zip(round.sources, letters):
+            if len(letter) != min(len(value), LETTER_BYTES):
+                raise ValueError(
+                    f"Ranks disagree: rank {self.names[source]} is in another collective than rank "
+                    f"{self.names[self.rank]}."
+                )
+        if len(value) < LETTER_BYTES:
+            return letters
+        return [first + rest for first, rest in zip(letters, self._swap(value[LETTER_BYTES:], round, seconds))]
 
-    def _disseminate(self, value: bytes, combine: Callable[[bytes, bytes], bytes]) -> bytes:
-        """Takes log2(size) rounds."""
-        size, deadline = len(self._ranks), timedelta(seconds=settings.TIMEOUT())
-        for distance in (1 << power for power in range((size - 1).bit_length())):
-            source, target = (self._rank - distance) % size, (self._rank + distance) % size
-            received = bytearray(len(value))
-            peer = source
-            try:
-                receive = self._gloo.recv([torch.frombuffer(received, dtype=torch.uint8)], source, 0)
-                peer = target
-                self._gloo.send([torch.frombuffer(bytearray(value), dtype=torch.uint8)], target, 0).wait(deadline)
-                peer = source
-                receive.wait(deadline)
-            except RuntimeError as error:
-                raise self._silent(peer) from error
-            value = combine(value, bytes(received))
-        return value
-
-    def merge(self, value: bytes, combine: Callable[[bytes, bytes], bytes]) -> bytes:
+    def merge(self, value: bytes, combine: Callable[[bytes, bytes], bytes], seconds: float | None = None) -> bytes:
         """Combine all ranks' values, which have one length. `combine` must be idempotent."""
-        if self._shared is None or len(value) > _LETTER_BYTES:
-            return self._disseminate(value, combine)
-        return functools.reduce(combine, dict.fromkeys(self._post(value, self._shared.paths)))
+        for round in self._rounds:
+            heard = self._swap(value, round, seconds or settings.TIMEOUT())
+            value = functools.reduce(combine, dict.fromkeys([value, *heard]))
+        return value
 
     def all_gather(self, value: bytes) -> list[bytes]:
         """The values have one length."""
-        if self._shared is not None and len(value) <= _LETTER_BYTES:
-            return self._post(value, self._shared.paths)
-        size, length = len(self._ranks), len(value)
-        joined = self._disseminate((bytes(self._rank * length) + value).ljust(size * length, bytes(1)), _either)
-        return [joined[rank * length : (rank + 1) * length] for rank in range(size)]
+        size, length = len(self.names), len(value)
+        for round in self._rounds:
+            value = b"".join([value, *self._swap(value, round, settings.TIMEOUT())])
+        starts = ((self.rank - rank) % size * length for rank in range(size))
+        return [value[start : start + length] for start in starts]
 
-    def agree(self, statement: str, remedy: str, number: int = 0) -> int:
+    def agree(self, statement: str, remedy: str, number: int = 0, seconds: float | None = None) -> int:
         """Raise on every rank unless all make the same statement. Returns the largest `number`."""
-        if self._failure is not None:
-            raise PeerError(f"{self._failure} This group cannot be used again.")
         text = statement.encode()
-        mine = _STATEMENT.pack(text, zlib.crc32(text), self._ranks[self._rank])
-        *extremes, number = _MESSAGE.unpack(self.merge(_MESSAGE.pack(mine, mine, number), _widen))
+        mine = _STATEMENT.pack(text, zlib.crc32(text), self.names[self.rank])
+        *extremes, number = _MESSAGE.unpack(self.merge(_MESSAGE.pack(mine, mine, number), _widen, seconds))
         low, high = (_STATEMENT.unpack(extreme) for extreme in extremes)
         if low[:2] != high[:2]:
             sides = [
@@ -123,11 +130,17 @@ class HostChannel:
             raise ValueError(f"Ranks disagree: {sides[0]}, but {sides[1]}. {remedy}")
         return number
 
+    def blame(self, error: Exception) -> PeerError:
+        """For a transfer that failed without saying through whom. The ranks that answer a roll call were not it."""
+        with contextlib.suppress(ValueError, PeerError):
+            self.agree("a transfer that failed", "", seconds=min(settings.TIMEOUT(), _ROLL_CALL_SECONDS))
+        self._failure = self._failure or (
+            f"A transfer among ranks {list(self.names)} failed, or outlasted UB_TIMEOUT={settings.TIMEOUT():g} "
+            f"seconds, though every rank answers: {error}"
+        )
+        return PeerError(self._failure)
+
 
 def _widen(first: bytes, second: bytes) -> bytes:
     lows, highs, numbers = zip(_MESSAGE.unpack(first), _MESSAGE.unpack(second))
     return _MESSAGE.pack(min(lows), max(highs), max(numbers))
-
-
-def _either(first: bytes, second: bytes) -> bytes:
-    return (int.from_bytes(first, "big") | int.from_bytes(second, "big")).to_bytes(len(first), "big")

@@ -6,15 +6,15 @@ The `start_` functions trust their caller to have checked that the ranks agree.
 from collections.abc import Callable, Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from userbuffers import settings
 from userbuffers.peer.layout import Push
-from userbuffers.reduce import decode, encode, message_bytes, sum_slots
-from userbuffers.transports import AT_ONCE, Pending, Round, Transport, ranks_after
+from userbuffers.reduce import decode, encode, message_bytes, sum_dtype, sum_slots
+from userbuffers.transports import AT_ONCE, Levels, Pending, Round, T, Transport, ranks_after
 from userbuffers.transports.matching import agreed_sizes
-from userbuffers.workspace import Workspace
+from userbuffers.transports.peer_memory import PeerTransport
+from userbuffers.workspace import Group, Workspace
 
 _ONE_SHOT_BYTES = 400_000  # about where its extra traffic starts to cost more than a second synchronisation
 
@@ -82,21 +82,55 @@ def _decoded(messages: Tensor, out: Tensor, parts: int, bias: Tensor | None) -> 
     return out if bias is None else out.add_(bias)
 
 
+def _algorithm(partial: Tensor, transport: Transport) -> str:
+    asked, levels = settings.ALLREDUCE(), transport.levels
+    if asked != "auto" and (asked != "hierarchical" or levels is not None):
+        return asked
+    if transport.size == 2 or partial.nbytes <= _ONE_SHOT_BYTES:
+        return "one_shot"
+    # Between hosts it sends a team's share of the values, but in FP32.
+    return "hierarchical" if levels is not None and levels.inside.size * partial.itemsize > 4 else "two_shot"
+
+
+def _start_sum_by_levels(rows: Tensor, levels: Levels, how: Push, bias: Tensor | None, fp8: bool) -> Pending[Tensor]:
+    """This rank's part, within its team, of the whole group's sum. The teams' sums travel unrounded."""
+    inside, wide = levels.inside, sum_dtype(rows.dtype)
+    scatter = Scatter(rows, inside, how, fp8=False)
+    scatter.send(range(inside.size))
+    scatter.round.slots[inside.rank] = scatter.chunks[inside.rank]
+    team_sum = when_complete(scatter.round, inside, lambda slots: slots.sum(0, dtype=wide))
+
+    def finish() -> Tensor:
+        part = team_sum.wait()
+        assert isinstance(inside, PeerTransport)
+        inside.check()  # other hosts could not tell a fault's NaN from a value
+        addend = None if bias is None else bias.to(wide)
+        return start_all_reduce(part, levels.between, bias=addend, fp8=fp8).wait().to(rows.dtype)
+
+    return Pending(finish)
+
+
 def start_all_reduce(
     partial: Tensor, transport: Transport, how: Push = AT_ONCE, bias: Tensor | None = None, fp8: bool = False
 ) -> Pending[Tensor]:
     """All ranks hold the same bits: either each adds the same bytes in the same order, or one adds and shares."""
-    algorithm, size, partial = settings.ALLREDUCE(), transport.size, partial.contiguous()
-    if algorithm == "one_shot" or (algorithm == "auto" and (size == 2 or partial.nbytes <= _ONE_SHOT_BYTES)):
+    algorithm, size, partial = _algorithm(partial, transport), transport.size, partial.contiguous()
+    if algorithm == "one_shot":
         if not fp8:
             return start_sharing(partial, transport, how, lambda slots: sum_slots(slots, bias=bias))
         message = encode(partial.view(1, partial.numel()))[0]
         return start_sharing(message, transport, how, lambda slots: _decoded(slots, torch.empty_like(partial), 1, bias))
     # A bias runs along the last dimension, so the parts are whole rows.
     rows = partial.view(-1, 1) if bias is None else partial.view(-1, len(bias))
+    levels = transport.levels if algorithm == "hierarchical" else None
+    if levels is not None:  # the teams share out the rows, and only what crosses hosts may be FP8
+        transport, size = levels.inside, levels.inside.size
     padding = -len(rows) % size
     padded = torch.cat([rows, rows.new_zeros(padding, rows.shape[1])]) if padding else rows
-    mine = start_reduce_scatter(padded, transport, how, bias, fp8)
+    if levels is None:
+        mine = start_reduce_scatter(padded, transport, how, bias, fp8)
+    else:
+        mine, fp8 = _start_sum_by_levels(padded, levels, how, bias, fp8), False
 
     def read(slots: Tensor) -> Tensor:
         whole = _decoded(slots, torch.empty_like(padded), size, None) if fp8 else slots.flatten(0, 1)
@@ -107,40 +141,47 @@ def start_all_reduce(
     )
 
 
-def _agreed(operation: str, tensor: Tensor, group: dist.ProcessGroup | None, fp8: bool = False) -> Transport:
-    workspace = Workspace.of(group)
+def _agreed(operation: str, tensor: Tensor, group: Group, fp8: bool = False) -> tuple[Workspace, Transport]:
+    workspace = Workspace.of_any(group)
     workspace.agree(f"{operation} of {tensor.dtype} {list(tensor.shape)}{' in FP8' * fp8} on {tensor.device.type}")
     if fp8 and tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"fp8=True needs FP32, FP16 or BF16 values, not {tensor.dtype}.")
-    return workspace.transport(tensor.device)
+    return workspace, workspace.transport(tensor.device)
 
 
-def all_gather(shard: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+def _checked(workspace: Workspace, pending: Pending[T]) -> T:
+    """CPU ranks know of a fault by now. A GPU's shows at a later call."""
+    result = pending.wait()
+    workspace.raise_if_faulted()
+    return result
+
+
+def all_gather(shard: Tensor, group: Group = None) -> Tensor:
     """Every rank's shard, joined along dimension 0 in rank order."""
-    return start_all_gather(torch.atleast_1d(shard.detach()), _agreed("all_gather", shard, group)).wait()
+    workspace, transport = _agreed("all_gather", shard, group)
+    return _checked(workspace, start_all_gather(torch.atleast_1d(shard.detach()), transport))
 
 
-def reduce_scatter(partial: Tensor, group: dist.ProcessGroup | None = None, *, fp8: bool = False) -> Tensor:
+def reduce_scatter(partial: Tensor, group: Group = None, *, fp8: bool = False) -> Tensor:
     """This rank's part, along dimension 0, of the sum over the ranks. `fp8` rounds what travels to E4M3."""
-    transport = _agreed("reduce_scatter", partial, group, fp8)
+    workspace, transport = _agreed("reduce_scatter", partial, group, fp8)
     if partial.dim() == 0 or len(partial) % transport.size:
         raise ValueError(f"Dimension 0 of shape {list(partial.shape)} does not divide among {transport.size} ranks.")
-    return start_reduce_scatter(partial.detach(), transport, fp8=fp8).wait()
+    return _checked(workspace, start_reduce_scatter(partial.detach(), transport, fp8=fp8))
 
 
-def all_reduce(partial: Tensor, group: dist.ProcessGroup | None = None, *, fp8: bool = False) -> Tensor:
+def all_reduce(partial: Tensor, group: Group = None, *, fp8: bool = False) -> Tensor:
     """The sum over the ranks, with the same bits on each. `fp8` rounds what travels to E4M3."""
-    return start_all_reduce(partial.detach(), _agreed("all_reduce", partial, group, fp8), fp8=fp8).wait()
+    workspace, transport = _agreed("all_reduce", partial, group, fp8)
+    return _checked(workspace, start_all_reduce(partial.detach(), transport, fp8=fp8))
 
 
-def exchange(
-    sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], group: dist.ProcessGroup | None = None
-) -> Pending[None]:
+def exchange(sends: Mapping[int, Tensor], receives: Mapping[int, Tensor], group: Group = None) -> Pending[None]:
     """Start sending to, and receiving from, the given ranks of the group. Call `wait()` on the result.
 
     Every rank of the group calls it, and waits in the same order, if need be with nothing to send or receive.
     """
-    workspace = Workspace.of(group)
+    workspace = Workspace.of_any(group)
     for peer, tensor in (*sends.items(), *receives.items()):
         if peer == workspace.rank or not 0 <= peer < workspace.size:
             raise ValueError(f"{peer} is not another rank of this group of {workspace.size}.")
@@ -153,4 +194,5 @@ def exchange(
         raise ValueError("An exchange cannot mix CPU and GPU tensors. Move them all to one kind of device.")
     agreed_sizes(outgoing, incoming, workspace.ranks, workspace.channel.all_gather)
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    return workspace.transport(devices[0] if devices else device).exchange(outgoing, incoming)
+    pending = workspace.transport(devices[0] if devices else device).exchange(outgoing, incoming)
+    return Pending(lambda: _checked(workspace, pending))

@@ -3,4 +3,4 @@ class PeerError(RuntimeError):
 
 
 class Unavailable(RuntimeError):
-    """Raised on every rank of a group that cannot share memory."""
+    """Raised on every rank of a group that cannot share memory, or whose transport fails its check."""

@@ -16,10 +16,13 @@ def _rows(tensor: Tensor) -> tuple[int, ...]:
     return tensor.data_ptr(), native.FLOAT_TYPES[tensor.dtype], rows, length, tensor.stride(0) if rows > 1 else length
 
 
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
 def sum_slots_reference(slots: Tensor, own: tuple[int, Tensor] | None = None, bias: Tensor | None = None) -> Tensor:
     parts = [own[1] if own is not None and own[0] == rank else part for rank, part in enumerate(slots)]
-    wide = torch.promote_types(slots.dtype, torch.float32) if slots.is_floating_point() else slots.dtype
-    total = torch.zeros_like(parts[0], dtype=wide)
+    total = torch.zeros_like(parts[0], dtype=sum_dtype(slots.dtype))
     for part in parts if bias is None else (*parts, bias):
         total += part
     return total.to(slots.dtype)

@@ -107,9 +107,9 @@ TRANSPORT = Setting(
 ALLREDUCE = Setting(
     "communication",
     "USERBUFFERS_ALLREDUCE",
-    one_of("auto", "one_shot", "two_shot"),
+    one_of("auto", "one_shot", "two_shot", "hierarchical"),
     "auto",
-    "Force an all-reduce algorithm.",
+    "Force an all-reduce algorithm. `hierarchical` concerns only groups with several ranks on each of several hosts.",
     collective=True,
 )
 PUSH_BY_KERNEL = Setting[bool | None](
@@ -120,5 +120,12 @@ PUSH_BY_KERNEL = Setting[bool | None](
     "1 pushes the chunks that travel beside a GEMM by one kernel, and 0 by the copy engine. Unset, the copy engine "
     "does unless a kernel is timed faster.",
     collective=True,
+)
+HOST_ID = Setting(
+    "communication",
+    "USERBUFFERS_HOST_ID",
+    TEXT,
+    "",
+    "Ranks that differ in it count as being on different hosts, and share no memory.",
 )
 TIMEOUT = Setting("communication", "UB_TIMEOUT", SECONDS, 600.0, "How long a rank waits for a peer before it raises.")

@@ -1,35 +1,48 @@
-"""What userbuffers keeps for each process group."""
+"""What userbuffers keeps for each group."""
 
 import atexit
 import functools
 import itertools
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from userbuffers import settings
+from userbuffers.bootstrap import Bootstrap, mpi
+from userbuffers.bootstrap.torch_group import TorchGroup
 from userbuffers.channel import HostChannel
+from userbuffers.errors import PeerError
 from userbuffers.transports import Transport
 from userbuffers.transports.choice import Chosen, choose_transport
 from userbuffers.transports.peer_memory import PeerTransport
+from userbuffers.transports.process_group import Calls
+
+Group = Any  # a process group, an mpi4py communicator, or None for torch.distributed's world
 
 _SAME_CALLS = "Every rank must make the same calls, with equal shapes."
 
 _handles = itertools.count()
 _by_handle: dict[int, "Workspace"] = {}
 _by_group: dict[dist.ProcessGroup, "Workspace"] = {}
+_open: list["Workspace"] = []
 
 
 class Workspace:
     """One group's transports and host channel. Making it is local; the first use of either is collective."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
-        self.rank, self.size = group.rank(), group.size()
-        self.ranks = tuple(dist.get_process_group_ranks(group))
+    def __init__(self, bootstrap: Bootstrap) -> None:
+        _close_ended()
+        self.rank, self.size, self.ranks = bootstrap.rank, len(bootstrap.names), bootstrap.names
         self.handle = next(_handles)  # stands for this workspace among an operation's arguments
+        self._bootstrap: Bootstrap | None = bootstrap
+        self._channel = HostChannel(self.rank, self.ranks)
         self._transports: dict[tuple[torch.device, str], Chosen] = {}
+        self._peers: list[PeerTransport] = []
         self._settings_compared = False
+        _by_handle[self.handle] = self
+        _open.append(self)
 
     @staticmethod
     def of(group: dist.ProcessGroup | None) -> "Workspace":
@@ -40,25 +53,48 @@ class Workspace:
                 "From a DeviceMesh, take one with mesh.get_group(name)."
             )
         if group not in _by_group:
-            workspace = Workspace(group)
-            _by_group[group] = _by_handle[workspace.handle] = workspace
+            _by_group[group] = Workspace(TorchGroup(group))
         return _by_group[group]
+
+    @staticmethod
+    def of_any(group: Group) -> "Workspace":
+        if not mpi.is_communicator(group):
+            return Workspace.of(group)
+        if (workspace := group.Get_attr(mpi.attribute_key())) is None:
+            group.Set_attr(mpi.attribute_key(), workspace := Workspace(mpi.MpiGroup(group)))
+        return workspace
 
     @staticmethod
     def from_handle(handle: int) -> "Workspace":
         return _by_handle[handle]
 
+    def _living(self) -> Bootstrap:
+        if self._bootstrap is None:
+            raise PeerError(f"The group of ranks {list(self.ranks)} has been destroyed.")
+        return self._bootstrap
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._living().group
+        assert group is not None
+        return group
+
     @functools.cached_property
     def channel(self) -> HostChannel:
-        return HostChannel(self.group)
+        self._channel.connect(self._living())
+        return self._channel
+
+    def raise_if_faulted(self) -> None:
+        """As far as the host has seen."""
+        for transport in self._peers:
+            transport.check()
 
     def agree(self, statement: str, remedy: str = _SAME_CALLS, number: int = 0) -> int:
         """Check that all ranks are about to do the same thing: unequal sizes would abort gloo and hang NCCL.
 
         Returns the largest `number` among the ranks.
         """
-        for transport in self._peer_transports():
-            transport.check()
+        self.raise_if_faulted()
         if not self._settings_compared:
             shared = [setting for _, setting in sorted(settings.REGISTRY.items()) if setting.collective]
             self.channel.agree(f"{len(shared)} settings", "Import the same packages on every rank.")
@@ -71,7 +107,8 @@ class Workspace:
         key = (device, settings.TRANSPORT())
         if key not in self._transports:
             self.agree(f"its first transfer on {device.type} with USERBUFFERS_TRANSPORT={key[1]}")
-            self._transports[key] = choose_transport(self.group, self.channel, device)
+            chosen = self._transports[key] = choose_transport(self._living().group, self.channel, device)
+            self._peers += filter(None, [chosen.peer_memory()])
         return self._transports[key]
 
     def transport(self, device: torch.device) -> Transport:
@@ -82,45 +119,71 @@ class Workspace:
         """Those made so far."""
         return list(self._transports.values())
 
-    def _peer_transports(self) -> list[PeerTransport]:
-        return [t for t, *_ in self.choices() if isinstance(t, PeerTransport)]
+    def sum_(self, values: Tensor) -> None:
+        """By the process group's own all-reduce, which needs no workspace."""
+        Calls(self.group, values.device, self.channel.blame).all_reduce_(values)
+
+    def _take_peers(self) -> list[PeerTransport]:
+        peers, self._peers, self._transports = self._peers, [], {}
+        return peers
+
+    def _holds_gpu_memory(self) -> bool:
+        return any(transport.engine.device.type != "cpu" for transport in self._peers)
+
+    def _close(self) -> None:
+        """Local. Peers may still map a GPU's memory, so that is left to the end of the process."""
+        for transport in self._take_peers():
+            if transport.engine.device.type == "cpu":
+                transport.abandon()
+        self._channel.close()
+        self._bootstrap = None
+        _open.remove(self)
+        for group in [group for group, workspace in _by_group.items() if workspace is self]:
+            del _by_group[group]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Workspace":
         return self
 
 
-def _workspaces(group: dist.ProcessGroup | None) -> list[Workspace]:
+def _close_ended() -> None:
+    """One that holds a GPU's memory stays open, for `free` to give that back."""
+    for workspace in [each for each in _open if each._living().ended() and not each._holds_gpu_memory()]:
+        workspace._close()
+
+
+def _workspaces(group: Group) -> list[Workspace]:
     """All ranks take them in one order, so collective calls on each cannot wait in a cycle."""
-    return sorted(_by_handle.values(), key=lambda w: w.ranks) if group is None else [Workspace.of(group)]
+    if group is not None:
+        return [Workspace.of_any(group)]
+    _close_ended()
+    return sorted(_open, key=lambda workspace: workspace.ranks)
 
 
-def workspace_bytes(group: dist.ProcessGroup | None = None) -> int:
+def workspace_bytes(group: Group = None) -> int:
     """The peer memory that this rank holds for one group, or for all."""
-    return sum(transport.nbytes() for workspace in _workspaces(group) for transport in workspace._peer_transports())
+    return sum(transport.nbytes() for workspace in _workspaces(group) for transport in workspace._peers)
 
 
-def check(group: dist.ProcessGroup | None = None) -> None:
+def check(group: Group = None) -> None:
     """Wait for the device, then raise `PeerError` if a transfer of one group, or of any, has failed."""
     for workspace in _workspaces(group):
-        for transport in workspace._peer_transports():
+        for transport in workspace._peers:
             transport.engine.drain()
             transport.check()
 
 
-def free(group: dist.ProcessGroup | None = None) -> None:
+def free(group: Group = None) -> None:
     """Give back the peer memory of one group, or of all. Collective; graphs that hold its transfers become invalid."""
     for workspace in _workspaces(group):
-        if transports := workspace._peer_transports():
+        if workspace._peers:
             workspace.channel.agree("a call of userbuffers.free", _SAME_CALLS)
-            workspace._transports.clear()
-            for transport in transports:
+            for transport in workspace._take_peers():
                 transport.free()
 
 
 @atexit.register
 def _release() -> None:
-    """A gloo connection that outlives the interpreter's threads aborts the process."""
-    for workspace in _by_handle.values():
-        vars(workspace).clear()
-    _by_handle.clear()
-    _by_group.clear()
+    """A gloo connection that outlives the interpreter's threads aborts the process. And a peer that waits for this
+    rank learns of its exit now, though MPI may keep the process until all are done."""
+    for workspace in list(_open):
+        workspace._close()

@@ -12,7 +12,6 @@ from distfp8.layers.base import Layer
 from distfp8.layers.projection_layer import ProjectionLayer, fused_weights
 from distfp8.scaling.slots import WEIGHT
 from distfp8.tensor_parallel.main_grad import main_grad_of
-from userbuffers.transports.peer_memory import PeerTransport
 
 _AGAIN = "Call make_graphed_callables again."
 
@@ -110,8 +109,8 @@ class Bindings:
         self._held = [dict(table) for table in self._tables]  # so that no other tensor takes one of their ids
         self._modes, self._places, self._targets = self._read_modes(), self._read_places(), self._read_targets()
         workspaces = {space for each in self._modules if isinstance(each, Layer) for space in each._workspaces()}
-        transports = [(space, chosen.transport) for space in workspaces for chosen in space.choices()]
-        self._peers = [(space, transport) for space, transport in transports if isinstance(transport, PeerTransport)]
+        transports = [(space, chosen.peer_memory()) for space in workspaces for chosen in space.choices()]
+        self._peers = [(space, transport) for space, transport in transports if transport is not None]
 
     def _read_modes(self) -> list[bool]:
         return [module.training for module in self._modules]
@@ -155,7 +154,7 @@ class Bindings:
 
     def _check_peers(self) -> None:
         for workspace, transport in self._peers:
-            if not any(chosen.transport is transport for chosen in workspace.choices()):
+            if not any(chosen.peer_memory() is transport for chosen in workspace.choices()):
                 raise RuntimeError(f"userbuffers.free() has taken away memory that a graphed module uses. {_AGAIN}")
             transport.check()
 

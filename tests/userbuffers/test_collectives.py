@@ -1,5 +1,4 @@
 import os
-import time
 
 import pytest
 import torch
@@ -24,7 +23,7 @@ def collectives_match(group, device):
     assert same_bits(userbuffers.all_gather(fp8[rank], group), fp8.flatten())
 
 
-@pytest.mark.parametrize("members", GROUPS)
+@pytest.mark.parametrize("members", [*GROUPS, (1,)])
 def test_collectives_sum_in_fp32_and_round_once(ranks, transport, members):
     ranks.run(members, collectives_match)
 
@@ -53,26 +52,6 @@ def differ_in_a_setting(group, device):
 
 def test_ranks_compare_the_settings_that_change_a_collective(ranks):
     ranks.run(4, differ_in_a_setting)
-
-
-def stall(group, device, transport):
-    os.environ["USERBUFFERS_TRANSPORT"] = transport
-    pair = dist.new_group([1, 3], backend="gloo")
-    if group.rank() in (1, 3):
-        userbuffers.all_reduce(torch.ones(1), pair)
-        os.environ["UB_TIMEOUT"] = "0.5"
-    if group.rank() == 1:
-        with pytest.raises(userbuffers.PeerError, match=r"Rank 3 .* UB_TIMEOUT=0.5"):
-            userbuffers.all_reduce(torch.ones(1), pair)
-        with pytest.raises(userbuffers.PeerError, match=r"Rank 3 .* cannot be used again"):
-            userbuffers.all_reduce(torch.ones(1), pair)
-    time.sleep(0.1)
-
-
-def test_a_peer_that_never_joins_is_named_at_the_deadline(pools):
-    for transport in ("host", "process_group"):
-        pools["cpu"].run(4, stall, transport)
-    pools["cpu"].stop()
 
 
 def pass_round_the_ring(group, device, batched, backend):

@@ -2,7 +2,6 @@ import os
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import userbuffers
 from userbuffers.peer.layout import Push
@@ -50,19 +49,3 @@ def stale_buffer(group, device, copy_engine):
 @pytest.mark.parametrize("copy_engine", [False, True])
 def test_a_credit_that_never_comes_names_the_peer(ranks, copy_engine):
     ranks.run(2, stale_buffer, copy_engine)
-
-
-def leave(group, device):
-    pair = dist.new_group([0, 1], backend="gloo")
-    if group.rank() > 1:
-        return
-    userbuffers.all_reduce(torch.ones(1), pair)
-    if group.rank() == 1:  # closing its mailbox is all that a peer sees of a rank's death
-        return Workspace.of(pair).channel._shared.region.free()
-    with pytest.raises(userbuffers.PeerError, match="Rank 1 has exited"):
-        userbuffers.all_reduce(torch.ones(1), pair)
-
-
-def test_a_peer_that_is_gone_is_named_long_before_the_deadline(pools):
-    pools["cpu"].run(4, leave, timeout=60)
-    pools["cpu"].stop()

@@ -2,12 +2,11 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from userbuffers import native, settings
 from userbuffers.errors import Unavailable
@@ -17,8 +16,10 @@ from userbuffers.peer.shared_memory import AllGather, all_succeed
 _HANDLE_BYTES = 64
 
 
-def share_device_memory(nbytes: int, rank: int, all_gather: AllGather, device: torch.device) -> Region:
-    """Collective. The memory starts as zeros. It is not torch's, whose blocks cannot always be exported."""
+def share_device_memory(
+    nbytes: int, rank: int, team: Sequence[int], all_gather: AllGather, device: torch.device
+) -> Region:
+    """As `share_host_memory`. The memory is not torch's, whose blocks cannot always be exported."""
     kernels, index = native.kernels, device.index
     if not (own := kernels.allocate(nbytes, index)):
         torch.cuda.empty_cache()
@@ -40,9 +41,9 @@ def share_device_memory(nbytes: int, rank: int, all_gather: AllGather, device: t
         failure = str(error)
     handles = all_gather(handle)
     try:
-        for peer, theirs in enumerate(handles):
-            if peer != rank and failure is None and any(theirs):
-                mapped[peer] = kernels.map_memory(theirs, index)
+        for peer in team:
+            if peer != rank and failure is None and any(handles[peer]):
+                mapped[peer] = kernels.map_memory(handles[peer], index)
     except RuntimeError as error:
         failure = str(error)
     try:
@@ -53,7 +54,7 @@ def share_device_memory(nbytes: int, rank: int, all_gather: AllGather, device: t
     interface = {"shape": (nbytes,), "typestr": "|u1", "data": (own, False), "version": 2}
     with torch.inference_mode(False):
         local = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
-    return Region(local, [mapped[peer] for peer in range(len(handles))], free)
+    return Region(local, [mapped[peer] for peer in team], free)
 
 
 class CudaEngine:
@@ -71,8 +72,9 @@ class CudaEngine:
         self._fault_word = ctypes.c_uint64.from_address(self._fault.data_ptr())
         self._streams: dict[int, torch.cuda.Stream] = {}  # each lane's latest, outside graphs
 
-    def attach(self, control: Tensor) -> None:
-        control[: ctypes.sizeof(Health)].view(torch.int64)[Health.host_copy.offset // 8] = self._fault.data_ptr()
+    def attach(self, control: Region) -> None:
+        health = control.local[: ctypes.sizeof(Health)].view(torch.int64)
+        health[Health.host_copy.offset // 8] = self._fault.data_ptr()
         self.drain()
 
     def fault(self) -> int:

@@ -6,10 +6,9 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from userbuffers.peer import layout
-from userbuffers.peer.layout import MAX_PARTS, Health, Lane, Lease, Part, Push, Transfer
+from userbuffers.peer.layout import MAX_PARTS, Health, Lane, Lease, Part, Push, Region, Transfer
 from userbuffers.peer.shared_memory import fence, spin
 
 
@@ -27,20 +26,6 @@ def _faulted(lease: Lease) -> bool:
     return Health.from_address(lease.health).fault != 0
 
 
-def _reaches(lease: Lease, words: Any, peer: int, least: int, fault: int) -> bool:
-    return spin(lambda: words[peer] >= least, lease.timeout_ns / 1e9, lambda: _faulted(lease)) or _fail(
-        lease, fault, peer
-    )
-
-
-def _await_message(lease: Lease, source: int, to_come: int) -> bool:
-    arrived = Lane.from_address(lease.lane).arrived
-    if not _reaches(lease, arrived, source, _stamp(lease, to_come) >> 16 << 16, layout.NEVER_SENT):
-        return False
-    expected = arrived[source] <= _stamp(lease, 0) and arrived[source] & 0xFFFF == lease.tag
-    return (expected and not _faulted(lease)) or _fail(lease, layout.OTHER_SHAPE, source)
-
-
 def _store_release(address: int, value: int) -> None:
     fence()
     ctypes.c_uint64.from_address(address).value = value
@@ -49,9 +34,22 @@ def _store_release(address: int, value: int) -> None:
 class HostEngine:
     device = torch.device("cpu")
 
-    def attach(self, control: Tensor) -> None:
+    def attach(self, control: Region) -> None:
         self._control = control  # keeps the mapping
-        self._health = Health.from_address(control.data_ptr())
+        self._health = Health.from_address(control.local.data_ptr())
+
+    def _reaches(self, lease: Lease, words: Any, peer: int, least: int, fault: int) -> bool:
+        exited = self._control.exited
+        if spin(lambda: words[peer] >= least, lease.timeout_ns / 1e9, lambda: _faulted(lease) or exited(peer)):
+            return True
+        return _fail(lease, layout.EXITED if exited(peer) else fault, peer)
+
+    def _await_message(self, lease: Lease, source: int, to_come: int) -> bool:
+        arrived = Lane.from_address(lease.lane).arrived
+        if not self._reaches(lease, arrived, source, _stamp(lease, to_come) >> 16 << 16, layout.NEVER_SENT):
+            return False
+        expected = arrived[source] <= _stamp(lease, 0) and arrived[source] & 0xFFFF == lease.tag
+        return (expected and not _faulted(lease)) or _fail(lease, layout.OTHER_SHAPE, source)
 
     def fault(self) -> int:
         return self._health.fault
@@ -76,9 +74,9 @@ class HostEngine:
     ) -> None:
         lane = Lane.from_address(lease.lane)
         for part, (source, target, nbytes, _, peer, flag, _, awaited) in itertools.product(range(parts), transfers):
-            if not _reaches(lease, lane.credits, peer, lane.epoch, layout.NEVER_FREED):
+            if not self._reaches(lease, lane.credits, peer, lane.epoch, layout.NEVER_FREED):
                 return
-            if not _reaches(lease, lane.produced[part], peer, awaited, layout.NEVER_PRODUCED):
+            if not self._reaches(lease, lane.produced[part], peer, awaited, layout.NEVER_PRODUCED):
                 return
             ctypes.memmove(target + part * nbytes, source + part * part_stride, nbytes)
             if flag:
@@ -90,7 +88,7 @@ class HostEngine:
     def await_messages(self, lease: Lease, sources: int, part: Part, buffer: int, nbytes: int) -> None:
         """This rank's own part is complete, since its GEMM ran on this thread."""
         ranks = [source for source in range(sources.bit_length()) if sources >> source & 1]
-        if not all(_await_message(lease, source, part.parts - 1 - part.number) for source in ranks):
+        if not all(self._await_message(lease, source, part.parts - 1 - part.number) for source in ranks):
             ctypes.memset(buffer, 0xFF, nbytes)
 
     def add_produced(self, lease: Lease, part: int, chunk: int, elements: int) -> None:

@@ -34,7 +34,7 @@ class Control(ctypes.Structure):
     _fields_ = (("health", Health), ("lanes", Lane * MAX_LANES))
 
 
-NEVER_SENT, OTHER_SHAPE, NEVER_FREED, NEVER_PRODUCED, GAVE_UP = range(1, 6)
+NEVER_SENT, OTHER_SHAPE, NEVER_FREED, NEVER_PRODUCED, GAVE_UP, EXITED = range(1, 7)  # no kernel can see the last
 
 
 class Lease(NamedTuple):
@@ -65,7 +65,8 @@ class Region(NamedTuple):
 
     local: Tensor  # bytes
     addresses: list[int]  # of each rank's, in this process
-    free: Callable[[], None]  # collective
+    free: Callable[[], None]  # collective, unless it is the host's memory
+    exited: Callable[[int], bool] = lambda rank: False  # or has given its part up, where that can be seen
 
 
 class Push(NamedTuple):
@@ -81,7 +82,7 @@ class Engine(Protocol):
 
     device: torch.device
 
-    def attach(self, control: Tensor) -> None: ...
+    def attach(self, control: Region) -> None: ...
 
     def fault(self) -> int:
         """The health word, as last seen."""

@@ -4,24 +4,26 @@ It has no name in any file system: peers open it through /proc, which only the s
 the last process that maps it.
 """
 
-import contextlib
+import errno
+import hashlib
 import mmap
 import os
 import struct
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
+from userbuffers import settings
 from userbuffers.errors import Unavailable
 from userbuffers.peer.layout import Region
 
 AllGather = Callable[[bytes], list[bytes]]
 
 _OFFER = struct.Struct("ii16s")  # process, descriptor, and a random name that proves the file is the right one
-_REASON_BYTES = 120
+_REASON_BYTES = 500
 
 _fence_lock = threading.Lock()
 
@@ -33,7 +35,7 @@ def fence() -> None:
             pass
 
 
-def spin(ready: Callable[[], bool], seconds: float, hopeless: Callable[[], bool] = lambda: False) -> bool:
+def spin(ready: Callable[[], bool], seconds: float, hopeless: Callable[[], object] = lambda: False) -> bool:
     """False at the deadline. There may be more ranks than cores, so it gives its own up as it waits."""
     start = time.monotonic()
     while not ready():
@@ -50,46 +52,60 @@ def spin(ready: Callable[[], bool], seconds: float, hopeless: Callable[[], bool]
 
 def all_succeed(all_gather: AllGather, failure: str | None) -> None:
     """Raise the first rank's failure on every rank."""
+    if not any(failed[0] for failed in all_gather(bytes([failure is not None]))):
+        return
     reasons = all_gather((failure or "").encode()[:_REASON_BYTES].ljust(_REASON_BYTES))
     for rank, reason in enumerate(reasons):
         if reason.strip():
             raise Unavailable(f"on rank {rank} of the group, {reason.strip().decode(errors='replace')}")
 
 
-class SharedMemory(NamedTuple):
-    region: Region
-    paths: list[str]  # each exists for as long as its rank lives and holds the memory
-
-
-def share_host_memory(nbytes: int, rank: int, all_gather: AllGather) -> SharedMemory:
-    """Collective. The memory starts as zeros."""
-    name, descriptor, failure = os.urandom(8).hex(), -1, None
+def host_identity() -> bytes:
+    """Equal for the processes that can see each other in /proc."""
     try:
-        descriptor = os.memfd_create(name)
-        os.posix_fallocate(descriptor, 0, nbytes)  # a shortage shows here, and not as a SIGBUS later
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        machine = os.uname().nodename
+    return hashlib.sha256(os.fsencode(f"{machine} {settings.HOST_ID()}")).digest()[:16]
+
+
+def _map(path: str, name: str, nbytes: int) -> torch.Tensor:
+    if name not in os.readlink(path):
+        raise FileNotFoundError(errno.ENOENT, "it is on another host or in another container")
+    with open(path, "r+b") as file, torch.inference_mode(False):
+        return torch.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype=torch.uint8)
+
+
+def share_host_memory(nbytes: int, rank: int, team: Sequence[int], all_gather: AllGather) -> Region:
+    """Collective over the group, whose ranks each map their own team's memory. It starts as zeros."""
+    name, descriptors, failure = os.urandom(8).hex(), [], None
+    try:
+        descriptors.append(os.memfd_create(name))
+        os.posix_fallocate(descriptors[0], 0, nbytes)  # a shortage shows here, and not as a SIGBUS later
     except (OSError, AttributeError) as error:
         failure = f"{nbytes} bytes of shared memory could not be had: {error}"
-    offers = [_OFFER.unpack(offer) for offer in all_gather(_OFFER.pack(os.getpid(), descriptor, name.encode()))]
-    paths = [f"/proc/{process}/fd/{number}" for process, number, _ in offers]
     mapped: list[torch.Tensor] = []
 
     def free() -> None:
         mapped.clear()
-        with contextlib.suppress(OSError):
-            os.close(descriptor)
+        while descriptors:
+            os.close(descriptors.pop())
 
     try:
-        for path, (_, number, expected) in zip(paths, offers):
-            if failure is None and number >= 0 and expected.decode() not in os.readlink(path):
-                raise FileNotFoundError(path)
-            if failure is None and number >= 0:
-                with open(path, "r+b") as file, torch.inference_mode(False):
-                    mapped.append(torch.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype=torch.uint8))
-    except (OSError, ValueError):
-        failure = "a peer's memory is out of reach, as it is on another host or in another container"
-    try:
+        everyone = all_gather(_OFFER.pack(os.getpid(), -1 if failure else descriptors[0], name.encode()))
+        offers = [_OFFER.unpack(everyone[member]) for member in team]
+        paths = [f"/proc/{process}/fd/{number}" for process, number, _ in offers]
+        if all(number >= 0 for _, number, _ in offers):
+            try:
+                mapped += [_map(path, expected.decode(), nbytes) for path, (_, _, expected) in zip(paths, offers)]
+            except OSError as error:
+                failure = f"a peer's shared memory could not be mapped: {error.strerror}"
         all_succeed(all_gather, failure)
-    except Unavailable:
+    except BaseException:
         free()
         raise
-    return SharedMemory(Region(mapped[rank], [tensor.data_ptr() for tensor in mapped], free), paths)
+
+    def exited(member: int) -> bool:
+        return not os.path.exists(paths[member])
+
+    return Region(mapped[team.index(rank)], [tensor.data_ptr() for tensor in mapped], free, exited)

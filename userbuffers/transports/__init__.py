@@ -1,7 +1,7 @@
 """The ways that bytes travel between ranks, behind one interface."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -52,6 +52,7 @@ class Transport(Protocol):
     name: str
     rank: int
     size: int
+    levels: "Levels | None"
 
     def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> Round:
         """`shape` is one slot's, and is the same on every rank."""
@@ -61,6 +62,21 @@ class Transport(Protocol):
 
     def maximum_(self, values: Tensor) -> None:
         """Replace FP32 values, which hold no NaN, by their maximum over the ranks."""
+
+
+class Levels(NamedTuple):
+    """A group on several hosts, as equal teams that each share memory."""
+
+    inside: Transport  # this rank's team
+    between: Transport  # the ranks that have this one's place in their teams
+
+
+def maximum_by_sharing(transport: Transport, values: Tensor) -> None:
+    round = transport.open(values.shape, values.dtype)
+    round.share(values)
+    round.wait(ranks_after(transport))
+    torch.amax(round.slots, 0, out=values)
+    round.close()
 
 
 def ranks_after(transport: Transport, step: int = 1) -> list[int]:

@@ -1,6 +1,10 @@
 """Choosing a group's transport by trying it. All ranks reach the same outcome."""
 
+import collections
 import functools
+import logging
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,13 +15,16 @@ from userbuffers.channel import HostChannel
 from userbuffers.errors import Unavailable
 from userbuffers.peer.cuda import CudaEngine, share_device_memory
 from userbuffers.peer.host import HostEngine
-from userbuffers.peer.layout import MAX_RANKS
+from userbuffers.peer.layout import MAX_RANKS, Engine, Region
 from userbuffers.peer.shared_memory import all_succeed, share_host_memory
-from userbuffers.transports import Transport
+from userbuffers.transports import Levels, Transport
 from userbuffers.transports.peer_memory import Peers, PeerTransport
-from userbuffers.transports.process_group import ProcessGroupTransport
+from userbuffers.transports.process_group import ProcessGroupTransport, Subgroup
+from userbuffers.transports.trial import try_out, try_out_peers
 
 PEER_MEMORY = {"cuda": "cuda_ipc", "cpu": "host"}
+
+logger = logging.getLogger("userbuffers")
 
 
 class Chosen(NamedTuple):
@@ -25,35 +32,101 @@ class Chosen(NamedTuple):
     why: str
     shares_gpu: bool  # with another rank, so that timings mean nothing
 
+    def peer_memory(self) -> PeerTransport | None:
+        """The transport itself, or what it uses inside a host."""
+        inner = self.transport if self.transport.levels is None else self.transport.levels.inside
+        return inner if isinstance(inner, PeerTransport) else None
 
-def _peer_transport(group: dist.ProcessGroup, channel: HostChannel, device: torch.device) -> PeerTransport:
-    rank, names, gather = group.rank(), dist.get_process_group_ranks(group), channel.all_gather
-    if len(names) > MAX_RANKS:
-        raise Unavailable(f"it serves at most {MAX_RANKS} ranks")
+
+def teams(hosts: Sequence[int]) -> list[list[int]]:
+    """The largest teams of one size that each lie on one host, and that peer memory can serve."""
+    residents = collections.defaultdict(list)
+    for rank, host in enumerate(hosts):
+        residents[host].append(rank)
+    common = math.gcd(*map(len, residents.values()))
+    size = max(size for size in range(1, MAX_RANKS + 1) if common % size == 0)
+    return [ranks[first : first + size] for ranks in residents.values() for first in range(0, len(ranks), size)]
+
+
+def _peer_transport(channel: HostChannel, team: Sequence[int], device: torch.device) -> PeerTransport:
+    """Every team of the group makes its own at once, and grows it at once."""
+    rank, gather = channel.rank, channel.all_gather
+    engine: Engine
     if device.type == "cpu":
-        peers = Peers(rank, names, lambda nbytes: share_host_memory(nbytes, rank, gather).region, gather)
-        return PeerTransport("host", HostEngine(), peers)
-    share_host_memory(1, rank, gather).region.free()  # a handle from another host must not even be tried
-    all_succeed(gather, native.missing(device.index))
-    allocate = functools.partial(share_device_memory, rank=rank, all_gather=gather, device=device)
-    return PeerTransport("cuda_ipc", CudaEngine(device), Peers(rank, names, allocate, gather))
+        engine = HostEngine()
+    else:
+        share_host_memory(1, rank, team, gather).free()  # a handle from another host must not even be tried
+        all_succeed(gather, native.missing(device.index))
+        engine = CudaEngine(device)
+
+    def allocate(nbytes: int) -> Region:
+        if device.type == "cpu":
+            return share_host_memory(nbytes, rank, team, gather)
+        return share_device_memory(nbytes, rank, team, gather, device)
+
+    def gather_in_team(value: bytes) -> list[bytes]:
+        values = gather(value)
+        return [values[member] for member in team]
+
+    names, blame = [channel.names[member] for member in team], channel.blame if len(team) < len(channel.names) else None
+    peers = Peers(team.index(rank), names, allocate, gather_in_team, blame=blame)
+    transport = PeerTransport(PEER_MEMORY[device.type], engine, peers)
+    try_out_peers(transport, device, gather)
+    return transport
 
 
-def _try(group: dist.ProcessGroup, channel: HostChannel, device: torch.device) -> tuple[Transport, str]:
-    setting, name = settings.TRANSPORT(), PEER_MEMORY.get(device.type)
-    if setting == "process_group" or name is None or group.size() == 1:
-        why = f"USERBUFFERS_TRANSPORT={setting}" if setting == "process_group" else "there is no peer memory to use"
-        return ProcessGroupTransport(group, device), why
+def _process_group(
+    group: dist.ProcessGroup | None, channel: HostChannel, device: torch.device, why: str
+) -> ProcessGroupTransport:
+    if group is None:
+        raise RuntimeError(
+            f"A group given as an MPI communicator has only peer memory, but {why}. Pass a torch.distributed group."
+        )
+    transport = ProcessGroupTransport(group, device, channel.blame)
     try:
-        return _peer_transport(group, channel, device), "every rank can map every other's memory"
+        try_out(transport, device, channel.all_gather)
     except Unavailable as error:
-        if setting == name:
-            raise RuntimeError(f"USERBUFFERS_TRANSPORT={name} cannot be used: {error}.") from None
-        return ProcessGroupTransport(group, device), f"{name} is not available: {error}"
+        raise RuntimeError(f"The process group of ranks {list(channel.names)} does not work: {error}.") from None
+    return transport
 
 
-def choose_transport(group: dist.ProcessGroup, channel: HostChannel, device: torch.device) -> Chosen:
+@functools.cache
+def _say_once(level: int, message: str) -> None:
+    logger.log(level, "userbuffers: %s", message)
+
+
+def _try(group: dist.ProcessGroup | None, channel: HostChannel, device: torch.device) -> tuple[Transport, str, int]:
+    """The transport, why it was taken, and the level at which to log that."""
+    setting, name, size = settings.TRANSPORT(), PEER_MEMORY.get(device.type), len(channel.names)
+    if setting == "process_group" or name is None or (size == 1 and group is not None):
+        why = f"USERBUFFERS_TRANSPORT={setting}" if setting == "process_group" else "there is no peer memory to use"
+        return _process_group(group, channel, device, why), why, logging.INFO
+    everyone, hosts = teams(channel.hosts), max(channel.hosts) + 1
+    team = next(team for team in everyone if channel.rank in team)
+    inside, level = None, logging.INFO
+    cause = f"the ranks are on {hosts} hosts" if hosts > 1 else f"it serves at most {MAX_RANKS} ranks"
+    if len(team) == size or (len(team) > 1 and group is not None and setting != name):
+        try:
+            inside = _peer_transport(channel, team, device)
+        except Unavailable as error:
+            cause, level = str(error), logging.WARNING
+    if inside is not None and len(team) == size:
+        return inside, "every rank can map every other's memory", level
+    if setting == name:
+        raise RuntimeError(f"USERBUFFERS_TRANSPORT={name} cannot be used: {cause}.")
+    why = f"{name} is not available: {cause}"
+    transport = _process_group(group, channel, device, why)
+    if inside is not None:
+        transport.levels = Levels(inside, Subgroup(transport, [other[inside.rank] for other in everyone]))
+        why = f"{cause}; an all-reduce can use {name} within teams of {len(team)}"
+    return transport, why, level
+
+
+def choose_transport(group: dist.ProcessGroup | None, channel: HostChannel, device: torch.device) -> Chosen:
     gpus = (
         channel.all_gather(str(torch.cuda.get_device_properties(device).uuid).encode()) if device.type == "cuda" else []
     )
-    return Chosen(*_try(group, channel, device), shares_gpu=len(set(gpus)) < len(gpus))
+    transport, why, level = _try(group, channel, device)
+    if channel.rank == 0:
+        _say_once(level, f"ranks {list(channel.names)} use {transport.name} for {device.type} tensors ({why}).")
+    return Chosen(transport, why, shares_gpu=len(set(gpus)) < len(gpus))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from userbuffers import settings
-from userbuffers.errors import PeerError
+from userbuffers.errors import PeerError, Unavailable
 from userbuffers.peer import layout
 from userbuffers.peer.layout import (
     MAX_LANES,
@@ -32,7 +32,7 @@ from userbuffers.peer.layout import (
     Transfer,
 )
 from userbuffers.peer.shared_memory import AllGather
-from userbuffers.transports import AT_ONCE, BESIDE, Messages, Pending, ranks_after
+from userbuffers.transports import AT_ONCE, BESIDE, Levels, Messages, Pending, maximum_by_sharing, ranks_after
 from userbuffers.transports.matching import agreed_sizes, padded_bytes
 
 _GRANULE = 1 << 21
@@ -42,6 +42,7 @@ _FAULTS = {
     layout.NEVER_FREED: "Rank {peer} did not finish its previous call within UB_TIMEOUT={timeout:g} seconds",
     layout.NEVER_PRODUCED: "This rank's GEMM did not finish rank {peer}'s rows within UB_TIMEOUT={timeout:g} seconds",
     layout.GAVE_UP: "Rank {peer} gave up waiting for this rank",
+    layout.EXITED: "Rank {peer} has exited in the middle of a transfer",
 }
 
 
@@ -53,6 +54,7 @@ class Peers(NamedTuple):
     allocate: Callable[[int], Region]
     all_gather: AllGather
     aliases: Sequence[int] | None = None  # what each takes this rank to be; only an emulation needs them to differ
+    blame: Callable[[PeerError], PeerError] | None = None  # finds a fault's cause, where it may lie beyond these ranks
 
 
 @dataclass
@@ -65,6 +67,9 @@ class _Lane:
 
 
 class PeerTransport:
+    levels: Levels | None = None
+    longest_wait = 1e9  # seconds, whatever UB_TIMEOUT says
+
     def __init__(self, name: str, engine: Engine, peers: Peers) -> None:
         self.name, self.engine, self._peers = name, engine, peers
         self.rank, self.size = peers.rank, len(peers.names)
@@ -73,7 +78,7 @@ class PeerTransport:
         self.controls = self._control.addresses
         self._lanes: list[_Lane] = []
         self._retired: list[Region] = []
-        engine.attach(self._control.local)
+        engine.attach(self._control)
 
     def _regions(self) -> list[Region]:
         return [self._control, *self._retired, *(lane.region for lane in self._lanes if lane.region is not None)]
@@ -84,6 +89,8 @@ class PeerTransport:
     def check(self) -> None:
         if fault := self.engine.fault():
             cause = _FAULTS[fault >> 8].format(peer=self._peers.names[fault & 0xFF], timeout=settings.TIMEOUT())
+            if self._peers.blame is not None:
+                raise self._peers.blame(PeerError(cause))
             raise PeerError(f"{cause}. Results since then are not sound; userbuffers.free() on every rank resets this.")
 
     def _quiesce(self) -> None:
@@ -92,6 +99,10 @@ class PeerTransport:
 
     def free(self) -> None:
         self._quiesce()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Without waiting for the peers, which only the host's memory allows."""
         for region in self._regions():
             region.free()
 
@@ -101,7 +112,11 @@ class PeerTransport:
         if old is not None:
             nbytes = max(nbytes, len(old.local) * 5 // 4)
             self._retired.append(old) if lane.captured else old.free()
-        lane.region, lane.captured = self._peers.allocate(max(1, -(-nbytes // _GRANULE)) * _GRANULE), False
+        try:
+            lane.region, lane.captured = self._peers.allocate(max(1, -(-nbytes // _GRANULE)) * _GRANULE), False
+        except Unavailable as error:
+            remedy = "Free some memory, or set USERBUFFERS_TRANSPORT=process_group"
+            raise Unavailable(f"The workspace cannot grow: {error}. {remedy}.") from error
 
     def _free_lane(self) -> int:
         index = next((i for i, lane in enumerate(self._lanes) if not lane.busy), len(self._lanes))
@@ -135,11 +150,7 @@ class PeerTransport:
         return PeerRound(self, self._lease(nbytes), (self.size, *shape), dtype, how)
 
     def maximum_(self, values: Tensor) -> None:
-        round = self.open(values.shape, values.dtype)
-        round.share(values)
-        round.wait(ranks_after(self))
-        torch.amax(round.slots, 0, out=values)
-        round.close()
+        maximum_by_sharing(self, values)
 
     def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
         """Each rank's buffer holds what it receives, source by source, so the ranks first compare their lists."""
@@ -179,7 +190,8 @@ class PeerRound:
         self._buffers, control = lane.region.addresses, transport.controls[transport.rank]
         self.slots = lane.region.local[: math.prod(shape) * dtype.itemsize].view(dtype).view(*shape)
         tag = zlib.crc32(f"{tuple(shape)}{dtype}".encode()) & 0xFFFF
-        self.lease = Lease(control + lane.offset, control, tag, int(min(settings.TIMEOUT(), 1e9) * 1e9))
+        seconds = min(settings.TIMEOUT(), transport.longest_wait)
+        self.lease = Lease(control + lane.offset, control, tag, int(seconds * 1e9))
         self._held: list[Tensor] = []
         self._last_push: object = None
 

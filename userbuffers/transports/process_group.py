@@ -1,14 +1,18 @@
 """The transport that always works: NCCL or gloo, through torch.distributed."""
 
-from collections.abc import Iterable, Sequence
+import copy
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from userbuffers import settings
+from userbuffers.bootstrap.torch_group import time_left
 from userbuffers.peer.layout import Push
-from userbuffers.transports import AT_ONCE, Messages, Pending, ranks_after
+from userbuffers.transports import AT_ONCE, Levels, Messages, Pending, maximum_by_sharing, ranks_after
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -16,37 +20,78 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-def _pending(works: Iterable[Any], *held: object) -> Pending[None]:
-    """`held` keeps buffers out of the allocator's hands until the transfer is over."""
+class Calls:
+    """Calls of a process group, which end in an error that names the rank at fault.
 
-    def finish(_held: object = held) -> None:
-        for work in works:
-            work.wait()
+    gloo's get UB_TIMEOUT as their deadline. NCCL's keep the group's own, since a wait with one would block the host.
+    """
 
-    return Pending(finish)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, blame: Callable[[Exception], Exception]) -> None:
+        self._group: Any = group
+        self._blame = blame
+        self.by_gloo = f"{device.type}:gloo" in dist.get_backend_config(group)
+
+    def _timed(self, options: Any) -> Any:
+        if self.by_gloo:  # or its thread would go on waiting, and hold the process up as it exits
+            options.timeout = time_left(time.monotonic() + settings.TIMEOUT())
+        return options
+
+    def _blaming(self, call: Callable[[], list[Any]]) -> list[Any]:
+        try:
+            return call()
+        except RuntimeError as error:
+            if not self.by_gloo:
+                raise
+            raise self._blame(error) from error
+
+    def start(self, call: Callable[[], list[Any]], *held: object) -> Pending[None]:
+        """`call` returns its works. `held` keeps buffers out of the allocator's hands until they are over."""
+        works = self._blaming(call)
+
+        def finish(_held: object = held) -> None:
+            deadline = time.monotonic() + settings.TIMEOUT()
+            self._blaming(lambda: [work.wait(time_left(deadline)) if self.by_gloo else work.wait() for work in works])
+
+        return Pending(finish)
+
+    def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
+        options = self._timed(dist.distributed_c10d.AllgatherOptions())
+        return self.start(lambda: [self._group._allgather_base(_bytes(out), _bytes(shard), options)], out, shard)
+
+    def all_reduce_(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> None:
+        """In the values' own dtype."""
+        if not self.by_gloo:
+            dist.all_reduce(values, operation, self._group)
+            return
+        options = self._timed(dist.AllreduceOptions())
+        options.reduceOp = operation
+        real = torch.view_as_real(values) if values.is_complex() else values
+        self.start(lambda: [self._group.allreduce([real], options)]).wait()
 
 
 class ProcessGroupTransport:
     name = "process_group"
+    levels: Levels | None = None
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group, self._device = group, device
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, blame: Callable[[Exception], Exception]) -> None:
+        self._group, self.device, self._calls = group, device, Calls(group, device, blame)
         self.rank, self.size = group.rank(), group.size()
-        self._sends_from_gpu = "cuda:gloo" not in dist.get_backend_config(group)
         # NCCL connects at its first call, which needs every rank.
         self.all_gather(torch.empty(self.size, device=device), torch.zeros(1, device=device)).wait()
 
     def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
-        if not self._sends_from_gpu and any(tensor.is_cuda for _, tensor in (*sends, *receives)):
+        if self._calls.by_gloo and any(tensor.is_cuda for _, tensor in (*sends, *receives)):
             return self._exchange_through_host(sends, receives)
         outgoing = [(dist.isend, peer, _bytes(tensor)) for peer, tensor in sends if tensor.numel()]
         incoming = [(dist.irecv, peer, _bytes(tensor)) for peer, tensor in receives if tensor.numel()]
         calls: list[Any] = sorted(outgoing + incoming, key=lambda call: self._turn(call[1], call[0] is dist.isend))
         if batched and calls:
             operations = [dist.P2POp(call, data, group=self._group, group_peer=peer) for call, peer, data in calls]
-            return _pending(dist.batch_isend_irecv(operations), calls)
-        works = [call(data, dist.get_global_rank(self._group, peer), self._group) for call, peer, data in calls]
-        return _pending(works, calls)
+            return self._calls.start(lambda: dist.batch_isend_irecv(operations), calls)
+        group = self._group
+        return self._calls.start(
+            lambda: [call(data, dist.get_global_rank(group, peer), group) for call, peer, data in calls], calls
+        )
 
     def _turn(self, peer: int, sending: bool) -> tuple[int, ...]:
         """Unbatched NCCL calls block, so all ranks take messages in one order. In it, half of a ring sends at once."""
@@ -61,30 +106,53 @@ class ProcessGroupTransport:
 
         def finish() -> None:
             arriving.wait()
-            for (_, tensor), (_, copy) in zip(receives, staged):
-                tensor.copy_(copy)
+            for (_, tensor), (_, arrived) in zip(receives, staged):
+                tensor.copy_(arrived)
 
         return Pending(finish)
 
     def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> "ProcessGroupRound":
-        return ProcessGroupRound(self, torch.empty((self.size, *shape), dtype=dtype, device=self._device))
+        return ProcessGroupRound(self, torch.empty((self.size, *shape), dtype=dtype, device=self.device))
 
     def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
-        if not shard.numel():
-            return _pending([])
-        return _pending([self._group._allgather_base(_bytes(out), _bytes(shard))], out, shard)
+        return self._calls.all_gather(out, shard) if shard.numel() else Pending(lambda: None)
 
     def maximum_(self, values: Tensor) -> None:
-        dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
+        self._calls.all_reduce_(values, dist.ReduceOp.MAX)
+
+
+class Subgroup:
+    """Some ranks of a group, by messages in pairs: only the whole job could make them a process group of their own."""
+
+    name = "process_group"
+    levels: Levels | None = None
+
+    def __init__(self, whole: ProcessGroupTransport, members: Sequence[int]) -> None:
+        self._whole, self._members = copy.copy(whole), members  # which will hold this, and a cycle would keep memory
+        self.rank, self.size = members.index(whole.rank), len(members)
+
+    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
+        sends, receives = ([(self._members[peer], tensor) for peer, tensor in side] for side in (sends, receives))
+        return self._whole.exchange(sends, receives, batched=batched)
+
+    def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> "ProcessGroupRound":
+        return ProcessGroupRound(self, torch.empty((self.size, *shape), dtype=dtype, device=self._whole.device))
+
+    def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
+        out[self.rank], peers = shard, ranks_after(self)
+        return self.exchange([(peer, shard) for peer in peers], [(peer, out[peer]) for peer in peers])
+
+    def maximum_(self, values: Tensor) -> None:
+        maximum_by_sharing(self, values)
 
 
 class ProcessGroupRound:
-    def __init__(self, transport: ProcessGroupTransport, slots: Tensor) -> None:
+    def __init__(self, transport: ProcessGroupTransport | Subgroup, slots: Tensor) -> None:
         self._transport, self.slots = transport, slots
         self._arriving: dict[int, Pending[None]] = {}
 
     def share(self, shard: Tensor, in_order: bool = False) -> None:
-        if not in_order:
+        if not in_order and self._transport.size > 1:  # with no peer, nothing would wait for the gather
             self._arriving = dict.fromkeys(range(len(self.slots)), self._transport.all_gather(self.slots, shard))
             return
         for peer in ranks_after(self._transport, -1):
@@ -101,5 +169,5 @@ class ProcessGroupRound:
             self._arriving[source].wait()
 
     def close(self) -> None:
-        self.wait(self._arriving)  # for the sends, and for a group of one
+        self.wait(self._arriving)  # for the sends
         self._arriving = {}
