@@ -121,7 +121,7 @@ def _sum_over(names: dict[nn.Parameter, str], main_grads: dict[nn.Parameter, Ten
     for bucket in _buckets(gradients):
         flat = torch.cat([gradient.flatten() for gradient in bucket])
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        dist.all_reduce(flat, group=workspace.group)
+        workspace.sum_(flat)
         parts = flat.split([gradient.numel() for gradient in bucket])
         torch._foreach_copy_(bucket, [part.view(gradient.shape) for part, gradient in zip(parts, bucket)])
 
@@ -179,7 +179,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
             wide = torch.float64 if any(g.dtype == torch.float64 for g in filled) else torch.float32
             squares = torch.stack(torch._foreach_norm(filled, 2, dtype=wide)).double().square().sum()
         for group in groups:
-            dist.all_reduce(squares, group=group)
+            Workspace.of(group).sum_(squares)
         total += squares
     norm = total.sqrt().float()
     if gradients := [gradient for named in split_over.values() for _, gradient in named]:
