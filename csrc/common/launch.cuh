@@ -31,7 +31,11 @@ __device__ inline uint32_t warp_uniform(uint32_t value) { return __shfl_sync(~0u
 template <class Function>
 Function* driver_function(const char* name) {
   void* function = nullptr;
+#if CUDART_VERSION >= 12050
   check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), name);
+#endif
   return reinterpret_cast<Function*>(function);
 }
 
