@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from distfp8.integrations.launchers import Place, abort_at_exit, find_place
 from distfp8.layers.arguments import check_sizes
 from distfp8.scaling.reduction import declare_joint_group
 from distfp8.settings import notice
@@ -16,21 +17,25 @@ from distfp8.settings import notice
 def init_distributed(tp: int = 1, cp: int = 1) -> DeviceMesh:
     """A mesh with dimensions ("dp", "cp", "tp"), in which the ranks that tp x cp leaves over are data parallel.
 
-    Under torchrun or plain python, this starts torch.distributed unless that is running: NCCL with one GPU for each
-    local rank if there are GPUs, and otherwise gloo.
+    Under torchrun, mpirun, srun or plain python, this starts torch.distributed unless that is running: NCCL with
+    one GPU for each local rank if there are GPUs, and otherwise gloo.
     """
     check_sizes(tp=tp, cp=cp)
-    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    if world % (tp * cp):
+    place = Place("torchrun", world=dist.get_world_size()) if dist.is_initialized() else find_place()
+    if place.world % (tp * cp):
         raise ValueError(
-            f"tp={tp} x cp={cp} needs a multiple of {tp * cp} ranks, but the job has {world}. "
-            f"Launch it with torchrun --nproc-per-node {tp * cp}."
+            f"tp={tp} x cp={cp} needs a multiple of {tp * cp} ranks, but the job has {place.world}. "
+            f"Launch it with {place.command(tp * cp)}."
         )
     if not dist.is_initialized():
-        _start(world)
+        try:
+            _start(place)
+        except BaseException:
+            abort_at_exit()
+            raise
     on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
     mesh = init_device_mesh(
-        "cuda" if on_gpu else "cpu", (world // (tp * cp), cp, tp), mesh_dim_names=("dp", "cp", "tp")
+        "cuda" if on_gpu else "cpu", (place.world // (tp * cp), cp, tp), mesh_dim_names=("dp", "cp", "tp")
     )
     if tp > 1 and cp > 1:
         replica, _ = dist.new_subgroups(tp * cp)
@@ -38,31 +43,53 @@ def init_distributed(tp: int = 1, cp: int = 1) -> DeviceMesh:
     return mesh
 
 
-def _start(world: int) -> None:
-    backend = "gloo"
+def _start(place: Place) -> None:
+    atexit.register(_stop)
+    if place.launcher == "mpirun" and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)  # as torchrun does, or every rank would take every core
+    store = None if place.meet is None else place.meet()
     if torch.cuda.is_available():
-        backend, gpus = "nccl", torch.cuda.device_count()
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus:
-            _share_gpus(single_host=int(os.environ["LOCAL_WORLD_SIZE"]) == world)
-    if "RANK" in os.environ or world > 1:
+        _take_gpu(place, store)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if store is None:
         dist.init_process_group(backend)
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(_stop)
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world)
 
 
-def _share_gpus(single_host: bool) -> None:
+def ranks_holding(name: str, store: dist.Store, world: int) -> int:
+    """Collective. How many ranks pass this name."""
+    store.add(f"holders/{name}", 1)
+    if store.add("holders", 1) == world:
+        store.set("holders counted", "1")
+    store.wait(["holders counted"])
+    return store.add(f"holders/{name}", 0)
+
+
+def _take_gpu(place: Place, store: dist.Store | None) -> None:
+    gpus = torch.cuda.device_count()
+    torch.cuda.set_device(index := place.local_rank % gpus)
+    if store is None:
+        shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus
+    else:  # a count would mislead, since these launchers may show each rank its own GPU alone
+        shared = ranks_holding(str(torch.cuda.get_device_properties(index).uuid), store, place.world) > 1
+    if shared:
+        _share_gpus(place)
+
+
+def _share_gpus(place: Place) -> None:
     """NCCL refuses two ranks on one GPU, unless they seem to be on different hosts."""
-    if os.environ["RANK"] == "0":
+    if place.rank == 0:
         notice("there are more local ranks than GPUs, so they share them and talk over sockets. Expect it to be slow.")
-    os.environ["NCCL_HOSTID"] = f"distfp8-rank-{os.environ['RANK']}"
-    if single_host:
+    os.environ["NCCL_HOSTID"] = f"distfp8-rank-{place.rank}"
+    if place.single_host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
 def _stop() -> None:
     # After an uncaught exception the peers may be inside a collective, and a clean shutdown would wait for them.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
+    if hasattr(sys, "last_value"):
+        abort_at_exit()
+    elif dist.is_initialized():
         dist.destroy_process_group()

@@ -1,11 +1,8 @@
-import contextlib
 import functools
 import io
 import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import text_data
@@ -16,27 +13,17 @@ from torch.profiler import ProfilerActivity, profile
 
 import distfp8 as te
 from tests.helpers import error
+from tests.installing import needs_mpi
+from tests.launching import ROOT, TORCHRUN, mpirun, running, together, torchrun
 
-ROOT = Path(__file__).parents[2]
 TINY = train.SIZES["tiny"]
 STEPS = 30
 
 
-@contextlib.contextmanager
 def started(device, ranks, *arguments, transport="auto", script="train.py"):
     """The real command: under torchrun, or for one rank under plain Python."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *([*torchrun, "--"] if ranks > 1 else []), ROOT / "examples" / script, *arguments]
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "USERBUFFERS_TRANSPORT": transport}
-    if device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(list(map(str, command)), env=environment, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()  # which torchrun passes on to its ranks; a kill would leave them running
+    python = [*TORCHRUN, "--standalone", f"--nproc-per-node={ranks}", "--"] if ranks > 1 else [sys.executable]
+    return running([*python, ROOT / "examples" / script, *arguments], device, USERBUFFERS_TRANSPORT=transport)
 
 
 def launch(*arguments, **options):
@@ -75,6 +62,25 @@ def test_the_loss_falls_and_follows_one_rank(losses, device, recipe, dp, cp, tp,
     parallel, serial = losses(device, recipe, dp, cp, tp, over), losses(device, recipe)
     assert parallel[-1] <= 0.8 * parallel[0]
     assert parallel == pytest.approx(serial, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "hosts"),
+    [(torchrun, "ab"), pytest.param(mpirun, "a", marks=needs_mpi)],
+    ids=["two torchrun nodes", "mpirun"],
+)
+def test_other_launches_give_the_losses_of_one_node(losses, device, launcher, hosts, tmp_path):
+    arguments = ["--tp", 2, "--cp", 2, "--steps", STEPS, "--log", tmp_path / "log", "--explain"]
+    if device == "cuda" and len(hosts) > 1:
+        pytest.skip("two nodes on one machine would both take its first GPUs")
+    status, output = together(launcher(hosts, 4 // len(hosts), ROOT / "examples/train.py", *arguments), device)
+    assert status == 0, output
+    assert "    transport: process_group" not in output and ("p2p transport: process_group" in output) == (
+        hosts == "ab"
+    )
+    got = [json.loads(line)["loss"] for line in (tmp_path / "log").read_text().splitlines()]
+    # A GPU's attention does not repeat its bits.
+    assert got == pytest.approx(losses(device, "current", 1, 2, 2, "auto"), rel=0 if device == "cpu" else 0.02)
 
 
 def first_windows(device):
