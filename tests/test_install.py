@@ -110,7 +110,9 @@ def test_the_printed_command_adds_a_gpu_and_keeps_the_other_options(environment,
     environment.install(tree, "folder", NVTE_CUDA_ARCHS="90", NVTE_BUILD_ACTIVATION_WITH_FAST_MATH="1")
     runs = "[build.recorded().runs_on(gpu) for gpu in [(8, 6), (8, 9), (9, 0), (12, 0)]]"
     assert environment.evaluate(runs) == [False, False, True, True]
-    rebuild(environment, environment.evaluate("build.rebuild_command_for((8, 9))"))
+    lacking, served = environment.evaluate("[build.lacks(gpu, has_library=True) for gpu in [(8, 9), (9, 0)]]")
+    assert "made for newer GPUs than sm_89" in lacking and served is None
+    rebuild(environment, lacking.split("`")[1])
     assert environment.evaluate(runs) == [False, True, True, True]
     assert environment.evaluate("build.recorded().architectures") == ["90", "89"]
     assert environment.evaluate("build.recorded().variables")["NVTE_BUILD_ACTIVATION_WITH_FAST_MATH"] == "1"

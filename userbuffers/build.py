@@ -99,6 +99,15 @@ def rebuild_command_for(capability: tuple[int, int]) -> str:
     return rebuild_command(DISTFP8_BUILD_CUDA="1", NVTE_CUDA_ARCHS=";".join(architectures))
 
 
+def lacks(capability: tuple[int, int], has_library: bool) -> str | None:
+    """Why there are no kernels for a GPU that could run them, with the remedy."""
+    # A library that was copied here may have come without its record.
+    if has_library and (recorded().nvcc is None or recorded().runs_on(capability)):
+        return None
+    how = f"for newer GPUs than sm_{capability[0]}{capability[1]}" if has_library else "without nvcc"
+    return f"this build was made {how}; to add the kernels, run `{rebuild_command_for(capability)}`"
+
+
 def mpi(purpose: str) -> Any:
     """`mpi4py.MPI`, on the recorded library. Its first import initialises MPI."""
     library = recorded().mpi_library

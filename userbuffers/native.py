@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from userbuffers import build
+
 # A library that is present but does not load is an error, not a reason to fall back.
 kernels: Any = importlib.import_module("userbuffers._C") if importlib.util.find_spec("userbuffers._C") else None
 
@@ -27,6 +29,5 @@ def serves(tensor: Tensor) -> bool:
 @functools.cache
 def missing(device: int) -> str | None:
     """Why the kernels cannot run on this GPU, if they cannot."""
-    if kernels is None:
-        return "userbuffers was built without nvcc"
-    return None if torch.cuda.get_device_capability(device) >= (8, 9) else "the kernels need sm_89 or later"
+    capability = torch.cuda.get_device_capability(device)
+    return "the kernels need sm_89 or later" if capability < (8, 9) else build.lacks(capability, kernels is not None)

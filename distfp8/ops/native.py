@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distfp8.ops.library import ORDINARY
 from distfp8.settings import notice
+from userbuffers import build
 
 # A library that is present but does not load is an error, not a reason to fall back.
 kernels: Any = importlib.import_module("distfp8._C") if importlib.util.find_spec("distfp8._C") else None
@@ -40,12 +41,16 @@ def _has_cores(index: int) -> bool:
 
 def runs_kernels(tensor: Tensor) -> bool:
     """Whether our kernels serve this tensor. If not, the PyTorch reference does."""
-    if not tensor.is_cuda or tensor.dtype not in TYPES:
+    return tensor.is_cuda and tensor.dtype in TYPES and _has_kernels(tensor.get_device())
+
+
+@functools.cache
+def _has_kernels(index: int) -> bool:
+    if not _has_cores(index):
         return False
-    if kernels is None:
-        notice("built without nvcc, so PyTorch's slower operations run in place of our kernels. Reinstall with nvcc.")
-        return False
-    return _has_cores(tensor.get_device())
+    if why := build.lacks(capability(torch.device("cuda", index)), kernels is not None):
+        notice(f"PyTorch's slower operations run in place of our kernels, as {why}")
+    return why is None
 
 
 # Inductor's own way to the caching allocator of the current device, which skips the dispatcher.
