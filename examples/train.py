@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import distfp8 as te
+import userbuffers
 from distfp8 import settings
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Recipe
 
@@ -174,10 +175,8 @@ def train(
 
 
 def summed_over_ranks(shares: list[Tensor]) -> list[float]:
-    # The order of an all-reduce's sums depends on how many are read at once. In float64 it does not show.
-    total = torch.stack(shares).double()
-    dist.all_reduce(total)
-    return total.float().tolist()
+    # The order of the sums can depend on how many are read at once. In float64 it does not show.
+    return userbuffers.all_reduce(torch.stack(shares).double()).float().tolist()
 
 
 def run(

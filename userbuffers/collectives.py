@@ -172,7 +172,9 @@ def reduce_scatter(partial: Tensor, group: Group = None, *, fp8: bool = False) -
 
 def all_reduce(partial: Tensor, group: Group = None, *, fp8: bool = False) -> Tensor:
     """The sum over the ranks, with the same bits on each. `fp8` rounds what travels to E4M3."""
-    workspace, transport = _agreed("all_reduce", partial, group, fp8)
+    workspace, transport = _agreed(
+        f"all_reduce ({settings.ALLREDUCE.name}={settings.ALLREDUCE()})", partial, group, fp8
+    )
     return _checked(workspace, start_all_reduce(partial.detach(), transport, fp8=fp8))
 
 
