@@ -74,12 +74,13 @@ def gemm_reference(
 
 def has_kernel(tensor: Tensor) -> bool:
     """Whether our GEMM runs on this tensor's device."""
-    return tensor.is_cuda and native.kernels is not None and _built_for(tensor.get_device())
+    return tensor.is_cuda and _built_for(tensor.get_device())
 
 
 @functools.cache
 def _built_for(index: int) -> bool:
-    return native.capability(torch.device("cuda", index)) == (9, 0) and native.kernels.has_gemm(index)
+    on_hopper = native.capability(torch.device("cuda", index)) == (9, 0)
+    return on_hopper and native.has_kernels(index) and native.kernels.has_gemm(index)
 
 
 def ours_is_as_fast(m: int, n: int, k: int) -> bool:

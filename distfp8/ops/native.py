@@ -41,11 +41,11 @@ def _has_cores(index: int) -> bool:
 
 def runs_kernels(tensor: Tensor) -> bool:
     """Whether our kernels serve this tensor. If not, the PyTorch reference does."""
-    return tensor.is_cuda and tensor.dtype in TYPES and _has_kernels(tensor.get_device())
+    return tensor.is_cuda and tensor.dtype in TYPES and has_kernels(tensor.get_device())
 
 
 @functools.cache
-def _has_kernels(index: int) -> bool:
+def has_kernels(index: int) -> bool:
     if not _has_cores(index):
         return False
     if why := build.lacks(capability(torch.device("cuda", index)), kernels is not None):

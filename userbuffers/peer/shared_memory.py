@@ -23,7 +23,7 @@ from userbuffers.peer.layout import Region
 AllGather = Callable[[bytes], list[bytes]]
 
 _OFFER = struct.Struct("ii16s")  # process, descriptor, and a random name that proves the file is the right one
-_REASON_BYTES = 500
+_REASON_BYTES = 2000  # one may end with the command to rebuild
 
 _fence_lock = threading.Lock()
 
