@@ -1,4 +1,4 @@
-// Reads a torch tensor through its Python attributes, which needs no libtorch and takes a fifth of Python's own time.
+// Reads a torch tensor through its Python attributes, which needs no libtorch.
 #pragma once
 
 #include <pybind11/pybind11.h>
