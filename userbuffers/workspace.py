@@ -68,6 +68,10 @@ class Workspace:
     def from_handle(handle: int) -> "Workspace":
         return _by_handle[handle]
 
+    def ended(self) -> bool:
+        """Whether the user has destroyed its group."""
+        return self._bootstrap is None or self._bootstrap.ended()
+
     def _living(self) -> Bootstrap:
         if self._bootstrap is None:
             raise PeerError(f"The group of ranks {list(self.ranks)} has been destroyed.")
@@ -127,8 +131,9 @@ class Workspace:
         peers, self._peers, self._transports = self._peers, [], {}
         return peers
 
-    def _holds_gpu_memory(self) -> bool:
-        return any(transport.engine.device.type != "cpu" for transport in self._peers)
+    def _still_needed(self) -> bool:
+        """By a transfer that is yet to be waited for, or by `free`, which alone can give a GPU's memory back."""
+        return any(transport.in_flight() or transport.engine.device.type != "cpu" for transport in self._peers)
 
     def _close(self) -> None:
         """Local. Peers may still map a GPU's memory, so that is left to the end of the process."""
@@ -146,16 +151,17 @@ class Workspace:
 
 
 def _close_ended() -> None:
-    """One that holds a GPU's memory stays open, for `free` to give that back."""
-    for workspace in [each for each in _open if each._living().ended() and not each._holds_gpu_memory()]:
+    for workspace in [each for each in _open if each.ended() and not each._still_needed()]:
         workspace._close()
 
 
 def _workspaces(group: Group) -> list[Workspace]:
     """All ranks take them in one order, so collective calls on each cannot wait in a cycle."""
+    _close_ended()
+    if isinstance(group, dist.ProcessGroup) and group not in _by_group:
+        return []
     if group is not None:
         return [Workspace.of_any(group)]
-    _close_ended()
     return sorted(_open, key=lambda workspace: workspace.ranks)
 
 

@@ -118,7 +118,10 @@ def explicit_segments(ran: Collection[Slot], explicit: list[Workspace], default:
         return []
     # Gathered tensors need one scale across their tensor-parallel group, even if the named group cuts across it.
     for groups in sorted({slot.groups for slot in segment.slots}):
-        ranks = {rank for handle in groups for rank in Workspace.from_handle(handle).ranks}
+        workspaces = [Workspace.from_handle(handle) for handle in groups]
+        if any(workspace.ended() for workspace in workspaces):  # the layers of an earlier model
+            continue
+        ranks = {rank for workspace in workspaces for rank in workspace.ranks}
         if not any(ranks <= set(workspace.ranks) for workspace in explicit):
             _share_pending(_default_segment(groups), [slot for slot in segment.slots if slot.groups == groups], default)
     return [segment]

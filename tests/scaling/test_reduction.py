@@ -3,9 +3,11 @@ import gc
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import distfp8 as te
 from distfp8.recipe import DelayedScaling
+from tests.jobs import run_job, values
 from tests.scaling.model import RECIPES, mesh_of, parallel_pair, randn, step
 from tests.scaling.test_overflow_and_staleness import evaluation_leaves_no_trace
 
@@ -207,3 +209,22 @@ def mixing_groups(group, device):
 
 def test_the_group_may_change_between_steps(ranks):
     assert ranks.run(4, mixing_groups) == [([amax, None], [4, 2]) for amax in (2, 2, 4, 4)]
+
+
+def train_on_new_groups_twice(rank):
+    layers = []
+    for _ in range(2):
+        tp, across = (dist.new_subgroups_by_enumeration(pairs)[0] for pairs in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
+        layers.append(te.Linear(32, 32, tp_group=tp, parallel_mode="column", sequence_parallel=True, device="cpu"))
+        for _ in range(2):
+            with te.autocast(recipe=DelayedScaling(), amax_reduction_group=across):
+                y = layers[-1](torch.full((16, 32), rank + 1.0))
+            y.sum().backward()
+        dist.destroy_process_group(tp)
+        dist.destroy_process_group(across)
+    return [{name: value.tolist() for name, value in layer.state_dict().items() if "amax" in name} for layer in layers]
+
+
+def test_the_layers_of_destroyed_groups_do_not_hinder_new_ones():
+    states = [second for _, second in values(run_job("aaaa", train_on_new_groups_twice))]
+    assert states[0] and all(state == states[0] for state in states)

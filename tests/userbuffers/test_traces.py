@@ -85,12 +85,18 @@ def test_within_a_host_it_opens_no_socket_and_nothing_that_has_a_name():
 
 def use_a_destroyed_group(rank):
     workspace = Workspace.of(group := dist.new_group())
-    userbuffers.all_reduce(torch.ones(1), group)
+    arrived = torch.empty(3)
+    in_flight = userbuffers.exchange({1 - rank: torch.full((3,), 7.0)}, {1 - rank: arrived}, group)
     dist.destroy_process_group(group)
-    userbuffers.all_reduce(torch.ones(1))
+    assert userbuffers.workspace_bytes() > 0
+    in_flight.wait()
+    assert arrived.eq(7).all() and userbuffers.workspace_bytes(group) == 0
+    userbuffers.free(group)
+    with pytest.raises(ValueError, match="This process group has been destroyed"):
+        userbuffers.all_reduce(torch.ones(1), group)
     with pytest.raises(userbuffers.PeerError, match=r"The group of ranks \[0, 1\] has been destroyed"):
         workspace.agree("a layer's call")
 
 
-def test_a_destroyed_group_says_so():
+def test_a_destroyed_group_finishes_its_transfer_and_then_says_that_it_is_gone():
     values(run_job("aa", use_a_destroyed_group))

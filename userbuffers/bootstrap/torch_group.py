@@ -94,6 +94,8 @@ class GlooLink:
 class TorchGroup:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group: Any = group
+        if self.ended():
+            raise ValueError("This process group has been destroyed. Make another with torch.distributed.new_group.")
         self.rank, self.names = group.rank(), tuple(dist.get_process_group_ranks(group))
 
     def _store(self) -> dist.Store:

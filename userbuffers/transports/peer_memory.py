@@ -86,6 +86,9 @@ class PeerTransport:
     def nbytes(self) -> int:
         return sum(len(region.local) for region in self._regions())
 
+    def in_flight(self) -> bool:
+        return any(lane.busy for lane in self._lanes)
+
     def check(self) -> None:
         if fault := self.engine.fault():
             cause = _FAULTS[fault >> 8].format(peer=self._peers.names[fault & 0xFF], timeout=settings.TIMEOUT())
