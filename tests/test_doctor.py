@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from tests.installing import needs_mpi
 from tests.launching import together, torchrun
 
 DOCTOR = ["-m", "distfp8", "doctor"]
@@ -23,6 +24,25 @@ def test_alone_it_describes_the_installation_and_checks_the_layers(device):
 def test_a_bad_variable_fails_it():
     status, output = together([[sys.executable, *DOCTOR]], UB_TIMEOUT="soon")
     assert status == 1 and "FAILED: ValueError: UB_TIMEOUT='soon' is not valid" in output
+
+
+@needs_mpi
+def test_a_bad_variable_on_one_rank_is_printed_and_ends_the_job():
+    ranks = [
+        "-n",
+        1,
+        sys.executable,
+        *DOCTOR,
+        ":",
+        "-n",
+        1,
+        "env",
+        "USERBUFFERS_TRANSPORT=bad",
+        sys.executable,
+        *DOCTOR,
+    ]
+    status, output = together([["mpirun", *ranks]])
+    assert status != 0 and "On rank 1:" in output and "USERBUFFERS_TRANSPORT='bad' is not valid" in output
 
 
 def test_on_two_hosts_it_checks_and_times_every_transport_and_method():

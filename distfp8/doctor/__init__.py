@@ -8,7 +8,7 @@ import torch.distributed as dist
 from distfp8.doctor import installation, links, numerics
 from distfp8.doctor.tables import FAILED, Table
 from distfp8.integrations.launch import init_distributed
-from distfp8.integrations.launchers import find_place
+from distfp8.integrations.launchers import abort_at_exit, find_place
 from userbuffers.settings import TIMEOUT
 
 
@@ -17,7 +17,8 @@ def examine() -> bool:
     try:
         place = find_place()
     except (RuntimeError, ValueError) as error:
-        print(installation.versions(), installation.build_options(), f"\n{FAILED}: {error}", sep="\n")
+        print(installation.versions(), installation.build_options(), f"\n{FAILED}: {error}", sep="\n", flush=True)
+        abort_at_exit()
         return False
     failures = 0
 
@@ -29,7 +30,10 @@ def examine() -> bool:
 
     for describe in (installation.versions, installation.build_options, installation.variables, installation.devices):
         show(describe())
-    if failures:  # a variable is not valid
+    if failures:  # a variable is not valid, perhaps on this rank alone
+        if place.rank > 0:
+            print(f"\nOn rank {place.rank}:", installation.variables(), flush=True)
+        abort_at_exit()
         return False
     if place.world > 1:
         os.environ.setdefault(TIMEOUT.name, "120")  # no rank has anything else to do

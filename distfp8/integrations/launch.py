@@ -57,13 +57,14 @@ def _start(place: Place) -> None:
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world)
 
 
-def ranks_holding(name: str, store: dist.Store, world: int) -> int:
-    """Collective. How many ranks pass this name."""
-    store.add(f"holders/{name}", 1)
+def any_shared(name: str, store: dist.Store, world: int) -> bool:
+    """Collective. Whether any two ranks pass the same name."""
+    if store.add(f"holders/{name}", 1) > 1:
+        store.add("holders sharing", 1)
     if store.add("holders", 1) == world:
         store.set("holders counted", "1")
     store.wait(["holders counted"])
-    return store.add(f"holders/{name}", 0)
+    return store.add("holders sharing", 0) > 0
 
 
 def _take_gpu(place: Place, store: dist.Store | None) -> None:
@@ -72,7 +73,7 @@ def _take_gpu(place: Place, store: dist.Store | None) -> None:
     if store is None:
         shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus
     else:  # a count would mislead, since these launchers may show each rank its own GPU alone
-        shared = ranks_holding(str(torch.cuda.get_device_properties(index).uuid), store, place.world) > 1
+        shared = any_shared(str(torch.cuda.get_device_properties(index).uuid), store, place.world)
     if shared:
         _share_gpus(place)
 

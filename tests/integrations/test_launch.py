@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import distfp8 as te
-from distfp8.integrations.launch import ranks_holding
+from distfp8.integrations.launch import any_shared
 from distfp8.integrations.launchers import find_place, first_host
 from tests.installing import needs_mpi
 from tests.launching import ROOT, free_port, mpirun, srun, together, torchrun
@@ -170,7 +170,8 @@ def test_the_first_host_of_a_slurm_list(hosts, first):
     assert first_host(hosts) == first
 
 
-def test_ranks_learn_how_many_hold_their_gpu():
+@pytest.mark.parametrize(("gpus", "shared"), [("abac", True), ("abcd", False)])
+def test_all_ranks_learn_whether_any_share_a_gpu(gpus, shared):
     store = dist.HashStore()
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda name: ranks_holding(name, store, 4), "abac")) == [2, 1, 2, 1]
+        assert list(pool.map(lambda name: any_shared(name, store, 4), gpus)) == [shared] * 4
