@@ -4,7 +4,6 @@ import logging
 import logging.handlers
 import multiprocessing
 import os
-import tempfile
 import time
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -30,7 +29,7 @@ class Outcome(NamedTuple):
     log: list[tuple[str, str]]  # userbuffers' levels and messages
 
 
-def serve(rank, size, environment, rendezvous, pipe, function, args):
+def serve(rank, size, environment, port, pipe, function, args):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
@@ -40,7 +39,8 @@ def serve(rank, size, environment, rendezvous, pipe, function, args):
     logger.setLevel(logging.INFO)
     value = error = None
     try:
-        dist.init_process_group("gloo", f"file://{rendezvous}", timedelta(seconds=300), size, rank)
+        store = dist.TCPStore("127.0.0.1", port)
+        dist.init_process_group("gloo", None, timedelta(seconds=300), size, rank, store)
         value = function(rank, *args)
     except BaseException as raised:
         error = raised if isinstance(raised, Exception) else AssertionError(str(raised))
@@ -52,23 +52,24 @@ def run_job(hosts, function, *args, lost=(), seconds=120, **variables):
     """Call `function(rank, *args)` on a rank for each letter of `hosts`. The `lost` ranks are not waited for."""
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "UB_TIMEOUT": "60"} | variables
     workers, outcomes = {}, {}
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            for rank, host in enumerate(hosts):
-                ours, theirs = CONTEXT.Pipe()
-                place = (rank, len(hosts), environment | {"USERBUFFERS_HOST_ID": host}, f"{folder}/store", theirs)
-                workers[ours] = CONTEXT.Process(target=serve, args=(*place, function, args))
-                workers[ours].start()
-                theirs.close()
-            pipes, deadline = list(workers), time.monotonic() + seconds
-            while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in lost and rank not in outcomes]:
-                ready = wait(waiting, deadline - time.monotonic())
-                assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hung"
-                outcomes |= {pipes.index(pipe): pipe.recv() for pipe in ready}
-        finally:
-            for worker in workers.values():
-                worker.kill()
-                worker.join()
+    # Not a file, which a rank's limit on shared memory would cover too.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    try:
+        for rank, host in enumerate(hosts):
+            ours, theirs = CONTEXT.Pipe()
+            place = (rank, len(hosts), environment | {"USERBUFFERS_HOST_ID": host}, store.port, theirs)
+            workers[ours] = CONTEXT.Process(target=serve, args=(*place, function, args))
+            workers[ours].start()
+            theirs.close()
+        pipes, deadline = list(workers), time.monotonic() + seconds
+        while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in lost and rank not in outcomes]:
+            ready = wait(waiting, deadline - time.monotonic())
+            assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hung"
+            outcomes |= {pipes.index(pipe): pipe.recv() for pipe in ready}
+    finally:
+        for worker in workers.values():
+            worker.kill()
+            worker.join()
     return dict(sorted(outcomes.items()))
 
 

@@ -47,7 +47,7 @@ class StoreLink:
             for key in keys:  # so that a later group of the same name finds none
                 store.delete_key(key)
         except RuntimeError as error:
-            raise PeerError(f"The job's store does not answer, so its host has probably exited: {error}") from error
+            raise PeerError(f"The job's store failed, as it does once its host has exited: {error}") from error
         return letters
 
     def close(self) -> None:
