@@ -18,6 +18,7 @@ from userbuffers.transports import Transport
 from userbuffers.transports.choice import Chosen, choose_transport
 from userbuffers.transports.peer_memory import PeerTransport
 from userbuffers.transports.process_group import Calls
+from userbuffers.transports.watch import Watch, watches
 
 Group = Any  # a process group, an mpi4py communicator, or None for torch.distributed's world
 
@@ -88,8 +89,13 @@ class Workspace:
         self._channel.connect(self._living())
         return self._channel
 
+    def _watch(self) -> Watch | None:
+        return None if self._bootstrap is None else watches.get(self._bootstrap.group)
+
     def raise_if_faulted(self) -> None:
         """As far as the host has seen."""
+        if watch := self._watch():
+            watch.check()
         for transport in self._peers:
             transport.check()
 
@@ -140,6 +146,8 @@ class Workspace:
         for transport in self._take_peers():
             if transport.engine.device.type == "cpu":
                 transport.abandon()
+        if self._watch():
+            watches.pop(self.group).close()
         self._channel.close()
         self._bootstrap = None
         _open.remove(self)
@@ -173,9 +181,11 @@ def workspace_bytes(group: Group = None) -> int:
 def check(group: Group = None) -> None:
     """Wait for the device, then raise `PeerError` if a transfer of one group, or of any, has failed."""
     for workspace in _workspaces(group):
+        if watch := workspace._watch():
+            watch.drain()
         for transport in workspace._peers:
             transport.engine.drain()
-            transport.check()
+        workspace.raise_if_faulted()
 
 
 def free(group: Group = None) -> None:

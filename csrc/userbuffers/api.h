@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/types.h"
@@ -47,6 +48,12 @@ void await_counting(Lease lease, int chunk, Queue queue);
 
 // Ends the lease, and writes the new epoch to our word of each peer's `credits`.
 void release(Lease lease, std::vector<Address> credits, Queue queue);
+
+// Zeroed words in pinned memory, for the two functions below. They are never freed.
+Address new_watch(int device);
+void begin_wait(Address watch, Queue queue);
+// If the host has given up on the wait, fills `outputs`, each an address and its bytes, with NaN.
+void end_wait(Address watch, std::vector<std::pair<Address, int64_t>> outputs, Queue queue);
 
 // Adds the rows of `slots` in order in FP32, lays the sums out as `out`, and adds `bias` to each of its rows.
 // `own`, if given, stands for row `own_row`. Unless `out` is dense, its rows are a multiple of 8 long.

@@ -25,6 +25,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("await_messages", await_messages);
   module.def("await_counting", await_counting);
   module.def("release", release);
+  module.def("new_watch", new_watch);
+  module.def("begin_wait", begin_wait);
+  module.def("end_wait", end_wait);
   module.def("sum_rows", sum_rows);
   module.def("encode_rows", encode_rows);
   module.def("decode_rows", decode_rows);

@@ -109,8 +109,7 @@ class Bindings:
         self._held = [dict(table) for table in self._tables]  # so that no other tensor takes one of their ids
         self._modes, self._places, self._targets = self._read_modes(), self._read_places(), self._read_targets()
         workspaces = {space for each in self._modules if isinstance(each, Layer) for space in each._workspaces()}
-        transports = [(space, chosen.peer_memory()) for space in workspaces for chosen in space.choices()]
-        self._peers = [(space, transport) for space, transport in transports if transport is not None]
+        self._peers = [(space, chosen.peer_memory()) for space in workspaces for chosen in space.choices()]
 
     def _read_modes(self) -> list[bool]:
         return [module.training for module in self._modules]
@@ -154,9 +153,9 @@ class Bindings:
 
     def _check_peers(self) -> None:
         for workspace, transport in self._peers:
-            if not any(chosen.peer_memory() is transport for chosen in workspace.choices()):
+            if transport and not any(chosen.peer_memory() is transport for chosen in workspace.choices()):
                 raise RuntimeError(f"userbuffers.free() has taken away memory that a graphed module uses. {_AGAIN}")
-            transport.check()
+            workspace.raise_if_faulted()
 
 
 def slots_of(module: nn.Module) -> list[Any]:

@@ -1,5 +1,6 @@
 """The transport that always works: NCCL or gloo, through torch.distributed."""
 
+import contextlib
 import copy
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,8 @@ from torch import Tensor
 from userbuffers import settings
 from userbuffers.bootstrap.torch_group import time_left
 from userbuffers.peer.layout import Push
-from userbuffers.transports import AT_ONCE, Levels, Messages, Pending, maximum_by_sharing, ranks_after
+from userbuffers.transports import AT_ONCE, Levels, Messages, Pending, T, maximum_by_sharing, ranks_after
+from userbuffers.transports.watch import watch_for
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -21,14 +23,14 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 class Calls:
-    """Calls of a process group, which end in an error that names the rank at fault.
+    """Calls of a process group, which end within UB_TIMEOUT, if need be in an error that names the rank at fault.
 
-    gloo's get UB_TIMEOUT as their deadline. NCCL's keep the group's own, since a wait with one would block the host.
+    gloo's are given the deadline. NCCL's are watched instead, since a wait with one would block the host.
     """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, blame: Callable[[Exception], Exception]) -> None:
         self._group: Any = group
-        self._blame = blame
+        self._blame, self._watch = blame, watch_for(group, device, blame)
         self.by_gloo = f"{device.type}:gloo" in dist.get_backend_config(group)
 
     def _timed(self, options: Any) -> Any:
@@ -36,37 +38,45 @@ class Calls:
             options.timeout = time_left(time.monotonic() + settings.TIMEOUT())
         return options
 
-    def _blaming(self, call: Callable[[], list[Any]]) -> list[Any]:
+    def _blaming(self, call: Callable[[], T]) -> T:
+        if self._watch is not None:
+            self._watch.check()  # its communicators must not be used while they are aborted
         try:
             return call()
         except RuntimeError as error:
-            if not self.by_gloo:
+            if not (self.by_gloo or isinstance(error, dist.DistError)):
                 raise
+            if self._watch is not None:
+                self._watch.give_up(str(error))
             raise self._blame(error) from error
 
-    def start(self, call: Callable[[], list[Any]], *held: object) -> Pending[None]:
-        """`call` returns its works. `held` keeps buffers out of the allocator's hands until they are over."""
+    def _await(self, wait: Callable[[], object], outputs: Sequence[Tensor]) -> None:
+        with contextlib.nullcontext() if self._watch is None else self._watch.waiting(outputs):
+            self._blaming(wait)
+
+    def start(self, call: Callable[[], list[Any]], inputs: Sequence[Tensor], outputs: list[Tensor]) -> Pending[None]:
+        """`call` returns its works. The tensors are kept out of the allocator's hands until those are over."""
         works = self._blaming(call)
 
-        def finish(_held: object = held) -> None:
+        def wait(_held: object = inputs) -> None:
             deadline = time.monotonic() + settings.TIMEOUT()
-            self._blaming(lambda: [work.wait(time_left(deadline)) if self.by_gloo else work.wait() for work in works])
+            for work in works:
+                work.wait(time_left(deadline)) if self.by_gloo else work.wait()
 
-        return Pending(finish)
+        return Pending(lambda: self._await(wait, outputs))
 
     def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
         options = self._timed(dist.distributed_c10d.AllgatherOptions())
-        return self.start(lambda: [self._group._allgather_base(_bytes(out), _bytes(shard), options)], out, shard)
+        return self.start(lambda: [self._group._allgather_base(_bytes(out), _bytes(shard), options)], [shard], [out])
 
     def all_reduce_(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> None:
         """In the values' own dtype."""
         if not self.by_gloo:
-            dist.all_reduce(values, operation, self._group)
-            return
+            return self._await(lambda: dist.all_reduce(values, operation, self._group), [values])
         options = self._timed(dist.AllreduceOptions())
         options.reduceOp = operation
         real = torch.view_as_real(values) if values.is_complex() else values
-        self.start(lambda: [self._group.allreduce([real], options)]).wait()
+        self.start(lambda: [self._group.allreduce([real], options)], [], [values]).wait()
 
 
 class ProcessGroupTransport:
@@ -85,12 +95,13 @@ class ProcessGroupTransport:
         outgoing = [(dist.isend, peer, _bytes(tensor)) for peer, tensor in sends if tensor.numel()]
         incoming = [(dist.irecv, peer, _bytes(tensor)) for peer, tensor in receives if tensor.numel()]
         calls: list[Any] = sorted(outgoing + incoming, key=lambda call: self._turn(call[1], call[0] is dist.isend))
+        tensors = [data for *_, data in outgoing], [data for *_, data in incoming]
         if batched and calls:
             operations = [dist.P2POp(call, data, group=self._group, group_peer=peer) for call, peer, data in calls]
-            return self._calls.start(lambda: dist.batch_isend_irecv(operations), calls)
+            return self._calls.start(lambda: dist.batch_isend_irecv(operations), *tensors)
         group = self._group
         return self._calls.start(
-            lambda: [call(data, dist.get_global_rank(group, peer), group) for call, peer, data in calls], calls
+            lambda: [call(data, dist.get_global_rank(group, peer), group) for call, peer, data in calls], *tensors
         )
 
     def _turn(self, peer: int, sending: bool) -> tuple[int, ...]:
