@@ -120,11 +120,7 @@ __device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int
                : "memory");
 }
 
-// These bring a box into L2.
-__device__ inline void prefetch(const CUtensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
-}
-
+// Brings a box into L2.
 __device__ inline void prefetch(const CUtensorMap& map, int column, int row, int layer) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                ::"l"(&map), "r"(column), "r"(row), "r"(layer));
