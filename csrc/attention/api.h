@@ -40,7 +40,7 @@ struct Side {
   Turns turns;
 };
 
-// The `Ranges` of all their heads, with NaN counted as +Inf. `scratch` has room for `chunks` times as many.
+// The `Ranges` of all their heads, with NaN counted as +Inf. `scratch` has room for 2 x `chunks` times as many.
 void measure_heads(std::vector<Side> sides, int chunks, Address scratch, Address ranges, Queue queue);
 
 // The forward's `Factors` from the ranges of q, k and v or, given those as `known`, the backward's from the gradient's.

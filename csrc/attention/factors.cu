@@ -44,9 +44,12 @@ __global__ void __launch_bounds__(kWidest)
   const float mean = 0.5f * found(v->mean[channel]) - 0.5f * found(v->negated_mean[channel]);
   const bool worthwhile = isfinite(mean) && fabsf(mean) > __uint_as_float(reach(v, 1)) / 32;
   const float value_centre = worthwhile && dropout == 0 ? mean : 0.f;
-  const float own = amax_of(reach(ranges + head, 1)), neighbours = amax_of(reach(ranges + head / group * group, group));
-  const float key_amax = amax_of(reach(k, 1, key_centre));
-  const float centred = amax_of(reach(v, 1, value_centre)), uncentred = amax_of(reach(v, 1));
+  // Loads cannot rise above a barrier, so all come before the first.
+  const uint32_t reaches[] = {reach(ranges + head, 1), reach(k, 1, key_centre), reach(v, 1, value_centre), reach(v, 1),
+                              reach(ranges + head / group * group, group)};
+  const float square = found(v->square);
+  const float own = amax_of(reaches[0]), key_amax = amax_of(reaches[1]), centred = amax_of(reaches[2]);
+  const float uncentred = amax_of(reaches[3]), neighbours = amax_of(reaches[4]);
   Factors& f = table[head];
   f.key_centre[channel] = key_centre, f.value_centre[channel] = value_centre;
   if (channel > 0) return;
@@ -55,7 +58,7 @@ __global__ void __launch_bounds__(kWidest)
   const float score = q_step * k_step * (softmax_scale * kLog2E);
   f.query_step = q_step, f.key_step = k_step, f.value_step = v_step;
   f.output_step = isfinite(score) ? v_step / (1 - dropout) : NAN;
-  f.longest_value = longest(found(v->square), v_step);
+  f.longest_value = longest(square, v_step);
   f.score = fmaxf(rintf(fminf(score, 4) * kSlopeOfABit), 1) / kSlopeOfABit;
   f.gradient_step = f.weight_gradient = f.expectation = f.results[0] = f.results[1] = f.results[2] = 0;
 }

@@ -4,113 +4,139 @@
 namespace distfp8 {
 namespace {
 
-// One block's share of a head's `Ranges`. For queries, `high` starts with the amax of each head of the bundle.
-struct Share {
-  float high[kWidest], low[kWidest], sum[kWidest], square, count;
+// What is found for each channel of a head. Keys have only the first two.
+enum Field { kHigh, kLow, kSum, kSquare, kCount, kMomentFields, kKeyFields = kSum };
+
+// One block's share of the `Ranges` of its bundle, with the fields of each head in turn. For queries it has a row for
+// each head, which starts with the amax of each warp.
+struct alignas(16) Share {
+  float rows[8][kWidest];
 };
-static_assert(sizeof(Share) <= sizeof(Ranges));
-constexpr int kShareFloats = sizeof(Share) / sizeof(float);
+static_assert(sizeof(Share) <= 2 * sizeof(Ranges) && kPassThreads == kWidest);
+constexpr int kWarps = kPassThreads / 32;
 constexpr float kSumScale = 0x1p-32f;  // keeps the sum of finite values finite
 
-__device__ bool is_sum(int field) { return field / kWidest == 2 || field == kShareFloats - 1; }
-__device__ float joined(int field, float a, float b) { return is_sum(field) ? a + b : max_keeping_nan(a, b); }
+__device__ bool is_sum(int field) { return field == kSum || field == kCount; }
+
+// Joins this thread's channel of one head of `count` shares, in order.
+template <int Fields>
+__device__ void join(const Share* shares, int count, int head, float* totals) {
+  constexpr int kAtOnce = 96 / Fields;  // shares whose loads are in flight together
+#pragma unroll
+  for (int f = 0; f < Fields; ++f) totals[f] = is_sum(f) ? 0 : -INFINITY;
+  for (; count > 0; count -= kAtOnce, shares += kAtOnce) {
+    float read[kAtOnce][Fields];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+#pragma unroll
+      for (int f = 0; f < Fields; ++f) read[i][f] = shares[min(i, count - 1)].rows[head * Fields + f][threadIdx.x];
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+#pragma unroll
+      for (int f = 0; f < Fields; ++f) {
+        const float joined = is_sum(f) ? totals[f] + read[i][f] : max_keeping_nan(totals[f], read[i][f]);
+        totals[f] = i < count ? joined : totals[f];
+      }
+    }
+  }
+}
 
 template <class T, bool Turned>
 __device__ void measure_queries(const PassSide& side, Share& out) {
-  float largest[kInFlight] = {};
-  Lane<T, Turned, true>(side, false).each_pack([&](const auto& pass, int r, const Values& values) {
-    const float raised = largest_of(values, largest[r]);
-    if (pass.has(r)) largest[r] = raised;
+  Lane<T, Turned, Role::query> lane(side, false);
+  constexpr int kHeads = decltype(lane)::kHeads;
+  static_assert(kHeads <= std::extent_v<decltype(Share::rows)>);
+  float largest[kHeads] = {};
+  lane.each_pack([&](const auto& pass, int head, int token, const Values& values) {
+    const float raised = largest_of(values, largest[head]);
+    if (pass.has(token)) largest[head] = raised;
   });
 #pragma unroll
-  for (int r = 0; r < kInFlight; ++r) {
-    const float amax = largest_in_block(largest[r]);
-    if (threadIdx.x == 0) out.high[r] = amax;
-  }
+  for (int head = 0; head < kHeads; ++head) out.rows[head][threadIdx.x / 32] = largest_in_warp(largest[head]);
 }
 
-// Without `Moments` the count stays 0, so that neither a mean nor a square is reported.
-template <class T, bool Turned, bool Moments>
+template <class T, bool Turned, Role Kind>
 __device__ void measure_channels(const PassSide& side, Share& out) {
-  float high[kPack], low[kPack], sum[kPack] = {}, largest_square = 0, count = 0;
+  Lane<T, Turned, Kind> lane(side, false);
+  constexpr bool kMoments = Kind != Role::key;
+  constexpr int kHeads = decltype(lane)::kHeads, kFields = kMoments ? kMomentFields : kKeyFields;
+  static_assert(kHeads * kFields <= std::extent_v<decltype(Share::rows)>);
+  float high[kHeads][kPack], low[kHeads][kPack], sum[kPack] = {}, largest_square = 0, count = 0;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) high[i] = low[i] = -INFINITY;
-  Lane<T, Turned, false>(side, false).each_pack([&](const auto& pass, int r, const Values& values) {
+  for (int i = 0; i < kHeads * kPack; ++i) high[i / kPack][i % kPack] = low[i / kPack][i % kPack] = -INFINITY;
+  lane.each_pack([&](const auto& pass, int head, int token, const Values& values) {
     float square = 0;
-    if (pass.has(r)) {
-      if (Moments) count += 1;
+    if (pass.has(token)) {
+      if (kMoments) count += 1;
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        if (Moments) square = fmaf(values[i], values[i], square), sum[i] = fmaf(values[i], kSumScale, sum[i]);
-        high[i] = max_keeping_nan(high[i], values[i]), low[i] = max_keeping_nan(low[i], -values[i]);
+        if (kMoments) square = fmaf(values[i], values[i], square), sum[i] = fmaf(values[i], kSumScale, sum[i]);
+        high[head][i] = max_keeping_nan(high[head][i], values[i]);
+        low[head][i] = max_keeping_nan(low[head][i], -values[i]);
       }
     }
-    if (Moments) largest_square = max_keeping_nan(largest_square, sum_of_lanes(square));
+    if (kMoments) largest_square = max_keeping_nan(largest_square, sum_of_lanes(square));
   });
-  static_assert(kPassRows * sizeof(Share) <= kPassBytes<T>);
+  static_assert(kPassRows * sizeof(Share) <= kPassBytes<T, Turned>);
   Share* found = reinterpret_cast<Share*>(dynamic_shared());
   __syncthreads();  // the slots have been read
-  Share& own = found[threadIdx.x / kLanes];
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    const int channel = own_channel() + i;
-    own.high[channel] = high[i], own.low[channel] = low[i], own.sum[channel] = sum[i];
+  for (int row = 0; row < kHeads * kFields; ++row) {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      const float fields[] = {high[row / kFields][i], low[row / kFields][i], sum[i], largest_square, count};
+      found[threadIdx.x / kLanes].rows[row][own_channel() + i] = fields[row % kFields];
+    }
   }
-  if (own_channel() == 0) own.square = largest_square, own.count = count;
   __syncthreads();
-  for (int field = threadIdx.x; field < kShareFloats; field += kPassThreads) {
-    float value = is_sum(field) ? 0 : -INFINITY;
 #pragma unroll
-    for (int row = 0; row < kPassRows; ++row)
-      value = joined(field, value, reinterpret_cast<const float*>(found + row)[field]);
-    reinterpret_cast<float*>(&out)[field] = value;
+  for (int head = 0; head < kHeads; ++head) {
+    float totals[kFields];
+    join<kFields>(found, kPassRows, head, totals);
+#pragma unroll
+    for (int f = 0; f < kFields; ++f) out.rows[head * kFields + f][threadIdx.x] = totals[f];
   }
 }
 
 template <class T, bool Turned>
-__global__ void __launch_bounds__(kPassThreads, sizeof(T) == 2 ? 4 : 2)
+__global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     measure_heads_kernel(const __grid_constant__ Sides sides, Share* shares) {
   follow_previous_kernel();
   const PassSide& side = sides.own();
   Share& out = shares[blockIdx.x * gridDim.y + blockIdx.y];
   if (Role(side.role) == Role::query) measure_queries<T, Turned>(side, out);
-  else if (Role(side.role) == Role::key) measure_channels<T, Turned, false>(side, out);
-  else measure_channels<T, false, true>(side, out);
+  else if (Role(side.role) == Role::key) measure_channels<T, Turned, Role::key>(side, out);
+  else measure_channels<T, false, Role::value>(side, out);
 }
 
-__global__ void __launch_bounds__(kWidest, 1)
+__global__ void __launch_bounds__(kWidest, kPassBlocks)
     pool_kernel(const __grid_constant__ Sides sides, const Share* shares, int chunks, Ranges* ranges) {
-  constexpr int kAtOnce = 16;  // shares whose loads are in flight together
+  const Role role = Role(sides.own().role);
+  const Bundle bundle(sides.own(), heads_abreast(role, sides.turned));
+  const int channel = threadIdx.x, blocks = bundle.size * chunks;
+  shares += (blockIdx.x - bundle.member) * chunks;
   follow_previous_kernel();
-  const int channel = threadIdx.x;
-  float high = -INFINITY, low = -INFINITY, sum = 0, square = 0, count = 0;
-  if (Role(sides.own().role) == Role::query) {
-    const Bundle bundle(sides.own(), kInFlight);
-    shares += (blockIdx.x - bundle.member) * chunks;
+  float totals[kMomentFields] = {-INFINITY, -INFINITY};
+  if (role == Role::query) {
     float largest = 0;
-    for (int i = threadIdx.x; i < bundle.size * chunks; i += kWidest)
-      largest = max_keeping_nan(largest, shares[i].high[bundle.member]);
-    high = largest_in_block(largest);
-  } else {
-    shares += blockIdx.x * chunks;
-    for (int first = 0; first < chunks; first += kAtOnce) {
+    for (int i = threadIdx.x; i < blocks; i += kWidest) {
 #pragma unroll
-      for (int chunk = first; chunk < first + kAtOnce; ++chunk) {
-        const Share& share = shares[min(chunk, chunks - 1)];
-        const float its_sum = share.sum[channel], its_count = share.count;
-        high = max_keeping_nan(high, share.high[channel]), low = max_keeping_nan(low, share.low[channel]);
-        square = max_keeping_nan(square, share.square);
-        sum += chunk < chunks ? its_sum : 0.f, count += chunk < chunks ? its_count : 0.f;
-      }
+      for (int warp = 0; warp < kWarps; ++warp) largest = max_keeping_nan(largest, shares[i].rows[bundle.member][warp]);
     }
+    totals[kHigh] = largest_in_block(largest);
+  } else if (role == Role::key) {
+    join<kKeyFields>(shares, blocks, bundle.member, totals);
+  } else {
+    join<kMomentFields>(shares, blocks, bundle.member, totals);
   }
   const auto poolable = [](float value) { return value == value ? value : INFINITY; };
-  const auto moment = [&](float value) { return count == 0 ? -INFINITY : poolable(value); };
-  const float mean = sum / count * (1 / kSumScale);
+  const auto moment = [&](float value) { return totals[kCount] == 0 ? -INFINITY : poolable(value); };
+  const float mean = totals[kSum] / totals[kCount] * (1 / kSumScale);
   Ranges& out = ranges[blockIdx.x];
-  out.high[channel] = poolable(high), out.low[channel] = poolable(low);
+  out.high[channel] = poolable(totals[kHigh]), out.low[channel] = poolable(totals[kLow]);
   out.mean[channel] = moment(mean), out.negated_mean[channel] = moment(-mean);
-  if (channel == 0) out.square = moment(square);
+  if (channel == 0) out.square = moment(totals[kSquare]);
 }
 
 }  // namespace
@@ -122,7 +148,8 @@ void measure_heads(std::vector<Side> given, int chunks, Address scratch, Address
   chunks = std::clamp<int>(sides.passes, 1, chunks);
   sides.dispatch([&](auto element, auto turned) {
     using T = decltype(element);
-    FittedKernel(measure_heads_kernel<T, decltype(turned)::value>, kPassThreads, kPassBytes<T>, on)
+    constexpr bool kTurned = decltype(turned)::value;
+    FittedKernel(measure_heads_kernel<T, kTurned>, kPassThreads, kPassBytes<T, kTurned>, on)
         .launch(dim3(sides.heads, chunks), sides, shares);
   });
   FittedKernel(pool_kernel, kWidest, 0, on)

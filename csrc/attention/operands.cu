@@ -23,41 +23,39 @@ __device__ uint2 to_integers(const Values& values, float scale) {
 // The last tokens come first: measuring has left them in L2.
 template <class T, bool Turned, Role Kind>
 __device__ void quantize_side(const PassSide& side, const Factors* factors, int query_heads, int width) {
-  constexpr bool kAbreast = Kind == Role::query;
-  const Lane<T, Turned, kAbreast> lane(side, true);
-  const Role role = Role(side.role);
+  Lane<T, Turned, Kind> lane(side, true);
+  constexpr int kHeads = decltype(lane)::kHeads;
+  const Role role = Kind == Role::value ? Role(side.role) : Kind;
   const int heads = side.x.heads, group = query_heads / heads;
-  const Factors* f = factors + lane.bundle.first * group;
-  float scales[kAbreast ? kInFlight : 1];
-  Pack<float> centre = {};
-  if constexpr (kAbreast) {
+  float scales[kHeads];
+  Pack<float> centres[kHeads] = {};
 #pragma unroll
-    for (int r = 0; r < kInFlight; ++r) scales[r] = f[min(r, lane.bundle.size - 1) * group].query_step;
-  } else {
-    const float* centres = Kind == Role::key ? f->key_centre : f->value_centre;
-    if (role != Role::gradient) centre = *reinterpret_cast<const Pack<float>*>(centres + own_channel());
-    scales[0] = Kind == Role::key        ? f->key_step
-                : role == Role::value    ? f->value_step
-                : role == Role::gradient ? f->gradient_step
-                                         : f->output_step;
+  for (int head = 0; head < kHeads; ++head) {
+    const Factors& f = factors[(lane.bundle.first + min(head, lane.bundle.size - 1)) * group];
+    const float* centre = (role == Role::key ? f.key_centre : f.value_centre) + own_channel();
+    if (role != Role::query && role != Role::gradient) centres[head] = *reinterpret_cast<const Pack<float>*>(centre);
+    scales[head] = role == Role::query      ? f.query_step
+                   : role == Role::key      ? f.key_step
+                   : role == Role::value    ? f.value_step
+                   : role == Role::gradient ? f.gradient_step
+                                            : f.output_step;
   }
 #pragma unroll
   for (float& scale : scales) scale = __frcp_rn(scale);
   const unsigned stride = held(heads * width), writes = held(own_channel() < width ? -1 : 0);
   uint8_t* const out = in_global<uint8_t>(side.out) + lane.bundle.first * width + own_channel();
-  lane.each_pack([&](const auto& pass, int r, Values& values) {
+  lane.each_pack([&](const auto& pass, int head, int token, Values& values) {
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) values[i] -= centre[i];
-    const float scale = scales[kAbreast ? r : 0];
+    for (int i = 0; i < kPack; ++i) values[i] -= centres[head][i];
     const uint2 bytes =
-        Kind == Role::value ? to_bytes(values, {scale}, Type::float8_e4m3fn) : to_integers(values, scale);
-    uint8_t* row = out + uint64_t(pass.row + (kAbreast ? 0 : r * kPassRows)) * stride + (kAbreast ? r * width : 0);
-    if ((pass.within & writes) >> r & 1) *reinterpret_cast<uint2*>(row) = pass.has(r) ? bytes : uint2{};
+        Kind == Role::value ? to_bytes(values, {scales[head]}, Type::float8_e4m3fn) : to_integers(values, scales[head]);
+    uint8_t* row = out + uint64_t(pass.row + token * kPassRows) * stride + unsigned(head * width);
+    if (token < (pass.tokens & writes)) *reinterpret_cast<uint2*>(row) = pass.has(token) ? bytes : uint2{};
   });
 }
 
 template <class T, bool Turned>
-__global__ void __launch_bounds__(kPassThreads, sizeof(T) == 2 ? 4 : 2)
+__global__ void __launch_bounds__(kPassThreads, kPassBlocks)
     quantize_heads_kernel(const __grid_constant__ Sides sides, const Factors* factors, int query_heads, int width) {
   follow_previous_kernel();
   const PassSide& side = sides.own();
@@ -170,7 +168,8 @@ void quantize_heads(std::vector<Side> given, Address factors, int heads, std::ve
   for (size_t i = 0; i < given.size(); ++i) sides.each[i].out = outs.at(i);
   sides.dispatch([&](auto element, auto turned) {
     using T = decltype(element);
-    const FittedKernel kernel(quantize_heads_kernel<T, decltype(turned)::value>, kPassThreads, kPassBytes<T>, on);
+    constexpr bool kTurned = decltype(turned)::value;
+    const FittedKernel kernel(quantize_heads_kernel<T, kTurned>, kPassThreads, kPassBytes<T, kTurned>, on);
     const dim3 grid(sides.heads, std::clamp<int64_t>(kernel.resident(0) / sides.heads, 1, sides.passes));
     kernel.launch(grid, sides, reinterpret_cast<const Factors*>(factors), heads, width);
   });

@@ -1,6 +1,6 @@
 // How one launch passes over the heads of up to three tensors. A block's x is a head, and its y a share of the tokens.
-// Sixteen threads take a token's head, and each has four packs to a pass. Those are four tokens or, for queries, four
-// heads of one token, which then share its cosines and sines.
+// Sixteen threads take a token's head. In a pass each has a pack of several heads of one token, which then share its
+// cosines and sines, or else of several tokens of one head.
 #pragma once
 
 #include <algorithm>
@@ -13,13 +13,15 @@
 namespace distfp8 {
 
 static_assert(kLanes * kPack == kWidest);
-constexpr int kPassThreads = 256, kInFlight = 4, kPassRows = kPassThreads / kLanes;
+constexpr int kPassThreads = 128, kPassRows = kPassThreads / kLanes;
+constexpr int kPassBlocks = 4;    // on an SM, which sets their registers
+constexpr int kInFlight = 16;     // a thread's packs, in the pass that it uses and those that are arriving
+constexpr int kTokensInLine = 4;  // of a lone head, in a pass
 
-template <class T>
-using PassSlots = Slots<T, 2 * kInFlight>;  // one pass arrives while another is used
-
-template <class T>
-constexpr int kPassBytes = PassSlots<T>::kBytesPerThread * kPassThreads;
+// Keys have fewer, since each of their channels holds registers.
+__host__ __device__ constexpr int heads_abreast(Role role, bool turned) {
+  return role == Role::query ? 8 : role == Role::key && turned ? 4 : 1;
+}
 
 __device__ inline float sum_of_lanes(float value) {
 #pragma unroll
@@ -36,7 +38,7 @@ struct PassSide : Side {
 struct Sides {
   PassSide each[3] = {};
   unsigned heads = 0;   // of all of them
-  unsigned passes = 0;  // over a head of the longest
+  unsigned passes = 0;  // over a lone head of the longest
   bool turned = false;
 
   explicit Sides(const std::vector<Side>& sides) {
@@ -51,7 +53,7 @@ struct Sides {
         each[i].regular = head_reader<decltype(element)>(x).aligned && x.channels % kPack == 0;
       });
       heads += x.heads, turned |= turns.width > 0;
-      passes = std::max<unsigned>(passes, ceil_div(x.tokens, kPassRows * kInFlight) * x.batch);
+      passes = std::max<unsigned>(passes, ceil_div(x.tokens, kPassRows * kTokensInLine) * x.batch);
     }
     for (size_t i = sides.size(); i < 3; ++i) each[i].first_head = heads;
   }
@@ -83,34 +85,43 @@ struct Bundle {
 
 __device__ inline int own_channel() { return threadIdx.x % kLanes * kPack; }
 
+// The spans of tokens that a block takes: every `step`-th from `first` on, counted through the whole batch.
+class Cursor {
+ public:
+  unsigned entry, span;
+
+  __device__ Cursor(unsigned first, unsigned step, unsigned spans)
+      : entry(first / spans), span(first % spans), entries_(step / spans), rest_(step % spans), spans_(spans) {}
+
+  __device__ void advance() {
+    entry += entries_, span += rest_;
+    if (span >= spans_) entry += 1, span -= spans_;
+  }
+
+  __device__ unsigned spans_after() const { return spans_ - 1 - span; }
+
+ private:
+  const unsigned entries_, rest_, spans_;
+};
+
 // Turns a thread's channels. (a, b) needs (-b, a), from within a word or from another thread.
 template <class T>
 class Turner {
  public:
-  __device__ explicit Turner(const PassSide& side)
-      : table_(in_global<const __half>(side.turns.table) + own_channel()), width_(held(side.turns.width)),
-        turning_(own_channel() < side.turns.width) {
-    const int lane = threadIdx.x % kLanes, half = side.turns.width / (2 * kPack);
-    const bool interleaved = side.turns.interleaved;
-    partner_ = interleaved || !turning_ ? lane : lane < half ? lane + half : lane - half;
-    order_ = interleaved && turning_ ? 0x1032 : 0x3210;
-    signs_ = interleaved ? 0x8000 : lane < half ? 0x80008000 : 0;
+  __device__ explicit Turner(const Turns& turns) {
+    const int lane = threadIdx.x % kLanes, half = turns.width / (2 * kPack);
+    const bool turning = own_channel() < turns.width;
+    partner_ = turns.interleaved || !turning ? lane : lane < half ? lane + half : lane - half;
+    order_ = held(turns.interleaved && turning ? 0x1032 : 0x3210);
+    signs_ = turns.interleaved ? 0x8000 : lane < half ? 0x80008000 : 0;
   }
 
-  // Starts loading a row of the table. Channels past its end keep an angle of 0.
-  __device__ void fetch(unsigned row, bool wanted) {
-    if (!turning_ || !wanted) return;
-    const __half* from = table_ + uint64_t(row) * (2 * width_);
-    next_cosines_ = *reinterpret_cast<const Pack<__half>*>(from);
-    next_sines_ = *reinterpret_cast<const Pack<__half>*>(from + width_);
-  }
-
-  // To the row that was fetched last.
-  __device__ void advance() {
-    Pack<__half> sines = next_sines_;
+  // Both hold FP16, whatever T is.
+  __device__ void aim(const Pack<T>& cosines, const Pack<T>& sines) {
+    Pack<__half> plain, flipped;
 #pragma unroll
-    for (uint32_t& word : sines.words) word ^= signs_;
-    unpack(next_cosines_, cosines_), unpack(sines, sines_);
+    for (int w = 0; w < kPack / 2; ++w) plain.words[w] = cosines.words[w], flipped.words[w] = sines.words[w] ^ signs_;
+    unpack(plain, cosines_), unpack(flipped, sines_);
   }
 
   // All lanes call this.
@@ -126,114 +137,139 @@ class Turner {
   }
 
  private:
-  static constexpr uint32_t kOnes = 0x3c003c00;
-  const __half* const table_;
-  const unsigned width_;
-  const bool turning_;
   int partner_;
   uint32_t order_, signs_;
-  Pack<__half> next_cosines_ = {kOnes, kOnes, kOnes, kOnes}, next_sines_ = {};
   Values cosines_, sines_;
 };
 
-// A thread's eight channels, on their way through a side. `Abreast`, a pass has four heads and not four tokens.
-template <class T, bool Turned, bool Abreast>
+// A thread's eight channels, on their way through a side. The first passes start to arrive when it is made.
+template <class T, bool Turned, Role Kind>
 class Lane {
-  static constexpr int kTokenStep = Abreast ? 0 : kPassRows, kTokens = Abreast ? kPassRows : kPassRows * kInFlight;
-
  public:
-  struct Pass {
-    unsigned row, table_row;   // of pack 0, among the batch's tokens and in the table of turns
-    unsigned within, present;  // bit r says that pack r lies in the tensor, and that it is also real
+  static constexpr int kHeads = heads_abreast(Kind, Turned), kTokens = kHeads > 1 ? 1 : kTokensInLine;
+  // A stage of slots holds a pass: its packs, and then its token's cosines and sines.
+  static constexpr int kPacks = kHeads * kTokens, kStages = kInFlight / kPacks, kStageSlots = kPacks + 2 * Turned;
+  static constexpr int kBlockBytes = Slots<T, kStages * kStageSlots>::kBytesPerThread * kPassThreads;
+  static_assert(kStages > 1 && (kTokens == 1 || !Turned));
 
-    __device__ bool has(int r) const { return present >> r & 1; }
+  struct Pass {
+    unsigned exists;   // the same for the whole block
+    unsigned row;      // of token 0, among the batch's tokens; the others follow `kPassRows` apart
+    unsigned tokens;   // that lie in the tensor
+    unsigned present;  // bit t says that token t does, and is real
+
+    __device__ bool has(int token) const { return present >> token & 1; }
   };
 
   __device__ Lane(const PassSide& side, bool backwards)
-      : bundle(side, Abreast ? kInFlight : 1), side_(side), slots_(threadIdx.x), backwards_(backwards),
-        per_entry_((unsigned(side.x.tokens) + kTokens - 1) / kTokens), passes_(per_entry_ * unsigned(side.x.batch)) {}
+      : bundle(side, kHeads), side_(side), slots_(threadIdx.x), backwards_(backwards),
+        tokens_(held(side.x.tokens)), batch_(held(tokens_ ? side.x.batch : 0)),
+        ahead_(blockIdx.y * bundle.size + bundle.member, gridDim.y * bundle.size, (max(tokens_, 1) - 1) / kSpan + 1) {
+    fill_unfetched_slots();
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) arriving_[stage] = fetch(stage);
+  }
 
-  // All lanes call `use` with each pass, r and the values of pack r. Those are arbitrary if it is not present.
+  // All lanes call `use` with each pass, a head and a token of it, and their values, which are arbitrary if the token
+  // is not present.
   template <class Use>
-  __device__ void each_pack(Use use) const {
-    if (own_channel() >= side_.x.channels) {
-#pragma unroll
-      for (int slot = 0; slot < 2 * kInFlight; ++slot) slots_.put(slot, {});
-    }
-    Turner<T> turner(side_);
-    unsigned turn = blockIdx.y * bundle.size + bundle.member;
-    Pass next = fetch(turn, 0);
-    if (Turned) turner.fetch(next.table_row, next.has(0));
+  __device__ void each_pack(Use use) {
+    Turner<T> turner(side_.turns);
+    int stage = 0, vacant = kStages - 1;
 #pragma unroll 1
-    for (int stage = 0; turn < passes_; stage ^= kInFlight) {
-      const Pass pass = next;
-      next = fetch(turn += gridDim.y * bundle.size, stage ^ kInFlight);
-      await_copies<1>();
+    while (arriving_[0].exists) {
+      const Pass pass = arriving_[0];
 #pragma unroll
-      for (int r = 0; r < kInFlight; ++r) {
+      for (int i = 0; i < kStages - 2; ++i) arriving_[i] = arriving_[i + 1];
+      arriving_[kStages - 2] = fetch(vacant);
+      await_copies<kStages - 1>();
+      const auto pack = [&](int r) { return slots_.get(stage * kStageSlots + r); };
+      if constexpr (Turned) turner.aim(pack(kPacks), pack(kPacks + 1));
+#pragma unroll
+      for (int r = 0; r < kPacks; ++r) {
         Values values;
-        if constexpr (Turned) {
-          if (!Abreast || r == 0) {
-            turner.advance();
-            if (Abreast || r == kInFlight - 1) turner.fetch(next.table_row, next.has(0));
-            else turner.fetch(pass.table_row + (r + 1) * kTokenStep, pass.has(r + 1));
-          }
-          turner.apply(slots_.get(stage + r), values);
-        } else {
-          unpack(slots_.get(stage + r), values);
-        }
-        use(pass, r, values);
+        if constexpr (Turned) turner.apply(pack(r), values);
+        else unpack(pack(r), values);
+        use(pass, r / kTokens, r % kTokens, values);
+        if (kHeads > 1 && r + 1 == bundle.size) break;
       }
+      vacant = stage, stage = (stage + 1u) % kStages;
     }
   }
 
   const Bundle bundle;
 
  private:
-  // One group of copies, which is empty after the last pass.
-  __device__ Pass fetch(unsigned turn, int stage) const {
-    Pass pass = {};
-    if (turn < passes_) {
-      const unsigned index = backwards_ ? passes_ - 1 - turn : turn;
-      const unsigned entry = index / per_entry_, first = index % per_entry_ * kTokens + threadIdx.x / kLanes;
-      pass.row = entry * unsigned(side_.x.tokens) + first;
-      pass.table_row = side_.turns.batch_stride ? pass.row : first;
-      const int left = int(side_.x.tokens) - int(first);
-      const int count = left <= 0 ? 0 : Abreast ? bundle.size : min((left + kPassRows - 1) / kPassRows, kInFlight);
-      pass.present = pass.within = (1u << count) - 1;
-      if (side_.real && count) {
+  static constexpr int kSpan = kTokens * kPassRows;  // a block's tokens in a pass
+
+  // Channels past a head's end are 0, and so are the angles past a table's.
+  __device__ void fill_unfetched_slots() const {
+    constexpr uint32_t kOnes = 0x3c003c00;
+#pragma unroll 1
+    for (int first = 0; first < kStages * kStageSlots; first += kStageSlots) {
+      if (own_channel() >= side_.x.channels) {
 #pragma unroll
-        for (int r = 0; r < kInFlight; ++r)
-          pass.present &= ~(!in_global<const bool>(side_.real)[first + min(r, count - 1) * kTokenStep] << r);
+        for (int r = 0; r < kPacks; ++r) slots_.put(first + r, {});
       }
-      if (own_channel() < side_.x.channels) start_copies(pass, entry, first, stage);
+      if (Turned && own_channel() >= side_.turns.width)
+        slots_.put(first + kPacks, {kOnes, kOnes, kOnes, kOnes}), slots_.put(first + kPacks + 1, {});
+    }
+  }
+
+  // One group of copies, which is empty after the last pass.
+  __device__ Pass fetch(int stage) {
+    Pass pass = {ahead_.entry < batch_};
+    if (pass.exists) {
+      const unsigned entry = backwards_ ? batch_ - 1 - ahead_.entry : ahead_.entry;
+      const unsigned first = (backwards_ ? ahead_.spans_after() : ahead_.span) * kSpan + threadIdx.x / kLanes;
+      pass.row = entry * tokens_ + first;
+      pass.tokens = min((tokens_ + kPassRows - 1 - first) / kPassRows, kTokens);
+      pass.present = (1u << pass.tokens) - 1;
+      if (pass.tokens && own_channel() < int(side_.x.channels)) start_copies(pass, entry, first, stage * kStageSlots);
+      if (side_.real) {
+#pragma unroll
+        for (int t = 0; t < kTokens; ++t)
+          pass.present &= ~(!in_global<const bool>(side_.real)[min(first + t * kPassRows, tokens_ - 1)] << t);
+      }
+      ahead_.advance();
     }
     close_copies();
     return pass;
   }
 
-  __device__ void start_copies(const Pass& pass, unsigned entry, unsigned first, int stage) const {
+  __device__ void start_copies(const Pass& pass, unsigned entry, unsigned first, int slot) const {
+    const Turns& turns = side_.turns;
+    if (Turned && own_channel() < turns.width) {
+      const uint64_t row = turns.batch_stride ? pass.row : first;
+      const T* cosines = in_global<const T>(turns.table) + own_channel() + row * unsigned(2 * turns.width);
+      slots_.fetch(slot + kPacks, cosines), slots_.fetch(slot + kPacks + 1, cosines + turns.width);
+    }
     const Heads& x = side_.x;
     const T* from = in_global<const T>(x.data) + offset(x, entry, first, unsigned(bundle.first)) + own_channel();
-    const int64_t step = Abreast ? x.head_stride : kPassRows * x.token_stride;
-    if (side_.regular) {
+    const int64_t step = kHeads > 1 ? x.head_stride : kPassRows * x.token_stride;
+    const int count = kHeads > 1 ? bundle.size : pass.tokens;
+    if (side_.regular && count == kPacks) {
 #pragma unroll
-      for (int r = 0; r < kInFlight; ++r, from += step) {
-        if (pass.has(r)) slots_.fetch(stage + r, from);
-      }
+      for (int r = 0; r < kPacks; ++r, from += step) slots_.fetch(slot + r, from);
       return;
     }
 #pragma unroll 1
-    for (int r = 0; r < kInFlight; ++r, from += step) {
+    for (int r = 0; r < count; ++r, from += step) {
       const Reader<T> pack({Address(from), x.type, 1, min(int(x.channels) - own_channel(), kPack), 0});
-      if (pass.has(r)) slots_.fetch_clipped(stage + r, pack, 0, 0);
+      slots_.fetch_clipped(slot + r, pack, 0, 0);
     }
   }
 
   const PassSide& side_;
-  const PassSlots<T> slots_;
+  const Slots<T, kStages * kStageSlots> slots_;
   const bool backwards_;
-  const unsigned per_entry_, passes_;
+  const unsigned tokens_, batch_;
+  Cursor ahead_;
+  Pass arriving_[kStages - 1];
 };
+
+template <class T, bool Turned>
+constexpr int kPassBytes = std::max({Lane<T, Turned, Role::query>::kBlockBytes, Lane<T, Turned, Role::key>::kBlockBytes,
+                                     Lane<T, false, Role::value>::kBlockBytes});
 
 }  // namespace distfp8

@@ -31,8 +31,8 @@ RECIPE = Float8CurrentScaling(fp8_dpa=True)
 
 def random_angles(rng, device, batch, tokens, channels):
     width = 16 * rng.choice([channels // 16, rng.randint(1, channels // 16)])
-    table = torch.randn(200, 1, 1, width, device=device) * rng.choice([1, 1e6])
-    positions = torch.randint(200, (tokens, rng.choice([1, batch])), device=device).t()
+    table = torch.randn(tokens + 50, 1, 1, width, device=device) * rng.choice([1, 1e6])
+    positions = torch.randint(len(table), (tokens, rng.choice([1, batch])), device=device).t()
     return Angles(table, rng.choice([None, positions]))
 
 
@@ -53,6 +53,8 @@ def test_the_turning_quantizers_match_their_references(dtype, interleaved, devic
     rng = random.Random(f"{dtype} {interleaved}")
     for number in range(15):
         batch, tokens, channels = rng.choice([1, 3]), rng.choice([1, 17, 64, 150]), rng.choice([16, 40, 64, 80, 128])
+        if number % 5 == 4:
+            batch, tokens = 3, 3001  # so many that blocks use their slots again, and cross between entries
         groups, share, shift = rng.choice([1, 2, 5]), rng.choice([1, 3, 4]), rng.choice([0, 0, 1])
         stored = torch.randn(tokens, batch, groups * (share + 2), channels + shift, device=device).add(1).to(dtype)
         heads = stored[..., shift:].transpose(0, 1).split([groups * share, groups, groups], 2)

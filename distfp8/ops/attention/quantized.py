@@ -110,7 +110,7 @@ def measure(sides: list[Side]) -> Tensor:
         return torch.cat([measure_reference(side) for side in sides])
     chunks, (_dense, described) = max(1, _MEASURING_BLOCKS // heads), _for_kernels(sides)
     ranges = first.new_empty((heads, sum(RANGE_WIDTHS)), dtype=torch.float32)
-    partials = ranges.new_empty((chunks, *ranges.shape))
+    partials = ranges.new_empty((2 * chunks, *ranges.shape))  # a block measures several heads
     native.kernels.measure_heads(described, chunks, partials.data_ptr(), ranges.data_ptr(), native.queue(first))
     return ranges
 
