@@ -123,24 +123,41 @@ def mpi_options() -> tuple[str, dict[str, str]]:
     return str(library), {"NVTE_UB_WITH_MPI": "1", "MPI_HOME": str(home)}
 
 
+def nvshmem_options() -> tuple[str, dict[str, str]]:
+    """NVSHMEM's library, and the variables that find it again."""
+    home = settings["NVSHMEM_HOME"]()
+    try:
+        library = runpy.run_path("scripts/find_nvshmem.py")["find_nvshmem"](home)
+    except ValueError as error:
+        raise PlatformError(f"NVTE_ENABLE_NVSHMEM is on, but {error}") from None
+    return str(library), {"NVTE_ENABLE_NVSHMEM": "1"} | ({"NVSHMEM_HOME": str(Path(home).absolute())} if home else {})
+
+
+def requirements() -> list[str]:
+    bindings = [records["MPI4PY"]] * settings["WITH_MPI"]() + [records["nvshmem4py"]()] * settings["WITH_NVSHMEM"]()
+    return ["torch>=2.11", "numpy", *bindings]
+
+
 def describe_build(has_kernels: bool) -> str:
     declined = {"DISTFP8_BUILD_CUDA": "0"} if settings["BUILD_CUDA"]() is False else {}
     nvcc, kernel_variables = kernel_options() if has_kernels else (None, declined)
     mpi_library, mpi_variables = mpi_options() if settings["WITH_MPI"]() else (None, {})
+    nvshmem_library, nvshmem_variables = nvshmem_options() if settings["WITH_NVSHMEM"]() else (None, {})
     record = records["Build"](
         nvcc=nvcc,
         architectures=settings["CUDA_ARCHS"]() if has_kernels else [],
         mpi_library=mpi_library,
-        variables=kernel_variables | mpi_variables,
+        variables=kernel_variables | mpi_variables | nvshmem_variables,
         source=str(Path.cwd()),
         tools=records["installed_tools"](),
+        nvshmem_library=nvshmem_library,
     )
     return json.dumps(record._asdict(), indent=2) + "\n"
 
 
 class BuildWithNvcc(build_ext):
     def run(self) -> None:
-        record = describe_build(bool(self.extensions))  # first, so that a bad MPI is reported before the long compile
+        record = describe_build(bool(self.extensions))  # first, to report a bad library before the long compile
         super().run()
         root = Path() if self.inplace else Path(self.build_lib)
         if not self.extensions:
@@ -184,7 +201,7 @@ def extensions() -> list[Extension]:
 
 if __name__ == "__main__":
     setup(
-        install_requires=["torch>=2.11", "numpy", *([records["MPI4PY"]] if settings["WITH_MPI"]() else [])],
+        install_requires=requirements(),
         ext_modules=extensions(),
         cmdclass={"build": BuildAndRecord, "build_ext": BuildWithNvcc},
     )

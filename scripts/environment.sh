@@ -79,11 +79,19 @@ choose_mpi() {
     [[ $(command -v mpirun) -ef $home/bin/mpirun ]] || PATH=$venv/bin:$home/bin:$PATH
 }
 
+# Keeps an NVSHMEM that an earlier build, or the user, has set up in this .venv.
+choose_nvshmem() {
+    if python -c 'import nvshmem.bindings, nvidia.nvshmem' 2>/dev/null; then
+        export NVTE_ENABLE_NVSHMEM=${NVTE_ENABLE_NVSHMEM:-1}
+    fi
+}
+
 [[ -x $venv/bin/pip ]] || make_venv
 export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 suitable_torch python >/dev/null || install_torch
 if ! has_nvcc && wants_nvcc; then install_nvcc; fi
 choose_mpi "$1"
+choose_nvshmem
 say "building in $venv"
 pip_install 'setuptools>=70.1' 'pybind11>=2.12'
 pip_install --no-build-isolation --editable "${root}[$1]"

@@ -6,13 +6,15 @@ import sys
 import sysconfig
 from pathlib import Path
 
-# In a process of its own, since a broken library can crash it. MPI allows this call before MPI_Init.
-PROBE = """
+LOAD = """
 import ctypes, sys
 try:
     library = ctypes.CDLL(sys.argv[1])
 except OSError as error:
     sys.exit(f"does not load: {error}")
+"""
+# MPI allows this call before MPI_Init.
+PROBE = """
 if not all(hasattr(library, name) for name in ("MPI_Init", "MPI_Get_version")):
     sys.exit("is not an MPI library: it lacks MPI_Init or MPI_Get_version")
 version, subversion = ctypes.c_int(), ctypes.c_int()
@@ -20,6 +22,14 @@ library.MPI_Get_version(ctypes.byref(version), ctypes.byref(subversion))
 if version.value < 3:
     sys.exit(f"implements MPI {version.value}.{subversion.value}, and 3.0 or newer is needed")
 """
+
+
+def check_library(library: Path, probe: str) -> None:
+    """In a process of its own, since a broken library can crash it. `probe` exits with what is wrong."""
+    run = subprocess.run([sys.executable, "-I", "-S", "-c", LOAD + probe, library], capture_output=True, text=True)
+    if run.returncode:
+        cause = run.stderr.strip() if run.returncode == 1 else f"crashes when loaded (status {run.returncode})"
+        raise ValueError(f"{library} {cause}.")
 
 
 def _libraries(home: Path, launcher: Path) -> list[Path]:
@@ -51,10 +61,7 @@ def find_mpi(named_home: str | None) -> tuple[Path, Path]:
         raise ValueError("MPI_HOME is unset and no mpirun is on PATH. Install an MPI, or set MPI_HOME to one.")
     if not (libraries := _libraries(home, launcher)):
         raise ValueError(f"{called} has no libmpi.so in lib or lib64. Set MPI_HOME to the folder above that library's.")
-    probe = subprocess.run([sys.executable, "-I", "-S", "-c", PROBE, libraries[0]], capture_output=True, text=True)
-    if probe.returncode:
-        cause = probe.stderr.strip() if probe.returncode == 1 else f"crashes when loaded (status {probe.returncode})"
-        raise ValueError(f"{libraries[0]} {cause}.")
+    check_library(libraries[0], PROBE)
     return home, libraries[0]
 
 

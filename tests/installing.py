@@ -21,7 +21,8 @@ extern "C" __attribute__((visibility("default"))) int answer() { return ANSWER; 
 }
 KERNEL = "__global__ void halve(float* x) { *x /= 2; }\n"
 BUILD_FILES = ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "scripts/find_mpi.py")
-NOT_INHERITED = ("NVTE_", "DISTFP8_", "MAX_JOBS", "MPI_HOME", "MPI4PY_", "PYTHONPATH")
+BUILD_FILES += ("scripts/find_nvshmem.py",)
+NOT_INHERITED = ("NVTE_", "DISTFP8_", "MAX_JOBS", "MPI_HOME", "MPI4PY_", "NVSHMEM_HOME", "PYTHONPATH")
 MPI_HOME = recorded().variables.get("MPI_HOME")
 
 
@@ -32,6 +33,7 @@ def find_nvcc():
 
 needs_nvcc = pytest.mark.skipif(not find_nvcc(), reason="needs nvcc")
 needs_mpi = pytest.mark.skipif(not MPI_HOME, reason="needs a build with MPI, which scripts/test.sh makes")
+needs_nvshmem = pytest.mark.skipif(not recorded().nvshmem_library, reason="needs a build with NVTE_ENABLE_NVSHMEM=1")
 
 
 def run(*command, cwd, succeeds=True, **variables):

@@ -114,7 +114,12 @@ def test_the_source_distribution_carries_csrc_and_no_record(tree):
     tree.setup("sdist", DISTFP8_BUILD_CUDA="0")
     with tarfile.open(next(tree.root.glob("dist/*.tar.gz"))) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert {"userbuffers/settings.py", "scripts/find_mpi.py", *(f"csrc/{name}" for name in SOURCES)} <= names
+    assert {
+        "userbuffers/settings.py",
+        "scripts/find_nvshmem.py",
+        "scripts/find_mpi.py",
+        *(f"csrc/{name}" for name in SOURCES),
+    } <= names
     assert "userbuffers/build.json" not in names
 
 

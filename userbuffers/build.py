@@ -3,6 +3,7 @@
 setup.py runs this file before torch is installed, so it imports the standard library only.
 """
 
+import ctypes
 import functools
 import importlib
 import importlib.metadata
@@ -11,12 +12,14 @@ import json
 import os
 import shlex
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlparse
 
 RECORD = Path(__file__).resolve().with_name("build.json")
 MPI4PY = "mpi4py>=4.1"  # the first to read MPI4PY_LIBMPI
+NVSHMEM_LIBRARY = "libnvshmem_host.so.3"
 
 
 class Build(NamedTuple):
@@ -26,6 +29,7 @@ class Build(NamedTuple):
     variables: dict[str, str]  # those that make the same build again
     source: str | None  # the folder it was built in, which may have gone
     tools: dict[str, str]
+    nvshmem_library: str | None = None
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         """Whether this GPU can load the kernels, if only by compiling the PTX of the lowest target."""
@@ -46,6 +50,29 @@ def installed_tools() -> dict[str, str]:
         return {name: importlib.metadata.version(name) for name in ("setuptools", "pybind11")}
     except importlib.metadata.PackageNotFoundError:
         return {}
+
+
+def _in_packages(pattern: str) -> list[Path]:
+    """An isolated build hides the environment's packages from sys.path."""
+    folders = [*sys.path, sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
+    return [path.absolute() for folder in folders for path in Path(folder).glob(pattern)]
+
+
+def nvshmem_library_in(home: str | None) -> Path | None:
+    """With no `home`, that of NVIDIA's Python package."""
+    homes = [Path(home).absolute()] if home else _in_packages("nvidia/nvshmem")
+    candidates = (each / folder / NVSHMEM_LIBRARY for each in homes for folder in ("lib", "lib64"))
+    return next(filter(Path.exists, candidates), None)
+
+
+def nvshmem4py() -> str:
+    """The requirement, for the CUDA of the packages that torch has brought."""
+    on_12 = _in_packages("nvidia_nccl_cu12-*") or _in_packages("nvidia_nvshmem_cu12-*")
+    return f"nvshmem4py-cu{12 if on_12 else 13}>=0.4.1"
+
+
+def _install_nvshmem4py() -> str:
+    return shlex.join([*_installer(), nvshmem4py()])
 
 
 def _is_source(folder: Path) -> bool:
@@ -88,9 +115,12 @@ def rebuild_command(**variables: str) -> str:
         command.append("--no-build-isolation")  # needs no network
     if variables.get("NVTE_UB_WITH_MPI") == "1" and importlib.util.find_spec("mpi4py") is None:
         command.append(MPI4PY)
+    # By itself, since it brings the library that the build checks, and must not replace one that torch pins.
+    wanting = variables.get("NVTE_ENABLE_NVSHMEM") == "1" and importlib.util.find_spec("nvshmem") is None
+    first = [_install_nvshmem4py(), "&&"] if wanting else []
     assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     source = shlex.join(origin) if origin else ".  # in a checkout of distfp8"
-    return " ".join([*assignments, shlex.join(command), source])
+    return " ".join([*first, *assignments, shlex.join(command), source])
 
 
 def rebuild_command_for(capability: tuple[int, int]) -> str:
@@ -128,3 +158,30 @@ def mpi(purpose: str) -> Any:
             )
         os.environ["MPI4PY_LIBMPI"] = library
     return importlib.import_module("mpi4py.MPI")
+
+
+def nvshmem_library() -> Path:
+    """The recorded one. NVIDIA's Python package is looked for anew, since a wheel may be installed anywhere."""
+    made = recorded()
+    if made.nvshmem_library is None:
+        raise RuntimeError(
+            "distfp8 was built without NVSHMEM. Rebuild with NVIDIA's Python package, or add NVSHMEM_HOME to name "
+            f"another installation:\n    {rebuild_command(NVTE_ENABLE_NVSHMEM='1')}"
+        )
+    if importlib.util.find_spec("nvshmem") is None:
+        raise RuntimeError(f"nvshmem4py is missing. Install it:\n    {_install_nvshmem4py()}")
+    if (library := nvshmem_library_in(made.variables.get("NVSHMEM_HOME"))) is None:
+        raise RuntimeError(
+            f"{made.nvshmem_library}, which distfp8 was built with, has gone. Rebuild with NVIDIA's Python package, "
+            f"or name another installation:\n    {rebuild_command(NVSHMEM_HOME='')}"
+        )
+    return library
+
+
+def nvshmem() -> Any:
+    """`nvshmem.bindings`, which finds its library among the process's global symbols. Nothing is started."""
+    try:
+        ctypes.CDLL(str(nvshmem_library()), ctypes.RTLD_GLOBAL)
+        return importlib.import_module("nvshmem.bindings")
+    except (OSError, ImportError) as error:
+        raise RuntimeError(f"NVSHMEM does not load: {error}") from error

@@ -95,6 +95,12 @@ WITH_MPI = Setting("build", "NVTE_UB_WITH_MPI", BOOLEAN, False, "Let ranks start
 MPI_HOME = Setting[str | None](
     "build", "MPI_HOME", TEXT, None, "The MPI installation to use; unset, that of the `mpirun` on `PATH`."
 )
+WITH_NVSHMEM = Setting(
+    "build", "NVTE_ENABLE_NVSHMEM", BOOLEAN, False, "Add the `nvshmem` transport. It brings in nvshmem4py."
+)
+NVSHMEM_HOME = Setting[str | None](
+    "build", "NVSHMEM_HOME", TEXT, None, "The NVSHMEM installation to use; unset, NVIDIA's Python package."
+)
 
 TRANSPORT = Setting(
     "communication",
