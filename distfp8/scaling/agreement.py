@@ -41,14 +41,16 @@ class Roster:
     """A group's layers of one kind, under numbers that its ranks share. Handles rise in the order of construction.
 
     When a layer without a number first runs, the ranks compare the layers that have joined since that last happened.
-    If they have the same, all are numbered in order. If not, it is unknown which are the extra ones. Each then gets
-    its number at its own first call, and the ranks check only that it has the same place among those before it.
+    If they have the same, all are numbered in order. If not, the same is tried for each label as it first runs. Where
+    that fails too, it is unknown which are the extra ones. Each then gets its number at its own first call, and the
+    ranks check only that it has the same place among those before it.
     """
 
     def __init__(self, workspace: Workspace, kind: str) -> None:
         self._workspace, self._kind = workspace, kind
         self._labels: dict[int, str] = {}
         self._joined: list[int] = []
+        self._kin: dict[int, list[int]] = {}  # those that joined with it, under its label
         self._names: dict[int, str] = {}
         self._numbered_singly: dict[str, list[int]] = defaultdict(list)  # sorted handles, by label
 
@@ -66,12 +68,14 @@ class Roster:
             state(self._workspace, f"{name} in {doing}", remedy)
 
     def _introduce(self, handle: int, doing: str, remedy: str) -> None:
-        joined = sorted(self._joined)
         largest = functools.partial(state, self._workspace, f"a new {self._kind} in {doing}", remedy)
-        if alike([self._labels[each] for each in joined], largest):
-            for each in joined:
-                self._number(each)
+        if not self._number_if_alike(self._joined, largest):
+            by_label = defaultdict(list)
+            for each in self._joined:
+                self._kin[each] = by_label[self._labels[each]]
+                self._kin[each].append(each)
         self._joined.clear()
+        self._number_if_alike(self._kin.get(handle, []), largest)
         if handle in self._names:
             return self.agree(handle, doing, remedy)
         earlier = self._numbered_singly[self._labels.setdefault(handle, "")]
@@ -79,6 +83,13 @@ class Roster:
         state(self._workspace, f"a new {self._kind}, built after {place} like it that have run, in {doing}", remedy)
         earlier.insert(place, handle)
         self._number(handle)
+
+    def _number_if_alike(self, handles: list[int], largest: Callable[[int], int]) -> bool:
+        unnumbered = sorted(each for each in handles if each not in self._names)
+        if same := alike([self._labels[each] for each in unnumbered], largest):
+            for each in unnumbered:
+                self._number(each)
+        return same
 
     def _number(self, handle: int) -> None:
         self._names[handle] = f"{self._kind} {len(self._names)}"
