@@ -158,7 +158,9 @@ __global__ void await_credits_kernel(Flags flags, const __grid_constant__ Transf
   if (threadIdx.x < transfers.count && !(ready = flags.await_credit(transfers.at[threadIdx.x].peer))) {
     const Transfer& t = transfers.at[threadIdx.x];
     uint64_t* theirs = &reinterpret_cast<Health*>(t.health)->fault;  // PCIe has no atomics between peers
-    if (load_relaxed(theirs) == 0) store_release(theirs, fault_word(Fault::gave_up, t.sender));
+    const uint64_t ours = load_relaxed(&flags.health->fault);  // a third rank's silence is what holds the peer up too
+    const bool shared = Fault(ours >> 8) == Fault::never_sent && int(ours & 0xff) != t.peer;
+    if (load_relaxed(theirs) == 0) store_release(theirs, shared ? ours : fault_word(Fault::gave_up, t.sender));
   }
   ready = __all_sync(~0u, ready);
   if (threadIdx.x == 0) flags.lane->stamp = ready ? flags.stamp() : 0;
