@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -15,6 +16,7 @@ import userbuffers
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, QParams
 from tests.context_parallel.cases import group_for
 from tests.helpers import error, same_bits
+from tests.jobs import GPU_WAYS, on_gpu, run_job, values
 from tests.scaling.model import randn, step
 
 CURRENT, DELAYED = Float8CurrentScaling(), DelayedScaling()
@@ -194,6 +196,40 @@ def swapped_beside_an_extra(group, device):
 
 def test_another_order_is_found_even_where_one_rank_built_more(ranks, transport):
     assert_named(ranks.run(2, swapped_beside_an_extra), "built after")
+
+
+def swapped_beside_another_kind(group, device):
+    settle(group, device)
+    layers = [build("row", group, device) for _ in range(2)]
+    if is_odd(group):
+        build("column", group, device)
+    return refusal(layers[is_odd(group)], tokens(device))
+
+
+def test_an_extra_layer_of_another_kind_does_not_put_off_finding_another_order(ranks):
+    assert_named(ranks.run(2, swapped_beside_another_kind), r"linear \d+.* but .*linear \d+")
+
+
+def all_reduce_refusals(rank, device):
+    group = dist.group.WORLD
+    found = {
+        r"\[9\]": refusal(userbuffers.all_reduce, torch.ones(8 + is_odd(group), device=device)),
+        "12 tokens": with_shape(group, device, "plain row", (6, 2)),
+        "DelayedScaling": under_recipes(group, device, "plain row", CURRENT, DELAYED),
+        r"linear \d+.* but .*linear \d+": swapped(group, device, "plain row", "later"),
+    }
+    assert userbuffers.all_reduce(torch.ones(200_000, device=device)).eq(group.size()).all()
+    return found | {"USERBUFFERS_ALLREDUCE=two_shot": with_setting(group, device)}
+
+
+@pytest.mark.parametrize(
+    ("way", "where"), [("hierarchical", "cpu"), on_gpu("hierarchical", "cuda"), on_gpu("nvshmem", "cuda")]
+)
+def test_differences_are_named_on_ways_that_need_a_job_of_their_own(way, where):
+    hosts, variables = GPU_WAYS[way]
+    results = values(run_job(hosts, all_reduce_refusals, where, device=where, **variables))
+    for cause in results[0]:
+        assert_named([found[cause] for found in results], cause)
 
 
 def uneven(group, device, case):
