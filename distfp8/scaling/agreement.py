@@ -70,7 +70,7 @@ class Roster:
     def _introduce(self, handle: int, doing: str, remedy: str) -> None:
         largest = functools.partial(state, self._workspace, f"a new {self._kind} in {doing}", remedy)
         if not self._number_if_alike(self._joined, largest):
-            by_label = defaultdict(list)
+            by_label: dict[str, list[int]] = defaultdict(list)
             for each in self._joined:
                 self._kin[each] = by_label[self._labels[each]]
                 self._kin[each].append(each)
