@@ -33,7 +33,14 @@ GPU_WAYS = {
     "cuda_ipc": ("aaa", {"USERBUFFERS_TRANSPORT": "cuda_ipc"}),
     "process_group": ("aaa", {"USERBUFFERS_TRANSPORT": "process_group"}),
     "hierarchical": WAYS["hierarchical"],
-    "nvshmem": ("aaa", {"USERBUFFERS_TRANSPORT": "nvshmem", "NVSHMEM_REMOTE_TRANSPORT": "none"}),
+    "nvshmem": (  # the last rank is reached by puts
+        "aab",
+        {
+            "USERBUFFERS_TRANSPORT": "nvshmem",
+            "USERBUFFERS_NVSHMEM_BYTES": str(1 << 26),
+            "NVSHMEM_REMOTE_TRANSPORT": "none",
+        },
+    ),
 }
 
 

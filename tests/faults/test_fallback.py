@@ -143,6 +143,15 @@ def test_gpu_teams_all_give_up_peer_memory_if_it_fails_in_one():
     assert_outcomes("aabb", cases, USERBUFFERS_ALLREDUCE="hierarchical")
 
 
+@pytest.mark.parametrize("way", [on_gpu("nvshmem")])
+def test_nvshmem_raises_on_every_rank_if_it_fails_on_one(way):
+    cases = [
+        ("lacks kernels", way, "USERBUFFERS_TRANSPORT=nvshmem cannot be used: on rank 1 .* without nvcc"),
+        ("garbles", way, "USERBUFFERS_TRANSPORT=nvshmem cannot be used: .*the test pattern arrived wrong"),
+    ]
+    assert_outcomes("aa", cases, **GPU_WAYS[way][1])
+
+
 def outgrow_the_gpu(rank):
     """No rank has so much, so the other users of the GPU lose nothing."""
     size, device = dist.get_world_size(), current_gpu()
