@@ -36,7 +36,14 @@ struct type_caster<distfp8::Type> {
 };
 
 template <>
-struct type_caster<distfp8::Queue> : distfp8::TupleCaster<distfp8::Queue, int, distfp8::Address> {};
+struct type_caster<distfp8::Queue> : distfp8::TupleCaster<distfp8::Queue, int, distfp8::Address> {
+  // A tensor stands for the current stream of its device.
+  bool load(handle source, bool convert) {
+    if (PyTuple_Check(source.ptr())) return TupleCaster::load(source, convert);
+    value = distfp8::tensors::queue(source);
+    return true;
+  }
+};
 
 template <>
 struct type_caster<distfp8::Matrix>

@@ -1,9 +1,7 @@
-// Reads a torch tensor through its Python attributes, which needs no libtorch.
+// Reads a torch tensor through DLPack's table of C functions, which needs no libtorch and calls no Python.
 #pragma once
 
 #include <pybind11/pybind11.h>
-
-#include <array>
 
 #include "common/types.h"
 
@@ -11,63 +9,70 @@ namespace distfp8::tensors {
 
 namespace py = pybind11;
 
-// The statics here are never freed, since the interpreter may be gone by then.
-inline PyObject* interned(const char* text) { return PyUnicode_InternFromString(text); }
+// DLPack's `DLTensor`. The shape and the strides belong to the tensor.
+struct View {
+  Address data;
+  int32_t device_type, device, dimensions;
+  uint8_t code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
 
-inline py::object checked(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-// Of a shape or of strides.
-struct Sizes {
-  py::object tuple;
-
-  int count() const { return int(PyTuple_Size(tuple.ptr())); }
-
-  int64_t operator[](int i) const {
-    PyObject* item = PyTuple_GetItem(tuple.ptr(), i);
-    if (!item) throw py::error_already_set();
-    return PyLong_AsLongLong(item);
-  }
+  Address address() const { return data + byte_offset; }
 };
 
-inline Sizes shape(py::handle tensor) {
-  static PyObject* const name = interned("shape");
-  return {checked(PyObject_GetAttr(tensor.ptr(), name))};
+// The start of `DLPackExchangeAPI`, which stays as it is within a major version.
+struct Exchange {
+  uint32_t major, minor;
+  const Exchange* older;
+  void (*owning_functions[3])();
+  int (*view)(void* tensor, View* out);
+};
+
+inline const Exchange* find_exchange() {
+  const py::capsule capsule = py::module_::import("torch").attr("Tensor").attr("__dlpack_c_exchange_api__");
+  for (const Exchange* each = capsule.get_pointer<Exchange>(); each; each = each->older) {
+    if (each->major == 1 && each->view) return each;
+  }
+  throw py::import_error("This version of torch does not offer DLPack 1, through which the kernels read tensors.");
 }
 
-inline Sizes strides(py::handle tensor) {
-  static PyObject* const name = interned("stride");
-  return {checked(PyObject_CallMethodNoArgs(tensor.ptr(), name))};
+// The statics here are filled under the GIL, since a static's own lock could deadlock with it. They are never freed.
+inline View view(py::handle tensor) {
+  static const Exchange* exchange = nullptr;
+  if (!exchange) exchange = find_exchange();
+  View result;
+  if (exchange->view(tensor.ptr(), &result) != 0) throw py::error_already_set();
+  return result;
 }
 
 // 0 for None.
-inline Address address(py::handle tensor) {
-  static PyObject* const name = interned("data_ptr");
-  return tensor.is_none() ? 0 : PyLong_AsSize_t(checked(PyObject_CallMethodNoArgs(tensor.ptr(), name)).ptr());
-}
+inline Address address(py::handle tensor) { return tensor.is_none() ? 0 : view(tensor).address(); }
 
-inline Type type(py::handle tensor) {
-  static PyObject* const name = interned("dtype");
-  static std::array<PyObject*, 5> known;  // filled under the GIL; a static's own lock could deadlock with it
-  if (!known.back()) {
-    int i = 0;
-    for (const char* each : {"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"})
-      known[i++] = py::object(py::module_::import("torch").attr(each)).release().ptr();
-  }
-  const py::object dtype = checked(PyObject_GetAttr(tensor.ptr(), name));
-  for (size_t i = 0; i < known.size(); ++i) {
-    if (dtype.ptr() == known[i]) return Type(i);
-  }
-  throw py::type_error("No kernel takes " + std::string(py::str(dtype)) + ".");
+inline Type type(py::handle tensor, const View& seen) {
+  enum { kFloat = 2, kBfloat = 4, kE4m3fn = 10, kE5m2 = 12 };  // `DLDataTypeCode`
+  if (seen.code == kFloat && seen.bits == 32) return Type::float32;
+  if (seen.code == kFloat && seen.bits == 16) return Type::float16;
+  if (seen.code == kBfloat) return Type::bfloat16;
+  if (seen.code == kE4m3fn) return Type::float8_e4m3fn;
+  if (seen.code == kE5m2) return Type::float8_e5m2;
+  throw py::type_error("No kernel takes " + std::string(py::str(tensor.attr("dtype"))) + ".");
 }
 
 // Its rows are dense. None is a matrix without data.
 inline Matrix matrix(py::handle tensor) {
   if (tensor.is_none()) return {};
-  const Sizes sizes = shape(tensor);
-  return {address(tensor), type(tensor), sizes[0], sizes[1], strides(tensor)[0]};
+  const View seen = view(tensor);
+  if (seen.dimensions < 2) throw py::type_error("A matrix has 2 dimensions, not " + std::to_string(seen.dimensions));
+  return {seen.address(), type(tensor, seen), seen.shape[0], seen.shape[1], seen.strides[0]};
+}
+
+// The current stream of the tensor's device.
+inline Queue queue(py::handle tensor) {
+  static py::handle stream_of;
+  if (!stream_of) stream_of = py::object(py::module_::import("torch._C").attr("_cuda_getCurrentRawStream")).release();
+  const int device = view(tensor).device;
+  return {device, stream_of(device).cast<Address>()};
 }
 
 // An argument that is a tensor or None in Python, and an address here.

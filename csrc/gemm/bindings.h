@@ -13,11 +13,11 @@ struct pybind11::detail::type_caster<Operand> {
   bool load(handle source, bool) {
     if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != 2) return false;
     const handle data = PyTuple_GET_ITEM(source.ptr(), 0), scale_inv = PyTuple_GET_ITEM(source.ptr(), 1);
-    value = {tensors::matrix(data), tensors::address(scale_inv), 0, 0, 0};
-    if (const tensors::Sizes shape = tensors::shape(scale_inv); shape.count() == 2) {
-      const tensors::Sizes strides = tensors::strides(scale_inv);
-      value.block_rows = shape[1] == value.values.rows ? 1 : 128;
-      value.step_stride = strides[0], value.block_stride = strides[1];
+    const tensors::View scales = tensors::view(scale_inv);
+    value = {tensors::matrix(data), scales.address(), 0, 0, 0};
+    if (scales.dimensions == 2) {
+      value.block_rows = scales.shape[1] == value.values.rows ? 1 : 128;
+      value.step_stride = scales.strides[0], value.block_stride = scales.strides[1];
     }
     return true;
   }
