@@ -58,7 +58,7 @@ def _forward(plan: _Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, first: 
     addend = None if addend is None else addend.contiguous()
     last = block.second is None
     y, statistics, kept = block.first.forward(source, first, addend if last else None, plan.first, saves_x)
-    saved = (*((x, gamma, beta, statistics) if saves_x else _UNSAVED), *kept)
+    saved = ((x, gamma, beta, statistics) if saves_x else _UNSAVED) + kept
     if block.second is None or block.activation is None:
         return y, saved
     saves_y = plan.second.input

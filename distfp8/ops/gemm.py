@@ -83,6 +83,7 @@ def _built_for(index: int) -> bool:
     return on_hopper and native.has_kernels(index) and native.kernels.has_gemm(index)
 
 
+@functools.lru_cache(maxsize=1024)
 def ours_is_as_fast(m: int, n: int, k: int) -> bool:
     """As cuBLASLt, on a plain product. Ours works in waves of 66 tiles of 256 x 256, and in steps of 128 along K.
 
@@ -105,11 +106,13 @@ def gemm_kernel(
     sm_margin: int = 0,
 ) -> None:
     """The rows of `out` and `addend` are aligned to 16 bytes. `sm_margin` includes the user's."""
-    assert bias is None or bias.dtype == out.dtype
     assert addend is None or (addend.dtype == out.dtype and addend.shape == out.shape and addend.is_contiguous())
-    bias = None if bias is None else bias.contiguous()
-    first_part, flags = (out, None) if gate is None else (out[0] if out.dim() == 3 else out, (*gate[:4], gate.parts))
-    native.kernels.gemm(a, b, first_part, bias, addend, fast, sm_margin, flags, native.queue(out))
+    if bias is not None:
+        assert bias.dtype == out.dtype
+        bias = bias.contiguous()
+    if gate is not None and out.dim() == 3:
+        out = out[0]
+    native.kernels.gemm(a, b, out, bias, addend, fast, sm_margin, gate and (*gate[:4], gate.parts), out)
 
 
 def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:

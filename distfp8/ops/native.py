@@ -1,4 +1,7 @@
-"""The door to distfp8._C, which takes addresses and sizes, or reads them off a matrix with dense rows."""
+"""The door to distfp8._C, which takes addresses and sizes, or reads them off a matrix with dense rows.
+
+Where it takes a queue, a tensor stands for the current stream of its device.
+"""
 
 import functools
 import importlib
@@ -53,11 +56,13 @@ def has_kernels(index: int) -> bool:
     return why is None
 
 
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+
 # Inductor's own way to the caching allocator of the current device, which skips the dispatcher.
 _empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
-def allocator(like: Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+def allocator(like: Tensor) -> Allocator:
     """Makes unwritten tensors on `like`'s device, from a shape, its contiguous strides and a dtype."""
     if type(like) in ORDINARY and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
         return _empty_strided_cuda
@@ -74,7 +79,7 @@ def address(tensor: Tensor | None) -> int:
 
 
 def with_dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride()[1] == 1 or x.shape[1] == 1 else x.contiguous()
+    return x if x.is_contiguous() or x.stride(1) == 1 or x.shape[1] == 1 else x.contiguous()
 
 
 def with_dense_channels(x: Tensor) -> Tensor:

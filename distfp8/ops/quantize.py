@@ -1,6 +1,6 @@
 """Casting a source to FP8, as operands for products along its rows and along its columns."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from distfp8.ops import native
 from distfp8.ops.activation import activate_backward, is_gated
 from distfp8.ops.norm import empty_statistics
 from distfp8.ops.plane import ALIGNMENT, BLOCK, Plane, aligned, block_height, blocks_in
-from distfp8.ops.quantizer import MEASURE, NO_TARGET, cast_target, launch
+from distfp8.ops.quantizer import MEASURE, NO_TARGET, CastJob, CastTarget, empty_target, launch
 from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling, current_scale, to_fp8
 from distfp8.ops.source import ACTIVATION, ACTIVATION_BACKWARD, DEQUANTIZE, NORM, Source, produce_reference, width_of
 
@@ -35,9 +35,33 @@ class Quantized(NamedTuple):
     activation_scales: Tensor | None = None  # for blocks
 
 
-def _empty_block_scales(empty: Any, height: int, width: int, scaling: Any) -> Tensor:
-    across = blocks_in(height, scaling.height)
-    return empty((blocks_in(width), across), (across, 1), torch.float32)
+def _prepared(
+    source: Source,
+    dtype: torch.dtype,
+    scaling: Scaling,
+    rows: bool,
+    columns: bool,
+    record: Tensor | None,
+    sums: bool,
+    recomputed: Recomputed | None,
+) -> tuple[Quantized, CastJob, CastTarget]:
+    """The unwritten results, and what has the kernel write them: its job, and the target of `recomputed`."""
+    x, producer = source.x, source.producer
+    empty, (height, width) = native.allocator(x), x.shape
+    totals = partial_sums = statistics = None
+    if producer == ACTIVATION:
+        width = width_of(x, producer, source.option)
+    elif producer == NORM and source.others[2] is None:
+        statistics = empty_statistics(x, source.others[1])
+    target, again = empty_target(empty, height, width, dtype, scaling, rows, columns), NO_TARGET
+    if recomputed is not None:
+        again = empty_target(empty, height, width_of(x, ACTIVATION, source.option), *recomputed, False, True)
+    if sums:
+        totals = empty((width,), (1,), torch.float32)
+        partial_sums = empty((blocks_in(height) * width,), (1,), torch.float32)
+    fields = target[5], target[6], target[7], target[8], totals, statistics, again[6], again[8]
+    result = tuple.__new__(Quantized, fields)  # in half the constructor's time
+    return result, (target, record, totals, partial_sums), again
 
 
 def empty_quantized(
@@ -50,28 +74,7 @@ def empty_quantized(
     recomputed: Recomputed | None = None,
 ) -> Quantized:
     """What `quantize` returns, unwritten."""
-    x, producer, option, _, others = source
-    empty, (height, width), kind = native.allocator(x), x.shape, type(scaling)
-    if producer == ACTIVATION:
-        width = width_of(x, producer, option)
-    wide, tall = aligned(width), aligned(height)
-    by_rows = empty((height, wide), (wide, 1), dtype) if rows else None
-    by_columns = empty((width, tall), (tall, 1), dtype) if columns else None
-    scale_inv = column_scales = activation = activation_scales = None
-    if kind is Blocks:
-        scale_inv = _empty_block_scales(empty, height, width, scaling) if rows else None
-        column_scales = _empty_block_scales(empty, width, height, scaling) if columns else None
-    elif kind is not FromInverse:
-        scale_inv = empty((), (), torch.float32)
-    if recomputed is not None:
-        outputs = width_of(x, ACTIVATION, option)
-        activation = empty((outputs, tall), (tall, 1), recomputed.dtype)
-        if isinstance(recomputed.scaling, Blocks):
-            activation_scales = _empty_block_scales(empty, outputs, height, recomputed.scaling)
-    totals = empty((width,), (1,), torch.float32) if sums else None
-    statistics = empty_statistics(x, others[1]) if producer == NORM and others[2] is None else None
-    fields = by_rows, by_columns, scale_inv, column_scales, totals, statistics, activation, activation_scales
-    return tuple.__new__(Quantized, fields)  # in half the constructor's time
+    return _prepared(source, dtype, scaling, rows, columns, None, sums, recomputed)[0]
 
 
 def _largest(x: Tensor) -> Tensor:
@@ -170,10 +173,10 @@ def quantize(
     recomputed: Recomputed | None = None,
 ) -> Quantized:
     """Finite values saturate; Inf and NaN become NaN. `record` is raised to the source's amax in the same pass."""
-    x, producer, option, _, others = source
-    if not native.runs_kernels(x):
+    if not native.runs_kernels(source.x):
         return quantize_reference(source, dtype, scaling, rows, columns, record, sums, recomputed)
-    if producer == ACTIVATION_BACKWARD and not _takes_one_read(source, scaling, recomputed):
+    if source.producer == ACTIVATION_BACKWARD and not _takes_one_read(source, scaling, recomputed):
+        x, _, option, _, others = source
         assert others[0] is not None
         gradient = Source(activate_backward(others[0].float(), x.float(), option))
         result = quantize(gradient, dtype, scaling, rows, columns, record, sums)
@@ -181,15 +184,8 @@ def quantize(
             return result
         return _with_activation(result, quantize(Source(x, ACTIVATION, option), *recomputed, False, True))
 
-    result = empty_quantized(source, dtype, scaling, rows, columns, sums, recomputed)
-    by_rows, by_columns, scale_inv, column_scales, totals, statistics, activation, activation_scales = result
-    partial_sums, again = None, NO_TARGET
-    if totals is not None:
-        partial_sums = native.allocator(x)((blocks_in(x.shape[0]) * totals.shape[0],), (1,), torch.float32)
-    if recomputed is not None:
-        again = cast_target(x, *recomputed, None, activation, None, activation_scales)
-    target = cast_target(x, dtype, scaling, by_rows, by_columns, scale_inv, column_scales)
-    launch(source, (target, record, totals, partial_sums), statistics, again)
+    result, job, again = _prepared(source, dtype, scaling, rows, columns, record, sums, recomputed)
+    launch(source, job, result.statistics, again)
     return result
 
 

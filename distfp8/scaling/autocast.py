@@ -24,12 +24,21 @@ class Mode(NamedTuple):
     checkpointed: bool  # gradients are off, but this is training: a reentrant checkpoint will run it again
 
 
+def _modes(precision: Precision | None) -> tuple[Mode, Mode]:
+    """By whether a reentrant checkpoint is running."""
+    return Mode(precision, False), Mode(precision, True)
+
+
+_OUTSIDE = _modes(None)
+
+
 class _Region:
     """One entry into an autocast. It covers the autograd nodes numbered from `start` up to `end`."""
 
     def __init__(self, recipe: Recipe | None, parent: "_Region | None") -> None:
         self.recipe, self.parent = recipe, parent
-        self.precision = None if recipe is None else precision_of(recipe)
+        self.modes = _modes(None if recipe is None else precision_of(recipe))
+        self.delayed = recipe if isinstance(recipe, DelayedScaling) else None
         self.step: Step | None = None if parent is None else parent.step
         self.start, self.end = recompute.sequence_number(), sys.maxsize
         # A region that is entered inside a checkpoint is entered again by the recompute. It then needs finding
@@ -162,7 +171,7 @@ def _mode(layer: int | None) -> Mode:
         region = stack[-1] if stack else None
         if region is not None and region.hook is not None and (reentrant or id(recompute.saving_hook()) != region.hook):
             region.checkpointed_layers.add(layer)
-    return Mode(None if region is None else region.precision, reentrant)
+    return (_OUTSIDE if region is None else region.modes)[reentrant]
 
 
 def __getattr__(name: str) -> Any:
@@ -198,7 +207,7 @@ def replayed_scale(slot: Slot) -> Tensor | None:
     if step.enclosed and _replay_stack:
         if (identity := recompute.identity()) not in _replayed:
             _replayed.clear()
-        region = next((region for region in _replay_stack if isinstance(region.recipe, DelayedScaling)), None)
+        region = next((region for region in _replay_stack if region.delayed is not None), None)
         if region is not None and _replayed.setdefault(identity, {}).setdefault(slot, region) is not region:
             raise RuntimeError(
                 f"{slot.label} ran in two steps of delayed scaling inside one checkpoint, and a recompute cannot "
@@ -222,6 +231,6 @@ def stated_recipe() -> str:
 def active_step() -> tuple[Step, DelayedScaling]:
     """For a forward that runs under delayed scaling."""
     region = _stack[-1] if _stack else None
-    if region is None or region.step is None or not isinstance(region.recipe, DelayedScaling):
+    if region is None or region.step is None or region.delayed is None:
         raise RuntimeError("A graph that was traced under delayed scaling must run under it too.")
-    return region.step, region.recipe
+    return region.step, region.delayed

@@ -42,8 +42,9 @@ def _delayed_scale(
         if role == INPUT:
             step.check_capture()
         warming = step.warming[slot] = slot.warming(recipe)
-        for sibling in table.slots[first : first + GRADIENT + 1] if role == INPUT else (slot,):
-            if sibling.recipe is not recipe:
+        if slot.recipe is not recipe:
+            # The input's slot speaks for all three, so it comes last.
+            for sibling in reversed(table.slots[first : first + GRADIENT + 1]) if role == INPUT else (slot,):
                 sibling.adopt(recipe, device)
     else:
         assert slot.recipe is not None

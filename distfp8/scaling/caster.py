@@ -49,7 +49,9 @@ def _column_sums(x: Tensor) -> Tensor:
     return x.sum(0, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def _planes(rows: Any, columns: Any, scale_inv: Any, column_scales: Any) -> tuple[Pair, Pair]:
+def _planes(made: Any) -> tuple[Pair, Pair]:
+    """From the first four fields of `Quantized`."""
+    rows, columns, scale_inv, column_scales = made[:4]
     if columns is None:
         return (rows, scale_inv), _NO_PLANE
     return (rows, scale_inv), (columns, scale_inv if column_scales is None else column_scales)
@@ -71,12 +73,16 @@ class Caster(NamedTuple):
             x = x.to(self.dtype)
             columns: Pair = (x.t(), None) if wanted[1] else _NO_PLANE
             return Operand((x, None), columns, _column_sums(x) if wanted[2] else None, statistics)
-        spec, slots = precision.casts[role], self.slots if precision.delayed else None
-        again: Pair = _NO_PLANE if activation is None else (precision.casts[INPUT], activation[0])
-        result: Any = cast(*_fields(source), spec, *wanted, slots, role, self.trains, group, again[0], again[1])
-        rows, columns = _planes(result[0], result[1], result[2], result[3])
-        plane = _NO_PLANE if activation is None else (result[6], result[7] if precision.blocks else activation[0])
-        return Operand(rows, columns, result[4], result[5], plane)
+        x, producer, option, eps, others = _fields(source)
+        spec, slots, trains = precision.casts[role], self.slots if precision.delayed else None, self.trains
+        again, before = _NO_PLANE if activation is None else (precision.casts[INPUT], activation[0])
+        by_rows, by_columns, sums = wanted
+        made: Any = cast(
+            x, producer, option, eps, others, spec, by_rows, by_columns, sums, slots, role, trains, group, again, before
+        )
+        rows, columns = _planes(made)
+        plane = _NO_PLANE if activation is None else (made[6], made[7] if precision.blocks else before)
+        return Operand(rows, columns, made[4], made[5], plane)
 
     def input_again(self, source: Source, scale_inv: Tensor | None, gathered: bool) -> Pair:
         """The rows that are to be gathered, or else the columns, under the forward's scale."""
@@ -112,11 +118,13 @@ class Caster(NamedTuple):
             weight = weight.to(self.dtype)
             return (weight, None), (weight.t(), None) if columns else _NO_PLANE
         if first_microbatch is None:
-            how: Any = (self.slots if precision.delayed else None, WEIGHT, self.trains, None, None, None)
-            return _planes(*cast(weight, PLAIN, 0, 0.0, (), precision.casts[WEIGHT], True, columns, False, *how)[:4])
+            spec, slots, trains = precision.casts[WEIGHT], self.slots if precision.delayed else None, self.trains
+            return _planes(
+                cast(weight, PLAIN, 0, 0.0, (), spec, True, columns, False, slots, WEIGHT, trains, None, None, None)
+            )
         fetch = copy_cached_weight if is_compiling() else cached_weight
         kept = fetch(weight, precision.casts[WEIGHT], self.slots, precision.delayed, self.trains, first_microbatch)
-        return _planes(kept[0], kept[1] if columns else None, kept[2], kept[3])
+        return _planes((kept[0], kept[1] if columns else None, kept[2], kept[3]))
 
     def stored(self, weight: Tensor, scale_inv: Tensor, columns: bool) -> Pair:
         """Its bytes serve as they are, unless only one of it and the recipe has blocks."""
@@ -128,4 +136,4 @@ class Caster(NamedTuple):
             return stored_columns(weight, scale_inv) if columns else stored_rows(weight, scale_inv)
         source, wanted = Source(weight, DEQUANTIZE, others=(scale_inv,)), (not columns, columns, False)
         result = cast(*_fields(source), precision.casts[WEIGHT], *wanted, None, WEIGHT, False, None, None, None)
-        return _planes(*result[:4])[columns]
+        return _planes(result)[columns]

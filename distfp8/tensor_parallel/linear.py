@@ -43,6 +43,10 @@ class Parallel(NamedTuple):
     name: str  # by which `ub_cfgs` knows the layer
     inner: tuple[int, ...] = ()  # the input's shape between its first and last dimensions, for the ranks to compare
 
+    def gathers_over(self, column: bool) -> int | None:
+        """The group of a column layer's input, or of a row layer's gradient, under sequence parallelism."""
+        return self.group if self.sequence and self.column == column else None
+
 
 class Needs(NamedTuple):
     """Which gradients a step's backward must give."""
@@ -64,11 +68,6 @@ class LinearStep(NamedTuple):
     def _site(self, parallel: Parallel, overlap: bool | None) -> tuple[int, Tensor, str, bool | None]:
         return parallel.group, self.caster.slots, parallel.name, overlap
 
-    def _gathers_over(self, column: bool) -> int | None:
-        """The group of a column layer's input, or of a row layer's gradient, under sequence parallelism."""
-        parallel = self.parallel
-        return parallel.group if parallel is not None and parallel.sequence and parallel.column == column else None
-
     def forward(
         self, source: Source, parameters: Any, addend: Tensor | None, needs: Needs, source_is_saved: bool
     ) -> tuple[Tensor, Tensor | None, Tensors]:
@@ -78,10 +77,12 @@ class LinearStep(NamedTuple):
         be cast again, at most a scale is kept.
         """
         (weight, weight_scale, bias), caster, parallel = parameters, self.caster, self.parallel
-        group, keeps = self._gathers_over(True), needs.weight and not source_is_saved
+        precision, dtype, keeps = caster.precision, caster.dtype, needs.weight and not source_is_saved
+        group = None if parallel is None else parallel.gathers_over(True)
         x = caster.cast(source, INPUT, (True, keeps and group is None, False), group)
         w_rows, w_kept = caster.weight(weight, weight_scale, needs.input, self.first_microbatch)
-        operands = (*x.rows, *w_rows, None if bias is None else bias.to(caster.dtype), caster.dtype, self.fast[0])
+        bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
+        operands = (*x.rows, *w_rows, bias, dtype, self.fast[0])
         if parallel is None or (parallel.column and group is None):
             y = gemm(*operands, addend)
         else:
@@ -91,18 +92,20 @@ class LinearStep(NamedTuple):
                 site = self._site(parallel, parallel.overlap.scatter)
                 y = gemm_reduce(*operands, *site, parallel.inner, parallel.sequence)
             y = y if addend is None else y.add_(addend)
-        whole = caster.precision is not None and not caster.precision.blocks
-        x_kept: Tensors = (None, x.rows[1] if needs.weight and whole else None)
+        x_kept: Pair
         if keeps:  # the backward gathers again, so that only this rank's tokens are held until then
             x_kept = x.columns if group is None else x.rows
-        return y, x.statistics, (*w_kept, *x_kept)
+        else:
+            x_kept = None, x.rows[1] if needs.weight and precision is not None and not precision.blocks else None
+        return y, x.statistics, w_kept + x_kept
 
     def input_again(self, source: Source, saved: Tensors) -> Pair:
-        return self.caster.input_again(source, saved[3], self._gathers_over(True) is not None)
+        gathered = self.parallel is not None and self.parallel.gathers_over(True) is not None
+        return self.caster.input_again(source, saved[3], gathered)
 
     def gradient(self, source: Source, needs: Needs, activation: Any = None) -> Operand:
         """dy as the products want it. `activation` is as in `Caster.gradient`."""
-        group = self._gathers_over(False)
+        group = None if self.parallel is None else self.parallel.gathers_over(False)
         if not (needs.input or needs.weight) and activation is None:
             return self.caster.sums_alone(source)
         rows = needs.input or self.parallel is not None
