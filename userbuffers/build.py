@@ -185,3 +185,12 @@ def nvshmem() -> Any:
         return importlib.import_module("nvshmem.bindings")
     except (OSError, ImportError) as error:
         raise RuntimeError(f"NVSHMEM does not load: {error}") from error
+
+
+def nvshmem_missing() -> str | None:
+    """Why NVSHMEM cannot be loaded, with the remedy."""
+    try:
+        nvshmem()
+    except RuntimeError as error:
+        return str(error)
+    return None

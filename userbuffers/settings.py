@@ -105,9 +105,17 @@ NVSHMEM_HOME = Setting[str | None](
 TRANSPORT = Setting(
     "communication",
     "USERBUFFERS_TRANSPORT",
-    one_of("auto", "process_group", "cuda_ipc", "host"),
+    one_of("auto", "process_group", "cuda_ipc", "nvshmem", "host"),
     "auto",
-    "Force a transport. `cuda_ipc` concerns GPU tensors only, and `host` CPU tensors only.",
+    "Force a transport. `cuda_ipc` and `nvshmem` concern GPU tensors only, and `host` CPU tensors only.",
+    collective=True,
+)
+NVSHMEM_BYTES = Setting(
+    "communication",
+    "USERBUFFERS_NVSHMEM_BYTES",
+    COUNT,
+    1 << 30,
+    "The size of each rank's NVSHMEM arena, which all its groups share. It is read when NVSHMEM starts.",
     collective=True,
 )
 ALLREDUCE = Setting(

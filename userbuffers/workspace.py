@@ -1,6 +1,7 @@
 """What userbuffers keeps for each group."""
 
 import atexit
+import contextlib
 import functools
 import itertools
 from typing import Any
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from userbuffers import settings
-from userbuffers.bootstrap import Bootstrap, mpi
+from userbuffers.bootstrap import Bootstrap, mpi, nvshmem
 from userbuffers.bootstrap.torch_group import TorchGroup
 from userbuffers.channel import HostChannel
 from userbuffers.errors import PeerError
@@ -117,7 +118,7 @@ class Workspace:
         key = (device, settings.TRANSPORT())
         if key not in self._transports:
             self.agree(f"its first transfer on {device.type} with USERBUFFERS_TRANSPORT={key[1]}")
-            chosen = self._transports[key] = choose_transport(self._living().group, self.channel, device)
+            chosen = self._transports[key] = choose_transport(self._living(), self.channel, device)
             self._peers += filter(None, [chosen.peer_memory()])
         return self._transports[key]
 
@@ -197,9 +198,20 @@ def free(group: Group = None) -> None:
                 transport.free()
 
 
+def start_nvshmem(group: Group = None) -> None:
+    """Start NVSHMEM on the current GPU, so that any part of `group` can use it. Collective; later calls do nothing."""
+    workspace = Workspace.of_any(group)
+    workspace.agree("a call of userbuffers.start_nvshmem")
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    nvshmem.start(workspace._living(), workspace.channel, device)
+
+
 @atexit.register
 def _release() -> None:
     """A gloo connection that outlives the interpreter's threads aborts the process. And a peer that waits for this
     rank learns of its exit now, though MPI may keep the process until all are done."""
     for workspace in list(_open):
+        for transport in workspace._peers:
+            with contextlib.suppress(RuntimeError):  # a GPU that has failed
+                transport.linger()
         workspace._close()

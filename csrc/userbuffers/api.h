@@ -34,6 +34,9 @@ void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int parts, int
 // The same, in order and in one part, by the copy engine. Its helper kernels are single warps.
 void push_by_copy_engine(Lease lease, std::vector<Transfer> transfers, Queue queue);
 
+// Waits as a transfer to `peer` does, then sets the lane's `stamp` to this lease's with one part still to come.
+void announce(Lease lease, int peer, int64_t awaited, Queue queue);
+
 // One of the parts of a message, and the elements of it that our GEMM must have written to chunk `own`.
 struct Part {
   int index, count, own;

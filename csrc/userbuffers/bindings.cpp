@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("unmap_memory", unmap_memory);
   module.def("push_by_kernel", push_by_kernel);
   module.def("push_by_copy_engine", push_by_copy_engine);
+  module.def("announce", announce);
   module.def("await_messages", await_messages);
   module.def("await_counting", await_counting);
   module.def("release", release);

@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+import userbuffers
 from distfp8.integrations.launchers import Place, abort_at_exit, find_place
 from distfp8.layers.arguments import check_sizes
 from distfp8.scaling.reduction import declare_joint_group
 from distfp8.settings import notice
+from userbuffers.settings import TRANSPORT
 
 
 def init_distributed(tp: int = 1, cp: int = 1) -> DeviceMesh:
@@ -33,6 +35,8 @@ def init_distributed(tp: int = 1, cp: int = 1) -> DeviceMesh:
         except BaseException:
             abort_at_exit()
             raise
+    if TRANSPORT() == "nvshmem" and place.world > 1 and torch.cuda.is_available():
+        userbuffers.start_nvshmem(userbuffers.build.mpi("mpirun").COMM_WORLD if place.launcher == "mpirun" else None)
     on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
     mesh = init_device_mesh(
         "cuda" if on_gpu else "cpu", (place.world // (tp * cp), cp, tp), mesh_dim_names=("dp", "cp", "tp")

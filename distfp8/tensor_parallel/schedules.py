@@ -144,7 +144,7 @@ def _scatter_atomically(a: Plane, product: Product, transport: PeerTransport, me
     but the last part are summed beside the GEMM, on the SMs that it leaves free."""
     engine, rank, owners = transport.engine, transport.rank, ranks_after(transport)
     rows, features = len(a.data) // transport.size, len(product.b.data)
-    parts = atomic_parts(rows * product.dtype.itemsize, features) if engine.by_kernel(method.push) else 1
+    parts = atomic_parts(rows * product.dtype.itemsize, features) if transport.sender.by_kernel(method.push) else 1
     out, width = product.empty(rows), features // parts
     pieces = out.new_empty((parts, transport.size, rows, width))
     round = transport.open((parts, rows, width), product.dtype, method.push)

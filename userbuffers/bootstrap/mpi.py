@@ -57,16 +57,19 @@ class MpiGroup:
     group: Any = None
 
     def __init__(self, communicator: Any) -> None:
-        self._communicator, self.rank = communicator, communicator.rank
+        self.communicator, self.rank = communicator, communicator.rank
         ours, world = communicator.Get_group(), _mpi().COMM_WORLD.Get_group()
         self.names = tuple(ours.Translate_ranks(None, world))
         ours.Free()
         world.Free()
 
     def first_link(self) -> Link:
-        return MpiLink(self._communicator)
+        return MpiLink(self.communicator)
 
     network_link = first_link
 
     def ended(self) -> bool:
-        return not self._communicator
+        return not self.communicator
+
+    def job_size(self) -> int:
+        return _mpi().COMM_WORLD.size

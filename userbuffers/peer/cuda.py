@@ -16,6 +16,17 @@ from userbuffers.peer.shared_memory import AllGather, all_succeed
 _HANDLE_BYTES = 64
 
 
+def gpus_of(device: torch.device, all_gather: AllGather) -> list[bytes]:
+    """Collective. Equal for the ranks that share a GPU."""
+    return all_gather(str(torch.cuda.get_device_properties(device).uuid).encode())
+
+
+def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    with torch.inference_mode(False):
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+
+
 def share_device_memory(
     nbytes: int, rank: int, team: Sequence[int], all_gather: AllGather, device: torch.device
 ) -> Region:
@@ -51,10 +62,7 @@ def share_device_memory(
     except Unavailable:
         free()
         raise
-    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (own, False), "version": 2}
-    with torch.inference_mode(False):
-        local = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
-    return Region(local, [mapped[peer] for peer in team], free)
+    return Region(bytes_at(own, nbytes, device), [mapped[peer] for peer in team], free)
 
 
 class CudaEngine:
@@ -102,6 +110,15 @@ class CudaEngine:
         return wanted or self._bytes_per_ns > 0 or self.may_reorder()
 
     @contextlib.contextmanager
+    def on_link(self, after: Any) -> Iterator[None]:
+        self._link.wait_event(after or self.mark())
+        with torch.cuda.stream(self._link):
+            yield
+
+    def announce(self, lease: Lease, peer: int, awaited: int) -> None:
+        native.kernels.announce(lease, peer, awaited, native.queue(self.device.index))
+
+    @contextlib.contextmanager
     def beside_gemm(self, lease: Lease, chunk: int, after: Any) -> Iterator[None]:
         if self.may_reorder():  # a wait might then come before what it waits for
             yield
@@ -145,6 +162,10 @@ class CudaEngine:
 
     def release(self, lease: Lease, credits: list[int]) -> None:
         native.kernels.release(lease, credits, native.queue(self.device.index))
+
+    def idle(self) -> bool:
+        streams = [torch.cuda.current_stream(self.device), self._link, *self._streams.values()]
+        return all(stream.query() for stream in streams)
 
     def drain(self) -> None:
         torch.cuda.synchronize(self.device)

@@ -44,6 +44,11 @@ class HostEngine:
             return True
         return _fail(lease, layout.EXITED if exited(peer) else fault, peer)
 
+    def _may_send(self, lease: Lease, peer: int, part: int, awaited: int) -> bool:
+        lane = Lane.from_address(lease.lane)
+        has_room = self._reaches(lease, lane.credits, peer, lane.epoch, layout.NEVER_FREED)
+        return has_room and self._reaches(lease, lane.produced[part], peer, awaited, layout.NEVER_PRODUCED)
+
     def _await_message(self, lease: Lease, source: int, to_come: int) -> bool:
         arrived = Lane.from_address(lease.lane).arrived
         if not self._reaches(lease, arrived, source, _stamp(lease, to_come) >> 16 << 16, layout.NEVER_SENT):
@@ -63,6 +68,12 @@ class HostEngine:
     def by_kernel(self, how: Push) -> bool:
         return not how.copy_engine
 
+    def on_link(self, after: object) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def announce(self, lease: Lease, peer: int, awaited: int) -> None:
+        Lane.from_address(lease.lane).stamp = _stamp(lease, 1) if self._may_send(lease, peer, 0, awaited) else 0
+
     def beside_gemm(self, lease: Lease, chunk: int, after: object) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
@@ -72,11 +83,8 @@ class HostEngine:
     def push(
         self, lease: Lease, transfers: list[Transfer], how: Push, after: object, parts: int, part_stride: int
     ) -> None:
-        lane = Lane.from_address(lease.lane)
         for part, (source, target, nbytes, _, peer, flag, _, awaited) in itertools.product(range(parts), transfers):
-            if not self._reaches(lease, lane.credits, peer, lane.epoch, layout.NEVER_FREED):
-                return
-            if not self._reaches(lease, lane.produced[part], peer, awaited, layout.NEVER_PRODUCED):
+            if not self._may_send(lease, peer, part, awaited):
                 return
             ctypes.memmove(target + part * nbytes, source + part * part_stride, nbytes)
             if flag:
@@ -103,6 +111,9 @@ class HostEngine:
         ctypes.memset(lane.produced, 0, ctypes.sizeof(lane.produced))
         for credit in credits:
             _store_release(credit, lane.epoch)
+
+    def idle(self) -> bool:
+        return True
 
     def drain(self) -> None:
         return None

@@ -11,6 +11,7 @@ from torch import Tensor
 MAX_RANKS = 32
 MAX_PARTS = 8
 MAX_LANES = 64
+ONE_PART = 1 << 16  # what each part that lands adds to a stamp
 
 _Word = ctypes.c_uint64
 
@@ -64,7 +65,7 @@ class Region(NamedTuple):
     """An allocation of the same size on every rank."""
 
     local: Tensor  # bytes
-    addresses: list[int]  # of each rank's, in this process
+    addresses: list[int]  # of each rank's, in this process; see arena.py for one that is not mapped
     free: Callable[[], None]  # collective, unless it is the host's memory
     exited: Callable[[int], bool] = lambda rank: False  # or has given its part up, where that can be seen
 
@@ -77,8 +78,25 @@ class Push(NamedTuple):
     blocks: int | None = None  # of a kernel that pushes
 
 
-class Engine(Protocol):
-    """Runs the protocol's steps on one device. All but `fault` and `drain` are in stream order."""
+class Sender(Protocol):
+    """The steps that write to a peer."""
+
+    def by_kernel(self, how: Push) -> bool:
+        """Whether such a push can send its messages in parts."""
+
+    def push(
+        self, lease: Lease, transfers: list[Transfer], how: Push, after: object, parts: int, part_stride: int
+    ) -> object:
+        """Returns what `join` takes."""
+
+    def release(self, lease: Lease, credits: list[int]) -> None: ...
+
+    def drain(self) -> None:
+        """Wait until the device is idle, and all that it has sent has landed."""
+
+
+class Engine(Sender, Protocol):
+    """Runs the protocol's steps on one device. All but `fault`, `idle` and `drain` are in stream order."""
 
     device: torch.device
 
@@ -93,13 +111,11 @@ class Engine(Protocol):
     def mark(self) -> object:
         """The present point of the stream, for a push that must not wait for what follows it."""
 
-    def by_kernel(self, how: Push) -> bool:
-        """Whether such a push can send its messages in parts."""
+    def on_link(self, after: object) -> AbstractContextManager[None]:
+        """What is queued inside follows mark `after`, or the present point, on the stream of the pushes beside."""
 
-    def push(
-        self, lease: Lease, transfers: list[Transfer], how: Push, after: object, parts: int, part_stride: int
-    ) -> object:
-        """Returns what `join` takes."""
+    def announce(self, lease: Lease, peer: int, awaited: int) -> None:
+        """Wait as a transfer does, then set the lane's `stamp` one part short of this lease's; after a fault, to 0."""
 
     def beside_gemm(self, lease: Lease, chunk: int, after: object) -> AbstractContextManager[None]:
         """What is queued inside runs beside the GEMM that follows mark `after`, once that counts `chunk`."""
@@ -118,7 +134,5 @@ class Engine(Protocol):
     def join(self, push: object) -> None:
         """Order the current stream after that push, and those before it."""
 
-    def release(self, lease: Lease, credits: list[int]) -> None: ...
-
-    def drain(self) -> None:
-        """Wait until the device is idle."""
+    def idle(self) -> bool:
+        """Whether all that was queued has run."""

@@ -10,16 +10,18 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from userbuffers import native, settings
+from userbuffers import build, native, settings
+from userbuffers.bootstrap import Bootstrap, nvshmem
 from userbuffers.channel import HostChannel
 from userbuffers.errors import Unavailable
-from userbuffers.peer.cuda import CudaEngine, share_device_memory
+from userbuffers.peer.cuda import CudaEngine, gpus_of, share_device_memory
 from userbuffers.peer.host import HostEngine
 from userbuffers.peer.layout import MAX_RANKS, Engine, Region
 from userbuffers.peer.shared_memory import all_succeed, share_host_memory
 from userbuffers.transports import Levels, Transport
 from userbuffers.transports.peer_memory import Peers, PeerTransport
 from userbuffers.transports.process_group import ProcessGroupTransport, Subgroup
+from userbuffers.transports.symmetric import symmetric_transport
 from userbuffers.transports.trial import try_out, try_out_peers
 
 PEER_MEMORY = {"cuda": "cuda_ipc", "cpu": "host"}
@@ -90,6 +92,20 @@ def _process_group(
     return transport
 
 
+def _nvshmem(bootstrap: Bootstrap, channel: HostChannel, device: torch.device) -> tuple[Transport, str, int] | None:
+    """As `_try`. None for CPU tensors, and for a group that peer memory cannot serve."""
+    try:
+        all_succeed(channel.all_gather, build.nvshmem_missing())
+        if device.type != "cuda" or not 1 < len(channel.names) <= MAX_RANKS:
+            return None
+        started = nvshmem.started_for(bootstrap, channel, device)
+        transport = symmetric_transport(started.arena, CudaEngine(device), channel)
+    except Unavailable as error:
+        raise RuntimeError(f"USERBUFFERS_TRANSPORT=nvshmem cannot be used: {error}") from None
+    how = "every peer is mapped" if transport.sender is transport.engine else "puts reach the peers that are not mapped"
+    return transport, f"USERBUFFERS_TRANSPORT=nvshmem, started from {started.origin}; {how}", logging.INFO
+
+
 @functools.cache
 def _say_once(level: int, message: str) -> None:
     logger.log(level, "userbuffers: %s", message)
@@ -122,11 +138,11 @@ def _try(group: dist.ProcessGroup | None, channel: HostChannel, device: torch.de
     return transport, why, level
 
 
-def choose_transport(group: dist.ProcessGroup | None, channel: HostChannel, device: torch.device) -> Chosen:
-    gpus = (
-        channel.all_gather(str(torch.cuda.get_device_properties(device).uuid).encode()) if device.type == "cuda" else []
-    )
-    transport, why, level = _try(group, channel, device)
+def choose_transport(bootstrap: Bootstrap, channel: HostChannel, device: torch.device) -> Chosen:
+    gpus = gpus_of(device, channel.all_gather) if device.type == "cuda" else []
+    # Only on request: NVSHMEM may end the process rather than fail, and then there is no falling back.
+    asked = _nvshmem(bootstrap, channel, device) if settings.TRANSPORT() == "nvshmem" else None
+    transport, why, level = asked or _try(bootstrap.group, channel, device)
     if channel.rank == 0:
         _say_once(level, f"ranks {list(channel.names)} use {transport.name} for {device.type} tensors ({why}).")
     return Chosen(transport, why, shares_gpu=len(set(gpus)) < len(gpus))

@@ -1,4 +1,4 @@
-"""The transports that write straight into a peer's buffer: `cuda_ipc` and `host`.
+"""The transports that write straight into a peer's buffer: `cuda_ipc`, `nvshmem` and `host`.
 
 A lane is a buffer on every rank with its control words, and a round leases one. All ranks open and close rounds
 in one order, so each picks the same free lane without asking.
@@ -18,6 +18,7 @@ from torch import Tensor
 from userbuffers import settings
 from userbuffers.errors import PeerError, Unavailable
 from userbuffers.peer import layout
+from userbuffers.peer.arena import PAGE, Heap
 from userbuffers.peer.layout import (
     MAX_LANES,
     MAX_RANKS,
@@ -29,13 +30,17 @@ from userbuffers.peer.layout import (
     Part,
     Push,
     Region,
+    Sender,
     Transfer,
 )
-from userbuffers.peer.shared_memory import AllGather
+from userbuffers.peer.puts import Puts, outbox_bytes
+from userbuffers.peer.shared_memory import AllGather, spin
 from userbuffers.transports import AT_ONCE, BESIDE, Levels, Messages, Pending, maximum_by_sharing, ranks_after
 from userbuffers.transports.matching import agreed_sizes, padded_bytes
 
 _GRANULE = 1 << 21
+_OUTBOX = -(-ctypes.sizeof(Control) // PAGE) * PAGE  # where it follows the control words
+_LINGER_SECONDS = 10.0
 _FAULTS = {
     layout.NEVER_SENT: "Rank {peer} did not send its data within UB_TIMEOUT={timeout:g} seconds",
     layout.OTHER_SHAPE: "Rank {peer} sent another shape than this rank expected",
@@ -55,6 +60,7 @@ class Peers(NamedTuple):
     all_gather: AllGather
     aliases: Sequence[int] | None = None  # what each takes this rank to be; only an emulation needs them to differ
     blame: Callable[[PeerError], PeerError] | None = None  # finds a fault's cause, where it may lie beyond these ranks
+    heap: Heap | None = None  # puts into the memory that is not mapped, if any rank has such a peer
 
 
 @dataclass
@@ -74,8 +80,10 @@ class PeerTransport:
         self.name, self.engine, self._peers = name, engine, peers
         self.rank, self.size = peers.rank, len(peers.names)
         self.aliases = peers.aliases or [self.rank] * self.size
-        self._control = peers.allocate(ctypes.sizeof(Control))
+        heap = peers.heap
+        self._control = peers.allocate(ctypes.sizeof(Control) if heap is None else _OUTBOX + outbox_bytes(heap))
         self.controls = self._control.addresses
+        self.sender: Sender = engine if heap is None else Puts(engine, heap, self.controls[self.rank] + _OUTBOX)
         self._lanes: list[_Lane] = []
         self._retired: list[Region] = []
         engine.attach(self._control)
@@ -97,7 +105,7 @@ class PeerTransport:
             raise PeerError(f"{cause}. Results since then are not sound; userbuffers.free() on every rank resets this.")
 
     def _quiesce(self) -> None:
-        self.engine.drain()
+        self.sender.drain()
         self._peers.all_gather(b"0")
 
     def free(self) -> None:
@@ -108,6 +116,18 @@ class PeerTransport:
         """Without waiting for the peers, which only the host's memory allows."""
         for region in self._regions():
             region.free()
+
+    def _has_every_credit(self) -> bool:
+        words = Control.from_buffer_copy(self._control.local[: ctypes.sizeof(Control)].cpu().numpy().tobytes())
+        return all(lane.credits[peer] >= lane.epoch for lane in words.lanes for peer in ranks_after(self))
+
+    def linger(self) -> None:
+        """Before an exit, for a short while: a network fails the rank whose last credit finds this one gone."""
+        if self._peers.heap is not None and not self.engine.fault():
+            seconds = min(settings.TIMEOUT(), _LINGER_SECONDS)
+            if spin(lambda: self.engine.idle() and self._has_every_credit(), seconds):
+                self._peers.heap.quiet()
+                spin(self.engine.idle, seconds)
 
     def _grow(self, lane: _Lane, nbytes: int) -> None:
         old, lane.region = lane.region, None
@@ -207,7 +227,7 @@ class PeerRound:
     def push(self, transfers: list[Transfer], after: object = None, parts: int = 1, part_stride: int = 0) -> None:
         for first in range(0, len(transfers), MAX_RANKS):
             batch = transfers[first : first + MAX_RANKS]
-            self._last_push = self._engine.push(self.lease, batch, self._how, after, parts, part_stride)
+            self._last_push = self._transport.sender.push(self.lease, batch, self._how, after, parts, part_stride)
 
     def deliver(self, messages: Messages) -> None:
         self.push([self.transfer(peer, t, self._transport.aliases[peer] * t.nbytes) for peer, t in messages])
@@ -242,6 +262,6 @@ class PeerRound:
 
     def close(self) -> None:
         self.settle()
-        self._engine.release(self.lease, self._lane.credits)
+        self._transport.sender.release(self.lease, self._lane.credits)
         self._held.clear()
         self._lane.busy = False
