@@ -4,6 +4,7 @@ import pytest
 
 from tests.installing import needs_mpi
 from tests.launching import together, torchrun
+from userbuffers.build import recorded
 
 DOCTOR = ["-m", "distfp8", "doctor"]
 
@@ -18,7 +19,7 @@ def test_alone_it_describes_the_installation_and_checks_the_layers(device):
     found = {row[0]: row[-1] for row in rows(output)}
     assert found["UB_TIMEOUT"] == "77" and found["attention by PyTorch"] == "usable"
     assert found["MLP, block scaling"] == found["attention, FP8"] == "ok"
-    assert {"torch", "kernels", "MPI", "cpu", "FP8 GEMM"} <= set(found)
+    assert {"torch", "kernels", "MPI", "NVSHMEM", "cpu", "FP8 GEMM"} <= set(found)
 
 
 def test_a_bad_variable_fails_it():
@@ -64,6 +65,8 @@ def test_on_two_hosts_it_checks_and_times_every_transport_and_method():
 def test_gpu_ranks_pass():
     status, output = together(torchrun("a", 2, *DOCTOR), "cuda")
     assert status == 0 and "cuda_ipc" in output, output
+    checked = [row[-1] for row in rows(output) if row[:2] == ["all ranks", "nvshmem"]]
+    assert [outcome[:3] for outcome in checked] == ["ok;"] * (recorded().nvshmem_library is not None), output
 
 
 def test_wrong_data_on_one_rank_fails_it():

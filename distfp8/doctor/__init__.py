@@ -30,9 +30,10 @@ def examine() -> bool:
 
     for describe in (installation.versions, installation.build_options, installation.variables, installation.devices):
         show(describe())
-    if failures:  # a variable is not valid, perhaps on this rank alone
+    if failures:  # a variable is not valid or a library does not load, perhaps on this rank alone
         if place.rank > 0:
-            print(f"\nOn rank {place.rank}:", installation.variables(), flush=True)
+            tables = (table for table in (installation.versions(), installation.variables()) if table.failures())
+            print(f"\nOn rank {place.rank}:", *tables, flush=True)
         abort_at_exit()
         return False
     if place.world > 1:
@@ -47,6 +48,8 @@ def examine() -> bool:
         groups = links.groups()
         show(links.transports(groups, device))
         show(links.overlap(groups, device))
+        if links.can_try_nvshmem(device):  # last, since it may end the process rather than fail
+            show(links.nvshmem(groups, device))
     if place.rank == 0:
         print(f"\n{failures} of the checks failed." if failures else "\nAll checks passed.", flush=True)
         if place.world == 1:

@@ -1,9 +1,11 @@
 """What is installed here, and what it can use."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -18,7 +20,15 @@ from distfp8.ops.gemm import plain_kernel
 from userbuffers import build
 from userbuffers.settings import REGISTRY
 
-_OTHERS = ("NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS", "OMP_NUM_THREADS", "MPI4PY_LIBMPI")
+_OTHERS: tuple[str, ...] = (
+    "NCCL_",
+    "GLOO_",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "OMP_NUM_THREADS",
+    "MPI4PY_LIBMPI",
+)
+_OTHERS += ("NVSHMEM_",)
 
 
 def _version(package: str) -> str:
@@ -34,6 +44,18 @@ def _driver() -> str:
     return found[0] if found else "none"
 
 
+def _nvshmem() -> str:
+    """The library that is in use may be torch's, and not the recorded one."""
+    if build.recorded().nvshmem_library is None:
+        return "not used"
+    parts = [ctypes.c_int() for _ in range(3)]
+    try:
+        build.nvshmem().vendor_get_version_info(*map(ctypes.addressof, parts))
+    except RuntimeError as error:
+        return failure(error)
+    return f"{'.'.join(str(part.value) for part in parts)}, by nvshmem4py {sys.modules['nvshmem'].__version__}"
+
+
 def versions() -> Table:
     on_gpu = torch.cuda.is_available()
     rows: list[Row] = [
@@ -43,6 +65,7 @@ def versions() -> Table:
         ("torch's CUDA", torch.version.cuda or "none"),
         ("cuDNN", str(torch.backends.cudnn.version()) if on_gpu else "not used"),
         ("NCCL", ".".join(map(str, torch.cuda.nccl.version())) if on_gpu and dist.is_nccl_available() else "not used"),
+        ("NVSHMEM", _nvshmem()),
         ("NVIDIA driver", _driver()),
         ("mpi4py", _version("mpi4py")),
         ("system", platform.platform()),
@@ -59,6 +82,7 @@ def build_options() -> Table:
             kernels if made.nvcc else f"left out; to add them: `{build.rebuild_command(DISTFP8_BUILD_CUDA='1')}`",
         ),
         ("MPI", made.mpi_library or f"left out; to add it: `{build.rebuild_command(NVTE_UB_WITH_MPI='1')}`"),
+        ("NVSHMEM", made.nvshmem_library or f"left out; to add it: `{build.rebuild_command(NVTE_ENABLE_NVSHMEM='1')}`"),
     ]
     return Table("Build", ("option", "built with"), rows)
 

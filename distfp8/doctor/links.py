@@ -20,6 +20,7 @@ from distfp8.tensor_parallel.plans import ATOMIC, NONE, RING, Method
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
 from distfp8.tensor_parallel.tuning import measure
 from userbuffers import build
+from userbuffers.peer.layout import MAX_RANKS
 from userbuffers.settings import ALLREDUCE, TRANSPORT
 from userbuffers.transports.choice import teams
 from userbuffers.transports.peer_memory import PeerTransport
@@ -147,11 +148,34 @@ def _until_failure(rows: Iterator[Row], columns: int) -> list[Row]:
     return found
 
 
-def transports(groups: Groups, device: torch.device) -> Table:
+def _rates(subject: str, rows: Iterator[Row], device: torch.device) -> Table:
     header = ("group", "transport", "all-gather", "reduce-scatter", "all-reduce", "exchange", "check")
-    rows = (row for title, group in groups.items() for row in _transport_rows(title, group, device))
-    title = f"Transports on {_BYTES[device.type] >> 20} MiB, in GB/s of bus bandwidth"
+    title = f"{subject} on {_BYTES[device.type] >> 20} MiB, in GB/s of bus bandwidth"
     return worst_of_ranks(Table(title, header, _until_failure(rows, len(header))))
+
+
+def transports(groups: Groups, device: torch.device) -> Table:
+    rows = (row for title, group in groups.items() for row in _transport_rows(title, group, device))
+    return _rates("Transports", rows, device)
+
+
+def can_try_nvshmem(device: torch.device) -> bool:
+    """Collective."""
+    return all(_from_each_rank(device.type == "cuda" and build.recorded().nvshmem_library is not None))
+
+
+def _nvshmem_rows(groups: Groups, device: torch.device) -> Iterator[Row]:
+    userbuffers.start_nvshmem()
+    for title, group in groups.items():
+        if group.size() <= MAX_RANKS:
+            with _forcing("nvshmem"):
+                *rates, outcome = _collectives(group, device)
+                why = Workspace.of(group).chosen(device).why
+            yield title, "nvshmem", *rates, f"{outcome}; {why}"
+
+
+def nvshmem(groups: Groups, device: torch.device) -> Table:
+    return _rates("NVSHMEM", _nvshmem_rows(groups, device), device)
 
 
 def _overlap_rows(title: str, group: dist.ProcessGroup, device: torch.device) -> Iterator[Row]:
