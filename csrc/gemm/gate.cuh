@@ -33,7 +33,7 @@ __device__ inline void count_tiles(const Problem& p, Shared& shared) {
     ++tiles;
     for (const uint32_t& stored : shared.stored) await_published(&stored, tiles);
     const int end = min(tile.row + kBlockRows, p.m), columns = min(p.n - tile.column, tile.wide ? kTileColumns : kHalf);
-    for (int row = tile.row; row < end;) {
+    for (int row = tile.row; row < end && columns > 0;) {
       const int chunk = row / p.rows_per_chunk, stop = min(end, (chunk + 1) * p.rows_per_chunk);
       p.flags.add_produced(tile.part, chunk, (stop - row) * columns);
       row = stop;

@@ -3,7 +3,8 @@
 
 #include "common/ptx.cuh"
 #include "common/wgmma.cuh"
-#include "gemm/epilogue.cuh"
+#include "gemm/boxes.cuh"
+#include "gemm/gate.cuh"
 #include "gemm/scales.cuh"
 
 namespace distfp8::matmul {
@@ -17,9 +18,10 @@ __device__ void load_tiles(const Problem& p, Shared& shared) {
   const uint32_t half = cluster::rank();
   uint32_t seen = 1u << p.local_chunk;
   Cursor<kStages> at;
-  const auto claim_stage = [&](int bytes) {
+  const auto claim_stage = [&](int bytes, const Tile& tile) {
     const uint32_t full = shared_address(&shared.full[at.stage()]);
     mbarrier::wait(shared_address(&shared.empty[at.stage()]), at.parity() ^ 1);
+    shared.tiles[at.stage()] = tile;  // the arrival releases this
     mbarrier::arrive_expecting(full, bytes);
     return full;
   };
@@ -27,56 +29,62 @@ __device__ void load_tiles(const Problem& p, Shared& shared) {
     if (p.waits) await_rows(p, shared, tile.row, seen);
     const int boxes = p.addend_boxes_of(tile);
     const auto each_group = [&](int box, auto body) {
-      const int columns = box * (p.out_type == Type::float32 ? 32 : 64);
+      const int columns = (box >> p.addend_pairs) * (p.out_type == Type::float32 ? 32 : 64);
+      const int layer = tile.part + (box & p.addend_pairs);
 #pragma unroll
       for (int group = 0; group < 2; ++group) {
         const Corner corner = corner_of<Mode>(group, columns / kHalf, tile.wide);
-        body(group, p.column_in_part(tile) + corner.column + columns % kHalf, tile.row + corner.row);
+        body(group, p.column_in_part(tile) + corner.column + columns % kHalf, tile.row + corner.row, layer);
       }
     };
     for (int step = 0, prefetched = 0; step < p.steps; ++step, at.advance()) {
       Stage& stage = shared.stages[at.stage()];
-      const uint32_t full = claim_stage(sizeof(stage.a) + (tile.wide ? 2 : 1) * sizeof(stage.b[0]));
+      const uint32_t full = claim_stage(sizeof(stage.a) + (tile.wide ? 2 : 1) * sizeof(stage.b[0]), tile);
       tma::load(shared_address(stage.a), p.a, step * kDepth, tile.row, full);
       if (tile.wide || half == 0) {
-        tma::multicast(shared_address(stage.b[half]), p.b, step * kDepth, tile.column + half * kHalf, full, 0b11);
+        tma::multicast(shared_address(stage.b[half]), p.b, step * kDepth, tile.column + half * p.half_pitch(), full, 3);
       }
       // All blocks end their tiles together, and would otherwise ask DRAM for their addends at once.
       if (prefetched < boxes && step + kAddendLead >= p.steps + 2 * prefetched) {
-        each_group(prefetched++, [&](int, int column, int row) { tma::prefetch(p.addend, column, row, tile.part); });
+        each_group(prefetched++, [&](int, int x, int y, int layer) { tma::prefetch(p.addend, x, y, layer); });
       }
     }
     for (int box = 0; box < boxes; box += kAddendBoxesPerStage, at.advance()) {
-      const uint32_t full = claim_stage(kAddendBoxesPerStage * kAddendBoxBytes);
+      const uint32_t full = claim_stage(kAddendBoxesPerStage * kAddendBoxBytes, tile);
       const uint32_t stage = shared_address(&shared.stages[at.stage()]);
       for (int i = 0; i < kAddendBoxesPerStage; ++i) {
-        each_group(box + i, [&](int group, int column, int row) {
-          tma::load(stage + i * kAddendBoxBytes + group * kGroupRows * 128, p.addend, column, row, tile.part, full);
+        each_group(box + i, [&](int group, int column, int row, int layer) {
+          tma::load(stage + i * kAddendBoxBytes + group * kGroupRows * 128, p.addend, column, row, layer, full);
         });
       }
     }
   });
 }
 
-template <Formats F, Sums Mode>
+// An epilogue's `store` takes a tile's sums. It may put off some of its work: `resume` is then called in the step of
+// the next tile that `due` names, or at that tile's end.
+template <Formats F, Sums Mode, class Epilogue>
 class MathWarp {
  public:
-  __device__ MathWarp(const Problem& problem, Shared& shared, int warp)
+  __device__ MathWarp(const typename Epilogue::Job& problem, Shared& shared, int warp)
       : p_(problem), shared_(shared), warp_(warp), lane_(threadIdx.x % 32), ring_(shared),
         epilogue_(problem, shared, warp, lane_) {}
 
   __device__ void run() {
     const float a_scale = has_blocks(Mode) ? 1.f : *p_.a_scales.data;
     const float b_scale = has_blocks(Mode) ? 1.f : *p_.b_scales.data;
-    p_.for_each_tile([&](const Tile& tile) {
+    p_.for_each_item([&](int) {
+      ring_.await();
+      const Tile& given = shared_.tiles[ring_.stage()];
+      const auto uniform = [](int value) { return int(warp_uniform(value)); };
+      const Tile tile = {uniform(given.row), uniform(given.column), uniform(given.part), uniform(given.wide)};
       float sums[kSums] = {};
       if constexpr (Mode != Sums::fast) {
         tile.wide ? sum_promoted<2>(sums) : sum_promoted<1>(sums);
-      } else if (tile.wide) {
-        sum_fast<kTileColumns>(sums);
       } else {
-        sum_fast<kHalf>(sums);
+        tile.wide ? sum_fast<kTileColumns>(sums) : sum_fast<kHalf>(sums);
       }
+      while (epilogue_.due() >= 0) epilogue_.resume();
       float scale = a_scale * b_scale;
       if (scale < 0x1p-126f || scale >= 0x1p127f) {  // the scales' product may not fit though the results do
 #pragma unroll
@@ -85,10 +93,9 @@ class MathWarp {
       }
       if (p_.waits && *static_cast<volatile uint32_t*>(&shared_.failed)) scale = NAN;
       epilogue_.store(sums, scale, tile, ring_);
-      if (epilogue_.due() >= p_.steps) epilogue_.settle();
     });
-    if (epilogue_.due() >= 0) epilogue_.settle();
-    if (lane_ == 0) tma::wait_until_read<0>();
+    while (epilogue_.due() >= 0) epilogue_.resume();
+    epilogue_.finish();
   }
 
  private:
@@ -110,17 +117,18 @@ class MathWarp {
   template <int N>
   __device__ void sum_fast(float* sums) {
     uint32_t previous = 0;
-    __builtin_assume(p_.steps > 0);
     wgmma::pin<N / 2>(sums);
+    int step = 0;
 #pragma unroll 1
-    for (int step = 0; step < p_.steps; ++step, ring_.advance()) {
+    do {
       ring_.await();
       start<N>(sums, stage_descriptor(), corner_of<Mode>(warp_ / 4, 0, N > kHalf), step > 0);
       wgmma::wait<1>();
       if (step > 0) ring_.free(previous);
-      if (step == epilogue_.due()) epilogue_.settle();
+      if (step == epilogue_.due()) epilogue_.resume();
       previous = ring_.stage();
-    }
+      ring_.advance();
+    } while (++step < p_.steps);
     wgmma::wait<0>();
     wgmma::pin<N / 2>(sums);
     ring_.free(previous);
@@ -130,19 +138,18 @@ class MathWarp {
   // keeps them busy meanwhile, but only just: all else is done while a product runs.
   template <int Halves>
   __device__ void sum_promoted(float (&sums)[kSums]) {
-    __builtin_assume(p_.steps > 0);
-    ring_.await();
     uint32_t operands = stage_descriptor();
     Promotion<Mode, Halves> promotion(ring_, warp_, lane_);
+    int step = 0;
 #pragma unroll 1
-    for (int step = 0; step < p_.steps; ++step) {
+    do {
       const uint32_t stage = ring_.stage();
 #pragma unroll
       for (int half = 0; half < Halves; ++half) {
         float product[kHalfSums];
         start<kHalf>(product, operands, corner_of<Mode>(warp_ / 4, half, Halves == 2), false);
         // This branch also keeps the assembler from moving `prepare` ahead of the product.
-        if (half == 0 && step == epilogue_.due()) epilogue_.settle();
+        if (half == 0 && step == epilogue_.due()) epilogue_.resume();
         promotion.prepare(sums + half * kHalfSums, product, ring_, half);
         if (half == Halves - 1) {
           ring_.advance();
@@ -154,18 +161,18 @@ class MathWarp {
         if (half == Halves - 1) ring_.free(stage);
         promotion.add(sums + half * kHalfSums, product, ring_, half);
       }
-    }
+    } while (++step < p_.steps);
   }
 
   const Problem& p_;
   Shared& shared_;
   const int warp_, lane_;
   Ring ring_;
-  Epilogue<Mode> epilogue_;
+  Epilogue epilogue_;
 };
 
-template <Formats F, Sums Mode>
-__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Problem p) {
+template <Formats F, Sums Mode, class Epilogue>
+__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ typename Epilogue::Job p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -198,7 +205,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     __syncwarp();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
-    MathWarp<F, Mode>(p, shared, warp).run();
+    MathWarp<F, Mode, Epilogue>(p, shared, warp).run();
   }
   cluster::sync();  // the other block may still arrive on this one's barriers
 #else

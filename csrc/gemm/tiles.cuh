@@ -31,6 +31,11 @@ struct Stage {
 constexpr int kAddendBoxBytes = kBlockRows * 128, kAddendBoxesPerStage = 2;
 static_assert(kAddendBoxesPerStage * kAddendBoxBytes <= sizeof(Stage));
 
+// The second half of a tile that is cut in two may lie wholly past the last column.
+struct alignas(16) Tile {
+  int row, column, part, wide;
+};
+
 struct Shared {
   Stage stages[kStages];
   uint8_t boxes[kMathWarps][kBoxBytes];
@@ -39,6 +44,7 @@ struct Shared {
     float column_scales[kStages][kTileColumns];  // there is no room for both
   };
   float row_scales[kStages][kBlockRows], half_scales[kStages][2];
+  Tile tiles[kStages];  // that starts in the stage: working it out would keep the tensor cores waiting
   uint64_t full[kStages], empty[kStages];
   uint32_t arrived[kMaxRanks];  // 1 once the chunk is there, or will never be
   uint32_t stored[kMathWarps];  // tiles of each warp's that have reached global memory
@@ -73,11 +79,6 @@ class Ring {
   Cursor<kStages> at_;
 };
 
-struct Tile {
-  int row, column, part;
-  bool wide;
-};
-
 struct Corner {
   int row, column;
 };
@@ -96,6 +97,7 @@ __device__ Corner corner_of(int group, int half, bool wide) {
 struct Order {
   int rows, columns, parts;  // a part's size in tiles, and their number
   int band, first_row, whole;
+  int pitch;  // from one tile's first column to the next one's
 
   __host__ __device__ int size() const { return 2 * rows * columns * parts - whole; }
 
@@ -106,7 +108,7 @@ struct Order {
     const int height = rows - top < band ? rows - top : band;
     const int half = item < whole ? 0 : (item - whole) % 2;
     return {(first_row + top + within % height) % rows * kTileRows,
-            (part * columns + within / height) * kTileColumns + half * kHalf, part, item < whole};
+            (part * columns + within / height) * pitch + half * kHalf, part, item < whole};
   }
 };
 
@@ -127,10 +129,14 @@ struct Problem {
   Scales a_scales, b_scales;
   const void* bias;
   Type out_type;
-  int addend_boxes;  // in half of a tile; 0 without an addend
+  bool pairs_halves;  // a tile takes 128 columns from each half of the product, and is never narrow
+  int addend_boxes;   // in half of a tile; 0 without an addend
+  int addend_pairs;   // 1 if its boxes come from two layers in turn, and otherwise 0
   Flags flags;
   bool waits, counts, early;
   int rows_per_chunk, local_chunk;
+
+  __device__ int half_pitch() const { return pairs_halves ? n / 2 : kHalf; }
 
   __device__ int addend_boxes_of(const Tile& tile) const { return tile.wide ? 2 * addend_boxes : addend_boxes; }
 
@@ -140,14 +146,19 @@ struct Problem {
     return tile.column - tile.part * order.columns * kTileColumns;
   }
 
-  // Calls `body` with each of this block's tiles.
+  // These call `body` with each of this block's places in the order, and with its tile there.
+  template <class Body>
+  __device__ void for_each_item(Body body) const {
+    for (int item = blockIdx.x / kCluster; item < order.size(); item += gridDim.x / kCluster) body(item);
+  }
+
   template <class Body>
   __device__ void for_each_tile(Body body) const {
-    for (int item = blockIdx.x / kCluster; item < order.size(); item += gridDim.x / kCluster) {
+    for_each_item([&](int item) {
       Tile tile = order[item];
       tile.row += cluster::rank() * kBlockRows, tile.wide &= tile.column + kHalf < n;
-      if (tile.column < n) body(tile);
-    }
+      body(tile);
+    });
   }
 };
 

@@ -91,27 +91,35 @@ __device__ inline ScalePair scale_from_amax(float amax, const CastTarget& target
   return scale_from_amax(amax, target.type, target.epsilon, target.power_of_two);
 }
 
-// The one scale of a whole matrix. All threads call this, and block 0 writes its inverse. The result is the inverse
-// of that inverse, so that a later cast which knows only the inverse gives the same bits.
+// Block 0 writes a whole matrix's scale_inv. Its scale is the inverse of that inverse, so that a later cast which
+// knows only the inverse gives the same bits.
+__device__ inline float scale_from_inverse(float inverse, const CastTarget& target) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) *in_global<float>(target.scale_inv) = inverse;
+  return __frcp_rn(inverse);
+}
+
+// Under the rules `stored` and `inverse`.
+__device__ inline float given_scale(const CastTarget& target) {
+  const float other = __frcp_rn(*in_global<const float>(target.value));
+  return target.rule == ScaleRule::inverse ? other : scale_from_inverse(other, target);
+}
+
+// The one scale of a whole matrix. All threads call this.
 __device__ inline float whole_scale(const CastTarget& target) {
+  if (target.rule == ScaleRule::stored || target.rule == ScaleRule::inverse) return given_scale(target);
   const float* given = in_global<const float>(target.value);
-  if (target.rule == ScaleRule::inverse) return __frcp_rn(*given);
-  float inverse;
-  if (target.rule == ScaleRule::stored) {
-    inverse = __frcp_rn(*given);
-  } else if (target.rule == ScaleRule::amax) {
-    inverse = scale_from_amax(*given, target).inverse;
+  float largest = 0;
+  if (target.rule == ScaleRule::amax) {
+    largest = *given;
   } else {
-    float largest = 0;
 #pragma unroll 1
     for (unsigned i = threadIdx.x, last = target.shares - 1; i <= last; i += 5 * blockDim.x) {
 #pragma unroll
       for (int k = 0; k < 5; ++k) largest = fmaxf(largest, given[min(i + k * blockDim.x, last)]);  // all in flight
     }
-    inverse = scale_from_amax(largest_in_block(largest), target).inverse;
+    largest = largest_in_block(largest);
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *in_global<float>(target.scale_inv) = inverse;
-  return __frcp_rn(inverse);
+  return scale_from_inverse(scale_from_amax(largest, target).inverse, target);
 }
 
 // The conversion to FP8 saturates, Inf included. NaN survives it.
