@@ -68,4 +68,29 @@ __device__ inline void follow(Curve curve, const Values& x, Values& value, Value
   }
 }
 
+// From the gate, and then what it multiplies.
+template <bool Gated, class T>
+__device__ void activation_of(Curve curve, const Pack<T> (&packs)[1 + Gated], Values (&outputs)[1]) {
+  Values x, up, slope;
+  unpack(packs[0], x), unpack(packs[Gated], up);
+  follow(curve, x, outputs[0], slope);
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) outputs[0][j] = Gated ? __fmul_rn(outputs[0][j], up[j]) : outputs[0][j];
+}
+
+// From the same and then the gradient, to their gradients and then the activation.
+template <bool Gated, class T>
+__device__ void gradients_of(Curve curve, const Pack<T> (&packs)[2 + Gated], Values (&outputs)[2 + Gated]) {
+  Values x, up, grad, value, slope;
+  unpack(packs[0], x);
+  follow(curve, x, value, slope);
+  unpack(packs[Gated], up), unpack(packs[1 + Gated], grad);
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) {
+    outputs[0][j] = __fmul_rn(Gated ? __fmul_rn(grad[j], up[j]) : grad[j], slope[j]);
+    if constexpr (Gated) outputs[1][j] = __fmul_rn(grad[j], value[j]);
+    outputs[1 + Gated][j] = Gated ? __fmul_rn(value[j], up[j]) : value[j];
+  }
+}
+
 }  // namespace distfp8

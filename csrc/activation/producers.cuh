@@ -7,39 +7,24 @@
 
 namespace distfp8 {
 
-// Reads the gate, and then what it multiplies.
 template <class T, bool Gated>
 struct ActivationProducer : ProducerOf<T, 1 + Gated> {
   Curve curve;
 
   __device__ auto at(const Tile&) const {
     return [curve = curve](int, const Pack<T>(&packs)[1 + Gated], Values(&outputs)[1]) {
-      Values x, up, slope;
-      unpack(packs[0], x), unpack(packs[Gated], up);
-      follow(curve, x, outputs[0], slope);
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) outputs[0][j] = Gated ? __fmul_rn(outputs[0][j], up[j]) : outputs[0][j];
+      activation_of<Gated>(curve, packs, outputs);
     };
   }
 };
 
-// Reads the same and then the gradient. Makes their gradients, and then the activation.
 template <class T, bool Gated>
 struct ActivationGradientProducer : ProducerOf<T, 2 + Gated, 2 + Gated, 1 + Gated> {
   Curve curve;
 
   __device__ auto at(const Tile&) const {
     return [curve = curve](int, const Pack<T>(&packs)[2 + Gated], Values(&outputs)[2 + Gated]) {
-      Values x, up, grad, value, slope;
-      unpack(packs[0], x);
-      follow(curve, x, value, slope);
-      unpack(packs[Gated], up), unpack(packs[1 + Gated], grad);
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) {
-        outputs[0][j] = __fmul_rn(Gated ? __fmul_rn(grad[j], up[j]) : grad[j], slope[j]);
-        if constexpr (Gated) outputs[1][j] = __fmul_rn(grad[j], value[j]);
-        outputs[1 + Gated][j] = Gated ? __fmul_rn(value[j], up[j]) : value[j];
-      }
+      gradients_of<Gated>(curve, packs, outputs);
     };
   }
 };

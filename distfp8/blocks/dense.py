@@ -1,7 +1,8 @@
 """[norm,] linear[, activation, linear] as one autograd node, so that no FP8 tensor crosses an autograd edge.
 
 The norm and the activation run inside the quantizer of the linear after them. Their outputs are never saved: the
-backward makes them again from their inputs, which it needs anyway.
+backward makes them again from their inputs, which it needs anyway. A GEMM before an activation is left to that
+quantizer too, which may be its epilogue.
 """
 
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 
 from distfp8.blocks.norm import Norm
 from distfp8.ops.norm import normalize_backward
-from distfp8.ops.source import ACTIVATION, ACTIVATION_BACKWARD, NORM, Source
-from distfp8.scaling.caster import Operand
+from distfp8.ops.source import NORM, Source
+from distfp8.scaling.caster import Operand, activation_source
 from distfp8.tensor_parallel.linear import LinearStep, Needs, Tensors
 
 _NOTHING = Needs(False, False, False)
@@ -57,13 +58,13 @@ def _forward(plan: _Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, first: 
     addend, source = x if block.skip == Skip.ADD else addend, _source(block.norm, x, gamma, beta, None)
     addend = None if addend is None else addend.contiguous()
     last = block.second is None
-    y, statistics, kept = block.first.forward(source, first, addend if last else None, plan.first, saves_x)
+    y, statistics, kept = block.first.forward(source, first, addend if last else None, plan.first, saves_x, not last)
     saved = ((x, gamma, beta, statistics) if saves_x else _UNSAVED) + kept
     if block.second is None or block.activation is None:
         return y, saved
     saves_y = plan.second.input
-    out, _, kept = block.second.forward(Source(y, ACTIVATION, block.activation), second, addend, plan.second, saves_y)
-    return out, (*saved, *kept, y if saves_y else None)
+    out, made, kept = block.second.forward(activation_source(y, block.activation), second, addend, plan.second, saves_y)
+    return out, (*saved, *kept, (y if made is None else made) if saves_y else None)
 
 
 def _second_backward(plan: _Plan, dy: Tensor, saved: Any) -> Any:
@@ -72,10 +73,10 @@ def _second_backward(plan: _Plan, dy: Tensor, saved: Any) -> Any:
     block, needs, (kept, y) = plan.block, plan.second, (saved[8:12], saved[12])
     assert block.second is not None and block.activation is not None
     operand = block.second.gradient(Source(dy), needs)
-    dh, dy_columns = block.second.input_gradient(operand, kept, needs)
+    dh, dy_columns = block.second.input_gradient(operand, kept, needs, plan.first.input or plan.first.weight)
     inner, h_columns = None, (kept[2], kept[3])
     if needs.input:
-        source = Source(y, ACTIVATION_BACKWARD, block.activation, others=(dh,))
+        source = activation_source(dh, block.activation, y)
         inner = block.first.gradient(source, plan.first, (kept[3],) if needs.weight else None)
         h_columns = inner.activation
         inner = Operand(inner.rows, inner.columns, inner.sums)  # frees those columns early

@@ -35,7 +35,7 @@ class Quantized(NamedTuple):
     activation_scales: Tensor | None = None  # for blocks
 
 
-def _prepared(
+def prepared(
     source: Source,
     dtype: torch.dtype,
     scaling: Scaling,
@@ -74,7 +74,7 @@ def empty_quantized(
     recomputed: Recomputed | None = None,
 ) -> Quantized:
     """What `quantize` returns, unwritten."""
-    return _prepared(source, dtype, scaling, rows, columns, None, sums, recomputed)[0]
+    return prepared(source, dtype, scaling, rows, columns, None, sums, recomputed)[0]
 
 
 def _largest(x: Tensor) -> Tensor:
@@ -184,7 +184,7 @@ def quantize(
             return result
         return _with_activation(result, quantize(Source(x, ACTIVATION, option), *recomputed, False, True))
 
-    result, job, again = _prepared(source, dtype, scaling, rows, columns, record, sums, recomputed)
+    result, job, again = prepared(source, dtype, scaling, rows, columns, record, sums, recomputed)
     launch(source, job, result.statistics, again)
     return result
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.ops.gemm_quantize import Deferred, gemm_quantize, source_after
 from distfp8.ops.library import operation
 from distfp8.ops.quantize import Quantized, Recomputed, amax, empty_quantized, quantize
 from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
@@ -24,6 +25,7 @@ from userbuffers.workspace import Workspace
 _Some = Tensor | None
 _Four = tuple[_Some, _Some, _Some, _Some]
 _Eight = tuple[_Some, _Some, _Some, _Some, _Some, _Some, _Some, _Some]
+_Nine = tuple[_Some, _Some, _Some, _Some, _Some, _Some, _Some, _Some, _Some]
 
 
 def _delayed_scale(
@@ -61,6 +63,15 @@ def _as_before(spec: str, scale_inv: Tensor | None, gathered: bool = False) -> R
     return Recomputed(dtype, FromInverse(scale_inv))
 
 
+def _scaling(spec: str, slots: _Some, role: int, x: Tensor, trains: bool, shared: bool) -> tuple[Any, Scaling, _Some]:
+    """The format, its scaling, and where to record the amax, if anywhere."""
+    dtype, scaling = parse_spec(spec, shared)
+    if slots is None:
+        return dtype, scaling, None
+    stored, record = _delayed_scale(slots.item(), role, x.device, trains, shared)
+    return dtype, scaling if stored is None else stored, record
+
+
 def _fake(*args: Any) -> Any:
     spec, rows, columns, sums, _, _, _, group, activation_spec, activation_scale = args[5:]
     recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
@@ -88,18 +99,49 @@ def cast(
 ) -> _Eight:
     """From the fields of a `Source` to those of `Quantized`. `slots` selects delayed scaling, and the ranks of `group`
     will gather the rows. The last two ask for an activation's columns, as its forward cast them."""
-    source, record = tuple.__new__(Source, (x, producer, option, eps, others)), None
-    scaling: Scaling
-    dtype, scaling = parse_spec(spec, group is not None)
-    if slots is not None:
-        stored, record = _delayed_scale(slots.item(), role, x.device, trains, group is not None)
-        scaling = scaling if stored is None else stored
+    source = tuple.__new__(Source, (x, producer, option, eps, others))
+    dtype, scaling, record = _scaling(spec, slots, role, x, trains, group is not None)
     if group is not None and isinstance(scaling, FromAmax):
         scaling, workspace = scaling._replace(amax=(largest := amax(source))), Workspace.from_handle(group)
         state(workspace, f"{len(x)} tokens of {x.shape[1]} features to scale {stated_recipe()}, as {spec}", SAME_CALLS)
         workspace.transport(x.device).maximum_(largest)
     recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
     return quantize(source, dtype, scaling, rows, columns, record, sums, recomputed)
+
+
+def _fake_after_gemm(*args: Any) -> Any:
+    product, (option, y) = Deferred(*args[:7]), args[7:9]
+    out = product.a.new_empty((product.a.shape[0], product.b.shape[0]), dtype=product.dtype)
+    return *_fake(*source_after(out, option, y), *args[9:16], None, *args[16:]), out if y is None else None
+
+
+@operation(_fake_after_gemm)
+def cast_after_gemm(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast: bool,
+    option: int,
+    y: Tensor | None,
+    spec: str,
+    rows: bool,
+    columns: bool,
+    sums: bool,
+    slots: Tensor | None,
+    role: int,
+    trains: bool,
+    activation_spec: str | None,
+    activation_scale: Tensor | None,
+) -> _Nine:
+    """As `cast`, of `source_after` a `Deferred` product. The last result is the product, unless it is a gradient."""
+    product = Deferred(a, a_scale, b, b_scale, bias, dtype, fast)
+    cast_dtype, scaling, record = _scaling(spec, slots, role, a, trains, False)
+    recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
+    out, made = gemm_quantize(product, option, y, cast_dtype, scaling, rows, columns, record, sums, recomputed)
+    return *made, out
 
 
 def _one_plane(result: Quantized, rows: bool) -> tuple[_Some, _Some]:

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from distfp8.ops.activation import activate, activate_backward
+from distfp8.ops.gemm_quantize import Deferred, source_after
 from distfp8.ops.norm import normalize
 from distfp8.ops.plane import Pair, dequantized
 from distfp8.ops.source import ACTIVATION, DEQUANTIZE, NORM, PLAIN, Source
 from distfp8.ops.stored import stored_columns, stored_rows
-from distfp8.scaling.cast import cached_weight, cast, cast_again, copy_cached_weight
+from distfp8.scaling.cast import cached_weight, cast, cast_after_gemm, cast_again, copy_cached_weight
 from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT
 from distfp8.scaling.specs import Precision
 
@@ -25,8 +26,20 @@ class Operand(NamedTuple):
     rows: Pair
     columns: Pair
     sums: Tensor | None = None
-    statistics: Tensor | None = None
+    byproduct: Tensor | None = None  # a norm's statistics, or the input of an activation that came `AfterGemm`
     activation: Pair = _NO_PLANE
+
+
+class AfterGemm(NamedTuple):
+    """Stands for `source_after` an FP8 product that has not run yet, so that the two can be one kernel."""
+
+    product: Deferred
+    option: int
+    y: Tensor | None
+
+
+def activation_source(result: Tensor | Deferred, option: int, y: Tensor | None = None) -> Source | AfterGemm:
+    return AfterGemm(result, option, y) if isinstance(result, Deferred) else source_after(result, option, y)
 
 
 def _fields(source: Source) -> tuple[Tensor, int, int, float, Sequence[Tensor | None]]:
@@ -64,25 +77,28 @@ class Caster(NamedTuple):
     trains: bool
 
     def cast(
-        self, source: Source, role: int, wanted: tuple[bool, bool, bool], group: int | None, activation: Any = None
+        self, source: Any, role: int, wanted: tuple[bool, bool, bool], group: int | None, activation: Any = None
     ) -> Operand:
-        """`wanted` says whether rows, columns and sums are. The ranks of `group` will gather the rows."""
+        """Of a `Source`, or of an `AfterGemm`. `wanted` says whether rows, columns and sums are. The ranks of `group`
+        will gather the rows."""
         precision = self.precision
         if precision is None:
             x, statistics = _written(source)
             x = x.to(self.dtype)
             columns: Pair = (x.t(), None) if wanted[1] else _NO_PLANE
             return Operand((x, None), columns, _column_sums(x) if wanted[2] else None, statistics)
-        x, producer, option, eps, others = _fields(source)
         spec, slots, trains = precision.casts[role], self.slots if precision.delayed else None, self.trains
         again, before = _NO_PLANE if activation is None else (precision.casts[INPUT], activation[0])
-        by_rows, by_columns, sums = wanted
-        made: Any = cast(
-            x, producer, option, eps, others, spec, by_rows, by_columns, sums, slots, role, trains, group, again, before
-        )
+        made: Any
+        if isinstance(source, AfterGemm):
+            made = cast_after_gemm(*source.product, *source[1:], spec, *wanted, slots, role, trains, again, before)
+            byproduct = made[8]
+        else:
+            made = cast(*_fields(source), spec, *wanted, slots, role, trains, group, again, before)
+            byproduct = made[5]
         rows, columns = _planes(made)
         plane = _NO_PLANE if activation is None else (made[6], made[7] if precision.blocks else before)
-        return Operand(rows, columns, made[4], made[5], plane)
+        return Operand(rows, columns, made[4], byproduct, plane)
 
     def input_again(self, source: Source, scale_inv: Tensor | None, gathered: bool) -> Pair:
         """The rows that are to be gathered, or else the columns, under the forward's scale."""
@@ -94,7 +110,7 @@ class Caster(NamedTuple):
         return (data, scale_inv if scales is None else scales)
 
     def gradient(
-        self, source: Source, rows: bool, columns: bool, sums: bool, group: int | None, activation: Any
+        self, source: Any, rows: bool, columns: bool, sums: bool, group: int | None, activation: Any
     ) -> Operand:
         """In an activation's backward, `activation=(scale_inv,)` also asks for the columns of its output."""
         dy = self.cast(source, GRADIENT, (rows or not columns, columns, sums), group, activation)

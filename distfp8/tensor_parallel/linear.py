@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from distfp8.ops.gemm import gemm, gemm_into
+from distfp8.ops.gemm_quantize import Deferred
 from distfp8.ops.plane import Pair
 from distfp8.ops.source import Source
-from distfp8.scaling.caster import Caster, Operand
+from distfp8.scaling.caster import AfterGemm, Caster, Operand
 from distfp8.scaling.slots import INPUT
 from distfp8.tensor_parallel.main_grad import MainGrad
 from distfp8.tensor_parallel.operations import column_backward, gather_gemm, gemm_reduce, row_backward
@@ -69,12 +70,18 @@ class LinearStep(NamedTuple):
         return parallel.group, self.caster.slots, parallel.name, overlap
 
     def forward(
-        self, source: Source, parameters: Any, addend: Tensor | None, needs: Needs, source_is_saved: bool
-    ) -> tuple[Tensor, Tensor | None, Tensors]:
-        """y, a norm's statistics, and four tensors to save: the weight's plane for dx, and the input's for dw.
+        self,
+        source: Source | AfterGemm,
+        parameters: Any,
+        addend: Tensor | None,
+        needs: Needs,
+        source_is_saved: bool,
+        defers: bool = False,
+    ) -> tuple[Any, Tensor | None, Tensors]:
+        """y, the cast's byproduct, and four tensors to save: the weight's plane for dx, and the input's for dw.
 
         `parameters` are the weight, its scales if it is FP8, and the bias. Of a source that is saved anyway, and so can
-        be cast again, at most a scale is kept.
+        be cast again, at most a scale is kept. With `defers`, a y that is just an FP8 GEMM comes `Deferred`.
         """
         (weight, weight_scale, bias), caster, parallel = parameters, self.caster, self.parallel
         precision, dtype, keeps = caster.precision, caster.dtype, needs.weight and not source_is_saved
@@ -84,7 +91,7 @@ class LinearStep(NamedTuple):
         bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
         operands = (*x.rows, *w_rows, bias, dtype, self.fast[0])
         if parallel is None or (parallel.column and group is None):
-            y = gemm(*operands, addend)
+            y: Any = Deferred(*operands) if defers and precision is not None else gemm(*operands, addend)
         else:
             if parallel.column:
                 y = gather_gemm(*operands, *self._site(parallel, parallel.overlap.gather), parallel.inner)
@@ -97,13 +104,13 @@ class LinearStep(NamedTuple):
             x_kept = x.columns if group is None else x.rows
         else:
             x_kept = None, x.rows[1] if needs.weight and precision is not None and not precision.blocks else None
-        return y, x.statistics, w_kept + x_kept
+        return y, x.byproduct, w_kept + x_kept
 
     def input_again(self, source: Source, saved: Tensors) -> Pair:
         gathered = self.parallel is not None and self.parallel.gathers_over(True) is not None
         return self.caster.input_again(source, saved[3], gathered)
 
-    def gradient(self, source: Source, needs: Needs, activation: Any = None) -> Operand:
+    def gradient(self, source: Any, needs: Needs, activation: Any = None) -> Operand:
         """dy as the products want it. `activation` is as in `Caster.gradient`."""
         group = None if self.parallel is None else self.parallel.gathers_over(False)
         if not (needs.input or needs.weight) and activation is None:
@@ -116,10 +123,12 @@ class LinearStep(NamedTuple):
             return self.caster.stored(saved[0], saved[1], True)
         return saved[0], saved[1]
 
-    def input_gradient(self, dy: Operand, saved: Tensors, needs: Needs) -> tuple[Any, Pair]:
-        """dx and dy's columns, of any layer but a column layer."""
+    def input_gradient(self, dy: Operand, saved: Tensors, needs: Needs, defers: bool = False) -> tuple[Any, Pair]:
+        """dx and dy's columns, of any layer but a column layer. `defers` is as in `forward`."""
         w, parallel, dtype = self._weight_columns(saved, needs), self.parallel, self.caster.dtype
         if parallel is None or not parallel.sequence or not (needs.input or needs.weight):
+            if needs.input and defers and self.caster.precision is not None:
+                return Deferred(*dy.rows, *w, None, dtype, self.fast[1]), dy.columns
             return gemm(*dy.rows, *w, None, dtype, self.fast[1], None) if needs.input else None, dy.columns
         site: Any = self._site(parallel, parallel.overlap.gather)
         dx, columns, scales = row_backward(
