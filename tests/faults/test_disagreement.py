@@ -18,6 +18,7 @@ from tests.context_parallel.cases import group_for
 from tests.helpers import error, same_bits
 from tests.jobs import GPU_WAYS, on_gpu, run_job, values
 from tests.scaling.model import randn, step
+from tests.userbuffers.arenas import transport_of
 
 CURRENT, DELAYED = Float8CurrentScaling(), DelayedScaling()
 MODES = ["p2p", "all_gather", "a2a", "a2a+p2p"]
@@ -59,7 +60,7 @@ def tokens(device, shape=(4, 2)):
 
 def settle(group, device):
     """Other tests may have left layers on only some of these ranks."""
-    step(build("row", group, device), tokens(device), None)
+    step(build("row", group, device), tokens(device, (2 * group.size(), 2)), None)
 
 
 def under_recipes(group, device, kind, usual, odd):
@@ -210,8 +211,10 @@ def test_an_extra_layer_of_another_kind_does_not_put_off_finding_another_order(r
     assert_named(ranks.run(2, swapped_beside_another_kind), r"linear \d+.* but .*linear \d+")
 
 
-def all_reduce_refusals(rank, device):
+def all_reduce_refusals(rank, way, device):
     group = dist.group.WORLD
+    if way == "nvshmem":
+        assert transport_of(group, device).name == way
     found = {
         r"\[9\]": refusal(userbuffers.all_reduce, torch.ones(8 + is_odd(group), device=device)),
         "12 tokens": with_shape(group, device, "plain row", (6, 2)),
@@ -223,11 +226,12 @@ def all_reduce_refusals(rank, device):
 
 
 @pytest.mark.parametrize(
-    ("way", "where"), [("hierarchical", "cpu"), on_gpu("hierarchical", "cuda"), on_gpu("nvshmem", "cuda")]
+    ("way", "where"),
+    [("hierarchical", "cpu"), ("nvshmem", "cpu"), on_gpu("hierarchical", "cuda"), on_gpu("nvshmem", "cuda")],
 )
 def test_differences_are_named_on_ways_that_need_a_job_of_their_own(way, where):
     hosts, variables = GPU_WAYS[way]
-    results = values(run_job(hosts, all_reduce_refusals, where, device=where, **variables))
+    results = values(run_job(hosts, all_reduce_refusals, way, where, device=where, **variables))
     for cause in results[0]:
         assert_named([found[cause] for found in results], cause)
 
