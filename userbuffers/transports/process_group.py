@@ -50,12 +50,16 @@ class Calls:
                 self._watch.give_up(str(error))
             raise self._blame(error) from error
 
-    def _await(self, wait: Callable[[], object], outputs: Sequence[Tensor]) -> None:
-        with contextlib.nullcontext() if self._watch is None else self._watch.waiting(outputs):
+    def _watched(self, outputs: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._watch is None else self._watch.over(outputs)
+
+    def _await(self, wait: Callable[[], object], watched: contextlib.AbstractContextManager[None]) -> None:
+        with watched:
             self._blaming(wait)
 
     def start(self, call: Callable[[], list[Any]], inputs: Sequence[Tensor], outputs: list[Tensor]) -> Pending[None]:
         """`call` returns its works. The tensors are kept out of the allocator's hands until those are over."""
+        watched = self._watched(outputs)
         works = self._blaming(call)
 
         def wait(_held: object = inputs) -> None:
@@ -63,7 +67,7 @@ class Calls:
             for work in works:
                 work.wait(time_left(deadline)) if self.by_gloo else work.wait()
 
-        return Pending(lambda: self._await(wait, outputs))
+        return Pending(lambda: self._await(wait, watched))
 
     def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
         options = self._timed(dist.distributed_c10d.AllgatherOptions())
@@ -72,7 +76,7 @@ class Calls:
     def all_reduce_(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> None:
         """In the values' own dtype."""
         if not self.by_gloo:
-            return self._await(lambda: dist.all_reduce(values, operation, self._group), [values])
+            return self._await(lambda: dist.all_reduce(values, operation, self._group), self._watched([values]))
         options = self._timed(dist.AllreduceOptions())
         options.reduceOp = operation
         real = torch.view_as_real(values) if values.is_complex() else values

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from userbuffers import native, settings
+from userbuffers.bootstrap.torch_group import TorchGroup
 from userbuffers.errors import PeerError
 
 _POLL_SECONDS = 0.2
@@ -42,25 +43,32 @@ class Watch:
         backend = group._get_backend(device)
         self._nccl, self._store = getattr(backend, "wrapped_pg", backend), group.get_group_store()
         self._earlier = self._store.add(_GIVEN_UP, 0)  # of a destroyed group with the same name
-        self._device, self._blame, self._seconds = device, blame, settings.TIMEOUT()
+        self._device, self._blame = device, blame
         self._address = native.kernels.new_watch(device.index)
         self._words = _Words.from_address(self._address)
         self._cause: str | None = None
         self._lock, self._over = threading.Lock(), threading.Event()
         # Apart, since the store's host may be the rank that has stalled.
-        self._guards = [_in_background(self._guard, alarm) for alarm in (self._overdue, self._told)]
+        self._guards = [_in_background(self._keep_deadline), _in_background(self._listen, TorchGroup(group).ended)]
+
+    def over(self, outputs: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Call it before queueing the transfers that fill `outputs`, and enter it around the stream's wait for them."""
+        # A graph may run its branches in turn, and a count beside a kernel that never ends would then never be made.
+        if capturing := torch.cuda.is_current_stream_capturing():
+            native.kernels.begin_wait(self._address, native.queue(self._device.index))
+        return self._waiting(outputs, begun=capturing)
 
     @contextlib.contextmanager
-    def waiting(self, outputs: Sequence[Tensor]) -> Iterator[None]:
-        """Around what makes the current stream wait for the transfers that fill `outputs`."""
-        self._seconds, queue = settings.TIMEOUT(), native.queue(self._device.index)
-        native.kernels.begin_wait(self._address, queue)
+    def _waiting(self, outputs: Sequence[Tensor], begun: bool) -> Iterator[None]:
+        queue = native.queue(self._device.index)
+        if not begun:
+            native.kernels.begin_wait(self._address, queue)
         try:
             yield
         finally:
             native.kernels.end_wait(self._address, [(output.data_ptr(), output.nbytes) for output in outputs], queue)
 
-    def _guard(self, alarm: Callable[[float], str | None]) -> None:
+    def _keep_deadline(self) -> None:
         waited_for, since = None, 0.0
         while not self._over.wait(_POLL_SECONDS):
             ended = self._words.ended
@@ -68,20 +76,18 @@ class Watch:
                 waited_for = None
             elif waited_for != ended:
                 waited_for, since = ended, time.monotonic()
-            elif cause := alarm(time.monotonic() - since):
-                self.give_up(cause)
+            # torch's watchdog ends the process a minute after it has seen an error, whatever UB_TIMEOUT says.
+            elif (error := self._nccl.get_error().name) != "SUCCESS":
+                self.give_up(f"the process group reports {error}")
+            elif time.monotonic() - since > settings.TIMEOUT():  # read here, since a replay runs no Python
+                self.give_up("NCCL did not finish it")
 
-    def _overdue(self, waited: float) -> str | None:
-        # torch's watchdog ends the process a minute after it has seen an error, whatever UB_TIMEOUT says.
-        if (error := self._nccl.get_error().name) != "SUCCESS":
-            return f"the process group reports {error}"
-        return "NCCL did not finish it" if waited > self._seconds else None
-
-    def _told(self, waited: float) -> str | None:
+    def _listen(self, destroyed: Callable[[], bool]) -> None:
+        """Between waits too: a rank that comes late would find an aborted peer's garbage ready, and not wait at all."""
         with contextlib.suppress(RuntimeError):  # the store has gone with its host
-            if self._store.add(_GIVEN_UP, 0) > self._earlier:
-                return "another rank gave up waiting for NCCL"
-        return None
+            while not self._over.wait(_POLL_SECONDS) and not destroyed():
+                if self._store.add(_GIVEN_UP, 0) > self._earlier:
+                    self.give_up("another rank gave up waiting for NCCL")
 
     def give_up(self, cause: str) -> None:
         with self._lock:
@@ -94,7 +100,7 @@ class Watch:
 
     def _abort(self) -> None:
         time.sleep(_NOTICE_SECONDS)
-        self._nccl.abort()  # frees the GPU at once, but may then wait for a lost peer
+        self._nccl.abort()  # frees the GPU at once, but may then wait for a lost peer, or for graphs to be deleted
 
     def _tell(self) -> None:
         with contextlib.suppress(RuntimeError):
