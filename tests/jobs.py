@@ -5,6 +5,7 @@ import logging
 import logging.handlers
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -22,6 +23,8 @@ from userbuffers import build
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["distfp8", "pytest"])  # so that a rank starts in milliseconds; neither starts CUDA
+
+DEADLINES = {"cpu": 120, "cuda": 70}  # seconds; a job takes about 25 on a GPU that four share
 
 # Each way that CPU tensors can travel: the ranks' hosts, and the variables.
 WAYS = {
@@ -73,7 +76,10 @@ def serve(rank, place, environment, output, seconds, pipe, function, args):
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     faulthandler.enable(2)
-    faulthandler.dump_traceback_later(seconds, file=2, exit=True)  # says where a rank hung, and ends it
+    # Every thread's stack, while all ranks still live, and again as the deadline ends this one. Neither needs the GIL.
+    faulthandler.dump_traceback_later(seconds * 2 / 3, file=2)
+    faulthandler.register(signal.SIGALRM, file=2, chain=True)
+    signal.alarm(seconds)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     logger, handler = logging.getLogger("userbuffers"), logging.handlers.BufferingHandler(1000)
@@ -104,12 +110,13 @@ def collect(pipes, seconds):
     return dict(sorted(outcomes.items()))
 
 
-def run_job(hosts, function, *args, device="cpu", lost=(), seconds=120, **variables):
+def run_job(hosts, function, *args, device="cpu", lost=(), seconds=None, **variables):
     """Call `function(rank, *args)` on a rank for each letter of `hosts`. The `lost` ranks are not waited for.
 
     Each rank's outcome and output are printed, which pytest shows if the test fails.
     """
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "UB_TIMEOUT": "60"} | variables
+    seconds = seconds or DEADLINES[device]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "UB_TIMEOUT": str(seconds // 2)} | variables
     workers, pipes = [], {}
     # Not a file, which a rank's limit on shared memory would cover too.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -131,7 +138,7 @@ def run_job(hosts, function, *args, device="cpu", lost=(), seconds=120, **variab
                 worker.kill()
             for rank, (worker, output) in enumerate(zip(workers, outputs)):
                 worker.join()
-                print(f"output of rank {rank}:\n{output.read_text(errors='replace')[-8000:]}")
+                print(f"output of rank {rank}:\n{output.read_text(errors='replace')[-20000:]}")
 
 
 def values(outcomes):

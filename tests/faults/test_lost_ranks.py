@@ -135,7 +135,7 @@ def test_a_lost_rank_is_named_and_the_group_stays_failed(way, number, call, when
 def lose_a_gpu(way, call, when, number):
     (hosts, variables), timeout = GPU_WAYS[way], 4
     arguments = (call, when, number, timeout)
-    outcomes = run_job(hosts, lose_a_rank, *arguments, device="cuda", lost=[VICTIM], seconds=90, **variables)
+    outcomes = run_job(hosts, lose_a_rank, *arguments, device="cuda", lost=[VICTIM], **variables)
     for errors, seconds in values(outcomes):
         assert all(VICTIM in named(error) for error in errors), errors
         assert seconds < 3 * timeout + 10  # a wait within a host, one between hosts and a roll call, on a busy GPU
