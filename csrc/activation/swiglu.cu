@@ -34,8 +34,9 @@ void gemm_swiglu(Operand a, Operand b, Matrix y, Address bias, bool fast, int sm
   p.out = tensor_map(with_usable_stride(y), kWarpRows, 1), p.bias = reinterpret_cast<const void*>(bias);
   p.pairs_halves = true;
   if (job.target.rows) p.rows = tensor_map({job.target.rows, job.target.type, y.rows, width, width}, kWarpRows, 1);
-  (fast ? launch<Formats::e4m3_e4m3, Sums::fast, Activating<Sums::fast>>
-        : launch<Formats::e4m3_e4m3, Sums::promoted, Activating<Sums::promoted>>)(p, kNoGate, sm_margin, on);
+  const auto run = fast ? launch<Formats::e4m3_e4m3, Sums::fast, Activating<Sums::fast>>
+                        : launch<Formats::e4m3_e4m3, Sums::promoted, Activating<Sums::promoted>>;
+  run(p, kNoGate, sm_margin, on);
 }
 
 void gemm_swiglu_backward(Operand a, Operand b, Matrix y, Address product, int sm_margin, CastTarget recomputed,
@@ -52,9 +53,10 @@ void gemm_swiglu_backward(Operand a, Operand b, Matrix y, Address product, int s
     p.columns = tensor_map({to.columns, to.type, width, height, height}, kStrip, 2);
     p.recomputed_columns = tensor_map({recomputed.columns, recomputed.type, width, height, height}, kStrip, 1);
   }
-  constexpr Type e4m3 = Type::float8_e4m3fn, e5m2 = Type::float8_e5m2;
-  (a.values.type == e5m2 ? launch<Formats::e5m2_e4m3, Sums::promoted, Differentiating<e5m2>>
-                         : launch<Formats::e4m3_e4m3, Sums::promoted, Differentiating<e4m3>>)(p, kNoGate, sm_margin, on);
+  const auto run = a.values.type == Type::float8_e5m2
+                       ? launch<Formats::e5m2_e4m3, Sums::promoted, Differentiating<Type::float8_e5m2>>
+                       : launch<Formats::e4m3_e4m3, Sums::promoted, Differentiating<Type::float8_e4m3fn>>;
+  run(p, kNoGate, sm_margin, on);
 }
 
 }  // namespace distfp8

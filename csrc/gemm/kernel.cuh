@@ -162,6 +162,7 @@ class MathWarp {
         promotion.add(sums + half * kHalfSums, product, ring_, half);
       }
     } while (++step < p_.steps);
+    keep_banks_apart<Halves * kHalfSums>(sums, p_.steps == 0);
   }
 
   const Problem& p_;

@@ -56,6 +56,17 @@ __device__ inline void await_product(float* product) {
   wgmma::pin<kHalfSums>(product);
 }
 
+// An addition takes a cycle more if both its registers are even or both are odd, and the promoted loop has no cycle to
+// spare. The assembler often allocates them so. Products lie in order, so stores that want each pair of sums swapped
+// put every sum in the other bank. They never run.
+template <int Count>
+__device__ void keep_banks_apart(const float* sums, bool never) {
+  if (!never) return;
+#pragma unroll
+  for (int i = 0; i < Count; i += 2)
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(0), "f"(sums[i + 1]), "f"(sums[i]));
+}
+
 // Adds a tile's products to its sums, a half at a time. The tensor cores may idle during `add`, so it does the least:
 // `prepare` runs while the half is being multiplied, and `look_ahead` once the next stage is there. If
 // `add_extremes` acts, it leaves `add` only zeros. Sums with i & 2 are in a thread's second row.
