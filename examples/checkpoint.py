@@ -12,7 +12,7 @@ import os
 import pickle
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -52,14 +52,20 @@ class Checkpoint:
         self.options = {**options, "ranks": dist.get_world_size()}
         self.losses: list[float] = []
         self._saved: dict[str, Any] = {}
-        with together(f"{folder} cannot hold checkpoints"):
-            make_folder(folder)
-            self._lock = lock(folder, self.rank)
-            newest = max((entry.step for entry in self._entries() if not entry.partial), default=0)
-        if step := max(from_every_rank(newest)):
-            with together(f"step {step} cannot be read from {folder}"):
-                self._saved = self._read(step)
-            self.losses = self._saved["losses"].tolist()
+        with ExitStack() as held:  # so that a refused start lets go of the folder
+            with together(f"{folder} cannot hold checkpoints"):
+                make_folder(folder)
+                held.enter_context(lock(folder, self.rank))
+                newest = max((entry.step for entry in self._entries() if not entry.partial), default=0)
+            if step := max(from_every_rank(newest)):
+                with together(f"step {step} cannot be read from {folder}"):
+                    self._saved = self._read(step)
+                self.losses = self._saved["losses"].tolist()
+            self._lock = held.pop_all()
+
+    def close(self) -> None:
+        """Lets another job have the folder before this process ends."""
+        self._lock.close()
 
     def restore(self, parts: Mapping[str, Stateful]) -> None:
         """Loads the saved step, if there is one, into `parts` and PyTorch's generators."""

@@ -26,7 +26,7 @@ def toy_job(group, device, folder, steps, options=OPTIONS, size_limit=None, widt
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    limits, saved = resource.getrlimit(resource.RLIMIT_FSIZE), None
     try:
         saved = Checkpoint(Path(str(folder).format(rank=dist.get_rank())), options)
         saved.restore(parts)
@@ -47,6 +47,8 @@ def toy_job(group, device, folder, steps, options=OPTIONS, size_limit=None, widt
     except JobError as error:
         return str(error)
     finally:
+        if saved:
+            saved.close()
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 

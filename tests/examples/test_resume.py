@@ -87,7 +87,7 @@ def test_a_finished_job_says_so_and_changes_nothing(tmp_path):
 
 def short_job(group, device, arguments, text=b"some text", read_every=1, nan_at=None):
     """The example's loop over made-up losses. Returns the error, or each loss with the step saved when it came."""
-    argv, intervals = sys.argv, dict(train.READ_EVERY)
+    argv, intervals, saved = sys.argv, dict(train.READ_EVERY), None
     try:
         sys.argv, train.READ_EVERY[device] = ["train.py", *arguments.split()], read_every
         args = train.parse_arguments()
@@ -108,6 +108,8 @@ def short_job(group, device, arguments, text=b"some text", read_every=1, nan_at=
     except (ValueError, SystemExit) as error:
         return str(error)
     finally:
+        if saved:
+            saved.close()
         sys.argv = argv
         train.READ_EVERY.update(intervals)
         torch.use_deterministic_algorithms(False)
