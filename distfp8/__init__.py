@@ -2,6 +2,7 @@
 
 from distfp8 import context_parallel, module, recipe, settings
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.integrations.convert import convert
 from distfp8.integrations.explain import explain
 from distfp8.integrations.gradients import clip_grad_norm_, sync_gradients
 from distfp8.integrations.graphs import make_graphed_callables
@@ -33,6 +34,7 @@ __all__ = [
     "autocast",
     "clip_grad_norm_",
     "context_parallel",
+    "convert",
     "destroy_ub",
     "explain",
     "fp8_autocast",

@@ -32,6 +32,7 @@ class ProjectionLayer(Layer):
     save_original_input = False
     return_bias: bool
     _activation: int | None = None
+    _mode = active_mode
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class ProjectionLayer(Layer):
         self, inp: Tensor, first_microbatch: bool | None, addend: Tensor | None = None, skip: int = Skip.NONE
     ) -> Any:
         """The block's output plus `addend`; under `Skip.FORK`, also its input."""
-        first, last, mode = self._projections[0], self._projections[-1], active_mode(self)
+        first, last, mode = self._projections[0], self._projections[-1], self._mode()
         one, second = first.parameters(self, first is not last or not self.return_bias), None
         two: Any = _NO_LINEAR
         dtype, flat = compute_dtype(self, inp, one[0], first.in_features), inp.dim() == 2

@@ -22,6 +22,7 @@ from userbuffers.workspace import Workspace
 class Mode(NamedTuple):
     precision: Precision | None  # None outside FP8
     checkpointed: bool  # gradients are off, but this is training: a reentrant checkpoint will run it again
+    outside: bool = False  # of any autocast, so that a layer's own recipe applies
 
 
 def _modes(precision: Precision | None) -> tuple[Mode, Mode]:
@@ -29,7 +30,7 @@ def _modes(precision: Precision | None) -> tuple[Mode, Mode]:
     return Mode(precision, False), Mode(precision, True)
 
 
-_OUTSIDE = _modes(None)
+_OUTSIDE = Mode(None, False, outside=True), Mode(None, True, outside=True)
 
 
 class _Region:
@@ -226,6 +227,10 @@ def stated_recipe() -> str:
     if recompute.in_backward():
         return "in a backward"
     return _stack[-1].description if _stack else described(None)
+
+
+def in_autocast() -> bool:
+    return bool(_stack)
 
 
 def active_step() -> tuple[Step, DelayedScaling]:

@@ -17,7 +17,7 @@ from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
 from distfp8.ops.source import PLAIN, Source
 from distfp8.scaling import recompute
 from distfp8.scaling.agreement import SAME_CALLS, state
-from distfp8.scaling.autocast import active_step, replayed_scale, stated_recipe
+from distfp8.scaling.autocast import active_step, in_autocast, replayed_scale, stated_recipe
 from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT, capturing, table
 from distfp8.scaling.specs import parse_spec
 from userbuffers.workspace import Workspace
@@ -36,7 +36,9 @@ def _delayed_scale(
     if role != GRADIENT:
         if recompute.in_backward():
             return replayed_scale(slot), None
-        step, recipe = active_step()
+        step, recipe = (
+            active_step() if slot.binding is None or in_autocast() else slot.binding.step(slot, device, trains)
+        )
         if shared and not recipe.reduce_amax:
             raise ValueError("reduce_amax=False cannot serve sequence parallelism, whose ranks must share a scale.")
         if not trains:
@@ -50,6 +52,8 @@ def _delayed_scale(
                 sibling.adopt(recipe, device)
     else:
         assert slot.recipe is not None
+        if slot.binding is not None:
+            slot.binding.due = True
         recipe, warming = slot.recipe, slot.warming(slot.recipe)
     views, slot.touched = slot.views(device, recipe.amax_history_len), True
     return None if warming else views.scale, views.pending

@@ -40,6 +40,12 @@ def _running_functions(method: str) -> list[Any]:
     return [context for context in reversed(contexts) if isinstance(context, BackwardCFunction)]
 
 
+def first_running_number() -> int:
+    """That of the outermost autograd Function whose forward is running, or else of the next node."""
+    contexts: list[Any] = _running_functions("forward")
+    return contexts[0]._sequence_nr() if contexts and contexts[0].next_functions else sequence_number()
+
+
 def in_reentrant_forward() -> bool:
     """Whether gradients are off only because a Function will run this code again in its backward."""
     if torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():

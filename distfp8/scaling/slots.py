@@ -45,6 +45,7 @@ class Slot:
     touched: bool = False  # used since the last update
     cache: tuple[Any, Any] | None = None  # of a weight: how it was cast for its first microbatch, and the result
     graphed: bool = False  # a CUDA graph of a whole step holds the state's address
+    binding: Any = None  # the `Binding` of a layer that has a recipe of its own
     _views: _Views | None = None
 
     def prepare(self, device: torch.device, history_length: int) -> Tensor:
@@ -121,7 +122,7 @@ table = _Table()
 
 def _retire(slots: list[Slot]) -> None:
     for slot in slots:
-        slot.assign(alive=False, state=None, recipe=None, cache=None, _views=None)
+        slot.assign(alive=False, state=None, recipe=None, cache=None, binding=None, _views=None)
 
 
 class LinearSlots:
