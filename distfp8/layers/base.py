@@ -1,5 +1,6 @@
 """What every layer shares."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn.modules import module as hooks
 
 from distfp8 import settings
 from distfp8.context_parallel.groups import Group, Groups
-from distfp8.layers.arguments import tensor_parallel_size, workspace_of
+from distfp8.layers.arguments import default_device, tensor_parallel_size, workspace_of
 from userbuffers.workspace import Workspace
 
 
@@ -87,6 +88,30 @@ class Layer(nn.Module):
         """A copy is a new member of its groups."""
         super().__setstate__(state)
         self._groups_changed()
+        self._tag_parameters()
+
+    def _tags(self) -> dict[str, dict[str, Any]]:
+        """By parameter, the attributes that trainers read. Ours asks the layer, since a new parameter lacks them."""
+        return {}
+
+    def _tag_parameters(self) -> None:
+        for name, tags in self._tags().items():
+            if (parameter := self._parameters.get(name)) is not None:
+                vars(parameter).update(tags | vars(parameter))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Behind `to`, `to_empty` and the like, which may replace the parameters."""
+        super()._apply(fn, recurse)
+        self._tag_parameters()
+        return self
+
+    def _leave_meta(self) -> None:
+        """Give memory to the layer's own parameters if they have none, on their mesh's device or else the default."""
+        for parameter in self.parameters(recurse=False):
+            if parameter.is_meta:
+                mesh = getattr(parameter, "device_mesh", None)
+                self.to_empty(device=default_device(None if mesh is None else mesh.device_type), recurse=False)
+                return
 
     def _require_tp_group(self) -> None:
         if self.tp_size > 1 and self._tp is None:
@@ -104,3 +129,4 @@ class Layer(nn.Module):
                 "read. Remove the key to load the weights alone."
             )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._tag_parameters()

@@ -11,9 +11,8 @@ def compute_dtype(layer: nn.Module, inp: Tensor, weight: Tensor, features: int |
             f"{type(layer).__name__} takes {features} features on this rank, but its input has shape {list(inp.shape)}."
         )
     if inp.device != weight.device:
-        raise ValueError(
-            f"{type(layer).__name__} is on {weight.device}, but its input is on {inp.device}. Move one of them."
-        )
+        remedy = "Call its reset_parameters(), or load it with assign=True" if weight.is_meta else "Move one of them"
+        raise ValueError(f"{type(layer).__name__} is on {weight.device}, but its input is on {inp.device}. {remedy}.")
     kind = "cuda" if inp.is_cuda else inp.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and inp.is_floating_point():
         return torch.get_autocast_dtype(kind)

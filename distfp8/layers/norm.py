@@ -54,13 +54,19 @@ class _Norm(Layer):
         self.eps, self.zero_centered_gamma, self.sequence_parallel = eps, zero_centered_gamma, sequence_parallel
         factory = {"dtype": dtype or params_dtype, "device": default_device(device)}
         self.weight, self.bias = _parameters(self.normalized_shape, eps, self._biased, **factory)
-        if sequence_parallel is not None:
-            for parameter in self.parameters():
-                vars(parameter)["sequence_parallel"] = sequence_parallel
-        self.reset_parameters()
+        self._tag_parameters()
+        if not self.weight.is_meta:
+            self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        _reset(self.weight, self.bias, self.zero_centered_gamma)
+    def _tags(self) -> dict[str, dict[str, Any]]:
+        tags = {} if self.sequence_parallel is None else {"sequence_parallel": self.sequence_parallel}
+        return dict.fromkeys(self._parameters, tags)
+
+    def reset_parameters(self, defer_init: bool | None = False) -> None:
+        """Parameters on the meta device first get memory, on the default device."""
+        if not defer_init:
+            self._leave_meta()
+            _reset(self.weight, self.bias, self.zero_centered_gamma)
 
     def forward(self, inp: Tensor) -> Tensor:
         shape = self.normalized_shape
@@ -96,9 +102,9 @@ class NormedLayer(ProjectionLayer):
         biased = normalization == "LayerNorm"
         self.layer_norm_weight, self.layer_norm_bias = _parameters((features,), eps, biased, **factory)
 
-    def reset_parameters(self) -> None:
+    def _draw(self) -> None:
         _reset(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
-        super().reset_parameters()
+        super()._draw()
 
     def _norm(self) -> tuple[Norm | None, Tensors]:
         if self.return_layernorm_output:

@@ -67,18 +67,27 @@ class Projection:
         for weight, bias, rows in zip(self.weights, self.biases, self.rows):
             data = torch.empty(rows, self.in_features, **(factory | {"dtype": E4M3} if frozen else factory))
             layer.register_parameter(weight, nn.Parameter(data, requires_grad=not frozen))
-            _tag(layer, weight, self.mode is not None, dim=int(self.mode == "row"))
             if self.has_bias:
                 layer.register_parameter(bias, nn.Parameter(torch.empty(rows, **factory)))
-                _tag(layer, bias, self.mode == "column", dim=0)
             else:
                 setattr(layer, bias, torch.empty(0, **factory))
+        if self.mode is not None:
+            layer.sharded_parameters.update(self.weights, self.biases * (self.has_bias and self.mode == "column"))
+
+    def tags(self, layer: Layer) -> dict[str, dict[str, Any]]:
+        """By parameter, the attributes that Megatron-style trainers read."""
+        tags = {}
+        for name in self.weights + self.biases * self.has_bias:
+            sharded = name in layer.sharded_parameters
+            dim = int(self.mode == "row") if sharded else -1
+            tags[name] = {"tensor_model_parallel": sharded, "partition_dim": dim, "partition_stride": 1}
+        return tags
 
     def reset(self, layer: Layer, rank: int) -> None:
         """Draw the whole weight and keep this rank's part, so that one seed gives one model under any layout."""
         weights, sections = [getattr(layer, name) for name in self.weights], list(self.shape.sections.values())
         dtype = torch.float64 if weights[0].dtype == torch.float64 else torch.float32
-        whole = weights[0].new_empty(sum(map(sum, sections)), self.shape.in_features, dtype=dtype)
+        whole = torch.empty(sum(map(sum, sections)), self.shape.in_features, dtype=dtype, device=weights[0].device)
         if self.init_method is None:
             whole.normal_(0, 0.023)
         else:
@@ -89,7 +98,7 @@ class Projection:
                 part = torch.cat([section.chunk(layer.tp_size)[rank] for section in part.split(sizes)])
             parts.append(part.chunk(layer.tp_size, dim=1)[rank] if self.mode == "row" else part)
         for weight, part in zip(weights, parts if self.storage is None else self._stored(layer, parts)):
-            weight.copy_(part)
+            weight.copy_(_laid_out_as(weight, part))
         self.slots.drop_cache()
         for name in self.biases:
             getattr(layer, name).zero_()
@@ -128,9 +137,10 @@ def _joined(layer: Layer, names: list[str]) -> Tensor:
     return getattr(layer, names[0]) if found is None else found
 
 
-def _tag(layer: Layer, name: str, sharded: bool, dim: int) -> None:
-    """The attributes that Megatron-style trainers read. Ours asks the layer, since copying a parameter drops them."""
-    tags = {"tensor_model_parallel": sharded, "partition_dim": dim if sharded else -1, "partition_stride": 1}
-    vars(getattr(layer, name)).update(tags)
-    if sharded:
-        layer.sharded_parameters.add(name)
+def _laid_out_as(weight: Any, values: Tensor) -> Tensor:
+    """Under FSDP2 a weight is a DTensor. Each rank cuts its part from the values that it drew, without communication."""
+    if not hasattr(weight, "device_mesh"):
+        return values
+    from torch.distributed.tensor import distribute_tensor  # slow to import, and loaded by now
+
+    return distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None)

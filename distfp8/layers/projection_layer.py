@@ -58,14 +58,26 @@ class ProjectionLayer(Layer):
         self._projections = projections
         for projection in projections:
             projection.register(self, **factory)
-        for name, parameter in self.named_parameters():
-            if name not in self.sharded_parameters and self.tp_size > 1:
-                vars(parameter)["sequence_parallel"] = self.sequence_parallel
+        self._tag_parameters()
         self._groups_changed()
-        self.reset_parameters()
+        if factory["device"].type != "meta":
+            self.reset_parameters()
+
+    def _tags(self) -> dict[str, dict[str, Any]]:
+        tags = {name: each for projection in self._projections for name, each in projection.tags(self).items()}
+        for name in self._parameters:
+            if name not in self.sharded_parameters and self.tp_size > 1:
+                tags.setdefault(name, {})["sequence_parallel"] = self.sequence_parallel
+        return tags
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool | None = False) -> None:
+        """Draw the parameters anew. Those on the meta device first get memory, on the default device."""
+        if not defer_init:
+            self._leave_meta()
+            self._draw()
+
+    def _draw(self) -> None:
         tracker = self.get_rng_state_tracker
         names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
         with nullcontext() if tracker is None else tracker().fork(*names):
@@ -160,6 +172,8 @@ class ProjectionLayer(Layer):
         kept = set()
         for projection in self._projections:
             projection.slots.drop_cache()
+            for name in () if projection.has_bias else projection.biases:
+                setattr(self, name, fn(getattr(self, name)))
             if projection.storage is not None:
                 kept |= {id(getattr(self, name)) for name in (*projection.weights, projection.scales)}
         return super()._apply(lambda each: stored.keeping_dtype(fn, each) if id(each) in kept else fn(each), recurse)
