@@ -4,8 +4,11 @@ from distfp8 import context_parallel, module, recipe, settings
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.integrations.convert import convert
 from distfp8.integrations.explain import explain
+from distfp8.integrations.export import export_fp8_weights
 from distfp8.integrations.gradients import clip_grad_norm_, sync_gradients
 from distfp8.integrations.graphs import make_graphed_callables
+from distfp8.integrations.hf_attention import register_attention
+from distfp8.integrations.hf_batch import shard_batch
 from distfp8.integrations.launch import init_distributed
 from distfp8.layers.attention import DotProductAttention
 from distfp8.layers.linear import LayerNormLinear, Linear
@@ -37,6 +40,7 @@ __all__ = [
     "convert",
     "destroy_ub",
     "explain",
+    "export_fp8_weights",
     "fp8_autocast",
     "fp8_model_init",
     "init_distributed",
@@ -45,6 +49,8 @@ __all__ = [
     "module",
     "quantized_model_init",
     "recipe",
+    "register_attention",
+    "shard_batch",
     "sync_gradients",
 ]
 
