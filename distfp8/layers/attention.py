@@ -59,6 +59,8 @@ class DotProductAttention(Layer):
     Dropout needs no `get_rng_state_tracker`.
     """
 
+    _mode = active_mode
+
     def __init__(
         self,
         num_attention_heads: int,
@@ -185,7 +187,7 @@ class DotProductAttention(Layer):
         return not moves and self._precision(q, mask == "arbitrary", wide_backward) != Attention.WIDE
 
     def _precision(self, q: Tensor, arbitrary: bool, wide_backward: bool) -> int:
-        precision = active_mode(self).precision
+        precision = self._mode().precision
         if precision is None or precision.attention == Attention.WIDE:
             return Attention.WIDE
         wanted = Attention.FP8_FORWARD if wide_backward else precision.attention
