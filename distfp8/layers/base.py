@@ -11,6 +11,7 @@ from torch.nn.modules import module as hooks
 from distfp8 import settings
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.layers.arguments import default_device, tensor_parallel_size, workspace_of
+from distfp8.layers.sharding import Sharding
 from userbuffers.workspace import Workspace
 
 
@@ -69,6 +70,11 @@ class Layer(nn.Module):
         for layer in self._layers():
             layer._cp = groups
             layer._groups_changed()
+
+    def _sharding(self, name: str) -> Sharding:
+        """Of one of `sharded_parameters`, once the group is set. Unless a layer knows better, an even split of rows."""
+        assert self._tp is not None
+        return Sharding(0, (len(getattr(self, name)) * self.tp_size,), self._tp.rank, self.tp_size)
 
     def _workspaces(self, tensor_parallel: bool = True) -> list[Workspace]:
         return [self._tp, *self._cp.workspaces] if tensor_parallel and self._tp is not None else self._cp.workspaces

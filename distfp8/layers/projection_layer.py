@@ -15,6 +15,7 @@ from distfp8.layers.arguments import check_choice, default_device
 from distfp8.layers.base import Layer
 from distfp8.layers.inputs import compute_dtype
 from distfp8.layers.projection import Projection
+from distfp8.layers.sharding import Sharding
 from distfp8.scaling.agreement import linears
 from distfp8.scaling.autocast import Mode, active_mode
 from distfp8.scaling.caster import Caster
@@ -89,6 +90,14 @@ class ProjectionLayer(Layer):
         if self._tp is not None:
             return self._tp.rank
         return dist.get_rank() % self.tp_size if dist.is_initialized() else 0
+
+    def _sharding(self, name: str) -> Sharding:
+        for each in self._projections:
+            for weight, bias, rows in zip(each.weights, each.biases, each.shape.sections.values()):
+                if name in (weight, bias):
+                    dim, sections = (1, (each.shape.in_features,)) if each.mode == "row" else (0, rows)
+                    return Sharding(dim, sections, self._tp_rank(), self.tp_size)
+        return super()._sharding(name)
 
     def _groups_changed(self) -> None:
         for projection in self._projections:
