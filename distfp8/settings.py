@@ -4,9 +4,11 @@ import functools
 import logging
 import os
 
-from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, COUNT, NATURAL, REGISTRY, TEXT, Setting, one_of
+from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, COUNT, NATURAL, REGISTRY, TEXT, Kind, Setting, one_of
 
 logger = logging.getLogger("distfp8")
+
+_ONE_OR_ALL = Kind("an integer from 0 up, or -1 for all", lambda text: -1 if text == "-1" else NATURAL.parse(text))
 
 FUSED_ATTN = Setting("attention", "NVTE_FUSED_ATTN", BOOLEAN, True, "Allow cuDNN's attention, and our FP8 kernels.")
 FLASH_ATTN = Setting("attention", "NVTE_FLASH_ATTN", BOOLEAN, True, "Allow FlashAttention.")
@@ -140,6 +142,35 @@ AUTOTUNE = Setting(
 )
 CACHE_DIR = Setting[str | None](
     "communication", "DISTFP8_CACHE_DIR", TEXT, None, "Where timed choices are kept; unset, `~/.cache/distfp8`."
+)
+DEBUG = Setting(
+    "debugging",
+    "NVTE_DEBUG",
+    BOOLEAN,
+    False,
+    "Log each layer's kernels, transport and overlap method to stderr, once. It is read on import.",
+)
+DEBUG_LEVEL = Setting(
+    "debugging",
+    "NVTE_DEBUG_LEVEL",
+    one_of("0", "1", "2"),
+    "1",
+    "Under `NVTE_DEBUG`, 0 logs nothing, 1 the choices, and 2 also why the others lost. It is read on import.",
+)
+PRINT_RANK = Setting("debugging", "NVTE_PRINT_RANK", _ONE_OR_ALL, 0, "The rank that logs.")
+PRINT_LAYER_NUMBER = Setting(
+    "debugging",
+    "NVTE_PRINT_LAYER_NUMBER",
+    _ONE_OR_ALL,
+    1,
+    "The `layer_number` that logs. Layers without one, and compiled ones, always do.",
+)
+NVTX_ENABLED = Setting(
+    "debugging",
+    "NVTE_NVTX_ENABLED",
+    BOOLEAN,
+    False,
+    "Put a range around each layer and operation, for Nsight and `torch.profiler`. It is read on import.",
 )
 
 
