@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
-from distfp8 import settings
+from distfp8 import debug, settings
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.layers.arguments import default_device, tensor_parallel_size, workspace_of
+from distfp8.layers.foreign_state import take_scaling_states
 from distfp8.layers.sharding import Sharding
 from userbuffers.workspace import Workspace
 
@@ -31,8 +32,9 @@ class Layer(nn.Module):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "forward" in vars(cls) and not settings.TORCH_COMPILE():
-            cls.forward = torch._disable_dynamo(cls.forward)
+        if "forward" in vars(cls):
+            forward = debug.layer_call(cls.forward)
+            cls.forward = forward if settings.TORCH_COMPILE() else torch._disable_dynamo(forward)
 
     def __init__(self, tp_group: dist.ProcessGroup | None = None, tp_size: int = 1) -> None:
         super().__init__()
@@ -127,12 +129,8 @@ class Layer(nn.Module):
             )
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Transformer Engine adds this key to every layer. It is empty but for delayed scaling's pickle.
-        extra = state_dict.pop(prefix + "_extra_state", None)
-        if extra is not None and not (isinstance(extra, Tensor) and extra.numel() == 0):
-            raise ValueError(
-                f"{prefix}_extra_state holds Transformer Engine's pickled scaling state, which distfp8 does not "
-                "read. Remove the key to load the weights alone."
-            )
+        # Transformer Engine gives every layer the first key, and once gave attention the second. Only linears use theirs.
+        for key in ("_extra_state", "fused_attention._extra_state"):
+            take_scaling_states(state_dict, prefix + key)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._tag_parameters()

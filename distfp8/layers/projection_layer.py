@@ -13,6 +13,7 @@ from distfp8.blocks.norm import Norm
 from distfp8.layers import stored
 from distfp8.layers.arguments import check_choice, default_device
 from distfp8.layers.base import Layer
+from distfp8.layers.foreign_state import take_scaling_states
 from distfp8.layers.inputs import compute_dtype
 from distfp8.layers.projection import Projection
 from distfp8.layers.sharding import Sharding
@@ -197,6 +198,17 @@ class ProjectionLayer(Layer):
         for projection in self._projections:
             destination.update(projection.slots.state_dict(prefix + projection.prefix))
 
+    def _translate_scaling_state(self, state_dict: dict[str, Tensor], prefix: str) -> None:
+        """From Transformer Engine's key to ours."""
+        states = take_scaling_states(state_dict, prefix + "_extra_state")
+        if states and len(states) != len(self._projections):
+            raise ValueError(
+                f"{prefix}_extra_state holds the scales of {len(states)} GEMMs, but {type(self).__name__} has "
+                f"{len(self._projections)}. Remove the key to load the weights alone."
+            )
+        for projection, state in zip(self._projections, states):
+            state_dict.update({prefix + projection.prefix + key: value for key, value in state.items()})
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         saved = state_dict.pop(prefix + "tp_shard", None)
         if saved is not None and saved.tolist() != self._shard():
@@ -204,6 +216,7 @@ class ProjectionLayer(Layer):
                 f"{prefix}tp_shard says that these weights are those of [tensor-parallel rank, ranks] = "
                 f"{saved.tolist()}, but this layer is {self._shard()}. Each rank must load what it saved."
             )
+        self._translate_scaling_state(state_dict, prefix)
         for projection in self._projections:
             keys = [prefix + name for name in projection.weights]
             own = getattr(self, projection.weights[0] if projection.storage is None else projection.scales, None)
