@@ -1,0 +1,116 @@
+"""An optimizer's state by the names of its parameters, since their numbers differ between pipeline stages."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distfp8.integrations.sharded.model import ModelState
+from distfp8.integrations.sharded.pieces import Held
+from distfp8.integrations.sharded.reader import Reader
+
+# These say which parameters a group has and how its step is computed, so they stay as the loading job set them.
+_LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+def _portable(options: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in options.items() if key not in _LOCAL_OPTIONS}
+    return {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in kept.items()}
+
+
+class OptimizerState:
+    def __init__(self, optimizer: Optimizer | Sequence[Optimizer] | None, model: ModelState) -> None:
+        given: Any = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        if strays := [type(each).__name__ for each in given if not isinstance(each, Optimizer)]:
+            raise ValueError(f"Pass the optimizer itself, not a {strays[0]}.")
+        self.optimizers: list[Optimizer] = list(given)
+        self._model, self._options = model, dict[int, dict[str, Any]]()
+        self._parameters = [p for each in self.optimizers for group in each.param_groups for p in group["params"]]
+        if lost := [list(p.shape) for p in self._parameters if p not in model.names]:
+            raise ValueError(
+                f"The optimizer has a parameter of shape {lost[0]} that is not in the model's state dict. Build it "
+                "from the model's own parameters, after sharding or converting them."
+            )
+
+    def entries(self) -> dict[str, Any]:
+        states, options = {}, {}
+        for optimizer in self.optimizers:
+            saved, kind = optimizer.state_dict(), type(optimizer).__name__
+            if others := saved.keys() - {"state", "param_groups"}:
+                raise ValueError(f"{kind} has state that belongs to no parameter: {', '.join(sorted(others))}.")
+            for group, numbered in zip(optimizer.param_groups, saved["param_groups"]):
+                portable = _portable(numbered)
+                for parameter, number in zip(group["params"], numbered["params"]):
+                    state = saved["state"].get(number, {})
+                    for name in self._model.names[parameter]:
+                        states[name] = {key: self._entry(parameter, key, value) for key, value in state.items()}
+                        options[name] = (kind, portable)
+        return {"state": states, "options": options}
+
+    def _entry(self, parameter: Tensor, key: str, value: Any) -> Any:
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, Tensor) and value.shape == parameter.shape:
+            return Held.of(value, self._model.shardings.get(parameter)).entry()
+        if isinstance(value, Tensor) and (value.dim() == 0 or not self._model.is_split(parameter)):
+            return Held.of(value).entry()
+        raise ValueError(
+            f"The optimizer's {key!r} of {self._model.names[parameter][0]} is neither a number nor shaped like the "
+            "parameter, so it cannot be cut for another layout."
+        )
+
+    def _name(self, reader: Reader, parameter: Tensor) -> str | None:
+        return next((n for n in self._model.names[parameter] if f"optimizer.options.{n}" in reader.entries), None)
+
+    def match(self, reader: Reader) -> tuple[set[str], set[str]]:
+        """The keys that this rank takes, and those that it misses. Raises if the optimizers differ."""
+        names = {name for parameter in self._parameters for name in self._model.names[parameter]}
+        found = {key for key, entry in reader.under("optimizer").items() if names.intersection(entry.path[2:3])}
+        lacking = [self._model.names[p][0] for p in self._parameters if self._name(reader, p) is None]
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                self._options[id(group)] = self._saved_options(reader, type(optimizer).__name__, group)
+        return found, {f"optimizer.options.{name}" for name in lacking}
+
+    def _saved_options(self, reader: Reader, kind: str, group: dict[str, Any]) -> dict[str, Any]:
+        names = [name for parameter in group["params"] if (name := self._name(reader, parameter)) is not None]
+        saved = [reader.value(f"optimizer.options.{name}") for name in names]
+        for name, (saved_kind, options) in zip(names, saved):
+            if saved_kind != kind:
+                raise ValueError(f"{name} was trained by {saved_kind}, but this optimizer is {kind}.")
+            if differing := [key for key, value in options.items() if repr(value) != repr(saved[0][1].get(key))]:
+                raise ValueError(
+                    f"{names[0]} and {name} share a parameter group, but were saved with different {differing[0]}. "
+                    "Group the parameters as the saving job did."
+                )
+        options = saved[0][1] if saved else {}
+        devices = {key: value.device for key, value in group.items() if isinstance(value, Tensor)}
+        return options | {key: torch.as_tensor(options[key], device=devices[key]) for key in devices if key in options}
+
+    def load(self, reader: Reader) -> None:
+        """The checkpoint says what state there is, so the optimizer need not have stepped."""
+        keys: dict[Any, dict[Any, str]] = defaultdict(dict)
+        for key, entry in reader.under("optimizer", "state").items():
+            keys[entry.path[2]][entry.path[-1]] = key
+        for optimizer in self.optimizers:
+            own = optimizer.state_dict()
+            for group, numbered in zip(optimizer.param_groups, own["param_groups"]):
+                numbered.update(self._options[id(group)])
+                for parameter, number in zip(group["params"], numbered["params"]):
+                    if (name := self._name(reader, parameter)) is not None:
+                        old = own["state"].pop(number, {})
+                        state = {k: self._read(reader, key, parameter, old.get(k)) for k, key in keys[name].items()}
+                        own["state"].update({number: state} if state else {})
+            optimizer.load_state_dict(own)
+
+    def _read(self, reader: Reader, key: str, parameter: Tensor, old: Any) -> Any:
+        entry = reader.entries[key]
+        if not entry.shape or (entry.shape != parameter.shape and not self._model.is_split(parameter)):
+            return reader.value(key)
+        reusable = isinstance(old, Tensor) and (old.shape, old.dtype) == (parameter.shape, entry.dtype)
+        value = old if reusable else torch.zeros_like(parameter, dtype=entry.dtype)
+        reader.fill(key, Held.of(value, self._model.shardings.get(parameter)))
+        return value
