@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
 
+from distfp8 import debug
 from distfp8.blocks.norm import Norm
 from distfp8.ops.norm import normalize_backward
 from distfp8.ops.source import NORM, Source
@@ -84,6 +86,7 @@ def _second_backward(plan: _Plan, dy: Tensor, saved: Any) -> Any:
     return inner, dw, operand.sums
 
 
+@debug.ranged("linear backward")
 def _backward(plan: _Plan, dy: Tensor, skip: Tensor | None, saved: Any) -> Tensors:
     block, needs, (x, gamma, beta, statistics), kept = plan.block, plan.first, saved[:4], saved[4:8]
     dx: Any = None
@@ -147,3 +150,15 @@ def run_dense(block: Dense, x: Tensor, addend: Tensor | None, norm: Tensors, fir
     # Not through the Function, which the compiler would inline, miscounting its variable arguments.
     out, _ = _forward(_Plan(block, _NOTHING, _NOTHING, _NOTHING, False), x, addend, norm[0], norm[1], first, second)
     return (out, x) if block.skip == Skip.FORK else out
+
+
+def run_dense_checkpointed(block: Dense, x: Tensor, addend: Tensor | None, *parameters: Tensors) -> Any:
+    """Saves only x. The recompute leaves out the second GEMM and its collective, as the compiler does by itself."""
+    assert block.second is not None
+    unused, replayed = [(block, addend)], block._replace(second=block.second._replace(multiplies=False))
+
+    def run(x: Tensor) -> Any:
+        now, added = unused[0] if is_dynamo_compiling() else unused.pop() if unused else (replayed, None)
+        return run_dense(now, x, added, *parameters)
+
+    return checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)

@@ -6,18 +6,17 @@ from typing import TextIO
 from torch import nn
 
 from distfp8.layers.attention import DotProductAttention
-from distfp8.layers.projection import Projection
+from distfp8.layers.projection import Projection, fp8_kernels
 from distfp8.layers.projection_layer import ProjectionLayer
-from distfp8.ops import native
+from distfp8.ops.activation import in_kernels
 from distfp8.ops.attention import backends
-from distfp8.ops.gemm import plain_kernel
 from distfp8.tensor_parallel import choosing
 
 
 def _linear(layer: ProjectionLayer, projection: Projection) -> Iterator[str]:
-    weight = getattr(layer, projection.weights[0])
-    casts = "distfp8's quantizer" if native.runs_kernels(weight) else "PyTorch reference"
-    yield f"  in FP8: casts by {casts}, plain GEMMs by {plain_kernel(weight)}"
+    yield f"  {fp8_kernels(getattr(layer, projection.weights[0]))}"
+    if projection is layer._projections[-1] and layer._activation is not None and not in_kernels(layer._activation):
+        yield f"  {layer.activation} by PyTorch reference"
     decisions = [(backward, choosing.taken.get((projection.slots.index, backward))) for backward in (False, True)]
     for backward, decision in decisions:
         if decision is not None:

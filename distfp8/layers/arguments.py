@@ -22,6 +22,11 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")
 
 
+def check_all_reduce(symmetric_ar_type: str | None) -> None:
+    """It changes nothing: userbuffers chooses its own all-reduce."""
+    check_choice("symmetric_ar_type", symmetric_ar_type, (None, "multimem_all_reduce", "two_shot", "one_shot"))
+
+
 def check_probability(name: str, value: float) -> None:
     if not 0 <= value < 1:
         raise ValueError(f"{name}={value} must be at least 0 and below 1.")

@@ -129,7 +129,7 @@ class Layer(nn.Module):
             )
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Transformer Engine gives every layer the first key, and once gave attention the second. Only linears use theirs.
+        # Transformer Engine gives every layer the first key, and once gave attention the second.
         for key in ("_extra_state", "fused_attention._extra_state"):
             take_scaling_states(state_dict, prefix + key)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8.layers.arguments import refuse_unimplemented
+from distfp8.layers.arguments import check_all_reduce, refuse_unimplemented
 from distfp8.layers.norm import NormedLayer
 from distfp8.layers.projection import InitMethod, Projection, Shape, Split
 from distfp8.layers.projection_layer import ProjectionLayer
@@ -51,17 +51,14 @@ class Linear(ProjectionLayer):
         save_original_input: bool = False,
         name: str | None = None,
     ) -> None:
-        refuse_unimplemented(
-            delay_wgrad_compute=(delay_wgrad_compute, False),
-            symmetric_ar_type=(symmetric_ar_type, None),
-        )
+        check_all_reduce(symmetric_ar_type)
         overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_dgrad, ub_bulk_wgrad)
         super().__init__(tp_group, tp_size, sequence_parallel, overlap, get_rng_state_tracker, rng_tracker_name)
         shape = Shape.of(in_features, out_features, parallel_mode, parameters_split)
         projection = Projection("", shape, bias, init_method, self.tp_size)
         self.in_features, self.out_features = projection.in_features, projection.out_features
         self.parallel_mode, self.use_bias, self.return_bias = parallel_mode, bias, return_bias
-        self.name, self.ub_name = name, ub_name
+        self.name, self.ub_name, self.delay_wgrad_compute = name, ub_name, delay_wgrad_compute
         self.fuse_wgrad_accumulation, self.save_original_input = fuse_wgrad_accumulation, save_original_input
         self._build([projection], self._factory(params_dtype, device))
 
@@ -116,10 +113,7 @@ class LayerNormLinear(NormedLayer):
         symmetric_ar_type: str | None = None,
         name: str | None = None,
     ) -> None:
-        refuse_unimplemented(
-            delay_wgrad_compute=(delay_wgrad_compute, False),
-            symmetric_ar_type=(symmetric_ar_type, None),
-        )
+        check_all_reduce(symmetric_ar_type)
         overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_dgrad, ub_bulk_wgrad)
         super().__init__(tp_group, tp_size, sequence_parallel, overlap, get_rng_state_tracker)
         if parallel_mode == "row" and self.tp_size > 1:
@@ -130,7 +124,7 @@ class LayerNormLinear(NormedLayer):
         self.parallel_mode, self.use_bias, self.return_bias = parallel_mode, bias, return_bias
         self.return_layernorm_output, self.name, self.ub_name = return_layernorm_output, name, ub_name
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
-        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
         factory = self._factory(params_dtype, device)
         self._add_norm(in_features, normalization, eps, zero_centered_gamma, **factory)
         self._build([projection], factory)

@@ -1,6 +1,6 @@
 """The weight, bias and scaling state of one GEMM."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from distfp8.layers.arguments import check_choice, check_sizes, divide
 from distfp8.layers.base import Layer
 from distfp8.layers.stored import InitialValue, active_storage
+from distfp8.ops import native
+from distfp8.ops.gemm import plain_kernel
 from distfp8.ops.plane import E4M3
-from distfp8.scaling.slots import LinearSlots
+from distfp8.scaling.slots import STATE_KEYS, LinearSlots
+from distfp8.tensor_parallel.backlog import Backlog
 
 InitMethod = Callable[[Tensor], Any]
 
@@ -37,10 +40,20 @@ class Shape(NamedTuple):
         check_choice("parallel_mode", mode, ("column", "row", None))
         if split is None or isinstance(split, Sections):
             return Shape(in_features, {"": (out_features,) if split is None else split.sizes}, mode)
-        sizes = dict(split) if isinstance(split, Mapping) else {name: out_features // len(split) for name in split}
-        if isinstance(split, str) or sum(sizes.values()) != out_features or min(sizes.values()) < 1:
-            raise ValueError(f"parameters_split={split!r} must name parts that add up to out_features={out_features}.")
-        return Shape(in_features, {name.rstrip("_") + "_": (size,) for name, size in sizes.items()}, mode)
+        return Shape(in_features, _parts(split, out_features), mode)
+
+
+def _parts(split: Any, out_features: int) -> dict[str, tuple[int, ...]]:
+    names = list(split) if isinstance(split, Collection) and not isinstance(split, str) else []
+    if not names or not all(isinstance(name, str) and name.rstrip("_") and "." not in name for name in names):
+        raise ValueError(f"parameters_split={split!r} must be names without dots, or a dict from such names to sizes.")
+    sizes = list(split.values()) if isinstance(split, Mapping) else [out_features // len(names)] * len(names)
+    if not all(hasattr(size, "__index__") and size > 0 for size in sizes) or sum(sizes) != out_features:
+        raise ValueError(f"parameters_split={split!r} must name parts that add up to out_features={out_features}.")
+    parts: dict[str, tuple[int, ...]] = {name.rstrip("_") + "_": (int(size),) for name, size in zip(names, sizes)}
+    if len(parts) < len(names):
+        raise ValueError(f"parameters_split={split!r} has one name twice. Trailing underscores do not count.")
+    return parts
 
 
 class Projection:
@@ -58,6 +71,7 @@ class Projection:
         self.biases = [f"{name}{part}bias" for part in shape.sections]
         self.slots = LinearSlots(f"The linear from {shape.in_features} to {self.out_features * ways} features")
         self.storage, self.scales = active_storage(), f"{name}weight_scale_inv"
+        self.backlog = Backlog()
 
     def register(self, layer: Layer, **factory: Any) -> None:
         self.initial_dtype, frozen = factory["dtype"] or torch.get_default_dtype(), self.storage is not None
@@ -65,6 +79,8 @@ class Projection:
             scales = self.storage.empty_scales(self.out_features, self.in_features, factory["device"])
             layer.register_buffer(self.scales, scales)
         for weight, bias, rows in zip(self.weights, self.biases, self.rows):
+            if weight in layer._parameters:
+                raise ValueError(f"parameters_split names a part {weight}, which the layer has already. Rename it.")
             data = torch.empty(rows, self.in_features, **(factory | {"dtype": E4M3} if frozen else factory))
             layer.register_parameter(weight, nn.Parameter(data, requires_grad=not frozen))
             if self.has_bias:
@@ -73,6 +89,8 @@ class Projection:
                 setattr(layer, bias, torch.empty(0, **factory))
         if self.mode is not None:
             layer.sharded_parameters.update(self.weights, self.biases * (self.has_bias and self.mode == "column"))
+        # torch.distributed.checkpoint.state_dict looks up each key of a state dict as an attribute.
+        vars(layer).update(dict.fromkeys(["tp_shard", *(self.prefix + key for key in STATE_KEYS)]))
 
     def tags(self, layer: Layer) -> dict[str, dict[str, Any]]:
         """By parameter, the attributes that Megatron-style trainers read."""
@@ -130,6 +148,11 @@ class Projection:
         return _joined(layer, self.biases)
 
 
+def fp8_kernels(weight: Tensor) -> str:
+    casts = "distfp8's quantizer" if native.runs_kernels(weight) else "PyTorch reference"
+    return f"in FP8: casts by {casts}, plain GEMMs by {plain_kernel(weight)}"
+
+
 def _joined(layer: Layer, names: list[str]) -> Tensor:
     if len(names) > 1:
         return torch.cat([getattr(layer, name) for name in names])
@@ -138,7 +161,7 @@ def _joined(layer: Layer, names: list[str]) -> Tensor:
 
 
 def _laid_out_as(weight: Any, values: Tensor) -> Tensor:
-    """Under FSDP2 a weight is a DTensor. Each rank cuts its part from the values that it drew, without communication."""
+    """Under FSDP2 a weight is a DTensor. Each rank cuts its part from what it drew, without communication."""
     if not hasattr(weight, "device_mesh"):
         return values
     from torch.distributed.tensor import distribute_tensor  # slow to import, and loaded by now

@@ -8,33 +8,49 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distfp8.blocks.dense import Dense, Skip, run_dense
+from distfp8 import debug
+from distfp8.blocks.dense import Dense, Skip, run_dense, run_dense_checkpointed
 from distfp8.blocks.norm import Norm
 from distfp8.layers import stored
 from distfp8.layers.arguments import check_choice, default_device
-from distfp8.layers.base import Layer
 from distfp8.layers.foreign_state import take_scaling_states
 from distfp8.layers.inputs import compute_dtype
-from distfp8.layers.projection import Projection
+from distfp8.layers.projection import Projection, fp8_kernels
+from distfp8.layers.sharded_layer import ShardedLayer
 from distfp8.layers.sharding import Sharding
 from distfp8.scaling.agreement import linears
 from distfp8.scaling.autocast import Mode, active_mode
 from distfp8.scaling.caster import Caster
+from distfp8.tensor_parallel.backlog import Postponed
 from distfp8.tensor_parallel.linear import LinearStep, Overlap, Parallel, Tensors
 from distfp8.tensor_parallel.main_grad import MainGrad
 
 _NO_NORM, _NO_LINEAR = (None, None), (None, None, None)
-# A compiled backward could not look up a trainer's buffers, or set its flags.
-_run_dense_eagerly = torch._disable_dynamo(run_dense)
 
 
-class ProjectionLayer(Layer):
+@torch._disable_dynamo
+def _run_eagerly(run: Callable[..., Any], block: Dense, *tensors: Any) -> Any:
+    """A compiled backward could not look up a trainer's buffers, set its flags, or leave work for later."""
+    unseen = block.first.postponed is not None and block.first.main_grad is None
+    if unseen and nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None:
+        raise ValueError(
+            "DistributedDataParallel would not reduce what backward_dw() computes. Build the layer with "
+            "delay_wgrad_compute=False, or use distfp8.sync_gradients in place of the wrapper."
+        )
+    return run(block, *tensors)
+
+
+class ProjectionLayer(ShardedLayer):
     ub_name: str | None = None
     fuse_wgrad_accumulation = False
+    delay_wgrad_compute = False
     save_original_input = False
+    checkpoint = False
     return_bias: bool
     _activation: int | None = None
     _mode = active_mode
+    _is_fsdp_managed_module = False  # fully_shard sets it
+    _wgrad_hooks: tuple[Callable[[], object], ...] = ()
 
     def __init__(
         self,
@@ -70,6 +86,9 @@ class ProjectionLayer(Layer):
         for name in self._parameters:
             if name not in self.sharded_parameters and self.tp_size > 1:
                 tags.setdefault(name, {})["sequence_parallel"] = self.sequence_parallel
+        for projection in self._projections if self.delay_wgrad_compute else ():
+            for name in projection.weights:
+                tags[name]["skip_backward_post_hook"] = True
         return tags
 
     @torch.no_grad()
@@ -85,12 +104,6 @@ class ProjectionLayer(Layer):
         with nullcontext() if tracker is None else tracker().fork(*names):
             for projection in self._projections:
                 projection.reset(self, self._tp_rank())
-
-    def _tp_rank(self) -> int:
-        """Until the group is set, assume the usual one of consecutive ranks. Any distinct ranks would serve."""
-        if self._tp is not None:
-            return self._tp.rank
-        return dist.get_rank() % self.tp_size if dist.is_initialized() else 0
 
     def _sharding(self, name: str) -> Sharding:
         for each in self._projections:
@@ -120,15 +133,26 @@ class ProjectionLayer(Layer):
         dtype: torch.dtype,
         first_microbatch: bool | None,
     ) -> LinearStep:
-        precision, main_grad = mode.precision, None
-        caster = Caster(dtype, precision, projection.slots.handle, mode.checkpointed or torch.is_grad_enabled())
+        precision, main_grad, postponed = mode.precision, None, None
+        trains = mode.checkpointed or mode.calibrating or torch.is_grad_enabled()
+        regathered = self._is_fsdp_managed_module and len(projection.weights) == 1
+        caster = Caster(dtype, precision, projection.slots.handle, trains, mode.calibrating, regathered)
         if self.fuse_wgrad_accumulation:
-            main_grad = MainGrad([getattr(self, name) for name in projection.weights], first_microbatch)
+            main_grad = MainGrad(self._weights(projection), first_microbatch)
+        if self.delay_wgrad_compute:
+            postponed = Postponed(projection.backlog, self._weights(projection))
+        if debug.LEVEL and not torch.compiler.is_dynamo_compiling():
+            how = f"in {dtype}: GEMMs by torch.mm" if precision is None else fp8_kernels(weight)
+            debug.chose(f"{projection.weights[0]} {how}", subject=projection.slots.index)
         fast = (False, False, False) if precision is None else precision.fast
         shape = (projection.out_features, projection.in_features)
         parallel = None if projection.mode is None else self._parallel(projection, tuple(inp.shape)[1:-1])
-        return LinearStep(caster, fast, parallel, shape, weight.dtype, first_microbatch, main_grad)
+        return LinearStep(caster, fast, parallel, shape, weight.dtype, first_microbatch, main_grad, postponed)
 
+    def _weights(self, projection: Projection) -> list[Tensor]:
+        return [getattr(self, name) for name in projection.weights]
+
+    @debug.layer_call
     def _project(
         self, inp: Tensor, first_microbatch: bool | None, addend: Tensor | None = None, skip: int = Skip.NONE
     ) -> Any:
@@ -147,13 +171,38 @@ class ProjectionLayer(Layer):
         x = inp if inp.dtype == dtype else inp.to(dtype)
         x = x if flat else x.reshape(-1, first.in_features)
         addend = None if addend is None else addend.reshape(-1, last.out_features)
-        run = _run_dense_eagerly if self.fuse_wgrad_accumulation and torch.is_grad_enabled() else run_dense
-        out = run(block, x, addend, norm_parameters, one, two)
+        run: Any = run_dense_checkpointed if self.checkpoint and torch.is_grad_enabled() else run_dense
+        if (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and torch.is_grad_enabled():
+            out = _run_eagerly(run, block, x, addend, norm_parameters, one, two)
+        else:
+            out = run(block, x, addend, norm_parameters, one, two)
         if flat:
             return out
         if skip == Skip.FORK:
             return out[0].view(*leading, last.out_features), out[1].view(inp.shape)
         return out.view(*leading, last.out_features)
+
+    def need_backward_dw(self) -> bool:
+        return self.delay_wgrad_compute
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
+        """`hook()` runs at the end of each `backward_dw`."""
+        self._wgrad_hooks += (hook,)
+
+    @debug.layer_call
+    def backward_dw(self) -> None:
+        """Under `delay_wgrad_compute`, add the weight gradients of the oldest backward that still lacks them.
+
+        Under sequence parallelism, all ranks of the group call it.
+        """
+        owing = [each for each in reversed(self._projections) if each.backlog]
+        trained = any(weight.requires_grad for each in self._projections for weight in self._weights(each))
+        if self.delay_wgrad_compute and trained and not owing:
+            raise RuntimeError(f"{type(self).__name__} has no backward left for backward_dw(). Call it once for each.")
+        for projection in owing:
+            projection.backlog.run_oldest(self._weights(projection))
+        for hook in self._wgrad_hooks if owing else ():
+            hook()
 
     def _parallel(self, projection: Projection, inner: tuple[int, ...] = ()) -> Parallel | None:
         if projection.mode is None:
@@ -188,13 +237,8 @@ class ProjectionLayer(Layer):
                 kept |= {id(getattr(self, name)) for name in (*projection.weights, projection.scales)}
         return super()._apply(lambda each: stored.keeping_dtype(fn, each) if id(each) in kept else fn(each), recurse)
 
-    def _shard(self) -> list[int]:
-        return [self._tp_rank(), self.tp_size] if self.sharded_parameters else [0, 1]
-
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.sharded_parameters:
-            destination[prefix + "tp_shard"] = torch.tensor(self._shard(), device="cpu")
         for projection in self._projections:
             destination.update(projection.slots.state_dict(prefix + projection.prefix))
 
@@ -210,12 +254,7 @@ class ProjectionLayer(Layer):
             state_dict.update({prefix + projection.prefix + key: value for key, value in state.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
-        saved = state_dict.pop(prefix + "tp_shard", None)
-        if saved is not None and saved.tolist() != self._shard():
-            raise ValueError(
-                f"{prefix}tp_shard says that these weights are those of [tensor-parallel rank, ranks] = "
-                f"{saved.tolist()}, but this layer is {self._shard()}. Each rank must load what it saved."
-            )
+        self._check_shard(state_dict, prefix)
         self._translate_scaling_state(state_dict, prefix)
         for projection in self._projections:
             keys = [prefix + name for name in projection.weights]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8 import settings
+from distfp8 import debug, settings
 from distfp8.ops.gemm import has_kernel, plain_kernel
 from distfp8.scaling.agreement import linears
 from distfp8.scaling.autocast import stated_recipe
@@ -178,4 +178,8 @@ def choose(
         untimed = "it first ran in a graph capture or a recompute" if busy else untimed
         decision = _decisions[key] = _decide(site, request, untimed, workspace, like, run)
     taken[layer, backward] = decision
+    if debug.LEVEL:
+        how = f"{decision.method.name}, {decision.kernel}, over {chosen.transport.name}"
+        why = "; ".join(filter(None, (decision.why, chosen.why)))
+        debug.chose(f"{site.name.lstrip('_')}, {site.kind}: {how}", why, layer)
     return decision.method

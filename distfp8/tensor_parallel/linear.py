@@ -20,6 +20,7 @@ from distfp8.ops.plane import Pair
 from distfp8.ops.source import Source
 from distfp8.scaling.caster import AfterGemm, Caster, Operand
 from distfp8.scaling.slots import INPUT
+from distfp8.tensor_parallel.backlog import Postponed
 from distfp8.tensor_parallel.main_grad import MainGrad
 from distfp8.tensor_parallel.operations import column_backward, gather_gemm, gemm_reduce, row_backward
 
@@ -65,6 +66,8 @@ class LinearStep(NamedTuple):
     weight_dtype: torch.dtype
     first_microbatch: bool | None
     main_grad: MainGrad | None
+    postponed: Postponed | None = None
+    multiplies: bool = True  # else the forward runs only for what it saves
 
     def _site(self, parallel: Parallel, overlap: bool | None) -> tuple[int, Tensor, str, bool | None]:
         return parallel.group, self.caster.slots, parallel.name, overlap
@@ -90,8 +93,10 @@ class LinearStep(NamedTuple):
         w_rows, w_kept = caster.weight(weight, weight_scale, needs.input, self.first_microbatch)
         bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
         operands = (*x.rows, *w_rows, bias, dtype, self.fast[0])
-        if parallel is None or (parallel.column and group is None):
-            y: Any = Deferred(*operands) if defers and precision is not None else gemm(*operands, addend)
+        if not self.multiplies:
+            y: Any = x.rows[0].new_empty(0, dtype=dtype)
+        elif parallel is None or (parallel.column and group is None):
+            y = Deferred(*operands) if defers and precision is not None else gemm(*operands, addend)
         else:
             if parallel.column:
                 y = gather_gemm(*operands, *self._site(parallel, parallel.overlap.gather), parallel.inner)
@@ -101,7 +106,7 @@ class LinearStep(NamedTuple):
             y = y if addend is None else y.add_(addend)
         x_kept: Pair
         if keeps:  # the backward gathers again, so that only this rank's tokens are held until then
-            x_kept = x.columns if group is None else x.rows
+            x_kept = caster.kept_input(source, x, group is not None)
         else:
             x_kept = None, x.rows[1] if needs.weight and precision is not None and not precision.blocks else None
         return y, x.byproduct, w_kept + x_kept
@@ -119,15 +124,13 @@ class LinearStep(NamedTuple):
         return self.caster.gradient(source, rows, needs.weight and group is None, needs.bias, group, activation)
 
     def _weight_columns(self, saved: Any, needs: Needs) -> Pair:
-        if needs.input and self.weight_dtype == torch.float8_e4m3fn:
-            return self.caster.stored(saved[0], saved[1], True)
-        return saved[0], saved[1]
+        return self.caster.weight_columns(saved[0], saved[1]) if needs.input else (saved[0], saved[1])
 
     def input_gradient(self, dy: Operand, saved: Tensors, needs: Needs, defers: bool = False) -> tuple[Any, Pair]:
         """dx and dy's columns, of any layer but a column layer. `defers` is as in `forward`."""
         w, parallel, dtype = self._weight_columns(saved, needs), self.parallel, self.caster.dtype
         if parallel is None or not parallel.sequence or not (needs.input or needs.weight):
-            if needs.input and defers and self.caster.precision is not None:
+            if needs.input and defers and dy.rows[1] is not None:
                 return Deferred(*dy.rows, *w, None, dtype, self.fast[1]), dy.columns
             return gemm(*dy.rows, *w, None, dtype, self.fast[1], None) if needs.input else None, dy.columns
         site: Any = self._site(parallel, parallel.overlap.gather)
@@ -140,7 +143,23 @@ class LinearStep(NamedTuple):
         """Autograd casts it to the weight's."""
         return self.caster.dtype if self.caster.precision is None else self.weight_dtype
 
+    def _postpone(self, dy_columns: Pair, x: Pair) -> None:
+        """Under sequence parallelism a column layer's input waits ungathered."""
+        assert self.postponed is not None
+        step, gathers = self._replace(postponed=None), self.parallel and self.parallel.gathers_over(True) is not None
+
+        def compute() -> Tensor | None:
+            if not gathers:
+                return step.weight_gradient(dy_columns, x)
+            # With no dx to find, the rows only say which device this is.
+            return step.backward(Operand(dy_columns, dy_columns), (None, None), x, Needs(False, True, False))[1]
+
+        self.postponed.backlog.put(compute, self.postponed.weights, (*dy_columns, *x))
+
     def weight_gradient(self, dy_columns: Pair, x_columns: Pair) -> Tensor | None:
+        if self.postponed is not None:
+            self._postpone(dy_columns, x_columns)
+            return None
         if self.main_grad is None:
             return gemm(*dy_columns, *x_columns, None, self._dw_dtype(), self.fast[2], None)
         out, addend = self.main_grad.target()
@@ -154,6 +173,9 @@ class LinearStep(NamedTuple):
         if parallel is None or not parallel.column:
             dx, dy_columns = self.input_gradient(dy, saved, needs)
             return dx, self.weight_gradient(dy_columns, x) if needs.weight else None
+        if needs.weight and self.postponed is not None:
+            self._postpone(dy.columns, x)
+            return self.backward(dy, saved, x, needs._replace(weight=False))
         overlap, main_grad = parallel.overlap, self.main_grad if needs.weight else None
         operands = (*dy.rows, *dy.columns, *self._weight_columns(saved, needs), *(x if needs.weight else (None, None)))
         results = (list(self.weight_shape), self.caster.dtype, self._dw_dtype(), list(self.fast[1:]))

@@ -61,8 +61,6 @@ def test_the_residual_may_follow_the_norm(device, output_layernorm):
 @pytest.mark.parametrize(
     ("kind", "message", "call"),
     [
-        (NotImplementedError, "delay_wgrad_compute=True", lambda: te.Linear(4, 4, delay_wgrad_compute=True)),
-        (NotImplementedError, "layer_type='decoder'", lambda: te.TransformerLayer(8, 8, 2, layer_type="decoder")),
         (ValueError, "parallel_mode='rows'", lambda: te.Linear(4, 4, parallel_mode="rows")),
         (ValueError, "in_features=0", lambda: te.Linear(0, 4)),
         (ValueError, "parameters_split", lambda: te.Linear(4, 5, parameters_split=("a", "b"))),
