@@ -1,5 +1,19 @@
-"""Where Transformer Engine's scripts look for `initialize_ub`."""
+"""Where Transformer Engine's scripts look for layers and `initialize_ub`."""
 
+from distfp8.layers.linear import LayerNormLinear, Linear
+from distfp8.layers.mlp import LayerNormMLP
+from distfp8.layers.norm import LayerNorm, RMSNorm
 from distfp8.module import base
+from distfp8.module.base import UserBufferQuantizationMode, destroy_ub, initialize_ub
 
-__all__ = ["base"]
+__all__ = [
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "RMSNorm",
+    "UserBufferQuantizationMode",
+    "base",
+    "destroy_ub",
+    "initialize_ub",
+]
