@@ -1,5 +1,6 @@
 """Checkpoints that are saved under one layout and loaded under another."""
 
+import functools
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
 
 import distfp8 as te
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
@@ -20,6 +22,7 @@ QKV = {
     "split": {},
     "fused": {"fuse_qkv_params": True, "qkv_weight_interleaved": False},
     "interleaved": {"fuse_qkv_params": True},
+    "sinks": {"softmax_type": "learnable", "qk_norm_type": "RMSNorm"},
 }
 
 
@@ -122,8 +125,14 @@ def test_a_run_warmed_up_in_bf16_continues_in_fp8(ranks, tmp_path, recipe):
         )
 
 
+@functools.cache
+def grid(device, rows):
+    """Made once, since NCCL is slow to connect new groups."""
+    return init_device_mesh(device, (rows, 4 // rows), mesh_dim_names=("dp", "tp"))
+
+
 def wrapped(how, device, seed):
-    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = grid(device, 2)
     model = layer(None if how == "hsdp" else mesh.get_group("tp"), device, seed, **QKV["fused"])
     if how == "ddp":
         model.layernorm_mlp = checkpoint_wrapper(model.layernorm_mlp)
@@ -154,9 +163,31 @@ def test_a_run_passes_through_data_parallel_wrappers(ranks, tmp_path, how):
     assert error(torch.cat([middle, ranks.run(4, last_steps, tmp_path / "b")[0]]), want) < 1e-4
 
 
+def styled(group, device, folder, sharded, steps):
+    """A converted model, whose shards are DTensors. It loads the step that it starts at, and saves its last."""
+    torch.manual_seed(steps[0])
+    model = nn.Sequential(nn.Linear(32, 22), nn.GELU(), nn.Linear(22, 32)).to(device)
+    te.convert(model, DELAYED)
+    if sharded:
+        parallelize_module(model, grid(device, 2)["tp"], {"0": te.ColwiseParallel(), "2": te.RowwiseParallel()})
+        fully_shard(model, mesh=grid(device, 2)["dp"])
+    optimizer = adam(model)
+    if steps[0]:
+        te.load_sharded_checkpoint(folder / str(steps[0]), model, optimizer, process_group=group)
+    outputs = train(model, optimizer, steps, device)
+    save(folder / str(steps[-1] + 1), group, model, optimizer)
+    return outputs
+
+
+def test_a_run_passes_through_the_styles_under_fsdp2(ranks, tmp_path):
+    want = ranks.run(1, styled, tmp_path / "unbroken", False, range(6))[0]
+    got = [ranks.run(size, styled, tmp_path, size > 1, range(at, at + 2))[-1] for size, at in [(1, 0), (4, 2), (1, 4)]]
+    assert error(torch.cat(got), want) < 1e-4
+
+
 def staged(group, device, folder, stages, cp, saves):
     """Rank r trains the layers of stage r % stages, each on its own. A stage is tensor or context parallel."""
-    inner = init_device_mesh(device, (4 // stages, stages)).get_group(0)
+    inner = grid(device, 4 // stages).get_group(0)
     mine = [i for i in range(2) if i % stages == dist.get_rank() % stages]
     model = nn.ModuleDict({str(i): layer(None if cp else inner, device, seed=i + 2 * saves) for i in mine})
     optimizers = [adam(each) for each in model.values()]

@@ -34,7 +34,7 @@ def test_no_code_in_the_files_runs(tmp_path, where):
     save(folder, None, model_of(2), extra=MakesFolder(mark) if where == "value" else 0)
     if where == "metadata":
         (folder / ".metadata").write_bytes(pickle.dumps(MakesFolder(mark)))
-    with pytest.raises(ValueError, match="not run|None of its code was run"):
+    with pytest.raises(ValueError, match=r"not run|None of its code was run"):
         te.load_sharded_checkpoint(folder, model_of(2))
     assert not mark.exists()
 
@@ -121,5 +121,5 @@ def saved_alone(group, device, folder):
 
 def test_a_save_by_only_some_ranks_is_refused(ranks, tmp_path):
     ranks.run(2, saved_alone, tmp_path)
-    with pytest.raises(ValueError, match="only a part of model.weight"):
+    with pytest.raises(ValueError, match=r"only a part of model\.weight"):
         te.load_sharded_checkpoint(tmp_path, te.Linear(4, 4, device="cpu"))

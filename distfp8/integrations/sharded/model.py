@@ -45,7 +45,7 @@ class _Part:
         self.scales = {self.bare(prefix): each for prefix, each in take_scales(self.state).items()}
         self.stand_ins: list[tuple[Tensor, Tensor]] = []
         for module, own, _ in self.modules:
-            if isinstance(module, ShardedLayer | ProjectionLayer):
+            if isinstance(module, ShardedLayer):
                 self.state.pop(own + "tp_shard", None)
             if isinstance(module, ProjectionLayer):
                 self._widen_stored(module, own)
