@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from distfp8.integrations.converted import ConvertedLinear
+from distfp8.integrations.converted import ConvertedLinear, is_convertible
 from distfp8.recipe import Recipe
 from distfp8.scaling.binding import Binding
 from distfp8.scaling.specs import checked_recipe
@@ -55,7 +55,7 @@ def _is_plain(module: nn.Linear, name: str) -> bool:
             f"{name}.weight is a DTensor. Call convert before fully_shard, and parallelize the layer with "
             "distfp8.ColwiseParallel or distfp8.RowwiseParallel, or else leave it out with `filter`."
         )
-    if type(module) is not nn.Linear or "forward" in vars(module):
+    if not is_convertible(module):
         kind = "nn.Linear whose forward was replaced" if type(module) is nn.Linear else type(module).__name__
         notice(f"convert leaves each {kind} as it is, since it may do more than nn.Linear, or never be called.")
         return False

@@ -4,12 +4,13 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
 
 from distfp8.layers.base import Layer
 from distfp8.layers.projection_layer import fused_weights
@@ -53,9 +54,14 @@ def _roles(model: nn.Module) -> dict[nn.Parameter, _Role]:
 
 def _workspaces(mesh: DeviceMesh) -> dict[str, Workspace]:
     """The mesh's dimensions that have more than one rank."""
+    if not isinstance(mesh, DeviceMesh):
+        raise ValueError(f"mesh={mesh!r} must be a DeviceMesh, as init_distributed gives.")
     names = mesh.mesh_dim_names or ()
-    if not names or not set(names) <= {"dp", "cp", "tp"}:
-        raise ValueError(f"The mesh has dimensions {names}. Name them 'dp', 'cp' and 'tp', as init_distributed does.")
+    if not names or not all(name in ("dp", "cp", "tp", "pp") or name.startswith("dp_") for name in names):
+        raise ValueError(
+            f"The mesh has dimensions {names}. Name them 'dp', 'cp' and 'tp', as init_distributed does. "
+            "It may also have 'pp', and several that begin with 'dp_'."
+        )
     return {name: Workspace.of(mesh.get_group(name)) for i, name in enumerate(names) if mesh.size(i) > 1}
 
 
@@ -69,16 +75,38 @@ def _main_grads(model: nn.Module) -> dict[nn.Parameter, Tensor]:
 
 
 def _already_reduced(model: nn.Module) -> dict[nn.Parameter, set[int]]:
-    """For each parameter under DDP or FSDP2, the ranks over which that wrapper reduces its gradient."""
+    """For each parameter, the ranks over which DDP, FSDP2 or DTensor's own rules look after its gradient."""
     ranks: dict[nn.Parameter, set[int]] = defaultdict(set)
+    members = functools.cache(lambda mesh: set(mesh.mesh.flatten().tolist()))
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
-            for parameter in module.parameters():
-                ranks[parameter] |= set(dist.get_process_group_ranks(module.process_group))
+            for name, parameter in module.module.named_parameters():
+                if name not in module.parameters_to_ignore:
+                    ranks[parameter] |= set(dist.get_process_group_ranks(module.process_group))
     for parameter in model.parameters():
-        if hasattr(parameter, "device_mesh"):
-            ranks[parameter] |= set(parameter.device_mesh.mesh.flatten().tolist())
+        if isinstance(parameter, DTensor):
+            ranks[parameter] |= members(parameter.device_mesh)
     return ranks
+
+
+def _finish_partial_sums(model: nn.Module) -> None:
+    """Under sequence parallelism a replicated DTensor's gradient is Partial, until FSDP2 or this adds it up."""
+    unfinished: dict[tuple[DeviceMesh, int], dict[nn.Parameter, str]] = defaultdict(dict)
+    for name, parameter in model.named_parameters():
+        for dim, placement in enumerate(getattr(parameter.grad, "placements", ())):
+            if placement.is_partial("sum") and parameter.placements[dim].is_replicate():  # type: ignore[attr-defined]
+                unfinished[parameter.device_mesh, dim][parameter] = _WRAPPERS.sub("", name)  # type: ignore[attr-defined]
+    for (mesh, dim), names in unfinished.items():
+        if mesh.size(dim) > 1:
+            _sum_over(names, {}, Workspace.of(mesh.get_group(dim)))
+        for parameter in names:
+            grad: Any = parameter.grad
+            placements = [Replicate() if i == dim else each for i, each in enumerate(grad.placements)]
+            parameter.grad = DTensor.from_local(_local(grad), mesh, placements, shape=grad.shape, stride=grad.stride())
+    for parameter in model.parameters():
+        grad = parameter.grad
+        if isinstance(parameter, DTensor) and isinstance(grad, DTensor) and grad.placements != parameter.placements:
+            parameter.grad = grad.redistribute(placements=parameter.placements)
 
 
 def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -133,7 +161,9 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     Call it once for each optimizer step, after the last backward, with the loss divided by the global token count.
     """
     roles, reduced, main_grads = _roles(model), _already_reduced(model), _main_grads(model)
-    for name, workspace in _workspaces(mesh).items():
+    workspaces = {name: workspace for name, workspace in _workspaces(mesh).items() if name != "pp"}
+    _finish_partial_sums(model)
+    for name, workspace in workspaces.items():
         owed = [p for p, role in roles.items() if p.requires_grad and (name != "tp" or role.partial)]
         owed = [p for p in owed if p in main_grads or not reduced[p].issuperset(workspace.ranks)]
         _sum_over({parameter: roles[parameter].name for parameter in owed}, main_grads, workspace)
@@ -158,13 +188,15 @@ def _compare_clipping(split_over: _SplitOver, max_norm: float) -> None:
 def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None = None) -> Tensor:
     """Scale the gradients so that the whole model's have an L2 norm of at most `max_norm`. Returns the norm before.
 
-    Call it after `sync_gradients`. It does not wait for the GPU.
+    Call it after `sync_gradients`. It does not wait for the GPU. Along a "pp" dimension, ranks hold different stages.
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm={max_norm} must be at least 0.")
-    roles, tp = _roles(model), None if mesh is None else _workspaces(mesh).get("tp")
+    roles, workspaces = _roles(model), {} if mesh is None else _workspaces(mesh)
+    tp, stages = workspaces.get("tp"), workspaces.get("pp")
     if tp is None and any(role.sharded for role in roles.values()):
         raise ValueError("The model is tensor parallel, so clip_grad_norm_ needs the mesh with its 'tp' dimension.")
+    _finish_partial_sums(model)
     main_grads = _main_grads(model)
     split_over: _SplitOver = {}
     for parameter, role in roles.items():
@@ -181,6 +213,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
         for group in groups:
             Workspace.of(group).sum_(squares)
         total += squares
+    if stages is not None:
+        stages.sum_(total)
     norm = total.sqrt().float()
     if gradients := [gradient for named in split_over.values() for _, gradient in named]:
         torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
