@@ -42,13 +42,23 @@ class QParams:
 
     power_2_scale: bool = False
     amax_epsilon: float = 0.0
+    random_hadamard_transform: bool = False
+    stochastic_rounding: bool = False
+    fp4_2d_quantization: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("random_hadamard_transform", "stochastic_rounding", "fp4_2d_quantization"):
+            if getattr(self, name):
+                raise NotImplementedError(f"distfp8 does not implement {name}=True, which is for FP4. Leave it out.")
         _require(self, "amax_epsilon", 0 <= self.amax_epsilon < math.inf, "finite and at least 0")
 
 
 class Recipe:
-    """What all recipes have."""
+    """What all recipes have.
+
+    A `backward_override` keeps the linears' backward out of FP8. It then multiplies by the forward's operands as they
+    were before their cast ("high_precision") or after it ("dequantized").
+    """
 
     fp8_format: Format
     fp8_dpa: bool
@@ -58,8 +68,9 @@ class Recipe:
     def __post_init__(self) -> None:
         formats = "Format.HYBRID or Format.E4M3, since no GEMM multiplies E5M2 by E5M2"
         _require(self, "fp8_format", self.fp8_format in (Format.HYBRID, Format.E4M3), formats)
-        if value := self.backward_override:
-            raise NotImplementedError(f"distfp8 does not implement backward_override={value!r}. Leave it out.")
+        overrides = (None,) if self.delayed() else (None, "high_precision", "dequantized")
+        wanted = f"{' or '.join(map(repr, overrides))} for {type(self).__name__}"
+        _require(self, "backward_override", self.backward_override in overrides, wanted)
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)

@@ -3,7 +3,7 @@
 import functools
 import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from distfp8.integrations.graph_order import Claim, Pool
 from distfp8.layers.projection_layer import fused_weights
 from distfp8.recipe import Recipe
 from distfp8.scaling.replay import Footprint
+
+HOOK_KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
 _stream_of = functools.cache(torch.cuda.Stream)  # a pool's memory is reused only within one stream
 
@@ -64,6 +66,12 @@ class Target(NamedTuple):
     forward: Callable[..., Any]  # the eager one
     recipe: Recipe | None
     arguments: Arguments
+    hooks: Mapping[str, Mapping[Any, Callable[[nn.Module], object]]] = {}  # by one of `HOOK_KINDS`, and then by id
+
+    def run_hooks(self, kind: str) -> None:
+        for hook in self.hooks.get(kind, {}).values():
+            if hook(self.module) is not None:
+                raise RuntimeError(f"One of capture_time_hooks' {kind} returned a value, which nothing would use.")
 
 
 class Rehearsal:
@@ -83,9 +91,11 @@ class Rehearsal:
     def forward(self, context: AbstractContextManager[Any]) -> None:
         (args, kwargs), kind = self._target.arguments.static(), self._options.device.type
         self._offer_cached()
+        self._target.run_hooks("forward_pre_hooks")
         # A cast that torch.autocast remembered would be left out of the graph.
         with context, self.footprint.forward(), torch.autocast(kind, None, torch.is_autocast_enabled(kind), False):
             results = self._target.forward(*args, **kwargs, **self._flag)
+        self._target.run_hooks("forward_hooks")
         self.cached = {slot: slot.cache for slot in self._slots if slot.cache is not None}
         self._leaves, self._structure = pytree.tree_flatten(results)
         self._results = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
@@ -105,8 +115,10 @@ class Rehearsal:
             if wanted:
                 outputs = [out for out in self._results if out.requires_grad]
                 given = [each for each in self.output_gradients if each is not None]
+                target.run_hooks("backward_pre_hooks")
                 with context, torch.autocast(options.device.type, enabled=False):
                     found = torch.autograd.grad(outputs, [*wanted.values()], given, options.retains, allow_unused=True)
+                target.run_hooks("backward_hooks")
                 self.gradients.update(zip(wanted, found))
         self.unused = {name: tensor for name, tensor in wanted.items() if self.gradients[name] is None}
         if not options.retains:

@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from distfp8.integrations.graph_capture import Capture, Options, Target, aside, warm_up
+from distfp8.integrations.converted import ConvertedLinear
+from distfp8.integrations.graph_capture import HOOK_KINDS, Capture, Options, Target, aside, warm_up
 from distfp8.integrations.graph_inputs import Arguments, Bindings, stand_ins
 from distfp8.integrations.graph_order import Pool, Schedule, schedule_of
 from distfp8.layers.arguments import refuse_unimplemented
 from distfp8.recipe import Recipe
 from distfp8.scaling import recompute
-from distfp8.scaling.autocast import active_recipe, autocast
+from distfp8.scaling.autocast import active_recipe, autocast, is_calibrating
 from distfp8.scaling.replay import rehearsing
 from distfp8.scaling.slots import capturing
 from distfp8.scaling.specs import checked_recipe
@@ -72,6 +73,8 @@ class _Graphed:
             return "inside another capture"
         if recompute.in_backward() or recompute.maybe_checkpointed():
             return "inside a checkpoint or saved-tensor hooks"
+        if is_calibrating():
+            return "while it is being calibrated"
         if torch.is_grad_enabled() != self._grad_enabled:
             return "unless gradients are on, or off, as they were in the capture"
         return None
@@ -119,7 +122,38 @@ def _checked_modules(modules: Sequence[Any]) -> list[nn.Module]:
                 f"The submodule {name} has hooks or graphs of its own, which a replay would skip. "
                 "Remove them, or graph the modules around it one by one."
             )
+    if any(getattr(child, "delay_wgrad_compute", False) for module in modules for child in module.modules()):
+        raise ValueError(
+            "A layer has delay_wgrad_compute=True, and a replay would leave backward_dw() nothing to do. "
+            "Build it without."
+        )
     return list(modules)
+
+
+def _checked_switches(enabled: Any, modules: list[nn.Module]) -> Sequence[bool]:
+    switches = enabled if isinstance(enabled, tuple | list) else [bool(enabled)] * len(modules)
+    if len(switches) != len(modules):
+        raise ValueError(f"enabled={switches!r} must be one bool, or one for each of the {len(modules)} modules.")
+    for child in (child for module, on in zip(modules, switches) if not on for child in module.modules()):
+        if isinstance(child, ConvertedLinear) and child._binding is not None:
+            raise ValueError(
+                "A converted layer's graphs would not follow its own recipe. Pass enabled=True and that recipe, "
+                "and call the module inside an autocast with it."
+            )
+    return switches
+
+
+def _checked_hooks(hooks: Any, count: int) -> list[dict[str, Any]]:
+    def fits(own: Any) -> bool:
+        return isinstance(own, dict) and all(kind in HOOK_KINDS and isinstance(own[kind], dict) for kind in own)
+
+    hooks = [None] * count if hooks is None else hooks
+    if not isinstance(hooks, tuple | list) or len(hooks) != count or not all(fits(own or {}) for own in hooks):
+        raise ValueError(
+            f"capture_time_hooks={hooks!r} must hold, for each of the {count} modules, None or a dict from some of "
+            f"{', '.join(HOOK_KINDS)} to {{id: hook}}."
+        )
+    return [own or {} for own in hooks]
 
 
 def _device_of(modules: list[nn.Module], samples: Any) -> torch.device:
@@ -173,21 +207,20 @@ def make_graphed_callables(
     clone_param_grads_on_return: bool = True,
     pre_warmup_hook: Callable[[], object] | None = None,
     post_warmup_hook: Callable[[], object] | None = None,
-    capture_time_hooks: object = None,
+    capture_time_hooks: Sequence[dict[str, Any] | None] | None = None,
 ) -> Any:
     """Capture a module, or a tuple of them in the order in which they run, and return the same with graphed forwards.
 
     With `enabled`, call them inside an autocast with `recipe`. Leaving it updates delayed scales as ever, over its own
     `amax_reduction_group`. A result lies in the graph's memory, and lasts until the next forward of any of the modules
     up to its own. `cache_quantized_params` lets `is_first_microbatch` vary. The `fp8_*` names are older spellings.
+    `capture_time_hooks` run around each pass of warm-up and capture, outside the graphs. Inside a calibrating autocast
+    the modules run eagerly, whatever `calibrating` was here.
 
     `_order` lists a pipeline's forwards (1, 2, ...) and backwards (-1, -2, ...) by model chunk. The samples then go by
     chunk, microbatch and module, one function is returned for each, and the modules stay as they are.
     """
-    refuse_unimplemented(
-        _reuse_graph_input_output_buffers=(_reuse_graph_input_output_buffers, False),
-        capture_time_hooks=(capture_time_hooks, None),
-    )
+    refuse_unimplemented(_reuse_graph_input_output_buffers=(_reuse_graph_input_output_buffers, False))
     recipe = checked_recipe(_either(recipe=recipe, fp8_recipe=fp8_recipe))
     group = _either(amax_reduction_group=amax_reduction_group, fp8_group=fp8_group)
     autocast(True, _either(calibrating=calibrating, fp8_calibrating=fp8_calibrating), recipe, group)  # checks them
@@ -201,19 +234,15 @@ def make_graphed_callables(
     samples = _one_each("sample_args", [sample_args] if lone else sample_args, count, tuple | list, "tuples")
     keywords = [{}] * count if sample_kwargs is None else [sample_kwargs] if lone else sample_kwargs
     keywords = [dict(each) for each in _one_each("sample_kwargs", keywords, count, dict, "dicts")]
-    switches = _either(enabled=enabled, fp8_enabled=fp8_enabled)
-    switches = switches if isinstance(switches, tuple | list) else [bool(switches)] * len(listed)
-    if len(switches) != len(listed):
-        raise ValueError(f"enabled={switches!r} must be one bool, or one for each of the {len(listed)} modules.")
-    device = _device_of(listed, (samples, keywords))
+    switches = _checked_switches(_either(enabled=enabled, fp8_enabled=fp8_enabled), listed)
+    hooks, device = _checked_hooks(capture_time_hooks, len(listed)), _device_of(listed, (samples, keywords))
 
     targets, flags = [], list[list[bool | None]]()
     for call, args, kwargs in zip(schedule.calls, samples, keywords):
         module, given = listed[call.module], _flag_of(kwargs.pop(_FLAG, None))
         eager = module.forward.eager if isinstance(module.forward, _Graphed) else module.forward
-        targets.append(
-            Target(module, eager, recipe if switches[call.module] else None, Arguments(args, kwargs, device))
-        )
+        own_recipe = recipe if switches[call.module] else None
+        targets.append(Target(module, eager, own_recipe, Arguments(args, kwargs, device), hooks[call.module]))
         flags.append([given] if not caches else [True, False] if schedule.microbatches == 1 else [call.microbatch == 0])
     options = Options(device, allow_unused_input, retain_graph_in_backward, clone_param_grads_on_return)
     handle = torch.cuda.graph_pool_handle() if pool is None else pool

@@ -16,6 +16,8 @@ from torch._C import (
 )
 from torch.compiler import is_dynamo_compiling
 
+from distfp8 import debug
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("distfp8", "DEF")
@@ -49,13 +51,14 @@ def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable
         name = function.__name__.lstrip("_")
 
         _library.define(name + _schema(function), tags=[torch.Tag.pt2_compliant_tag])
+        run = debug.ranged(name)(function)
         torch.library.register_fake(f"distfp8::{name}", fake, lib=_library)
         registered = getattr(torch.ops.distfp8, name).default
 
         def body(*args: Any, **eager: Any) -> Any:
             # A result that autograd knew to be a view could not be changed in place by the user.
             with _DisableAutocast(), _AutoDispatchBelowADInplaceOrView():
-                return function(*args, **eager)
+                return run(*args, **eager)
 
         def call(*args: Any) -> Any:
             first = args[0]
@@ -65,8 +68,8 @@ def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable
                 return body(*args)
             if shows_views or is_grad_enabled():
                 with _AutoDispatchBelowADInplaceOrView():
-                    return function(*args)
-            return function(*args)
+                    return run(*args)
+            return run(*args)
 
         def call_with_keywords(*args: Any, **eager: Any) -> Any:
             return body(*args, **eager) if eager else call(*args)

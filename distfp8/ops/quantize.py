@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distfp8.ops import native
-from distfp8.ops.activation import activate_backward, is_gated
+from distfp8.ops.activation import activate_backward, in_kernels, is_gated
 from distfp8.ops.norm import empty_statistics
 from distfp8.ops.plane import ALIGNMENT, BLOCK, Plane, aligned, block_height, blocks_in
 from distfp8.ops.quantizer import MEASURE, NO_TARGET, CastJob, CastTarget, empty_target, launch
@@ -87,9 +87,16 @@ def amax_reference(source: Source) -> Tensor:
     return _largest(produce_reference(source)[0])
 
 
+def _for_kernel(source: Source) -> Source:
+    """An activation that the kernel does not know is written out first."""
+    if source.producer in (ACTIVATION, ACTIVATION_BACKWARD) and not in_kernels(source.option):
+        return Source(produce_reference(source)[0])
+    return source
+
+
 def amax(source: Source) -> Tensor:
     """max |x|. NaN counts as +Inf, which a MAX collective cannot drop."""
-    x, producer, _, _, others = source
+    x, producer, _, _, others = source = _for_kernel(source)
     if not native.runs_kernels(x):
         return amax_reference(source)
     result = x.new_empty((), dtype=torch.float32)
@@ -152,6 +159,8 @@ def quantize_reference(
 
 def _takes_one_read(source: Source, scaling: Scaling, recomputed: Recomputed | None) -> bool:
     """Whether a tile of an activation's inputs makes whole tiles of all that its backward is asked for."""
+    if not in_kernels(source.option):
+        return False
     blocked = isinstance(scaling, Blocks)
     if recomputed is not None and isinstance(recomputed.scaling, Blocks) != blocked:
         return False
@@ -183,6 +192,8 @@ def quantize(
         if recomputed is None:
             return result
         return _with_activation(result, quantize(Source(x, ACTIVATION, option), *recomputed, False, True))
+    if source.producer == ACTIVATION:
+        source = _for_kernel(source)
 
     result, job, again = prepared(source, dtype, scaling, rows, columns, record, sums, recomputed)
     launch(source, job, result.statistics, again)

@@ -23,11 +23,12 @@ class Mode(NamedTuple):
     precision: Precision | None  # None outside FP8
     checkpointed: bool  # gradients are off, but this is training: a reentrant checkpoint will run it again
     outside: bool = False  # of any autocast, so that a layer's own recipe applies
+    calibrating: bool = False  # delayed amaxes are recorded, even outside FP8 or with gradients off
 
 
-def _modes(precision: Precision | None) -> tuple[Mode, Mode]:
+def _modes(precision: Precision | None, calibrating: bool) -> tuple[Mode, Mode]:
     """By whether a reentrant checkpoint is running."""
-    return Mode(precision, False), Mode(precision, True)
+    return Mode(precision, False, False, calibrating), Mode(precision, True, False, calibrating)
 
 
 _OUTSIDE = Mode(None, False, outside=True), Mode(None, True, outside=True)
@@ -36,10 +37,12 @@ _OUTSIDE = Mode(None, False, outside=True), Mode(None, True, outside=True)
 class _Region:
     """One entry into an autocast. It covers the autograd nodes numbered from `start` up to `end`."""
 
-    def __init__(self, recipe: Recipe | None, parent: "_Region | None") -> None:
+    def __init__(
+        self, recipe: Recipe | None, parent: "_Region | None", calibrated: DelayedScaling | None = None
+    ) -> None:
         self.recipe, self.parent = recipe, parent
-        self.modes = _modes(None if recipe is None else precision_of(recipe))
-        self.delayed = recipe if isinstance(recipe, DelayedScaling) else None
+        self.modes = _modes(None if recipe is None else precision_of(recipe), calibrated is not None)
+        self.delayed = recipe if isinstance(recipe, DelayedScaling) else calibrated
         self.step: Step | None = None if parent is None else parent.step
         self.start, self.end = recompute.sequence_number(), sys.maxsize
         # A region that is entered inside a checkpoint is entered again by the recompute. It then needs finding
@@ -64,6 +67,9 @@ class autocast(ContextDecorator):
 
     `recipe` defaults to `Float8CurrentScaling()`. Under delayed scaling, amaxes are reduced over
     `amax_reduction_group`, by default over each layer's own tensor- and context-parallel groups.
+
+    `calibrating` fits delayed scales even with `enabled=False`, where `recipe` then defaults to `DelayedScaling()`,
+    and even with gradients off. The other recipes have nothing to fit.
     """
 
     def __init__(
@@ -75,21 +81,22 @@ class autocast(ContextDecorator):
     ) -> None:
         if isinstance(enabled, Recipe):
             raise ValueError("autocast's first argument is `enabled`. Pass the recipe as recipe=...")
-        if calibrating:
-            raise NotImplementedError("distfp8 does not implement calibrating=True.")
-        recipe = checked_recipe(recipe)
+        if calibrating not in (None, False, True):
+            raise ValueError(f"calibrating={calibrating!r} must be True or False. Pass a recipe as recipe=...")
+        recipe = DelayedScaling() if recipe is None and calibrating and not enabled else checked_recipe(recipe)
         self._recipe = recipe if enabled else None
+        self._calibrated = recipe if calibrating and isinstance(recipe, DelayedScaling) else None
         if amax_reduction_group is not None and not isinstance(amax_reduction_group, dist.ProcessGroup):
             raise ValueError(f"amax_reduction_group={amax_reduction_group!r} must be a process group of this rank.")
         self._group = amax_reduction_group
 
     @torch._disable_dynamo
     def __enter__(self) -> None:
-        stack, recipe = _replay_stack if recompute.in_backward() else _stack, self._recipe
-        region = _Region(recipe, stack[-1] if stack else None)
-        if stack is _stack and isinstance(recipe, DelayedScaling):
+        stack = _replay_stack if recompute.in_backward() else _stack
+        region = _Region(self._recipe, stack[-1] if stack else None, self._calibrated)
+        if stack is _stack and (recipe := region.delayed) is not None:
             workspace = None if self._group is None else Workspace.of(self._group)
-            trains = torch.is_grad_enabled() or recompute.in_reentrant_forward()
+            trains = torch.is_grad_enabled() or self._calibrated is not None or recompute.in_reentrant_forward()
             step = region.step = region.step or Step(recipe, trains)
             step.recipes.add(recipe)
             if workspace and workspace.size > 1 and recipe.reduce_amax:
@@ -227,6 +234,11 @@ def stated_recipe() -> str:
     if recompute.in_backward():
         return "in a backward"
     return _stack[-1].description if _stack else described(None)
+
+
+def is_calibrating() -> bool:
+    """For a forward that is no recompute."""
+    return bool(_stack) and _stack[-1].modes[0].calibrating
 
 
 def in_autocast() -> bool:

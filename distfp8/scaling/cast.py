@@ -32,9 +32,13 @@ def _delayed_scale(
     first: Any, role: int, device: torch.device, trains: bool, shared: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """The stored scale, or None during warm-up; and where to record the amax, if anywhere."""
-    slot = table.slots[first + role]
+    slot, replays = table.slots[first + role], role != GRADIENT and recompute.in_backward()
+    if role == INPUT and trains and not replays:
+        slot.dry = recompute.in_shape_inference()
+    if trains and table.slots[first].dry:
+        return None, None
     if role != GRADIENT:
-        if recompute.in_backward():
+        if replays:
             return replayed_scale(slot), None
         step, recipe = (
             active_step() if slot.binding is None or in_autocast() else slot.binding.step(slot, device, trains)
@@ -57,6 +61,19 @@ def _delayed_scale(
         recipe, warming = slot.recipe, slot.warming(slot.recipe)
     views, slot.touched = slot.views(device, recipe.amax_history_len), True
     return None if warming else views.scale, views.pending
+
+
+def record_amax(x: Tensor, slots: Tensor, role: int) -> None:
+    """For calibration: what a cast of `x` under delayed scaling would note, without the cast."""
+    if (record := _delayed_scale(slots.item(), role, x.device, True, False)[1]) is not None:
+        torch.maximum(record, amax(Source(x.detach())), out=record)
+
+
+@operation(lambda x, _slots, _role: x.new_empty(x.shape))
+def copy_and_record_amax(x: Tensor, slots: Tensor, role: int) -> Tensor:
+    """For a compiled graph, which would drop an operation whose result is unused."""
+    record_amax(x, slots, role)
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _as_before(spec: str, scale_inv: Tensor | None, gathered: bool = False) -> Recomputed:

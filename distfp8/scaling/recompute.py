@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 sequence_number = torch.autograd._get_sequence_nr
 
 _MARK = "_distfp8_replayed_regions"
+_SHAPE_INFERENCE = ("_forward_metadata_inference", "_shape_inference")  # of PipelineStage, by torch's version
 
 
 class Origin(NamedTuple):
@@ -38,6 +39,14 @@ def _running_functions(method: str) -> list[Any]:
             contexts.append(frame.f_locals.get("ctx"))
         frame = frame.f_back
     return [context for context in reversed(contexts) if isinstance(context, BackwardCFunction)]
+
+
+def in_shape_inference() -> bool:
+    """Whether a pipeline schedule is running its stage only to learn the shapes, on uninitialised memory."""
+    frame: FrameType | None = sys._getframe(1) if "torch.distributed.pipelining" in sys.modules else None
+    while frame is not None and frame.f_code.co_name not in _SHAPE_INFERENCE:
+        frame = frame.f_back
+    return frame is not None
 
 
 def first_running_number() -> int:

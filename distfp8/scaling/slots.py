@@ -18,7 +18,7 @@ from distfp8.scaling.agreement import handle_for
 from distfp8.settings import notice
 
 INPUT, WEIGHT, GRADIENT = range(3)  # a linear's slots
-_STATE_KEYS = ("scale", "amax", "amax_history", "steps")
+STATE_KEYS = ("scale", "amax", "amax_history", "steps")
 
 
 def capturing() -> bool:
@@ -46,6 +46,7 @@ class Slot:
     cache: tuple[Any, Any] | None = None  # of a weight: how it was cast for its first microbatch, and the result
     graphed: bool = False  # a CUDA graph of a whole step holds the state's address
     binding: Any = None  # the `Binding` of a layer that has a recipe of its own
+    dry: bool = False  # of an input: the latest forward ran only for its shapes, and so will its backward
     _views: _Views | None = None
 
     def prepare(self, device: torch.device, history_length: int) -> Tensor:
@@ -164,11 +165,11 @@ class LinearSlots:
         states = torch.stack([slot.prepare(held[0].device, len(held[0]) - HISTORY) for slot in self._slots])
         steps = torch.tensor([(slot.steps, slot.touched) for slot in self._slots], device=states.device)
         values = (states[:, SCALE], states[:, PENDING], states[:, HISTORY:], steps)
-        return {prefix + key: value.contiguous() for key, value in zip(_STATE_KEYS, values)}
+        return {prefix + key: value.contiguous() for key, value in zip(STATE_KEYS, values)}
 
     def load_state_dict(self, state_dict: dict[str, Tensor], prefix: str, reset_if_absent: bool = False) -> None:
         """Take this linear's keys out of `state_dict`."""
-        found = {key: state_dict.pop(prefix + key) for key in _STATE_KEYS if prefix + key in state_dict}
+        found = {key: state_dict.pop(prefix + key) for key in STATE_KEYS if prefix + key in state_dict}
         if found:
             states, steps = _checked(found, prefix)
         elif reset_if_absent and self._slots[INPUT].state is not None:
@@ -185,14 +186,14 @@ class LinearSlots:
 
 
 def _checked(found: dict[str, Tensor], prefix: str) -> tuple[Tensor, list[list[int]]]:
-    if missing := [prefix + key for key in _STATE_KEYS if key not in found]:
+    if missing := [prefix + key for key in STATE_KEYS if key not in found]:
         raise ValueError(
             f"The scaling state lacks {', '.join(missing)}. Restore it, or remove the other {prefix}* keys."
         )
-    scale, amax, history, steps = (found[key].detach() for key in _STATE_KEYS)
+    scale, amax, history, steps = (found[key].detach() for key in STATE_KEYS)
     shapes = [list(tensor.shape) for tensor in (scale, amax, history, steps)]
     if history.dim() != 2 or not history.numel() or shapes != [[3], [3], [3, history.shape[1]], [3, 2]]:
-        raise ValueError(f"{prefix}{_STATE_KEYS} have shapes {shapes}, but must be [3], [3], [3, length] and [3, 2].")
+        raise ValueError(f"{prefix}{STATE_KEYS} have shapes {shapes}, but must be [3], [3], [3, length] and [3, 2].")
     if not (scale.isfinite() & (scale > 0)).all():
         raise ValueError(f"{prefix}scale={scale.tolist()} must be finite and above 0.")
     if not ((amax >= 0).all() and (history.isfinite() & (history >= 0)).all()):

@@ -47,6 +47,7 @@ class Precision(NamedTuple):
     delayed: bool
     blocks: bool
     attention: int
+    override: str | None = None  # the recipe's `backward_override`
 
 
 def _asks_for_fp8_attention(recipe: Recipe) -> bool:
@@ -86,7 +87,7 @@ def precision_of(recipe: Recipe) -> Precision:
     if isinstance(recipe, Float8CurrentScaling):
         gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
         fast = tuple(not gemm.use_split_accumulator for gemm in gemms)
-    return Precision(cast_specs(recipe), fast, delayed, blocks, _attention(recipe))
+    return Precision(cast_specs(recipe), fast, delayed, blocks, _attention(recipe), recipe.backward_override)
 
 
 def _changes(default: Any, value: Any, prefix: str = "") -> Iterator[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import distfp8 as te
-from distfp8.integrations.graph_capture import Options, Rehearsal, Target
+from distfp8.integrations.graph_capture import HOOK_KINDS, Options, Rehearsal, Target
 from distfp8.integrations.graph_inputs import Arguments, Bindings, slots_of, stand_ins
 from distfp8.integrations.graph_order import Pool, schedule_of
 from distfp8.recipe import DelayedScaling
@@ -194,14 +194,31 @@ def test_a_module_cannot_bring_its_own_delayed_step():
         ({"sample_args": X}, ValueError, "sample_args must hold 1 tuples"),
         ({"_order": [1, 1, -1, -1]}, ValueError, "sample_args must hold 2 tuples"),
         ({"modules": torch.relu}, ValueError, "must be an nn.Module"),
-        ({"fp8_calibrating": True}, NotImplementedError, "calibrating"),
-        ({"capture_time_hooks": [{}]}, NotImplementedError, "capture_time_hooks"),
+        ({"fp8_calibrating": "yes"}, ValueError, "calibrating='yes'"),
+        ({"capture_time_hooks": [{"forward": {}}]}, ValueError, "capture_time_hooks="),
+        ({"modules": te.convert(nn.Linear(16, 16))}, ValueError, "Pass enabled=True and that recipe"),
         ({"_reuse_graph_input_output_buffers": True}, NotImplementedError, "_reuse_graph_input_output_buffers"),
     ],
 )
 def test_bad_arguments_name_themselves(options, error, complaint):
     with pytest.raises(error, match=complaint):
         te.make_graphed_callables(**{"modules": linear(), "sample_args": (X,)} | options)
+
+
+def test_capture_time_hooks_run_around_each_capture():
+    @contextmanager
+    def capture():
+        events.append("begin")
+        yield
+        events.append("end")
+
+    events, layer = [], linear()
+    hooks = {kind: {0: lambda module, kind=kind: events.append((kind, module))} for kind in HOOK_KINDS}
+    target = Target(layer, layer.forward, None, Arguments((X,), {}, CPU), hooks)
+    rehearsal = Rehearsal(target, None, Options(CPU, False, False, True))
+    rehearsal.forward(capture()), rehearsal.backward(capture())
+    around = [(kind, layer) for kind in HOOK_KINDS]
+    assert events == [around[0], "begin", "end", around[1], around[2], "begin", "end", around[3]]
 
 
 def test_a_hook_that_replays_would_skip_is_refused():
