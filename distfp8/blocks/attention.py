@@ -142,13 +142,20 @@ def _saves_wide_output() -> bool:
     return DPA_OUTPUT_IN_F16()
 
 
+def dropout_seed(call: AttentionCall) -> Tensor | None:
+    """Drawn on the host, so that reading it stalls nothing, and from the generator that checkpointing restores."""
+    return torch.randint(1 << 62, (), device="cpu") if call.dropout else None
+
+
+def distinct(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v. The compiler refuses a Function that is given one tensor twice."""
+    q, k, v = call.q, call.k, call.v
+    return (q, k.view_as(k), v.view_as(v)) if k is q or v is q or v is k else (q, k, v)
+
+
 def attention(call: AttentionCall, precision: int) -> Tensor:
     """The output, shaped like q with v's channels."""
-    # Drawn on the host, so that reading it stalls nothing, and from the generator that checkpointing restores.
-    seed = torch.randint(1 << 62, (), device="cpu") if call.dropout else None
-    q, k, v, config = call.q, call.k, call.v, call.config
-    if k is q or v is q or v is k:  # the compiler refuses a Function that is given one tensor twice
-        k, v = k.view_as(k), v.view_as(v)
+    (q, k, v), config, seed = distinct(call), call.config, dropout_seed(call)
     assert precision != Attention.WIDE or call.query_angles is None
     if precision != Attention.WIDE:
         config = AttentionConfig(*config[:-2], precision, 0 if _saves_wide_output() else 1)

@@ -15,6 +15,7 @@ from distfp8.ops.attention import (
     Gradients,
     Packed,
     Partial,
+    Scores,
     Segment,
     Softmax,
     Window,
@@ -36,7 +37,7 @@ class _Whole(NamedTuple):
         return attend_backward(grad, q, k, v, result, self.segments, self.window, softmax)
 
 
-def agreed_problem(call: AttentionCall, direction: str) -> Problem | None:
+def agreed_problem(call: AttentionCall, direction: str, scores: Scores | None = None) -> Problem | None:
     """Collective. None where sequences are whole."""
     config = call.config
     if config.order == WHOLE:
@@ -46,8 +47,8 @@ def agreed_problem(call: AttentionCall, direction: str) -> Problem | None:
     def describe() -> tuple[Problem, str]:
         problem = call.problem(groups)
         # There may be no backend, which must show while nothing is in flight. The layer has checked FP8's.
-        if direction == "forward" and config.precision != Attention.FP8 and not settings.UNFUSED_ATTN():
-            attention_backend(call)
+        if direction.startswith("forward") and config.precision != Attention.FP8 and not settings.UNFUSED_ATTN():
+            attention_backend(call, scores)
         return problem, _statement(call, problem, groups, direction)
 
     return groups.agreed(describe, None if call.layer is None else int(call.layer))
@@ -75,10 +76,11 @@ def runner_of(call: AttentionCall, problem: Problem | None) -> _Whole | Ring | U
     return call.config.groups.runner(problem, call.q.device)
 
 
-def attention_backend(call: AttentionCall) -> Choice:
+def attention_backend(call: AttentionCall, scores: Scores | None = None) -> Choice:
     """The backend of a call or, if it is split, of this rank's own tokens. Nothing is computed or sent."""
     (q, k, v), config = call.config.batch_first(call.q, call.k, call.v), call.config
+    softmax = call.softmax(None)._replace(scores=scores)
     if config.order == WHOLE:
-        return choose_backend(q, k, v, call.segments(), config.window, call.softmax(None))
+        return choose_backend(q, k, v, call.segments(), config.window, softmax)
     groups = config.groups
-    return choose_backend(q, k, v, own_segments(call.problem(groups), groups.rank), config.window, call.softmax(None))
+    return choose_backend(q, k, v, own_segments(call.problem(groups), groups.rank), config.window, softmax)

@@ -1,5 +1,6 @@
 """What lies between the blocks of a layer: dropout, and the gather of a norm's output."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,6 +38,18 @@ def drop(x: Tensor, probability: float, stream: int, replicas: int | None, resid
         # The compiler refuses a Function that is given one tensor twice.
         return _Dropout.apply(x, seed, stream, probability, x.view_as(x) if residual is x else residual)
     return residual + _Dropout.apply(x, seed, stream, probability, None)
+
+
+def drop_path(
+    x: Tensor, probability: float, stream: int, replicas: int | None, residual: Tensor, sharers: Sequence[int]
+) -> Tensor:
+    """residual + x, less whole entries of x's dimension 0. The ranks of the groups `sharers` hold other parts of the
+    same entries, and drop the same ones. The other arguments are `drop`'s."""
+    kept = drop(x.new_ones(x.shape[0], 1, dtype=torch.float32), probability, stream, replicas)
+    for group in sharers:
+        kept = all_gather(kept, group)[: x.shape[0]]
+    total = torch.addcmul(residual, x, kept.view(x.shape[0], *[1] * (x.dim() - 1)))
+    return total.to(torch.promote_types(residual.dtype, x.dtype))
 
 
 class _GatherTokens(torch.autograd.Function):

@@ -6,8 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from distfp8.context_parallel.placement import Placement, Run, interleave
 from distfp8.ops.attention import Rows, Segment, Segments, Window
+from distfp8.ops.attention.scores import DOCUMENT, INDEX, POSITION
 
 
 class Problem(NamedTuple):
@@ -85,7 +89,21 @@ def _cover(queries: Sequence[Run], keys: Sequence[Run], window: Window) -> Itera
 def _segments(problem: Problem, asking: dict[int, list[Run]], keys: list[Run]) -> Segments:
     documents = itertools.groupby(keys, lambda run: run.document)
     segments = [s for document, runs in documents for s in _cover(asking.get(document, ()), list(runs), problem.window)]
-    return Segments(segments, problem.window, recurring=len(problem.keys.lengths) == 1)
+    places = functools.partial(_places, asking, keys)
+    return Segments(segments, problem.window, len(problem.keys.lengths) == 1, places)
+
+
+def _places(asking: dict[int, list[Run]], keys: list[Run]) -> list[Tensor]:
+    """For `Scores`. A rank's bias has its own queries by row, and all keys by position."""
+    sides = []
+    for runs, by_row in (([run for runs in asking.values() for run in runs], True), (keys, False)):
+        side = torch.zeros(3, max((run.rows.stop for run in runs), default=0), dtype=torch.int64, device="cpu")
+        for run in runs:
+            steps, span = torch.arange(run.length, device="cpu"), side[:, run.row : run.rows.stop]
+            span[DOCUMENT], span[POSITION] = run.document, steps + run.position
+            span[INDEX] = steps + (run.row if by_row else run.position)
+        sides.append(side)
+    return sides
 
 
 @functools.lru_cache(32)

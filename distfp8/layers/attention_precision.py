@@ -11,10 +11,10 @@ from distfp8.scaling.specs import Attention
 
 
 def _objections(
-    device: torch.device, dtype: torch.dtype, channels: tuple[int, int], arbitrary: bool, scale: float
+    device: torch.device, dtype: torch.dtype, channels: tuple[int, int], feature: str, scale: float
 ) -> Iterator[str]:
-    if arbitrary:
-        yield "arbitrary masks"
+    if feature:
+        yield feature
     if channels[0] != channels[1]:
         yield "unequal K and V sizes"
     if channels[0] > WIDEST:
@@ -36,12 +36,15 @@ def precision_of(
     device: torch.device,
     dtype: torch.dtype,
     channels: tuple[int, int],
-    arbitrary: bool,
+    feature: str,
     scale: float,
     drops: bool,
 ) -> int:
-    """What is `wanted`, as far as FP8 covers the call. The user hears of the rest once."""
-    if objection := next(_objections(device, dtype, channels, arbitrary, scale), None):
+    """What is `wanted`, as far as FP8 covers the call. The user hears of the rest once.
+
+    `feature` names anything else in the call that FP8 lacks.
+    """
+    if objection := next(_objections(device, dtype, channels, feature, scale), None):
         settings.notice(f"FP8 attention does not cover {objection}, so such calls keep their inputs' precision.")
         return Attention.WIDE
     if wanted == Attention.FP8_FORWARD and drops:

@@ -7,22 +7,33 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8 import debug
 from distfp8.blocks.dense import Skip
-from distfp8.layers.arguments import check_sizes, refuse_unimplemented
+from distfp8.layers.arguments import check_sizes
 from distfp8.layers.attention import DotProductAttention
 from distfp8.layers.attention_masks import AttentionMask
+from distfp8.layers.attention_norm import HeadNorm
 from distfp8.layers.base import Layer, untouched
 from distfp8.layers.linear import LayerNormLinear, Linear
 from distfp8.layers.projection import InitMethod, Sections, Split
-from distfp8.layers.qkv import MixedHeads, Rotary, attend_mixed
+from distfp8.layers.qkv import Heads, Rotary, attend_across, attend_mixed
 from distfp8.settings import DPA_OUTPUT_IN_F16
+
+# The child that reads the hidden states and the end of its `name`, by [cross-attention, input_layernorm].
+_FIRST = {
+    (False, False): ("qkv", "linear_qkv"),
+    (False, True): ("layernorm_qkv", "layernorm_linear_qkv"),
+    (True, False): ("query_layer", "linear_q"),
+    (True, True): ("layernorm_query", "layernorm_linear_q"),
+}
 
 
 class MultiheadAttention(Layer):
-    """Self-attention between a QKV projection, with an optional norm before it, and an output projection.
+    """Attention between the projections of Q, K and V, with an optional norm before them, and an output projection.
 
     With `fuse_qkv_params` and `qkv_weight_interleaved`, the weight's rows are, for each KV head, its query heads,
-    K and V. Otherwise each rank holds all its Q, then K, then V.
+    K and V. Otherwise each rank holds all its Q, then K, then V. With `attention_type="cross"`, `key_value` makes K
+    and V from the `encoder_output`, which the norm does not touch.
     """
 
     def __init__(
@@ -39,6 +50,7 @@ class MultiheadAttention(Layer):
         attn_mask_type: str = "causal",
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
         tp_group: dist.ProcessGroup | None = None,
         tp_size: int = 1,
         num_gqa_groups: int | None = None,
@@ -73,7 +85,6 @@ class MultiheadAttention(Layer):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__(tp_group, tp_size)
-        refuse_unimplemented(attention_type=(attention_type, "self"), qk_norm_type=(qk_norm_type, None))
         channels = _head_size(hidden_size, num_attention_heads, kv_channels)
         self.sequence_parallel = sequence_parallel and self.tp_size > 1
         if self.sequence_parallel and not set_parallel_mode:
@@ -82,6 +93,7 @@ class MultiheadAttention(Layer):
         self.qkv_weight_interleaved = qkv_weight_interleaved and fuse_qkv_params
         self.input_layernorm, self.return_bias, self.layer_number = input_layernorm, return_bias, layer_number
         self.return_layernorm_output = return_layernorm_output and input_layernorm
+        self.attention_type, self.qk_norm_before_rope = attention_type, qk_norm_before_rope
         group: dict[str, Any] = {"tp_group": tp_group, "tp_size": tp_size}
         core_attention = DotProductAttention(
             num_attention_heads,
@@ -93,15 +105,20 @@ class MultiheadAttention(Layer):
             window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             layer_number=layer_number,
+            attention_type=attention_type,
             softmax_type=softmax_type,
+            softcap=softcap,
+            name=child_name(name, "core_attention"),
+            device=device,
             **(group if set_parallel_mode else {}),
         )
         groups = core_attention.num_gqa_groups
         self._heads = (groups // core_attention.tp_size, num_attention_heads // groups, channels)
-        sizes = {"query": num_attention_heads * channels, "key": groups * channels, "value": groups * channels}
-        split: Split = sizes
-        if fuse_qkv_params:
-            split = None if self.qkv_weight_interleaved else Sections(tuple(sizes.values()))
+        norm: dict[str, Any] = {"sequence_parallel": sequence_parallel, "params_dtype": params_dtype, "device": device}
+        norm |= group if set_parallel_mode else {}
+        self.q_norm, self.k_norm = (
+            None if qk_norm_type is None else HeadNorm(qk_norm_type, channels, qk_norm_eps, **norm) for _ in "qk"
+        )
         common: dict[str, Any] = group | {
             "sequence_parallel": sequence_parallel,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
@@ -116,26 +133,36 @@ class MultiheadAttention(Layer):
             "ub_bulk_wgrad": ub_bulk_wgrad,
         }
         column, row = ("column", "row") if set_parallel_mode else (None, None)
-        qkv: dict[str, Any] = common | {
-            "init_method": init_method,
-            "parallel_mode": column,
-            "parameters_split": split,
-            "ub_name": "qkv",
-        }
-        if input_layernorm:
-            qkv |= {
-                "eps": layernorm_epsilon,
-                "normalization": normalization,
-                "zero_centered_gamma": zero_centered_gamma,
-            }
-            qkv |= {"return_layernorm_output": return_layernorm_output}
-            self.layernorm_qkv = LayerNormLinear(hidden_size, sum(sizes.values()), **qkv)
-        else:
-            self.qkv = Linear(hidden_size, sum(sizes.values()), **qkv)
+        sizes = {"query": num_attention_heads * channels, "key": groups * channels, "value": groups * channels}
+        norm = {"eps": layernorm_epsilon, "normalization": normalization, "zero_centered_gamma": zero_centered_gamma}
+        norm |= {"return_layernorm_output": return_layernorm_output}
+        inputs = common | {"init_method": init_method, "parallel_mode": column}
+        self._add_inputs(hidden_size, sizes, fuse_qkv_params, inputs, norm)
         self.core_attention = core_attention
         common |= {"init_method": output_layer_init_method, "parallel_mode": row, "ub_name": "proj"}
         common["save_original_input"] = DPA_OUTPUT_IN_F16()  # attention holds it anyway
-        self.proj = Linear(sizes["query"], hidden_size, return_bias=return_bias, **common)
+        self.proj = Linear(
+            sizes["query"], hidden_size, return_bias=return_bias, name=child_name(name, "proj"), **common
+        )
+
+    def _add_inputs(
+        self, hidden_size: int, sizes: dict[str, int], fused: bool, options: dict[str, Any], norm: dict[str, Any]
+    ) -> None:
+        """The projections that make Q, K and V. The one that `_first` names reads the hidden states."""
+
+        def split(parts: dict[str, int]) -> Split:
+            return parts if not fused else None if self.qkv_weight_interleaved else Sections(tuple(parts.values()))
+
+        cross = self.attention_type == "cross"
+        self._first, title = _FIRST[cross, bool(self.input_layernorm)]
+        own = {"query": sizes["query"]} if cross else sizes
+        first: dict[str, Any] = options | {"ub_name": "qkv", "name": child_name(self.name, title)}
+        first["parameters_split"] = None if self._first == "query_layer" else split(own)
+        kind, first = (LayerNormLinear, first | norm) if self.input_layernorm else (Linear, first)
+        self.add_module(self._first, kind(hidden_size, sum(own.values()), **first))
+        if cross:
+            others, name = {"key": sizes["key"], "value": sizes["value"]}, child_name(self.name, "linear_kv")
+            self.key_value = Linear(hidden_size, 2 * sizes["key"], parameters_split=split(others), name=name, **options)
 
     def forward(
         self,
@@ -147,40 +174,69 @@ class MultiheadAttention(Layer):
         rotary_pos_emb: Rotary = None,
         **attention: Any,
     ) -> Tensor | tuple[Tensor, ...]:
-        """Returns (out[, bias][, norm's output]). Masks and lengths are `DotProductAttention`'s arguments.
+        """Returns (out[, bias][, norm's output]). Masks, lengths and biases are `DotProductAttention`'s arguments.
 
         `rotary_pos_emb` is one table of angles, or one each for Q and K, and covers the whole sequence.
         """
-        self._check(hidden_states, encoder_output)
-        mixed = (self.layernorm_qkv if self.input_layernorm else self.qkv)(hidden_states, is_first_microbatch)
+        first = is_first_microbatch
+        self._check(hidden_states, encoder_output, attention_mask, attention)
+        mixed = getattr(self, self._first)(hidden_states, first)
         mixed, *normed = mixed if self.return_layernorm_output else (mixed,)
-        out = self.proj(self._attend(mixed, rotary_pos_emb, attention_mask, attention), is_first_microbatch)
+        out = self.proj(self._attend(mixed, encoder_output, first, rotary_pos_emb, attention_mask, attention), first)
         return (*(out if self.return_bias else (out,)), *normed) if normed else out
 
-    def _check(self, hidden_states: Tensor, encoder_output: Tensor | None) -> None:
-        refuse_unimplemented(encoder_output=(encoder_output, None))
-        if hidden_states.dim() != len(self.qkv_format) - 1:
+    def _check(self, x: Tensor, encoded: Tensor | None, mask: AttentionMask, attention: dict[str, Any]) -> None:
+        self._check_dims("hidden_states", x)
+        if self.attention_type == "cross":
+            self._check_dims("encoder_output", encoded)
+            kind = attention.get("attn_mask_type") or getattr(self.core_attention, "attn_mask_type", "")
+            if "padding" in kind and isinstance(mask, Tensor):
+                raise ValueError(
+                    f"Cross-attention with the mask type {kind!r} was given one mask. "
+                    "Pass a pair: the queries' padding, and the encoder's."
+                )
+
+    def _check_dims(self, name: str, tensor: Tensor | None) -> None:
+        if tensor is None or tensor.dim() != len(self.qkv_format) - 1:
             raise ValueError(
-                f"hidden_states has shape {list(hidden_states.shape)}, but the format {self.qkv_format!r} "
-                f"takes [{', '.join(self.qkv_format[:-2])}, hidden_size]."
+                f"{name} {'is None' if tensor is None else f'has shape {list(tensor.shape)}'}, but the format "
+                f"{self.qkv_format!r} takes [{', '.join(self.qkv_format[:-2])}, hidden_size]."
             )
 
-    def _attend(self, mixed: Tensor, rotary: Rotary, mask: AttentionMask, attention: dict[str, Any]) -> Tensor:
-        heads = MixedHeads(*self._heads, self.qkv_weight_interleaved, self.qkv_format, self.rotary_pos_interleaved)
-        return attend_mixed(self.core_attention, mixed, heads, self._cp, rotary, mask, attention)
+    def _attend(
+        self,
+        mixed: Tensor,
+        encoded: Tensor | None,
+        first: bool | None,
+        rotary: Rotary,
+        mask: AttentionMask,
+        attention: dict[str, Any],
+    ) -> Tensor:
+        norms = None if self.q_norm is None or self.k_norm is None else (self.q_norm, self.k_norm)
+        layout = (self.qkv_weight_interleaved, self.qkv_format, self.rotary_pos_interleaved)
+        heads, core = Heads(*self._heads, *layout, norms, self.qk_norm_before_rope), self.core_attention
+        if self.attention_type == "cross":
+            return attend_across(core, mixed, self.key_value(encoded, first), heads, self._cp, rotary, mask, attention)
+        return attend_mixed(core, mixed, heads, self._cp, rotary, mask, attention)
 
     def _takes_skip(self) -> bool:
         if not self.input_layernorm or self.return_layernorm_output:
             return False
-        return untouched(self.layernorm_qkv, LayerNormLinear) and untouched(self.proj, Linear)
+        return untouched(getattr(self, self._first), LayerNormLinear) and untouched(self.proj, Linear)
 
+    @debug.layer_call
     def _with_skip(self, x: Tensor, skip: int, first: bool | None, mask: AttentionMask, options: dict[str, Any]) -> Any:
         """`forward` with a residual connection, as `Skip` says. `options` are its other keywords."""
         attention = dict(options)
-        self._check(x, attention.pop("encoder_output", None))
-        mixed, x = self.layernorm_qkv._project(x, first, skip=Skip.FORK)
-        context = self._attend(mixed, attention.pop("rotary_pos_emb", None), mask, attention)
+        encoded, rotary = attention.pop("encoder_output", None), attention.pop("rotary_pos_emb", None)
+        self._check(x, encoded, mask, attention)
+        mixed, x = getattr(self, self._first)._project(x, first, skip=Skip.FORK)
+        context = self._attend(mixed, encoded, first, rotary, mask, attention)
         return self.proj._project(context, first, x) if skip == Skip.ADD else (self.proj._project(context, first), x)
+
+
+def child_name(parent: str | None, child: str) -> str | None:
+    return None if parent is None else f"{parent}.{child}"
 
 
 def _head_size(hidden_size: int, heads: int, kv_channels: int | None) -> int:

@@ -217,8 +217,6 @@ def test_dropout_refuses_a_cuda_graph():
         ({"window_size": (3, -2)}, {}, ValueError, r"window_size=\(3, -2\)"),
         ({"tp_size": 4}, {}, ValueError, "num_gqa_groups=2 does not divide among 4"),
         ({"tp_size": 2}, {}, ValueError, r"query_layer has shape .* \[s, b, 2, 16\]"),
-        ({"softmax_type": "learnable"}, {}, NotImplementedError, "softmax_type"),
-        ({}, {"core_attention_bias_type": "alibi"}, NotImplementedError, "core_attention_bias_type='alibi'"),
         ({}, {"inference_params": object()}, NotImplementedError, "inference_params"),
         ({}, {"window": (1, 0)}, TypeError, "window"),
         ({}, {"attn_mask_type": "padding"}, ValueError, "attention_mask is None"),

@@ -15,6 +15,7 @@ from distfp8.ops.attention.primitive import (
     completed,
 )
 from distfp8.ops.attention.rows import Rows
+from distfp8.ops.attention.scores import Scores
 from distfp8.ops.attention.segments import Segments
 from distfp8.ops.attention.task import CAUSAL, UNMASKED, Gradients, Packed, Quantized, Segment, Softmax, Window
 
@@ -27,6 +28,7 @@ __all__ = [
     "Partial",
     "Quantized",
     "Rows",
+    "Scores",
     "Segment",
     "Segments",
     "Softmax",

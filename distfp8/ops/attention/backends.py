@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8 import settings
+from distfp8 import debug, settings
 from distfp8.ops.attention import bytes_kernel, bytes_reference, cudnn, flash, plain
 from distfp8.ops.attention.merge import Partial
 from distfp8.ops.attention.task import Gradients, Task
@@ -24,6 +24,8 @@ def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterat
         yield f"takes heads of at most {widest} channels, not {channels}"
     if task.softmax.hidden is not None:
         yield "has no arbitrary masks"
+    if task.softmax.scores is not None:
+        yield "has no bias, ALiBi, softcap or return_max_logit"
     if task.softmax.scale <= 0:
         yield "needs a softmax_scale above 0"
 
@@ -123,6 +125,8 @@ def choose(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Choice:
         if objection is None:
             choice = Choice(name, passed_over)
             taken[q.shape[-2], k.shape[-2], q.shape[-1]][name] = choice
+            if debug.LEVEL:
+                debug.chose(f"attention by {name}", choice.reasons)
             return choice
         passed_over[name] = objection
     raise ValueError(

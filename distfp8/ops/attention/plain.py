@@ -2,6 +2,7 @@
 
 It works in FP32 tiles, so memory is linear in the length. Inside, the query heads that share a KV head are
 neighbouring rows of one matrix, [batch * KV heads, tokens * group, channels], so K and V are never repeated.
+Scores are kept in base 2: on a CPU, exp takes a slow path for masked entries and exp2 does not.
 """
 
 import itertools
@@ -13,12 +14,11 @@ import torch
 from torch import Tensor
 
 from distfp8.ops.attention.merge import Partial, accumulator_dtype
+from distfp8.ops.attention.scores import LOG2_E, Scores
 from distfp8.ops.attention.task import Band, Gradients, Packed, Task, rows
 
 # Queries and keys per tile. A CPU wants tiles that stay in cache, and a GPU wants few launches.
 _CPU_TILE, _GPU_TILE = (64, 512), (512, 1024)
-# Scores are kept in base 2: on a CPU, exp takes a slow path for masked entries and exp2 does not.
-_LOG2_E = math.log2(math.e)
 
 Power = Callable[[Tensor], Tensor]  # of two, for a tile's logits, which it may overwrite
 
@@ -29,6 +29,8 @@ class _Tile(NamedTuple):
     scores: Tensor  # [batch * KV heads, queries * group, keys], -inf where hidden
     kept: Tensor | None  # dropout's factor for each score
     first: bool  # no earlier tile has these queries
+    terms: Scores | None  # of these rows
+    derivative: Tensor | None  # of their cap
 
 
 def _bounds(name: str, cu_seqlens: Tensor, tokens: int, longest: int) -> list[range]:
@@ -85,14 +87,21 @@ def _tiles(q: Tensor, k: Tensor, shape: torch.Size, task: Task) -> Iterator[_Til
         down = slice(queries.start * group, queries.stop * group)
         scores = torch.bmm(q[:, down], k[:, rows(keys)].mT)
         by_head = scores.view(batch, kv_heads, len(queries), group, len(keys))
+        terms = None if softmax.scores is None else softmax.scores.of_rows(rows(queries), rows(keys))
+        derivative = None if terms is None else terms.apply_(by_head.transpose(2, 3), softmax.scale)
         _hide(by_head, band)
         if hidden is not None:
             by_head.masked_fill_(hidden.unflatten(1, (kv_heads, group)).transpose(2, 3), -math.inf)
         kept = None
         if generator is not None:
             kept = torch.empty_like(scores).uniform_(generator=generator).ge_(softmax.dropout).div_(1 - softmax.dropout)
-        yield _Tile(down, rows(keys), scores, kept, queries != previous)
+        yield _Tile(down, rows(keys), scores, kept, queries != previous, terms, derivative)
         previous = queries
+
+
+def _by_head(scores: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """A view of a tile as [batch, KV heads, group, queries, keys]."""
+    return scores.view(len(q), k.shape[2], -1, q.shape[2] // k.shape[2], scores.shape[2]).transpose(2, 3)
 
 
 def grouped(tensor: Tensor, kv_heads: int) -> Tensor:
@@ -109,12 +118,14 @@ def ungrouped(tensor: Tensor, like: Tensor) -> Tensor:
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, power: Power = Tensor.exp2_) -> Partial:
     queries, keys, values = (grouped(tensor, k.shape[2]) for tensor in (q, k, v))
-    queries.mul_(task.softmax.scale * _LOG2_E)
+    queries.mul_(task.softmax.scale * LOG2_E)
     floor = torch.finfo(queries.dtype).min  # finite, so that a hidden score less its row's peak is still -inf
     out = queries.new_zeros(*queries.shape[:2], v.shape[-1])
     peaks, totals = torch.full_like(out[..., :1], floor), torch.zeros_like(out[..., :1])
     for tile in _tiles(queries, keys, q.shape, task):
         peak, total, sums = peaks[:, tile.queries], totals[:, tile.queries], out[:, tile.queries]
+        if tile.terms is not None:
+            tile.terms.watch(_by_head(tile.scores, q, k))
         # Whole bits, so that an inexact `power` errs alike under any tiling.
         raised = torch.maximum(peak, tile.scores.amax(-1, keepdim=True).ceil_())
         if not tile.first:
@@ -125,7 +136,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, power: Power = Tensor.e
         weights = power(tile.scores.sub_(raised))
         total.add_(weights.sum(-1, keepdim=True))
         sums.add_(torch.bmm(weights if tile.kept is None else weights.mul_(tile.kept), values[:, tile.keys]))
-    lse = totals.log2().add_(peaks).div_(_LOG2_E)
+    lse = totals.log2().add_(peaks).div_(LOG2_E)
     out.div_(totals.clamp_(min=0.25))  # the peak's own weight is more, so this changes only empty rows
     return Partial(ungrouped(out, q), ungrouped(lse, q).squeeze(-1).transpose(1, 2))
 
@@ -133,18 +144,20 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, power: Power = Tensor.e
 def score_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task, power: Power = Tensor.exp2_
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-    """For each tile: its grouped queries and its keys, its weights after dropout, and its logits' gradients."""
+    """For each tile: its grouped queries and its keys, its weights after dropout, and its scores' gradients."""
     kv_heads = k.shape[2]
     grads, queries, keys, values = (grouped(tensor, kv_heads) for tensor in (grad, q, k, v))
-    lse = grouped(result.lse.transpose(1, 2).unsqueeze(-1), kv_heads).mul_(_LOG2_E)
+    lse = grouped(result.lse.transpose(1, 2).unsqueeze(-1), kv_heads).mul_(LOG2_E)
     lse.masked_fill_(lse == -math.inf, math.inf)  # gives an empty row weights of 0
     expected = grouped(result.out, kv_heads).mul_(grads).sum(-1, keepdim=True)
-    for tile in _tiles(queries.mul_(task.softmax.scale * _LOG2_E), keys, q.shape, task):
+    for tile in _tiles(queries.mul_(task.softmax.scale * LOG2_E), keys, q.shape, task):
         weights = power(tile.scores.sub_(lse[:, tile.queries]))
         d_weights = torch.bmm(grads[:, tile.queries], values[:, tile.keys].mT)
         if tile.kept is not None:
             d_weights.mul_(tile.kept)
         d_scores = d_weights.sub_(expected[:, tile.queries]).mul_(weights)
+        if tile.terms is not None:
+            tile.terms.backward_(_by_head(d_scores, q, k), tile.derivative, task.softmax.scale)
         yield tile.queries, tile.keys, weights if tile.kept is None else weights.mul_(tile.kept), d_scores
 
 

@@ -38,9 +38,9 @@ class _Cut(NamedTuple):
         return backend.accumulates and one_view and all(x.dtype == torch.float32 and x.is_contiguous() for x in totals)
 
 
-def _calls(q: Tensor, k: Tensor, segments: AnySegments, window: Window) -> list[Call]:
+def _calls(q: Tensor, k: Tensor, segments: AnySegments, window: Window, apart: bool) -> list[Call]:
     if isinstance(segments, Segments):
-        return segments.calls
+        return [Call.of(block) for block in segments.blocks] if apart else segments.calls
     if isinstance(segments, Packed):
         return [Call(Rows([range(q.shape[1])]), Rows([range(k.shape[1])]), Band.of(window))]
     return [Call.of(block)] if (block := segments.visible(window)) else []
@@ -49,8 +49,13 @@ def _calls(q: Tensor, k: Tensor, segments: AnySegments, window: Window) -> list[
 def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Iterator[_Cut]:
     if not (q.numel() and k.numel() and v.numel()):
         return
-    for number, (queries, keys, band, bounds) in enumerate(_calls(q, k, segments, window)):
+    scores = softmax.scores
+    if scores is not None and isinstance(segments, Segments):
+        scores = scores._replace(places=segments.places(q.device))
+    for number, (queries, keys, band, bounds) in enumerate(_calls(q, k, segments, window, scores is not None)):
         own = softmax.forked(number) if number else softmax
+        if scores is not None:
+            own = own._replace(scores=scores.of_rows(rows(queries.spans[0]), rows(keys.spans[0])))
         if softmax.hidden is not None:
             hidden = softmax.hidden.expand(len(q), q.shape[2], q.shape[1], k.shape[1])
             own = own._replace(hidden=hidden[:, :, rows(queries.spans[0]), rows(keys.spans[0])])

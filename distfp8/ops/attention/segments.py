@@ -2,10 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from distfp8.ops.attention.rows import Rows, Table
 from distfp8.ops.attention.task import Band, Block, Packed, Segment, Window
@@ -43,10 +44,17 @@ class Call(NamedTuple):
 class Segments:
     """Any number of segments, in the order of their rows, under one window. No query meets a key twice.
 
-    With `recurring`, their shapes are likely to come again.
+    With `recurring`, their shapes are likely to come again. `places` makes those that `Scores` need, on the host.
     """
 
-    def __init__(self, segments: Sequence[Segment], window: Window, recurring: bool) -> None:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        window: Window,
+        recurring: bool,
+        places: Callable[[], Sequence[Tensor]] | None = None,
+    ) -> None:
+        self._make_places, self._places = places, list[Table]()
         self.blocks = [block for segment in segments if (block := segment.visible(window))]
         self.calls: list[Call] = []
         # Blocks can share a packed call if they have one band from the bottom right, and no row in common.
@@ -63,6 +71,11 @@ class Segments:
                     alike.append([piece])
         for band, alike in packs.items():
             self.calls += [Call(Rows(b.queries for b in p), Rows(b.keys for b in p), band, Bounds(p)) for p in alike]
+
+    def places(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        assert self._make_places is not None
+        self._places = self._places or [Table(side) for side in self._make_places()]
+        return self._places[0].on(device), self._places[1].on(device)
 
 
 def _regular(block: Block) -> list[Block]:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8.ops.attention.scores import Scores
+
 Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
 
 
@@ -67,6 +69,7 @@ class Softmax(NamedTuple):
     seed: int = 0
     hidden: Tensor | None = None  # bool, broadcasts to [batch, heads, rows of q, rows of k]
     quantized: Quantized | None = None
+    scores: Scores | None = None  # never with `quantized`
 
     def dtype_of(self, operand: Tensor) -> torch.dtype:
         """That of a finished result."""
@@ -80,6 +83,8 @@ class Softmax(NamedTuple):
         return self._replace(quantized=rest._replace(dtype=torch.float32)), self._replace(quantized=rest)
 
     def of_heads(self, heads: range) -> "Softmax":
+        if self.scores is not None:
+            return self._replace(scores=self.scores.of_heads(rows(heads)))
         if self.quantized is None:
             return self
         return self._replace(quantized=self.quantized._replace(factors=self.quantized.factors[rows(heads)]))
