@@ -38,6 +38,7 @@ class _Running(threading.local):
 
 _running = _Running()
 _places: dict[Hashable, _Place] = {}
+_chosen: set[str] = set()
 _logged: set[str] = set()
 
 
@@ -98,6 +99,9 @@ def chose(choice: str, why: str = "", subject: Hashable = None) -> None:
     place = _running.place
     if subject is not None:
         place = _places[subject] = place if place.path else _places.get(subject, place)
+    if not place.path and choice in _chosen:  # a backward that repeats its forward's choice
+        return
+    _chosen.add(choice)
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
     if settings.PRINT_RANK() not in (-1, rank):
         return
