@@ -105,7 +105,7 @@ def checkpoint(
     if debug and use_reentrant:
         raise ValueError("debug=True needs use_reentrant=False.")
     run = functools.partial(function, **kwargs) if kwargs else function
-    options = {} if use_reentrant else {"determinism_check": determinism_check, "debug": debug}
+    options: dict[str, Any] = {} if use_reentrant else {"determinism_check": determinism_check, "debug": debug}
     if not use_reentrant and context_fn is not stock.noop_context_fn:
         options["context_fn"], context_fn = context_fn, stock.noop_context_fn  # torch takes it in this mode alone
     if get_rng_state_tracker is not None or context_fn is not stock.noop_context_fn:

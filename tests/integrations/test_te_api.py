@@ -121,6 +121,14 @@ def test_selective_checkpointing_works(device):
     assert alike(trained(device, call, "current"), trained(device, directly, "current"))
 
 
+def test_a_checkpoint_compiles_whole(device):
+    layer, x = te.LayerNormMLP(16, 32, device=device), torch.randn(5, 16, device=device, requires_grad=True)
+    compiled = torch.compile(lambda x: te.checkpoint(layer, x), backend="aot_eager", fullgraph=True)
+    with te.autocast():
+        outputs = compiled(x), layer(x)
+    assert same_bits(*(torch.autograd.grad(y.square().sum(), x)[0] for y in outputs))
+
+
 def distributed(group, device):
     for reentrant in (False, True):
         options = {"distribute_saved_activations": True, "tp_group": group, "use_reentrant": reentrant}

@@ -46,8 +46,8 @@ def compare(build, recipe, device, fused=False, **how):
         later.backward_dw()
     for layer, results in ((now, want), (later, got)):
         results += [p.main_grad if fused and p.dim() == 2 else p.grad for p in layer.parameters()]
-    assert max(error(*pair) for pair in zip(got, want)) < 1e-4
-    return later
+    # With no weight's GEMM beside it, a column layer's dx takes another overlap method, and on a GPU another kernel.
+    assert max(error(*pair) for pair in zip(got, want)) < (5e-3 if recipe and later.tp_size > 1 else 1e-4)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -83,6 +83,7 @@ def live_storages():
 def test_nothing_large_is_held_but_through_the_hooks(device, kind, recipe):
     layer, packed = LAYERS[kind](device), []
     x = torch.randn(TOKENS, 2, HIDDEN, device=device, dtype=torch.bfloat16, requires_grad=True)
+    results(layer, recipe, device)  # a first call may set up workspaces
     before = live_storages()
     hooks = saved_tensors_hooks(lambda t: packed.append(t.nbytes), lambda _: None)
     with hooks, te.autocast(enabled=recipe is not None, recipe=RECIPES[recipe]):
