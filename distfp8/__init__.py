@@ -1,20 +1,39 @@
 """FP8 transformer training across GPUs, with Transformer Engine's layers."""
 
-from distfp8 import context_parallel, module, recipe, settings
+from distfp8 import attention, context_parallel, distributed, fp8, module, quantization, recipe, settings, utils
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.integrations.checkpoint import checkpoint
 from distfp8.integrations.convert import convert
 from distfp8.integrations.explain import explain
 from distfp8.integrations.export import export_fp8_weights
+from distfp8.integrations.fsdp import enable_fp8_all_gather
 from distfp8.integrations.gradients import clip_grad_norm_, sync_gradients
 from distfp8.integrations.graphs import make_graphed_callables
 from distfp8.integrations.hf_attention import register_attention
 from distfp8.integrations.hf_batch import shard_batch
 from distfp8.integrations.launch import init_distributed
+from distfp8.integrations.queries import (
+    get_cudnn_version,
+    get_default_recipe,
+    get_device_compute_capability,
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+from distfp8.integrations.sharded import load_sharded_checkpoint, sharded_state_dict
+from distfp8.integrations.styles import ColwiseParallel, RowwiseParallel
+from distfp8.integrations.te_checkpoint import load_te_checkpoint
+from distfp8.integrations.token_count import global_token_count
 from distfp8.layers.attention import DotProductAttention
+from distfp8.layers.cross_entropy import parallel_cross_entropy
+from distfp8.layers.embedding import VocabParallelEmbedding
 from distfp8.layers.linear import LayerNormLinear, Linear
 from distfp8.layers.mlp import LayerNormMLP
 from distfp8.layers.multihead_attention import MultiheadAttention
 from distfp8.layers.norm import LayerNorm, RMSNorm
+from distfp8.layers.rng import CudaRNGStatesTracker
 from distfp8.layers.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from distfp8.layers.stored import fp8_model_init, quantized_model_init
 from distfp8.layers.transformer import TransformerLayer
@@ -22,6 +41,8 @@ from distfp8.scaling.autocast import autocast, fp8_autocast
 from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
 
 __all__ = [
+    "ColwiseParallel",
+    "CudaRNGStatesTracker",
     "DotProductAttention",
     "LayerNorm",
     "LayerNormLinear",
@@ -30,28 +51,50 @@ __all__ = [
     "MultiheadAttention",
     "RMSNorm",
     "RotaryPositionEmbedding",
+    "RowwiseParallel",
     "SequenceLayout",
     "TransformerLayer",
     "UserBufferQuantizationMode",
+    "VocabParallelEmbedding",
     "apply_rotary_pos_emb",
+    "attention",
     "autocast",
+    "checkpoint",
     "clip_grad_norm_",
     "context_parallel",
     "convert",
     "destroy_ub",
+    "distributed",
+    "enable_fp8_all_gather",
     "explain",
     "export_fp8_weights",
+    "fp8",
     "fp8_autocast",
     "fp8_model_init",
+    "get_cudnn_version",
+    "get_default_recipe",
+    "get_device_compute_capability",
+    "global_token_count",
     "init_distributed",
     "initialize_ub",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
+    "load_sharded_checkpoint",
+    "load_te_checkpoint",
     "make_graphed_callables",
     "module",
+    "parallel_cross_entropy",
+    "quantization",
     "quantized_model_init",
     "recipe",
     "register_attention",
     "shard_batch",
+    "sharded_state_dict",
     "sync_gradients",
+    "utils",
 ]
 
 settings.notice_unknown_variables()
