@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,20 @@ def _roles(model: nn.Module) -> dict[nn.Parameter, _Role]:
                 partial = partial if layer.sequence_parallel is None else layer.sequence_parallel
             if parameter not in roles or sharded:
                 roles[parameter] = _Role(prefix + name, sharded, partial and not sharded)
+        for i, parameter in enumerate(_unwrapped_by(module)):
+            roles[parameter] = _Role(f"{prefix}parameter {i}", False, False)
     return roles
+
+
+def _unwrapped_by(module: nn.Module) -> list[nn.Parameter]:
+    """DDP with a `device_mesh` trains the local tensors of DTensors, and hides them from `parameters()`."""
+    held = module._module_parameters if isinstance(module, nn.parallel.DistributedDataParallel) else []
+    return [parameter for parameter in held if hasattr(parameter, "_st_info")]
+
+
+def _layout(parameter: nn.Parameter) -> Any:
+    """What has the mesh and the placements of a parameter that is or was a DTensor; for any other, None."""
+    return parameter if isinstance(parameter, DTensor) else getattr(parameter, "_st_info", None)
 
 
 def _workspaces(mesh: DeviceMesh) -> dict[str, Workspace]:
@@ -74,18 +87,17 @@ def _main_grads(model: nn.Module) -> dict[nn.Parameter, Tensor]:
     return {weight: buffer for weight in fused_weights(model) if (buffer := main_grad_of(weight)) is not None}
 
 
-def _already_reduced(model: nn.Module) -> dict[nn.Parameter, set[int]]:
+def _already_reduced(model: nn.Module, parameters: Iterable[nn.Parameter]) -> dict[nn.Parameter, set[int]]:
     """For each parameter, the ranks over which DDP, FSDP2 or DTensor's own rules look after its gradient."""
     ranks: dict[nn.Parameter, set[int]] = defaultdict(set)
     members = functools.cache(lambda mesh: set(mesh.mesh.flatten().tolist()))
     for module in model.modules():
         if isinstance(module, nn.parallel.DistributedDataParallel):
-            for name, parameter in module.module.named_parameters():
-                if name not in module.parameters_to_ignore:
-                    ranks[parameter] |= set(dist.get_process_group_ranks(module.process_group))
-    for parameter in model.parameters():
-        if isinstance(parameter, DTensor):
-            ranks[parameter] |= members(parameter.device_mesh)
+            for parameter in module._module_parameters:
+                ranks[parameter] |= set(dist.get_process_group_ranks(module.process_group))
+    for parameter in parameters:
+        if (layout := _layout(parameter)) is not None:
+            ranks[parameter] |= members(layout.device_mesh)
     return ranks
 
 
@@ -160,7 +172,8 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
 
     Call it once for each optimizer step, after the last backward, with the loss divided by the global token count.
     """
-    roles, reduced, main_grads = _roles(model), _already_reduced(model), _main_grads(model)
+    roles, main_grads = _roles(model), _main_grads(model)
+    reduced = _already_reduced(model, roles)
     workspaces = {name: workspace for name, workspace in _workspaces(mesh).items() if name != "pp"}
     _finish_partial_sums(model)
     for name, workspace in workspaces.items():
@@ -171,8 +184,9 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
 
 def _shard_groups(parameter: nn.Parameter) -> tuple[dist.ProcessGroup, ...]:
     """The groups over which a DTensor is split."""
-    placements = enumerate(getattr(parameter, "placements", ()))
-    return tuple(parameter.device_mesh.get_group(i) for i, placement in placements if not placement.is_replicate())  # type: ignore[attr-defined]
+    layout = _layout(parameter)
+    placements = enumerate(() if layout is None else layout.placements)
+    return tuple(layout.device_mesh.get_group(i) for i, placement in placements if not placement.is_replicate())
 
 
 def _compare_clipping(split_over: _SplitOver, max_norm: float) -> None:

@@ -126,6 +126,26 @@ def test_fp8_gradients_are_as_good_as_one_ranks(ranks, layout, recipe):
         assert 0.01 < ours < 1.15 * serial
 
 
+def under_ddp(group, device):
+    """DDP swaps the DTensors for their local tensors, which only a list taken before the forward holds."""
+    mesh, x, serial = mesh_of(2, 1), randn(4, 8, WIDTH, device=device, seed=0), block(device)
+    model = parallelize_module(block(device), mesh["tp"], plan(True, norm=False))
+    model = nn.parallel.DistributedDataParallel(model, device_mesh=mesh["dp"])
+    parameters = dict(model.module.named_parameters())
+    (2 * model(share(x, mesh, True)).square().sum()).backward()
+    te.sync_gradients(model, mesh)
+    errors = [error(te.clip_grad_norm_(model, 1.0, mesh), trained(serial, [x])[0])]
+    for name, theirs in serial.named_parameters():
+        dim = {"gate.weight": 0, "gate.bias": 0, "up.weight": 0, "down.weight": 1}.get(name)
+        want = theirs.grad if dim is None else theirs.grad.chunk(2, dim)[mesh.get_local_rank("tp")]
+        errors.append(error(parameters[name].grad, want))
+    return max(errors)
+
+
+def test_ddp_over_a_parallelized_model_matches_one_rank(ranks):
+    assert max(ranks.run(4, under_ddp)) < 1e-4
+
+
 def layouts_of_one_linear(group, device):
     mesh, errors = DeviceMesh.from_group(group, device), []
     x, dy = randn(6, 12, 18, device=device, seed=0), randn(6, 12, 24, device=device, seed=1)
