@@ -260,6 +260,35 @@ def test_tensor_parallel_layers_match_one_rank(ranks, sequence_parallel):
     ranks.run(2, tensor_parallel, sequence_parallel)
 
 
+def overlapped_and_compiled(group, device):
+    options = LAYER | EVERYTHING | {"tp_group": group, "set_parallel_mode": True, "device": device}
+    tensors = [torch.randn(tokens, 2, 32, device=device) for tokens in (8, 14, 8)]
+    outcomes = []
+    for overlap in (False, True):
+        torch.manual_seed(1)
+        layer = te.TransformerLayer(**options, sequence_parallel=True, ub_tp_comm_overlap=overlap)
+        with te.autocast():
+            outcomes.append(decoder_results(layer, [part(t, 0, group) for t in tensors]))
+    assert_same_results(*({k: t for k, t in each.items() if "key_bias" not in k} for each in outcomes), "overlap", 5e-3)
+    layer = te.TransformerLayer(**options)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_same_results(decoder_results(compiled, tensors), decoder_results(layer, tensors), "compiled")
+
+
+def test_a_tensor_parallel_decoder_overlaps_and_compiles(ranks):
+    ranks.run(2, overlapped_and_compiled)
+
+
+def test_a_decoder_runs_under_autocast_with_its_activations_offloaded(device):
+    layer = te.TransformerLayer(**LAYER | EVERYTHING, softcap=5.0, device=device)
+    tensors = [torch.randn(tokens, 2, 32, device=device) for tokens in (9, 14, 9)]
+    want = decoder_results(layer, tensors)
+    with torch.autocast(device, torch.bfloat16), torch.autograd.graph.save_on_cpu(pin_memory=True):
+        got = decoder_results(layer, tensors)
+    assert got["output"].dtype == torch.bfloat16
+    assert all(error(got[name], want[name]) < 0.015 for name in ("output", "input", "encoded"))
+
+
 def test_self_attention_reads_neither_the_encoder_nor_its_lengths(device):
     layer, x = te.TransformerLayer(**LAYER, attn_input_format="thd", device=device), torch.randn(9, 32, device=device)
     call = {"cu_seqlens_q": torch.tensor([0, 4, 9]), "rotary_pos_emb": te.RotaryPositionEmbedding(16)(9)}
