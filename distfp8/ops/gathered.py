@@ -10,6 +10,7 @@ from distfp8.ops.plane import E4M3, dequantized
 
 _aten = torch.ops.aten
 _VIEWS = (_aten.detach.default, _aten.alias.default, _aten.view.default, _aten.as_strided.default)
+_LIKES = (_aten.empty_like.default, _aten.zeros_like.default)  # FSDP2 may ask for these once it has freed the memory
 
 
 class GatheredWeight(Tensor):
@@ -53,6 +54,8 @@ class GatheredWeight(Tensor):
         first, kwargs = args[0], kwargs or {}
         if func in _VIEWS:
             return first._with(func(first.octets, *args[1:], **kwargs))
+        if func in _LIKES:
+            return func(first.octets, **(kwargs | {"dtype": kwargs.get("dtype") or first.dtype}))
         if func is _aten.cat.default and isinstance(first[0], cls) and all(map(first[0]._shares_scale, first)):
             return first[0]._with(func([part.octets for part in first], *args[1:], **kwargs))
         if func._schema.is_mutable and isinstance(first, cls):
