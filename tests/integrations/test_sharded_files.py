@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import distfp8 as te
-from tests.helpers import same_bits
-from tests.integrations.test_sharded import adam, save
+from tests.helpers import error, same_bits
+from tests.integrations.test_sharded import DELAYED, adam, save, scaling_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -102,6 +103,12 @@ def test_pytorchs_own_load_says_what_to_call(tmp_path):
         dcp.load(te.sharded_state_dict(model), checkpoint_id=tmp_path)
 
 
+def test_async_save_raises_before_it_writes(tmp_path):
+    with pytest.raises(RuntimeError, match=r"checkpoint\.save alone"):
+        dcp.async_save(te.sharded_state_dict(model_of(2)), checkpoint_id=tmp_path).result()
+    assert not list(tmp_path.iterdir())
+
+
 def one_rank_has_no_folder(group, device, folder):
     model = te.Linear(4, 4, parallel_mode="column", tp_group=group, device=device)
     save(folder, group, model)
@@ -123,3 +130,47 @@ def test_a_save_by_only_some_ranks_is_refused(ranks, tmp_path):
     ranks.run(2, saved_alone, tmp_path)
     with pytest.raises(ValueError, match=r"only a part of model\.weight"):
         te.load_sharded_checkpoint(tmp_path, te.Linear(4, 4, device="cpu"))
+
+
+SAMPLE = Path(__file__).parents[1] / "data" / "sharded_checkpoint_v1"
+
+
+def sample_model(group, device):
+    embedding = te.VocabParallelEmbedding(5, 4, tp_group=group, device=device)
+    options = {"activation": "swiglu", "normalization": "RMSNorm", "bias": False, "set_parallel_mode": True}
+    model = nn.Sequential(embedding, te.LayerNormMLP(4, 4, tp_group=group, device=device, **options))
+    return model, adam(model)
+
+
+def sample_steps(model, optimizer, device, recipe=None):
+    """The output of the second."""
+    for _ in range(2):
+        with te.autocast(recipe is not None, recipe=recipe):
+            y = model(torch.arange(5, device=device))
+        y.backward(torch.arange(20.0, device=device).sin().view(5, 4))
+        optimizer.step()
+        optimizer.zero_grad()
+    return y.detach().cpu()
+
+
+def write_sample(group, device, folder):
+    """Two ranks wrote the sample so. It holds what its twin went on to compute in FP32."""
+    copies = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        copies.append(sample_model(group, device))
+        sample_steps(*copies[-1], device, DELAYED)
+    history = scaling_of(copies[1][0])["1.fc2_fp8_amax_history"]
+    save(folder, group, *copies[1], history=history, output=sample_steps(*copies[0], device))
+
+
+def read_sample(group, device):
+    model, optimizer = sample_model(group, device)
+    want = te.load_sharded_checkpoint(SAMPLE, model, optimizer, process_group=group)
+    assert want["history"].any(1).all() and same_bits(scaling_of(model)["1.fc2_fp8_amax_history"], want["history"])
+    assert error(sample_steps(model, optimizer, device), want["output"]) < 1e-4
+
+
+@pytest.mark.parametrize("members", [1, 2, 4])
+def test_the_stored_sample_continues(ranks, members):
+    ranks.run(members, read_sample)
