@@ -180,6 +180,8 @@ class ProjectionLayer(ShardedLayer):
             return out
         if skip == Skip.FORK:
             return out[0].view(*leading, last.out_features), out[1].view(inp.shape)
+        if self._is_fsdp_managed_module:  # a change in place to a view would drop FSDP2's hook on it
+            return torch.ops.aten._unsafe_view.default(out, (*leading, last.out_features))
         return out.view(*leading, last.out_features)
 
     def need_backward_dw(self) -> bool:

@@ -5,6 +5,8 @@ import pickle
 
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -86,9 +88,25 @@ def test_the_mlps_checkpoint_compiles_whole(device):
 def checkpointed_in_parallel(group, device):
     for sequence, recipe in ((False, "current"), (True, "current"), (True, "delayed")):
         compare_checkpointed(device, recipe, tp_group=group, set_parallel_mode=True, sequence_parallel=sequence)
+    (x, dy), mesh = torch.randn(2, 10, 2, 32, device=device), DeviceMesh.from_group(group, device)
+    layers = [seeded(MLP, device=device, checkpoint=on) for on in (False, True)]
+    want, got = (run(fully_shard(layer, mesh=mesh, reshard_after_forward=True), x, dy, "current") for layer in layers)
+    assert same_bits(got["input"], want["input"])
+    assert all(same_bits(got[name].to_local(), want[name].to_local()) for name in ("fc1_weight", "fc2_weight"))
+    assert not layers[0](x)._is_view()
 
 
-def test_the_mlps_checkpoint_works_under_tensor_parallelism(ranks):
+@pytest.mark.parametrize("options", [{"hidden_dropout": 0}, {"hidden_dropout": 0.5}, {"parallel_attention_mlp": True}])
+def test_the_mlps_checkpoint_keeps_a_transformer_layers_residual(device, options):
+    (x, dy), results = torch.randn(2, 6, 2, 16, device=device), []
+    for on in (False, True):
+        layer = seeded(functools.partial(te.TransformerLayer, 16, 32, 2, attention_dropout=0), device=device, **options)
+        layer.layernorm_mlp.checkpoint = on
+        results.append(run(layer, x, dy))
+    assert all(error(results[1][name], want) < 1e-4 for name, want in results[0].items() if "key_bias" not in name)
+
+
+def test_the_mlps_checkpoint_works_under_tensor_parallelism_and_fsdp(ranks):
     ranks.run(2, checkpointed_in_parallel)
 
 
