@@ -7,11 +7,26 @@ from torch import Tensor, nn
 
 from distfp8.context_parallel.groups import Group
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.integrations.converted import ConvertedLinear
 from distfp8.integrations.hf_masks import Visible, make_mask
 from distfp8.layers.arguments import refuse_unimplemented
 from distfp8.layers.attention import DotProductAttention
+from distfp8.scaling.autocast import Mode, active_mode
 
 NAME = "distfp8"
+
+
+class _Attention(DotProductAttention):
+    """Outside an autocast, it follows the recipe that `convert` gave the projections beside it."""
+
+    beside: tuple[nn.Module, ...] = ()
+
+    def _mode(self) -> Mode:
+        mode = active_mode(self)
+        for projection in self.beside if mode.outside else ():
+            if isinstance(projection, ConvertedLinear) and projection._binding is not None:
+                return Mode(projection._binding.precision, mode.checkpointed)
+        return mode
 
 
 def register_attention() -> str:
@@ -49,7 +64,8 @@ def attend(
     # Rotary angles in FP32 widen the queries and keys alone.
     q, k, v = (tensor.transpose(1, 2).to(value.dtype) for tensor in (query, key, value))
     layer = _layer_of(module, (*q.shape[2:], *v.shape[2:], scaling, given.get("softcap"), cp_group, cp_comm_type))
-    layer.attention_dropout = dropout  # which is 0 outside training
+    if layer.attention_dropout != dropout:  # which is 0 outside training
+        layer.attention_dropout = dropout
     if isinstance(attention_mask, Tensor):
         out = layer(q, k, v, _hidden(attention_mask), attn_mask_type="arbitrary", layout=layout)
     else:
@@ -68,7 +84,7 @@ def _layer_of(module: nn.Module, settings: tuple[Any, ...]) -> DotProductAttenti
 @torch.compiler.disable
 def _add_layer(module: nn.Module, settings: tuple[Any, ...]) -> tuple[tuple[Any, ...], DotProductAttention]:
     heads, key_channels, groups, value_channels, scale, softcap, cp_group, cp_comm_type = settings
-    layer = DotProductAttention(
+    layer = _Attention(
         heads,
         (key_channels, value_channels),
         num_gqa_groups=groups,
@@ -78,6 +94,7 @@ def _add_layer(module: nn.Module, settings: tuple[Any, ...]) -> tuple[tuple[Any,
         cp_group=cp_group,
         cp_comm_type=cp_comm_type,
     )
+    layer.beside = tuple(each for each in module.modules() if isinstance(each, nn.Linear))
     kept = vars(module)["_distfp8_attention"] = (settings, layer)
     return kept
 

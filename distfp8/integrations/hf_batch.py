@@ -10,11 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.context_parallel.groups import MODES
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.integrations.gradients import _workspaces
 from distfp8.integrations.hf_attention import NAME
 from distfp8.integrations.hf_masks import Documents
 from distfp8.layers.arguments import check_choice
 from distfp8.ops.attention.rows import uploaded
-from userbuffers.workspace import Workspace
 
 IGNORED = -100
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
@@ -56,14 +56,14 @@ def shard_batch(
     over "cp". The model's loss is then this rank's share of the mean over all replicas' tokens.
     """
     check_choice("cp_comm_type", cp_comm_type, [mode for mode in MODES if "+" not in mode])
-    workspaces = _workspaces(mesh)
+    workspaces = {} if mesh is None else _workspaces(mesh)
     cp, tp = workspaces.get("cp"), workspaces.get("tp")
     tokens = _tokens_of(batch).at_least(1 if cp is None else cp.size)
     device = _checked_model(model, tokens, split=cp is not None).device
     for workspace in filter(None, (cp, tp)):
         workspace.agree(tokens.statement(), _SAME_BATCH)
     count = int((tokens.targets != IGNORED).sum())
-    if dp := workspaces.get("dp"):
+    for dp in (workspace for name, workspace in workspaces.items() if name.startswith("dp")):
         dp.agree("a call of shard_batch")
         count = sum(int.from_bytes(each, "little") for each in dp.channel.all_gather(count.to_bytes(8, "little")))
     group = None if cp is None else cp.group
@@ -86,15 +86,6 @@ def shard_batch(
         "cp_group": group,
         "cp_comm_type": cp_comm_type,
     }
-
-
-def _workspaces(mesh: DeviceMesh | None) -> dict[str, Workspace]:
-    if mesh is None:
-        return {}
-    names = mesh.mesh_dim_names if isinstance(mesh, DeviceMesh) else None
-    if not names or not set(names) <= {"dp", "cp", "tp"}:
-        raise ValueError(f"mesh={mesh!r} must have dimensions named 'dp', 'cp' or 'tp', as init_distributed gives.")
-    return {name: Workspace.of(mesh.get_group(name)) for i, name in enumerate(names) if mesh.size(i) > 1}
 
 
 def _tokens_of(batch: Mapping[str, Any]) -> _Tokens:

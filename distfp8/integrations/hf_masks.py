@@ -80,6 +80,8 @@ def _conditions(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, A
     if maker == "and_masks" and "mask_functions" in given:
         for part in given["mask_functions"]:
             yield from _conditions(part)
+    elif maker == "remap_positions_for_packed_sequence" and "mask_function" in given:
+        yield from _conditions(given["mask_function"])  # inside a document, it keeps the distance between two tokens
     else:
         yield maker, given
 
