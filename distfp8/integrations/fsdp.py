@@ -91,7 +91,7 @@ class _Hooks:
 
 def _all_gathers(model: nn.Module) -> list[list[Any]]:
     """For each, FSDP2's records of its parameters."""
-    groups = []
+    groups: list[Any] = []
     for state in (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)):
         groups += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group.fsdp_params for group in dict.fromkeys(groups) if group is not None]

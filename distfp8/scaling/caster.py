@@ -156,7 +156,7 @@ class Caster(NamedTuple):
         """Its rows or else its columns, scaled by its own amax."""
         assert self.precision is not None
         spec, wanted = self.precision.casts[role], (rows, not rows, False)
-        return _planes(cast(*_fields(source), spec, *wanted, None, role, False, None, None, None))[not rows]
+        return _planes(cast(*_fields(source), spec, *wanted, None, role, False, None, None, None))[0 if rows else 1]
 
     def gradient(
         self, source: Any, rows: bool, columns: bool, sums: bool, group: int | None, activation: Any
@@ -180,7 +180,7 @@ class Caster(NamedTuple):
         if type(weight) is GatheredWeight:
             if not is_compiling() and (precision is None or precision.casts[WEIGHT] != weight.spec):
                 notice(_OTHER_RECIPE)
-            weight, scale_inv = weight.octets, weight.scale_inv
+            scale_inv, weight = weight.scale_inv, weight.octets
         if scale_inv is not None:
             return self.stored(weight, scale_inv, False), (
                 weight.view(torch.uint8),

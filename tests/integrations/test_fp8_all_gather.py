@@ -14,7 +14,9 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
+from distfp8.ops.gathered import GatheredWeight
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+from distfp8.scaling.specs import cast_specs
 from tests.helpers import error
 from tests.integrations.test_gradients import whole
 from tests.integrations.test_styles import WIDTH, block, plan
@@ -126,7 +128,7 @@ def reloaded(group, device, folder):
     assert b"distfp8" not in file.getvalue()
     dcp.save(te.sharded_state_dict(source), checkpoint_id=folder)
     assigned, empty = (sharded(device, 2, CURRENT, True, meta=True) for _ in range(2))
-    assigned.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
+    assigned.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False), assign=True)
     te.load_sharded_checkpoint(folder, empty.to_empty(device=device))
     assigned[1].set_custom_all_gather(first := Counted())
     source[1].set_custom_all_gather(second := Counted())
@@ -156,6 +158,17 @@ def tied_and_filtered(group, device):
 
 def test_tied_and_filtered_weights_keep_every_bit(ranks):
     assert all(ranks.run(4, tied_and_filtered))
+
+
+def test_outside_fp8_a_gathered_weight_is_its_rounded_values_with_a_notice(device, caplog):
+    rounded, x = randn(8, 16, device=device, seed=0).to(torch.float8_e4m3fn), randn(4, 16, device=device, seed=1)
+    gathered = GatheredWeight(rounded.view(torch.uint8), x.new_tensor(0.5), cast_specs(CURRENT)[1], torch.float32)
+    layer = te.Linear(16, 8, bias=False, device=device)
+    layer.weight = nn.Parameter(gathered)
+    assert torch.equal(2 * gathered, rounded.float()) and error(layer(x), x @ rounded.float().t() / 2) < 1e-6
+    assert "gathered in FP8 is used outside FP8" in caplog.text
+    with pytest.raises(RuntimeError, match="cannot change a weight"):
+        gathered.zero_()
 
 
 def mistakes(group, device):
