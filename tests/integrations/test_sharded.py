@@ -27,9 +27,12 @@ QKV = {
 
 
 def layer(tp, device, seed=0, **options):
+    """Drawn on the CPU, so that every device trains the same model."""
     torch.manual_seed(seed)
     common = {"num_gqa_groups": 4, "activation": "swiglu", "hidden_dropout": 0, "attention_dropout": 0}
-    return te.TransformerLayer(32, 44, 8, tp_group=tp, set_parallel_mode=True, device=device, **common | options)
+    return te.TransformerLayer(32, 44, 8, tp_group=tp, set_parallel_mode=True, device="cpu", **common | options).to(
+        device
+    )
 
 
 def adam(model, lr=1e-2):

@@ -30,8 +30,7 @@ def flat(tensors):
 
 
 def errors(got, want):
-    """Of each parameter. The keys' bias has next to no gradient, which rounding would swamp."""
-    return torch.tensor([error(got[name], want[name]) for name in want if not name.endswith("key_bias")])
+    return torch.tensor([error(got[name], want[name]) for name in want])
 
 
 def check(results, sizes, recipe, device, tp):

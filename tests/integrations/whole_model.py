@@ -54,7 +54,7 @@ def group_of(mesh, name):
     return None if mesh is None else mesh.get_group(name)
 
 
-def build(sizes, mesh, device, seed):
+def build(sizes, recipe, mesh, device, seed):
     torch.manual_seed(seed)
     model = Model(sizes, group_of(mesh, "tp"), group_of(mesh, "cp")).to(device)
     if mesh is not None and mesh["dp"].size() > 1:
@@ -62,6 +62,8 @@ def build(sizes, mesh, device, seed):
             fully_shard(module, mesh=mesh["dp"])
             module.set_gradient_divide_factor(1)  # the loss is already a share of the mean
             module.set_force_sum_reduction_for_comms(True)
+        if recipe == "current":
+            te.enable_fp8_all_gather(model)
     return model, torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-4)
 
 
@@ -109,11 +111,11 @@ def step(number, model, optimizer, recipe, mesh, device):
 
 def train(sizes, recipe, device, mesh=None, folder=None):
     """Each step's results. With a folder, the second is taken by a new model that resumes from it."""
-    model, optimizer = build(sizes, mesh, device, seed=0)
+    model, optimizer = build(sizes, recipe, mesh, device, seed=0)
     first = step(0, model, optimizer, RECIPES[recipe], mesh, device)
     if folder is not None:
         dcp.save(te.sharded_state_dict(model, optimizer), checkpoint_id=folder)
-        model, optimizer = build(sizes, mesh, device, seed=1)
+        model, optimizer = build(sizes, recipe, mesh, device, seed=1)
         te.load_sharded_checkpoint(folder, model, optimizer)
     return [first, step(1, model, optimizer, RECIPES[recipe], mesh, device)]
 

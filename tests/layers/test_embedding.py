@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import distfp8 as te
 from distfp8.tensor_parallel.vocabulary import embed
 from tests.helpers import error, opcheck, same_bits
-from tests.integrations.test_sharded import adam, save
+from tests.integrations.test_sharded import adam, grid, save
 from tests.integrations.test_steady_steps import syncs_raise
 
 
@@ -132,6 +133,27 @@ def late(group, device):
 
 def test_memory_and_the_group_may_come_late_and_a_shard_keeps_to_its_rank(ranks):
     ranks.run(2, late)
+
+
+def tied_by_hand(group, device):
+    """Built on the meta device, and drawn under FSDP2."""
+    mesh, (ids, target) = grid(device, 2), tokens(device)
+    common = {"tp_group": mesh.get_group("tp"), "sequence_parallel": True, "device": "meta"}
+    head = te.Linear(16, 10, bias=False, parallel_mode="column", **common)
+    model = nn.Sequential(te.VocabParallelEmbedding(10, 16, **common), head)
+    head.weight = model[0].weight
+    fully_shard(model, mesh=mesh["dp"]).to_empty(device=device)
+    torch.manual_seed(0)
+    model[0].reset_parameters()
+    torch.manual_seed(0)
+    table = nn.Embedding(10, 16, device=device)
+    te.parallel_cross_entropy(model(ids), target, 0.0, True, mesh.get_group("tp")).backward()
+    F.cross_entropy(F.linear(table(ids), table.weight).flatten(0, 1), target.flatten()).backward()
+    assert error(head.weight.grad.full_tensor(), rows(table.weight.grad, mesh.get_group("tp"))) < 1e-4
+
+
+def test_a_plain_column_linear_can_be_tied_under_fsdp2(ranks):
+    ranks.run(4, tied_by_hand)
 
 
 def refused(group, device):
