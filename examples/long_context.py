@@ -89,6 +89,7 @@ def main() -> None:
     packs = itertools.islice(text_data.packs(documents, args.tokens, args.seed), first, None, dp)
     losses = (compute_gradients(model, pack, group, args, mesh) for pack in packs)
     train.run(model, losses, dp * args.tokens, args, mesh, log, checkpoint)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -9,9 +9,12 @@ import sysconfig
 import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+Document = TypeVar("Document", bytes, list[int])
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -95,10 +98,10 @@ def batches(text: bytes, batch: int, length: int, seed: int, device: str) -> Ite
         starts = starts[batch:]
 
 
-def packs(documents: list[bytes], tokens: int, seed: int) -> Iterator[list[bytes]]:
-    """Endless lists of shuffled documents that have `tokens` bytes to predict. One that does not fit goes on in the
+def packs(documents: list[Document], tokens: int, seed: int) -> Iterator[list[Document]]:
+    """Endless lists of shuffled documents that have `tokens` tokens to predict. One that does not fit goes on in the
     next list."""
-    generator, pack, room = random.Random(seed), list[bytes](), tokens
+    generator, pack, room = random.Random(seed), list[Document](), tokens
     while True:
         for document in generator.sample(documents, len(documents)):
             start = 0

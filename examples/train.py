@@ -116,7 +116,7 @@ def precision(recipe: str, mesh: DeviceMesh) -> Iterator[None]:
         yield
 
 
-def backward(model: Llama, loss: Tensor, mesh: DeviceMesh) -> Tensor:
+def backward(model: nn.Module, loss: Tensor, mesh: DeviceMesh) -> Tensor:
     loss.backward()
     te.sync_gradients(model, mesh)
     return loss.detach()
@@ -140,7 +140,7 @@ def schedule(step: int, steps: int) -> float:
 
 
 def train(
-    model: Llama,
+    model: nn.Module,
     shares: Iterator[Tensor],
     args: argparse.Namespace,
     mesh: DeviceMesh,
@@ -151,7 +151,8 @@ def train(
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, SIZES[args.size].learning_rate, betas=(0.9, 0.95), fused=True)
+    peak = args.learning_rate if "learning_rate" in args else SIZES[args.size].learning_rate
+    optimizer = torch.optim.AdamW(groups, peak, betas=(0.9, 0.95), fused=True)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(schedule, steps=args.steps))
     parts: dict[str, Stateful] = {"model": model, "optimizer": optimizer, "schedule": scheduler}
     losses, unread = [], []
@@ -180,7 +181,7 @@ def summed_over_ranks(shares: list[Tensor]) -> list[float]:
 
 
 def run(
-    model: Llama,
+    model: nn.Module,
     shares: Iterator[Tensor],
     tokens: int,
     args: argparse.Namespace,
@@ -199,7 +200,6 @@ def run(
         sys.exit(f"error: {error}")
     if args.explain and dist.get_rank() == 0:
         te.explain(model)
-    dist.destroy_process_group()
 
 
 def positive(text: str) -> int:
@@ -208,18 +208,24 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def common_arguments(description: str) -> argparse.ArgumentParser:
+def job_arguments(description: str, steps: int = 100) -> argparse.ArgumentParser:
+    """Those that suit any model."""
     parser = argparse.ArgumentParser(description=description.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--tp", type=positive, default=1, help="tensor-parallel ranks")
     parser.add_argument("--cp", type=positive, default=1, help="context-parallel ranks; the rest are data parallel")
     parser.add_argument("--recipe", choices=RECIPES, default="current", help="default: current")
-    parser.add_argument("--size", choices=SIZES, type=str.lower, default="tiny", help="default: tiny")
-    parser.add_argument("--steps", type=positive, default=100, help="default: 100")
+    parser.add_argument("--steps", type=positive, default=steps, help=f"default: {steps}")
     parser.add_argument("--seed", type=int, default=0, help="sets the weights and the order of the data")
     parser.add_argument("--log", "--log-file", type=Path, metavar="FILE", help="JSON lines with step and loss")
     parser.add_argument("--explain", action="store_true", help="end with each layer's kernels and overlap methods")
     parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="saves there, and resumes from what it finds")
     parser.add_argument("--checkpoint-every", type=positive, metavar="N", help="default: steps / 10, at most 100")
+    return parser
+
+
+def common_arguments(description: str) -> argparse.ArgumentParser:
+    parser = job_arguments(description)
+    parser.add_argument("--tp", type=positive, default=1, help="tensor-parallel ranks")
+    parser.add_argument("--size", choices=SIZES, type=str.lower, default="tiny", help="default: tiny")
     return parser
 
 
@@ -301,6 +307,7 @@ def main() -> None:
     unseen = itertools.islice(batches, steps_done(checkpoint), None)
     shares = (compute_gradients(model, windows, args.recipe, mesh) for windows in unseen)
     run(model, shares, args.batch * size.length, args, mesh, log, checkpoint)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

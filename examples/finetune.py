@@ -1,0 +1,203 @@
+"""Fine-tunes a pretrained Hugging Face model in FP8, with context and data parallelism.
+
+python examples/finetune.py
+torchrun --nproc-per-node 4 examples/finetune.py --cp 2 --model my/model --data notes.txt --export runs/fp8
+"""
+
+import argparse
+import itertools
+import math
+import pydoc_data.topics
+import sys
+from pathlib import Path
+from typing import Any
+
+import text_data
+import torch
+import torch.distributed as dist
+import train
+from checkpoint import make_folder, together
+from progress import tell
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import distfp8 as te
+import userbuffers
+
+try:
+    import transformers
+    from safetensors import SafetensorError
+except ImportError:
+    sys.exit("error: this example needs transformers: pip install 'distfp8[huggingface]'.")
+
+DEFAULTS = {"cpu": {"steps": 20, "tokens": 256}, "cuda": {"steps": 100, "tokens": 1024}}
+
+Documents = list[list[int]]
+
+
+def manual() -> tuple[list[bytes], list[bytes]]:
+    """Python's manual, and the start of every tenth topic, held out. Topics overlap, so a paragraph is kept once."""
+    seen, topics = set[str](), []
+    for topic in pydoc_data.topics.topics.values():
+        if new := [paragraph for paragraph in topic.split("\n\n") if paragraph not in seen]:
+            topics.append("\n\n".join(new))
+        seen.update(new)
+    return [topic.encode() for i, topic in enumerate(topics) if i % 10], [t[:600].encode() for t in topics[::10]]
+
+
+def load_model(args: argparse.Namespace, mesh: DeviceMesh) -> Any:
+    """What is trained is held in FP32, since BF16 would round small updates away."""
+    if Path(args.model).exists() and not Path(args.model, "config.json").is_file():
+        raise ValueError(f"--model {args.model} is not a folder with a config.json, as save_pretrained writes.")
+    config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"--model {args.model} is quantized. Fine-tune the model that it was made from.")
+    dtype = torch.bfloat16 if args.lora else torch.float32
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        args.model, attn_implementation=te.register_attention(), dtype=dtype, trust_remote_code=False
+    )
+    model.to(mesh.device_type)
+    linears = {module for module in model.modules() if isinstance(module, nn.Linear)} - {model.get_output_embeddings()}
+    if not linears:
+        raise ValueError(f"--model {args.model} has no nn.Linear but its head, so nothing would run in FP8.")
+    if recipe := train.RECIPES[args.recipe]:
+        te.convert(model, recipe, filter=lambda module, _: module in linears, mesh=mesh)
+    if args.recompute:
+        model.gradient_checkpointing_enable()
+    if args.lora:
+        import peft
+
+        names = [name for name, module in model.named_modules() if module in linears]
+        model = peft.get_peft_model(model, peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules=names))
+    return model.train()
+
+
+def tokenized(option: str, texts: list[bytes], tokenizer: Any) -> Documents:
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    documents = [tokenizer(text.decode(), verbose=False).input_ids + end for text in texts]
+    if documents and max(map(len, documents)) < 2:
+        raise ValueError(f"{option} gives no document of two tokens. Does --model have its tokenizer's files?")
+    return documents
+
+
+def loss_share(model: Any, pack: Documents, args: argparse.Namespace, mesh: DeviceMesh) -> Tensor:
+    """This rank's share of the mean loss."""
+    batch = {
+        "input_ids": torch.tensor([[token for document in pack for token in document[:-1]]]),
+        "shift_labels": torch.tensor([[token for document in pack for token in document[1:]]]),
+        "position_ids": torch.cat([torch.arange(len(document) - 1) for document in pack])[None],
+    }
+    with torch.autocast(mesh.device_type, torch.bfloat16):
+        return model(**te.shard_batch(model, batch, mesh, cp_comm_type=args.mode)).loss
+
+
+@torch.no_grad()
+def evaluate(model: Any, documents: Documents, when: str, args: argparse.Namespace, mesh: DeviceMesh) -> None:
+    if total := sum(len(document[1:]) for document in documents):
+        count = math.ceil(total / args.tokens)
+        packs = itertools.islice(text_data.packs(documents, total // count, seed=0), count)
+        shares = torch.stack([loss_share(model.eval(), pack, args, mesh) for pack in packs])
+        tell(f"Held-out loss {when}: {userbuffers.all_reduce(shares).mean():.4f} on {total // count * count:,} tokens")
+        model.train()
+
+
+def check_fit(args: argparse.Namespace, model: Any, documents: Documents) -> None:
+    longest, limit = min(args.tokens, max(map(len, documents)) - 1), getattr(model.config, "max_position_embeddings", 0)
+    if limit and longest > limit:
+        raise ValueError(f"--model {args.model} knows {limit} positions. Use --tokens {limit} or fewer.")
+    if (largest := max(max(each, default=0) for each in documents)) >= model.get_input_embeddings().num_embeddings:
+        raise ValueError(f"--model {args.model} has no embedding for token {largest}. Its tokenizer is another's.")
+    te.shard_batch(model, {"input_ids": torch.tensor([[0]])})  # which refuses a model that cannot be split
+
+
+def reserve(option: str, folder: Path | None) -> None:
+    """Before training, so that no run ends with nowhere to go."""
+    with together(f"{option} {folder} cannot be written"):
+        if folder and dist.get_rank() == 0:
+            if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+                raise ValueError(f"{option} {folder} is not an empty folder. Remove it, or give another.")
+            make_folder(folder)
+
+
+def write(model: Any, tokenizer: Any, save: Path | None, export: Path | None) -> None:
+    if save:
+        model.save_pretrained(save)
+        tokenizer.save_pretrained(save)
+        print(f"Saved to {save}.")
+    if export:
+        te.export_fp8_weights(model, export)
+        tokenizer.save_pretrained(export)
+        print(f"Exported to {export}.")
+
+
+def rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return float(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    defaults = DEFAULTS["cuda" if torch.cuda.is_available() else "cpu"]
+    parser = train.job_arguments(__doc__, defaults["steps"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument(
+        "--data", type=Path, nargs="+", default=[], metavar="FILE", help="documents; default: Python's manual"
+    )
+    parser.add_argument("--eval", type=Path, nargs="+", default=[], metavar="FILE", help="scored before and after")
+    parser.add_argument(
+        "--tokens", type=train.positive, default=defaults["tokens"], help="of a replica's step; default: %(default)s"
+    )
+    parser.add_argument("--mode", choices=["p2p", "all_gather", "a2a"], default="p2p", help="default: p2p")
+    parser.add_argument("--lora", type=train.positive, metavar="RANK", help="train adapters of this rank alone")
+    parser.add_argument("--learning-rate", type=rate, help="the peak; default: 1e-4, or 1e-3 with --lora")
+    parser.add_argument("--recompute", action="store_true", help="gradient checkpointing")
+    parser.add_argument("--save", type=Path, metavar="DIR", help="the trained model, or its adapters, as they are")
+    parser.add_argument("--export", type=Path, metavar="DIR", help="the trained model in FP8, for inference")
+    args = parser.parse_args()
+    args.learning_rate = args.learning_rate or (1e-3 if args.lora else 1e-4)
+    folders = [folder.resolve() for folder in (args.save, args.export, args.checkpoint) if folder]
+    if len(set(folders)) < len(folders):
+        parser.error("--save, --export and --checkpoint each need a folder of their own")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    save, export, held_out = (vars(args).pop(name) for name in ("save", "export", "eval"))  # which a resume may change
+    transformers.logging.disable_progress_bar()
+    try:
+        mesh = te.init_distributed(cp=args.cp)
+        texts, tests = ([text_data.read_text(path, tell) for path in paths] for paths in (args.data, held_out))
+        if not texts:
+            texts, default_tests = manual()
+            tests = tests or default_tests
+        torch.manual_seed(args.seed)
+        with together(f"--model {args.model} cannot be loaded"):
+            model = load_model(args, mesh)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+            documents, unseen = tokenized("--data", texts, tokenizer), tokenized("--eval", tests, tokenizer)
+            check_fit(args, model, documents + unseen)
+        reserve("--save", save)
+        reserve("--export", export)
+        checkpoint, log = train.open_outputs(args, mesh, args.data + held_out, texts)
+    except (ValueError, OSError, ImportError, SafetensorError) as error:
+        sys.exit(f"error: {error}")
+    (dp, cp, _), rank = mesh.shape, dist.get_rank()
+    tell(f"{args.model}, {args.recipe}, {mesh.device_type}: DP={dp} x CP={cp}; {sum(map(len, documents)):,} tokens")
+    torch.manual_seed(args.seed + rank)  # for dropout, now that all ranks have the same adapters
+    first = train.steps_done(checkpoint) * dp + mesh.get_local_rank("dp")
+    packs = itertools.islice(text_data.packs(documents, args.tokens, args.seed), first, None, dp)
+    shares = (train.backward(model, loss_share(model, pack, args, mesh), mesh) for pack in packs)
+    evaluate(model, unseen, "before", args, mesh)
+    train.run(model, shares, dp * args.tokens, args, mesh, log, checkpoint)
+    evaluate(model, unseen, "after", args, mesh)
+    dist.destroy_process_group()
+    try:
+        if rank == 0:
+            write(model, tokenizer, save, export)
+    except (ValueError, OSError, SafetensorError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
