@@ -71,8 +71,7 @@ def perplexities(name: str, sequences: Tensor, device: str) -> Iterator[Row]:
 
 def gradient_errors(name: str, tokens: Tensor) -> Iterator[Row]:
     """Rank 0 yields them. The one-rank side in FP32 is transformers alone, a document at a time."""
-    mesh = te.init_distributed()
-    mesh = te.init_distributed(cp=mesh.size())
+    mesh, rank = te.init_distributed(cp=te.init_distributed().size()), dist.get_rank()
     documents = tokens[: sum(DOCUMENTS)].split(list(DOCUMENTS))
     batch = {"input_ids": torch.cat(documents)[None], "position_ids": torch.cat([*map(torch.arange, DOCUMENTS)])[None]}
 
@@ -84,10 +83,9 @@ def gradient_errors(name: str, tokens: Tensor) -> Iterator[Row]:
         model(**te.shard_batch(model, batch, mesh if split else None)).loss.backward()
         if split:
             te.sync_gradients(model, mesh)
-        return flat(model)
+        return torch.empty(0) if rank else flat(model)
 
     split = {label: gradients(recipe, True) for label, recipe in {"FP32": None, **RECIPES}.items()}
-    rank = dist.get_rank()
     dist.destroy_process_group()
     if rank:
         return
@@ -97,12 +95,15 @@ def gradient_errors(name: str, tokens: Tensor) -> Iterator[Row]:
         plain(ids, labels=ids, num_items_in_batch=sum(DOCUMENTS) - len(DOCUMENTS)).loss.backward()
     exact = flat(plain)
 
-    def error(got: Tensor) -> float:
-        return math.sqrt((got - exact).square().sum() / exact.square().sum())
-
     for label, recipe in {"FP32": None, **RECIPES}.items():
-        alone, together = error(gradients(recipe, False)), error(split[label])
-        yield [label, f"{alone:.3g}", f"{together:.3g}"], together <= (FP8_LIMIT * alone if recipe else FP32_LIMIT)
+        whole = gradients(recipe, False)
+        alone, together, apart = error(whole, exact), error(split[label], exact), error(split[label], whole)
+        holds = together <= FP8_LIMIT * alone if recipe else max(together, apart) <= FP32_LIMIT
+        yield [label, f"{alone:.3g}", f"{together:.3g}", f"{apart:.3g}"], holds
+
+
+def error(got: Tensor, want: Tensor) -> float:
+    return math.sqrt((got - want).square().sum() / want.square().sum())
 
 
 def main() -> None:
@@ -124,7 +125,8 @@ def main() -> None:
         )
         rows = list(perplexities(args.model, sequences, device))
     else:
-        title, header = f"gradients' error over documents of {DOCUMENTS} tokens", ["one rank", "all ranks"]
+        title = f"gradients' error over documents of {DOCUMENTS} tokens"
+        header = ["one rank against FP32", "all ranks against FP32", "all ranks against one"]
         rows = list(gradient_errors(args.model, tokens))
     if rows:
         cells = [[*row, "yes" if holds else "NO"] for row, holds in rows]
