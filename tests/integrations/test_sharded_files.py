@@ -88,6 +88,22 @@ def test_another_optimizer_is_refused(tmp_path):
         te.load_sharded_checkpoint(tmp_path, model, torch.optim.SGD(model.parameters()))
 
 
+def test_another_version_is_refused(tmp_path):
+    state = te.sharded_state_dict(model_of(2))
+    state["distfp8"]["version"] = 2
+    dcp.save(state, checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="version 2 of the format"):
+        te.load_sharded_checkpoint(tmp_path, model_of(2))
+
+
+def test_the_compilers_wrapper_leaves_no_trace_in_the_names(tmp_path):
+    saved, model = model_of(2), model_of(2)
+    save(tmp_path, None, torch.compile(saved, backend="eager"))
+    model[0] = torch.compile(model[0], backend="eager")
+    te.load_sharded_checkpoint(tmp_path, model)
+    assert same_bits(model[0].weight, saved[0].weight)
+
+
 def test_added_entries_come_back(tmp_path):
     extras = {"step": 7, "data": {"files": ["a", "b"], "epoch": 1}, "schedule": ({"milestones": Counter([3, 5])},)}
     want = torch.get_rng_state()

@@ -49,9 +49,10 @@ class Held(NamedTuple):
 
 def _plain(tensor: Any) -> Tensor:
     """The values under a subclass, such as one that carries FSDP2's hooks. A file must not name the class."""
+    form = tensor.shape, tensor.dtype
     if is_traceable_wrapper_subclass(tensor):
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        alike = [each for each in inner if (each.shape, each.dtype) == (tensor.shape, tensor.dtype)]
+        alike = [each for each in inner if (each.shape, each.dtype) == form]
         if len(alike) != 1:
             raise ValueError(f"A {type(tensor).__name__} does not hold its values as one tensor, so it cannot be cut.")
         return _plain(alike[0].detach())
