@@ -23,10 +23,7 @@ def tree(tmp_path):
 
 @pytest.fixture
 def environment(request, tmp_path):
-    online = request.node.get_closest_marker("online") is not None
-    if online and "online" not in request.config.option.markexpr:
-        pytest.skip("slow; run with -m online")
-    return Environment(tmp_path / "environment", online)
+    return Environment(tmp_path / "environment", request.node.get_closest_marker("online") is not None)
 
 
 def check_training(environment, tree, kernels):
