@@ -1,0 +1,51 @@
+"""Each page's Python samples run in order as one script, the README's each alone, and links lead somewhere."""
+
+import math
+import re
+import sys
+
+import pytest
+
+from tests.installing import needs_mpi
+from tests.launching import ROOT, mpirun, together, torchrun
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def scripts_of(page):
+    samples = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    scripts = samples if page.name == "README.md" else ["\n".join(samples)]
+    needs = {'"cuda"': pytest.mark.gpu, "build.mpi(": needs_mpi, "HuggingFaceTB/": pytest.mark.online}
+    for script in filter(None, scripts):
+        yield pytest.param(script, id=page.name, marks=[mark for word, mark in needs.items() if word in script])
+
+
+@pytest.mark.parametrize("script", [script for page in PAGES for script in scripts_of(page)])
+def test_the_samples_run(script, tmp_path, monkeypatch):
+    (tmp_path / "samples.py").write_text(script)
+    monkeypatch.chdir(tmp_path)
+    if "build.mpi(" in script:
+        commands = mpirun("a", 2, "samples.py")
+    elif mesh := re.search(r"init_distributed\((.*?)\)", script):
+        commands = torchrun("a", max(2, math.prod(map(int, re.findall(r"\d+", mesh[1])))), "samples.py")
+    else:
+        commands = [[sys.executable, "samples.py"]]
+    status, output = together(commands, "cuda" if '"cuda"' in script else "cpu")
+    assert status == 0, output
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.M | re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
