@@ -228,7 +228,8 @@ def case_of(seed: int) -> Case:
     if case.recipe and case.chance(0.3):
         case.recipe_options["fp8_format"] = case.pick("E4M3", "HYBRID")
     if kind in (multihead, transformer) and not case.microbatches and case.chance(0.25):
-        case.reentrant = case.pick(False, True)
+        # A parameter that a plain reentrant checkpoint returns becomes its own source, and the backward never ends.
+        case.reentrant = case.pick(False, True) and not case.options.get("return_bias")
     return case
 
 

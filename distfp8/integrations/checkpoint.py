@@ -1,6 +1,5 @@
 """Transformer Engine's `checkpoint`, on `torch.utils.checkpoint`, which needs no help to recompute in FP8."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -44,6 +43,23 @@ def _replaying(function: Callable[..., Any], contexts: _Contexts, tracker: Any) 
                 return function(*args)
         with again, nullcontext() if tracker is None else _rewound(tracker, states):
             return function(*args)
+
+    return run
+
+
+def _own(output: Any) -> Any:
+    """A reentrant checkpoint makes itself the source of its outputs. On a parameter, its backward would never end."""
+    return output.clone() if isinstance(output, nn.Parameter) else output
+
+
+def _positional(function: Callable[..., Any], names: list[str], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """Takes the named keywords as its last arguments, since a reentrant checkpoint follows no others' gradients."""
+    fixed = {name: each for name, each in kwargs.items() if name not in names}
+
+    def run(*args: Any) -> Any:
+        count = len(args) - len(names)
+        result = function(*args[:count], **dict(zip(names, args[count:])), **fixed)
+        return tuple(_own(each) for each in result) if type(result) is tuple else _own(result)
 
     return run
 
@@ -94,7 +110,7 @@ def checkpoint(
     debug: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """`function(*args, **kwargs)`, which saves only `args` and runs again in the backward.
+    """`function(*args, **kwargs)`, which saves only its arguments and runs again in the backward.
 
     The recompute draws the same numbers from the tracker. With `distribute_saved_activations` the ranks of `tp_group`
     (by default all) must pass the same first argument, and each keeps a share of it.
@@ -104,11 +120,12 @@ def checkpoint(
             return function(*args, **kwargs)
     if debug and use_reentrant:
         raise ValueError("debug=True needs use_reentrant=False.")
-    run = functools.partial(function, **kwargs) if kwargs else function
+    tracked = {name: each for name, each in kwargs.items() if isinstance(each, Tensor) and each.requires_grad}
+    run = _positional(function, list(tracked), kwargs)
     options: dict[str, Any] = {} if use_reentrant else {"determinism_check": determinism_check, "debug": debug}
     if not use_reentrant and context_fn is not stock.noop_context_fn:
         options["context_fn"], context_fn = context_fn, stock.noop_context_fn  # torch takes it in this mode alone
     if get_rng_state_tracker is not None or context_fn is not stock.noop_context_fn:
         run = _replaying(run, context_fn, None if get_rng_state_tracker is None else get_rng_state_tracker())
     with _distributing(function, args, tp_group) if distribute_saved_activations else nullcontext():
-        return stock.checkpoint(run, *args, use_reentrant=use_reentrant, **options)
+        return stock.checkpoint(run, *args, *tracked.values(), use_reentrant=use_reentrant, **options)

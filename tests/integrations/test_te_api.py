@@ -129,6 +129,24 @@ def test_a_checkpoint_compiles_whole(device):
     assert same_bits(*(torch.autograd.grad(y.square().sum(), x)[0] for y in outputs))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradients_reach_keyword_tensors_and_a_returned_bias(device, reentrant):
+    def gradients(call):
+        make = functools.partial(te.MultiheadAttention, 32, 2, attention_type="cross", attn_mask_type="no_mask")
+        layer = seeded(functools.partial(make, attention_dropout=0.0, return_bias=True), device=device)
+        x, source = torch.randn(4, 1, 32, device=device), torch.randn(6, 1, 32, device=device, requires_grad=True)
+        encoded = source.sin()
+        for _ in range(2):
+            y, bias = call(layer, x, encoder_output=encoded)
+            x = y + bias
+        assert all(each.is_leaf for each in layer.parameters())
+        x.square().sum().backward()
+        return [each.grad for each in (source, *layer.parameters())]
+
+    got = gradients(functools.partial(te.checkpoint, use_reentrant=reentrant))
+    torch.testing.assert_close(got, gradients(lambda layer, x, **kwargs: layer(x, **kwargs)))
+
+
 def distributed(group, device):
     for reentrant in (False, True):
         options = {"distribute_saved_activations": True, "tp_group": group, "use_reentrant": reentrant}
