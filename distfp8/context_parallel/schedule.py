@@ -96,7 +96,7 @@ def _segments(problem: Problem, asking: dict[int, list[Run]], keys: list[Run]) -
 def _places(asking: dict[int, list[Run]], keys: list[Run]) -> list[Tensor]:
     """For `Scores`. A rank's bias has its own queries by row, and all keys by position."""
     sides = []
-    for runs, by_row in (([run for runs in asking.values() for run in runs], True), (keys, False)):
+    for runs, by_row in (([run for each in asking.values() for run in each], True), (keys, False)):
         side = torch.zeros(3, max((run.rows.stop for run in runs), default=0), dtype=torch.int64, device="cpu")
         for run in runs:
             steps, span = torch.arange(run.length, device="cpu"), side[:, run.row : run.rows.stop]
