@@ -103,7 +103,9 @@ class LinearStep(NamedTuple):
             else:
                 site = self._site(parallel, parallel.overlap.scatter)
                 y = gemm_reduce(*operands, *site, parallel.inner, parallel.sequence)
-            y = y if addend is None else y.add_(addend)
+            # torch 2.11's compiler gives a zero gradient to a Function's output that was changed in place.
+            if addend is not None:
+                y = y + addend if torch.compiler.is_compiling() else y.add_(addend)
         x_kept: Pair
         if keeps:  # the backward gathers again, so that only this rank's tokens are held until then
             x_kept = caster.kept_input(source, x, group is not None)
