@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=144, help="of configurations")
     parser.add_argument("--jobs", type=int, default=5, help="processes for each library")
     parser.add_argument("--seconds", type=float, default=1800, help="until unfinished jobs are stopped")
-    parser.add_argument("--record", type=Path, help="write fingerprints of TE's FP32 results, which the tests replay")
+    parser.add_argument("--record", type=Path, help="write fingerprints of TE's FP32 results, as JSON")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("Transformer Engine needs a GPU, and this machine has none.")
