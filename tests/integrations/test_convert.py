@@ -127,7 +127,7 @@ def test_evaluation_leaves_no_trace_and_frozen_layers_get_scales(device):
     model, x = te.convert(mlp(device), RECIPES["delayed"]).requires_grad_(False), torch.randn(9, 16, device=device)
     model(x), model(x)
     state = copy.deepcopy(model.state_dict())
-    assert state["0.fp8_scale"][0] == 448 / x.abs().max()
+    assert state["0.fp8_scale"][0] == x.new_tensor(448) / x.abs().max()  # a Python number would round twice
     with torch.no_grad():
         model(10 * x)
     assert_same(model.state_dict(), state)
