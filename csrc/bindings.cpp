@@ -5,6 +5,7 @@
 #include "attention/bindings.h"
 #include "dropout/bindings.h"
 #include "gemm/bindings.h"
+#include "loss/bindings.h"
 #include "norm/bindings.h"
 #include "quantize/bindings.h"
 #include "rope/bindings.h"
@@ -14,6 +15,7 @@ PYBIND11_MODULE(_C, module) {
   bind_attention(module);
   bind_dropout(module);
   bind_gemm(module);
+  bind_loss(module);
   bind_norm(module);
   bind_quantize(module);
   bind_rope(module);

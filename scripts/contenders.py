@@ -5,7 +5,7 @@ import copy
 import importlib
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -160,7 +160,9 @@ class Field:
                 self.note(contender, f"failed on {label}", error)
         return runs
 
-    def time(self, runs: dict[str, Run], clock: timing.Clock, calls: int, rounds: int = 5) -> dict[str, float]:
+    def time(
+        self, runs: Mapping[str, timing.Step], clock: timing.Clock, calls: int, rounds: int = 5
+    ) -> dict[str, float]:
         clock = clock if self.device == "cuda" else timing.host_clock
         rounds = 2 if self.smoke else rounds
         return timing.median_times(dict(runs), clock, 1 if self.smoke else calls, self.rounds or rounds)

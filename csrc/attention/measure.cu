@@ -76,7 +76,7 @@ __device__ void measure_channels(const PassSide& side, Share& out) {
         low[head][i] = max_keeping_nan(low[head][i], -values[i]);
       }
     }
-    if (kMoments) largest_square = max_keeping_nan(largest_square, sum_of_lanes(square));
+    if (kMoments) largest_square = max_keeping_nan(largest_square, sum_of_lanes<kLanes>(square));
   });
   static_assert(kPassRows * sizeof(Share) <= kPassBytes<T, Turned>);
   Share* found = reinterpret_cast<Share*>(dynamic_shared());

@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
     float product = 0;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) product = fmaf(grads[r][i], (outs[r][i] - centre[i]) * f.expectation, product);
-    product = sum_of_lanes(product);
+    product = sum_of_lanes<kLanes>(product);
     if (tile.x == r) expectation = product;
   }
   if (tile.x < kPack && token < length) {

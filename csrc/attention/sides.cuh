@@ -7,6 +7,7 @@
 
 #include "attention/heads.cuh"
 #include "common/grid.cuh"
+#include "common/lanes.cuh"
 #include "quantize/cast.cuh"
 #include "quantize/slots.cuh"
 
@@ -21,12 +22,6 @@ constexpr int kTokensInLine = 4;  // of a lone head, in a pass
 // Keys have fewer, since each of their channels holds registers.
 __host__ __device__ constexpr int heads_abreast(Role role, bool turned) {
   return role == Role::query ? 8 : role == Role::key && turned ? 4 : 1;
-}
-
-__device__ inline float sum_of_lanes(float value) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
 }
 
 struct PassSide : Side {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "common/lanes.cuh"
 #include "norm/api.h"
 #include "quantize/cast.cuh"
 #include "quantize/slots.cuh"
@@ -80,13 +81,15 @@ class RowSums {
     turn_ ^= 1;
 #pragma unroll
     for (int k = 0; k < Count; ++k) {
-      const float sum = across<32>(values[k]);
+      const float sum = sum_of_lanes<32>(values[k]);
       if (threadIdx.x % 32 == 0) of_warp[turn_][k][threadIdx.x / 32] = sum;
     }
     __syncthreads();
     const unsigned warp = threadIdx.x % kWarps;
 #pragma unroll
-    for (int k = 0; k < Count; ++k) values[k] = across<kWarps>(warp < blockDim.x / 32 ? of_warp[turn_][k][warp] : 0.f);
+    for (int k = 0; k < Count; ++k) {
+      values[k] = sum_of_lanes<kWarps>(warp < blockDim.x / 32 ? of_warp[turn_][k][warp] : 0.f);
+    }
   }
 
   __device__ float operator()(float value) {
@@ -97,13 +100,6 @@ class RowSums {
 
  private:
   static constexpr int kWarps = kMostRowThreads / 32;
-
-  template <int Lanes>
-  __device__ static float across(float value) {
-#pragma unroll
-    for (int distance = 1; distance < Lanes; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
-    return value;
-  }
 
   int turn_ = 0;
 };

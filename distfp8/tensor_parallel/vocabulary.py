@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import userbuffers
+from distfp8.ops.cross_entropy import Objective, Share, conclude, logit_gradient, summarize, wide
 from distfp8.ops.library import operation
-from distfp8.ops.vocabulary import Summary, own_embeddings, refuse_where, wide, write_logit_gradient
+from distfp8.ops.vocabulary import own_embeddings, refuse_where
 from distfp8.scaling.agreement import state
 from userbuffers.collectives import start_all_gather
 from userbuffers.workspace import Workspace
@@ -49,10 +50,6 @@ def embed(weight: Tensor, ids: Tensor, vocabulary: int, group: int | None, scatt
     return reduce(own_embeddings(ids, weight, workspace.rank * len(weight)), workspace.group)
 
 
-def _real(logits: Tensor, first: int, vocabulary: int) -> Tensor:
-    return logits[:, : max(0, vocabulary - first)]
-
-
 def _fake_cross_entropy(logits: Tensor, target: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor | None]:
     tokens, dtype = logits.shape[0], wide(logits.dtype)
     best = target.new_empty(tokens) if rest[-1] else None
@@ -74,19 +71,16 @@ def cross_entropy(
 
     `group` is a process group's name, which the compiler can read where it could not look up a workspace.
     """
-    summary = Summary.of(_real(logits, first, vocabulary), target, first, smoothing > 0, argmax)
+    summaries = summarize(Share(logits, target, first, vocabulary))[:, None]
     if group is not None:
         doing = (
             f"a cross-entropy of {list(logits.shape)} logits with vocab_size={vocabulary}, "
             f"label_smoothing={smoothing}, ignore_idx={ignored} and return_argmax={argmax}"
         )
         workspace = Workspace.of(torch._C._distributed_c10d._resolve_process_group(group))  # type: ignore[arg-type]
-        summary = Summary(*_gathered(workspace, doing, "target", target, *summary)).merged()
-    counted, dtype = target != ignored, wide(logits.dtype)
-    reason = f"is outside the vocabulary, 0 to {vocabulary - 1}, and is not ignore_idx={ignored}."
-    refuse_where(counted & ((target < 0) | (target >= vocabulary)), target, "target", reason)
-    loss = summary.loss(smoothing, vocabulary).masked_fill(~counted, 0).to(dtype)
-    return loss, torch.stack([summary.top, summary.mass]).to(dtype), summary.best.long() if argmax else None
+        summaries = _gathered(workspace, doing, "target", target, *summaries[:, 0])
+    loss, softmax, best = conclude(logits, summaries, target, Objective(vocabulary, smoothing, ignored))
+    return loss, softmax, best if argmax else None
 
 
 @operation(lambda logits, *_: logits.new_empty(logits.shape))
@@ -102,9 +96,6 @@ def cross_entropy_backward(
     *,
     into: Tensor | None = None,
 ) -> Tensor:
-    """Padding and ignored tokens get zeros, whatever their logits. `into` may be the logits."""
-    out, real = logits.new_empty(logits.shape) if into is None else into, _real(logits, first, vocabulary)
-    if words := real.shape[1]:
-        write_logit_gradient(out[:, :words], real, target, softmax, dy, first, smoothing / vocabulary, 1 - smoothing)
-    out[:, words:].zero_()
-    return out.masked_fill_((target == ignored)[:, None], 0)
+    """`into` may be the logits."""
+    out = logits.new_empty(logits.shape) if into is None else into
+    return logit_gradient(Share(logits, target, first, vocabulary), softmax, dy, smoothing, ignored, out)
