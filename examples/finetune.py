@@ -62,8 +62,8 @@ def load_model(args: argparse.Namespace, mesh: DeviceMesh) -> Any:
         raise ValueError(f"--model {args.model} has no nn.Linear but its head, so nothing would run in FP8.")
     if recipe := train.RECIPES[args.recipe]:
         te.convert(model, recipe, filter=lambda module, _: module in linears, mesh=mesh)
-    if args.recompute:
-        model.gradient_checkpointing_enable()
+    if args.recompute:  # older transformers have only the second name, and version 6 only the first
+        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     if args.lora:
         import peft
 
