@@ -72,7 +72,7 @@ class Linear(ProjectionLayer):
         if fp8_output or fp8_grad:
             refuse_unimplemented(fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
         out = self._project(inp, is_first_microbatch)
-        return (out, self._projections[0].bias(self)) if self.return_bias else out
+        return (out, self._projections[0].bias(self).to(out.dtype)) if self.return_bias else out
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.use_bias}, parallel_mode={self.parallel_mode}"

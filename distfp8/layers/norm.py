@@ -113,7 +113,7 @@ class NormedLayer(ProjectionLayer):
 
     def _norm_and_project(self, inp: Tensor, first_microbatch: bool | None) -> Tensor | tuple[Tensor, ...]:
         first, weight = self._projections[0], self.layer_norm_weight
-        extras = [self._projections[-1].bias(self)] if self.return_bias else []
+        extras = []
         if self.return_layernorm_output:
             x = inp.to(compute_dtype(self, inp, weight, first.in_features)).reshape(-1, first.in_features)
             norm = Norm(constant(self.eps), self.zero_centered_gamma)
@@ -121,4 +121,5 @@ class NormedLayer(ProjectionLayer):
             parallel = self._parallel(first) if self.return_layernorm_output_gathered else None
             extras.append(gather_tokens(inp, parallel.group) if parallel is not None and parallel.sequence else inp)
         out = self._project(inp, first_microbatch)
+        extras = [self._projections[-1].bias(self).to(out.dtype), *extras] if self.return_bias else extras
         return (out, *extras) if extras else out

@@ -73,3 +73,12 @@ def test_the_residual_may_follow_the_norm(device, output_layernorm):
 def test_bad_arguments_name_themselves(kind, message, call):
     with pytest.raises(kind, match=message):
         call()
+
+
+@pytest.mark.parametrize("make", [te.Linear, te.LayerNormLinear, te.LayerNormMLP, te.MultiheadAttention])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_returned_bias_has_the_outputs_dtype(device, make, bias):
+    layer = make(16, 2, bias=bias, return_bias=True, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        out, returned = layer(torch.randn(3, 1, 16, device=device))
+    assert out.dtype == returned.dtype == torch.bfloat16 and returned.requires_grad == bias
