@@ -192,7 +192,8 @@ def draw_mask(case: Case, layout: str, cross: bool, argument: str = "attention_m
     if kind == "arbitrary":
         case.arguments[argument] = (case.values("mask", (BATCH, 1, TOKENS, TOKENS)) > 0) & ~torch.eye(TOKENS).bool()
     elif argument == "attention_mask" and case.chance(0.25):
-        case.arguments["window_size"] = (40, 0 if "causal" in kind else 16)
+        # Each real query must see a key. If not, Transformer Engine's unfused backend gives it the mean of all values.
+        case.arguments["window_size"] = (40, 0 if "causal" in kind else 32 if cross else 16)
     return kind
 
 
@@ -301,6 +302,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="gets a file for each seed")
     parser.add_argument("seeds", type=int, nargs="*")
     args = parser.parse_args()
+    # Gives autograd's thread a CUDA context, without which Transformer Engine's first backward may fail.
+    torch.ones(1, device=DEVICE, requires_grad=True).exp().backward()
     for seed in args.seeds:
         case = case_of(seed)
         results: dict[str, Any] = {"case": str(case), "fp8": case.recipe is not None}
