@@ -63,7 +63,9 @@ def attend(
     )
     # Rotary angles in FP32 widen the queries and keys alone.
     q, k, v = (tensor.transpose(1, 2).to(value.dtype) for tensor in (query, key, value))
-    layer = _layer_of(module, (*q.shape[2:], *v.shape[2:], scaling, given.get("softcap"), cp_group, cp_comm_type))
+    settings = (*q.shape[2:], *v.shape[2:], scaling, given.get("softcap"), cp_group, cp_comm_type)
+    # A rank may run the model alone between the group's steps, which must still find their layer.
+    layer = _layer_of(module, "_distfp8_attention" if cp_group is None else "_distfp8_split_attention", settings)
     if layer.attention_dropout != dropout:  # which is 0 outside training
         layer.attention_dropout = dropout
     if isinstance(attention_mask, Tensor):
@@ -73,16 +75,16 @@ def attend(
     return out.unflatten(-1, (q.shape[2], v.shape[3])), None
 
 
-def _layer_of(module: nn.Module, settings: tuple[Any, ...]) -> DotProductAttention:
+def _layer_of(module: nn.Module, name: str, settings: tuple[Any, ...]) -> DotProductAttention:
     """Each of the model's modules has its own, by which ranks check that they are in the same layer."""
-    kept = vars(module).get("_distfp8_attention")  # not as a submodule, so that the model stays as it was built
+    kept = vars(module).get(name)  # not as a submodule, so that the model stays as it was built
     if kept is None or kept[0] != settings:
-        kept = _add_layer(module, settings)
+        kept = _add_layer(module, name, settings)
     return kept[1]
 
 
 @torch.compiler.disable
-def _add_layer(module: nn.Module, settings: tuple[Any, ...]) -> tuple[tuple[Any, ...], DotProductAttention]:
+def _add_layer(module: nn.Module, name: str, settings: tuple[Any, ...]) -> tuple[tuple[Any, ...], DotProductAttention]:
     heads, key_channels, groups, value_channels, scale, softcap, cp_group, cp_comm_type = settings
     layer = _Attention(
         heads,
@@ -95,7 +97,7 @@ def _add_layer(module: nn.Module, settings: tuple[Any, ...]) -> tuple[tuple[Any,
         cp_comm_type=cp_comm_type,
     )
     layer.beside = tuple(each for each in module.modules() if isinstance(each, nn.Linear))
-    kept = vars(module)["_distfp8_attention"] = (settings, layer)
+    kept = vars(module)[name] = (settings, layer)
     return kept
 
 

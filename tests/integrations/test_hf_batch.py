@@ -53,6 +53,22 @@ def test_a_batch_may_have_fewer_tokens_than_ranks(ranks):
     check_shares(results, *one_by_one(tiny(ours=False), [(inputs, inputs)]))
 
 
+def alone_between_steps(group, device, recipe):
+    mesh, (batch, _), losses = cp_mesh(group, device), random_batch(0), []
+    for generates in (False, group.rank() == 0):
+        model = te.convert(tiny(device), RECIPES[recipe], filter=in_decoder, mesh=mesh)
+        for _ in range(3):
+            losses.append(step(model.train(), batch, mesh)[0])
+            if generates:
+                model.eval().generate(torch.tensor([[5, 9]], device=device), max_new_tokens=3, do_sample=False)
+    assert losses[3:] == pytest.approx(losses[:3], rel=1e-6)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_one_rank_may_generate_between_split_steps(ranks, recipe):
+    ranks.run(2, alone_between_steps, recipe)
+
+
 def replica_step(group, device, batches):
     mesh = init_device_mesh(device, (2, 2, 1), mesh_dim_names=("dp", "cp", "tp"))
     loss, got = step(tiny(device), batches[mesh.get_local_rank("dp")], mesh)
