@@ -13,6 +13,7 @@ import pydoc_data.topics
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import timing
@@ -69,36 +70,40 @@ def perplexities(name: str, sequences: Tensor, device: str) -> Iterator[Row]:
         yield row("exported, and loaded by transformers", load(folder, device, torch.bfloat16, ours=False))
 
 
-def gradient_errors(name: str, tokens: Tensor) -> Iterator[Row]:
-    """Rank 0 yields them. The one-rank side in FP32 is transformers alone, a document at a time."""
+def gradient_errors(name: str, batches: Tensor) -> Iterator[Row]:
+    """Rank 0 yields their root mean square over the batches. FP32 is transformers alone, a document at a time."""
     mesh, rank = te.init_distributed(cp=te.init_distributed().size()), dist.get_rank()
-    documents = tokens[: sum(DOCUMENTS)].split(list(DOCUMENTS))
-    batch = {"input_ids": torch.cat(documents)[None], "position_ids": torch.cat([*map(torch.arange, DOCUMENTS)])[None]}
+    load_here = partial(load, name, mesh.device_type, torch.float32)
+    models = {label: load_here(recipe).train() for label, recipe in {"FP32": None, **RECIPES}.items()}
+    plain, positions = load_here(ours=False).train(), torch.cat([*map(torch.arange, DOCUMENTS)])[None]
 
-    def flat(model: Any) -> Tensor:
-        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    def taken(model: Any) -> Tensor:
+        flat = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+        model.zero_grad()
+        return flat
 
-    def gradients(recipe: Recipe | None, split: bool) -> Tensor:
-        model = load(name, mesh.device_type, torch.float32, recipe).train()
+    def gradients(model: Any, tokens: Tensor, split: bool) -> Tensor:
+        batch = {"input_ids": tokens[None], "position_ids": positions}
         model(**te.shard_batch(model, batch, mesh if split else None)).loss.backward()
         if split:
             te.sync_gradients(model, mesh)
-        return torch.empty(0) if rank else flat(model)
+        return taken(model)
 
-    split = {label: gradients(recipe, True) for label, recipe in {"FP32": None, **RECIPES}.items()}
+    errors: dict[str, list[list[float]]] = {label: [] for label in models}
+    for tokens in batches:
+        for ids in tokens[None].to(mesh.device_type).split(list(DOCUMENTS), 1) if rank == 0 else ():
+            plain(ids, labels=ids, num_items_in_batch=sum(DOCUMENTS) - len(DOCUMENTS)).loss.backward()
+        exact = None if rank else taken(plain)
+        for label, model in models.items():
+            split = gradients(model, tokens, True)
+            if exact is not None:
+                whole = gradients(model, tokens, False)
+                errors[label].append([error(whole, exact), error(split, exact), error(split, whole)])
+                print(label, *(f"{each:.3g}" for each in errors[label][-1]), file=sys.stderr, flush=True)
     dist.destroy_process_group()
-    if rank:
-        return
-    plain = load(name, mesh.device_type, torch.float32, ours=False).train()
-    for document in documents:
-        ids = document[None].to(mesh.device_type)
-        plain(ids, labels=ids, num_items_in_batch=sum(DOCUMENTS) - len(DOCUMENTS)).loss.backward()
-    exact = flat(plain)
-
-    for label, recipe in {"FP32": None, **RECIPES}.items():
-        whole = gradients(recipe, False)
-        alone, together, apart = error(whole, exact), error(split[label], exact), error(split[label], whole)
-        holds = together <= FP8_LIMIT * alone if recipe else max(together, apart) <= FP32_LIMIT
+    for label in models if rank == 0 else ():
+        alone, together, apart = torch.tensor(errors[label]).square().mean(0).sqrt().tolist()
+        holds = together <= FP8_LIMIT * alone if label in RECIPES else max(together, apart) <= FP32_LIMIT
         yield [label, f"{alone:.3g}", f"{together:.3g}", f"{apart:.3g}"], holds
 
 
@@ -112,6 +117,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--tokens", type=int, default=2048, help="of each sequence, for the perplexity")
     parser.add_argument("--sequences", type=int, default=16)
+    parser.add_argument("--batches", type=int, default=8, help="for the gradients; one batch's error is mostly chance")
     args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     tokens = manual(args.model)
     if args.measure == "perplexity":
@@ -125,9 +131,11 @@ def main() -> None:
         )
         rows = list(perplexities(args.model, sequences, device))
     else:
-        title = f"gradients' error over documents of {DOCUMENTS} tokens"
+        if not 0 < args.batches <= len(tokens) // sum(DOCUMENTS):
+            parser.error(f"--batches must be from 1 to {len(tokens) // sum(DOCUMENTS)}")
+        title = f"gradients' error over {args.batches} batches, each with documents of {DOCUMENTS} tokens"
         header = ["one rank against FP32", "all ranks against FP32", "all ranks against one"]
-        rows = list(gradient_errors(args.model, tokens))
+        rows = list(gradient_errors(args.model, tokens[: args.batches * sum(DOCUMENTS)].view(args.batches, -1)))
     if rows:
         cells = [[*row, "yes" if holds else "NO"] for row, holds in rows]
         timing.print_table(f"{args.model}, {title}", ["", *header, "within the limit"], cells)
