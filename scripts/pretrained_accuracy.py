@@ -89,11 +89,14 @@ def gradient_errors(name: str, batches: Tensor) -> Iterator[Row]:
             te.sync_gradients(model, mesh)
         return taken(model)
 
+    def exact_gradients(tokens: Tensor) -> Tensor:
+        for ids in tokens[None].to(mesh.device_type).split(list(DOCUMENTS), 1):
+            plain(ids, labels=ids, num_items_in_batch=sum(DOCUMENTS) - len(DOCUMENTS)).loss.backward()
+        return taken(plain)
+
     errors: dict[str, list[list[float]]] = {label: [] for label in models}
     for tokens in batches:
-        for ids in tokens[None].to(mesh.device_type).split(list(DOCUMENTS), 1) if rank == 0 else ():
-            plain(ids, labels=ids, num_items_in_batch=sum(DOCUMENTS) - len(DOCUMENTS)).loss.backward()
-        exact = None if rank else taken(plain)
+        exact = None if rank else exact_gradients(tokens)
         for label, model in models.items():
             split = gradients(model, tokens, True)
             if exact is not None:
@@ -101,7 +104,9 @@ def gradient_errors(name: str, batches: Tensor) -> Iterator[Row]:
                 errors[label].append([error(whole, exact), error(split, exact), error(split, whole)])
                 print(label, *(f"{each:.3g}" for each in errors[label][-1]), file=sys.stderr, flush=True)
     dist.destroy_process_group()
-    for label in models if rank == 0 else ():
+    if rank:
+        return
+    for label in models:
         alone, together, apart = torch.tensor(errors[label]).square().mean(0).sqrt().tolist()
         holds = together <= FP8_LIMIT * alone if label in RECIPES else max(together, apart) <= FP32_LIMIT
         yield [label, f"{alone:.3g}", f"{together:.3g}", f"{apart:.3g}"], holds
