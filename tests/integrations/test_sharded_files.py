@@ -119,10 +119,11 @@ def test_pytorchs_own_load_says_what_to_call(tmp_path):
         dcp.load(te.sharded_state_dict(model), checkpoint_id=tmp_path)
 
 
-def test_async_save_raises_before_it_writes(tmp_path):
-    with pytest.raises(RuntimeError, match=r"checkpoint\.save alone"):
-        dcp.async_save(te.sharded_state_dict(model_of(2)), checkpoint_id=tmp_path).result()
-    assert not list(tmp_path.iterdir())
+def test_the_entries_refuse_arithmetic():
+    weight = te.sharded_state_dict(model_of(2))["model"]["0.weight"]
+    for use in (weight.sum, lambda: torch.empty(2, 4).copy_(weight), lambda: weight.copy_(torch.empty(2, 4))):
+        with pytest.raises(RuntimeError, match="saves alone"):
+            use()
 
 
 def one_rank_has_no_folder(group, device, folder):

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 def sharded_state_dict(
     model: nn.Module | Sequence[nn.Module], optimizer: Optimizer | Sequence[Optimizer] | None = None
 ) -> dict[str, Any]:
-    """What this rank gives to `torch.distributed.checkpoint.save`. `load_sharded_checkpoint` reads the result.
+    """For `torch.distributed.checkpoint.save` or `async_save`. `load_sharded_checkpoint` reads what they write.
 
     It does not communicate, and shares memory with the model and the optimizer. Entries of your own may be added.
     Pipeline stages must give different parameters different names.

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from distfp8.layers.sharding import Sharding
 
+_aten = torch.ops.aten
+
 Boxes = dict[tuple[int, ...], Tensor]  # views, by the place of their first element in the whole
 
 
@@ -44,7 +46,9 @@ class Held(NamedTuple):
 
     def entry(self) -> Tensor:
         """For a state dict. A plain tensor there is taken to be the same on every rank."""
-        return Pieces(self.shape, self.local.dtype, self.boxes) if all(self.shape) else self.local.new_empty(self.shape)
+        if not all(self.shape):
+            return self.local.new_empty(self.shape)
+        return Pieces(self.shape, self.local.dtype, self.boxes) if self.shape else self.local
 
 
 def _plain(tensor: Any) -> Tensor:
@@ -77,7 +81,8 @@ class Pieces(Tensor):
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Pieces({list(self.shape)}, {self.dtype}, at {list(self.boxes)})"
+        boxes = ", ".join(f"{list(box.shape)} at {list(corner)}" for corner, box in self.boxes.items())
+        return f"Pieces({list(self.shape)}, {self.dtype}: {boxes})"
 
     def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
         items = []
@@ -97,7 +102,19 @@ class Pieces(Tensor):
         )
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Pieces":  # type: ignore[override]
+        """The operations by which `async_save`'s stagers make their copy on the host."""
+        self, kwargs = args[0], kwargs or {}
+        if func is _aten.new_empty.default and tuple(args[1]) == self.shape:  # the stager then copies `boxes` itself
+            return Pieces(self.shape, self.dtype, {})
+        if func is _aten.zeros_like.default:
+            return Pieces(self.shape, self.dtype, {corner: func(box, **kwargs) for corner, box in self.boxes.items()})
+        if func is _aten.copy_.default and all(isinstance(each, Pieces) for each in args[:2]):
+            if repr(self) != repr(args[1]):
+                raise ValueError(f"{self} cannot take {args[1]}. Make a new stager when the layout changes.")
+            for corner, box in self.boxes.items():
+                func(box, args[1].boxes[corner], *args[2:], **kwargs)
+            return self
         raise RuntimeError(
-            f"The entries of sharded_state_dict serve torch.distributed.checkpoint.save alone, and not {func}."
+            f"The entries of sharded_state_dict serve torch.distributed.checkpoint's saves alone, and not {func}."
         )
