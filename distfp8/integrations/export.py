@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.integrations import hf_adapters
 from distfp8.integrations.converted import ConvertedLinear
+from distfp8.integrations.export_config import head_of, quantization_config, routers_of
 from distfp8.integrations.gradients import _WRAPPERS
 from distfp8.layers.base import Layer
 from distfp8.ops.quantize_rows import quantize_rows
@@ -37,8 +38,9 @@ def export_fp8_weights(
     """Write `model` to `folder` as safetensors, with E4M3 weights and a scale for each output channel.
 
     The nn.Linears for which `filter(module, name)` holds are quantized. By default those are the converted ones, or all
-    if none is, less a transformers model's head. Other parameters are stored in `dtype`. LoRA adapters are added to the
-    weights that are written; the model is not changed. Rank 0 writes. If the model is sharded, all ranks must call.
+    if none is, less a transformers model's head and its experts' routers. Other parameters are stored in `dtype`. LoRA
+    adapters are added to the weights that are written; the model is not changed. Rank 0 writes. If the model is
+    sharded, all ranks must call.
     """
     if dtype not in _DTYPES:
         raise ValueError(f"dtype={dtype} is not one of {', '.join(map(str, _DTYPES))}.")
@@ -53,7 +55,7 @@ def export_fp8_weights(
     state = dict(weights.stored(chosen, dtype, writes))
     with _together(weights.meshes):
         if writes:
-            _write(weights.model, state, [name for name in weights.linears if _key(name) not in chosen], dtype, folder)
+            _write(weights, state, [name for name in weights.linears if _key(name) in chosen], dtype, folder)
 
 
 def _plain(name: str) -> str:
@@ -86,6 +88,7 @@ class _Weights:
         self.terms = {_key(name): hf_adapters.terms_of(name, module) for name, module in adapted.items()}
         added = hf_adapters.prefixes(adapted)
         modules = {name: module for name, module in named if not name.startswith(added)}  # the innermost of a name
+        self.modules = modules
         self.linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
         self.parameters: dict[str, nn.Parameter] = {}
         self.buffers: set[str] = set()
@@ -111,10 +114,11 @@ class _Weights:
     def chosen(self, filter: Filter | None) -> set[str]:
         """The keys to quantize. A loader ties weights again, so a tied one counts only with all its holders."""
         if filter is None:
-            head = getattr(self.model, "get_output_embeddings", lambda: None)()
-            head = getattr(head, "base_layer", head)
+            head, routers = head_of(self.model), routers_of(self.modules)
             converted = [name for name, module in self.linears.items() if isinstance(module, ConvertedLinear)]
-            names = [name for name in converted or self.linears if self.linears[name] is not head]
+            names = [
+                name for name in converted or self.linears if self.linears[name] is not head and name not in routers
+            ]
         else:
             names = [name for name, module in self.linears.items() if filter(module, name)]
         keys = set(map(_key, names)) & set(self.parameters)
@@ -178,23 +182,6 @@ def _together(meshes: list[DeviceMesh]) -> Iterator[None]:
         raise RuntimeError(f"export_fp8_weights failed on rank 0 with {failure}")
 
 
-def _quantization_config(ignored: list[str]) -> dict[str, Any]:
-    """The scheme that compressed-tensors calls FP8_DYNAMIC."""
-    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-    scheme = {
-        "targets": ["Linear"],
-        "weights": fp8 | {"strategy": "channel", "dynamic": False},
-        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": scheme},
-        "ignore": ignored,
-    }
-
-
 def _saver(model: Any) -> Any:
     """A shallow twin. `save_pretrained` edits its config, and would save adapters alone, or wait for other ranks."""
     twin = object.__new__(type(model))
@@ -203,7 +190,7 @@ def _saver(model: Any) -> Any:
     return twin
 
 
-def _write(model: Any, state: dict[str, Tensor], ignored: list[str], dtype: torch.dtype, folder: Path) -> None:
+def _write(weights: _Weights, state: dict[str, Tensor], quantized: list[str], dtype: torch.dtype, folder: Path) -> None:
     try:
         from safetensors.torch import save_file
     except ImportError as error:
@@ -211,13 +198,14 @@ def _write(model: Any, state: dict[str, Tensor], ignored: list[str], dtype: torc
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
         staged, config = Path(temporary), {}
-        if hasattr(type(model), "can_generate"):  # transformers knows the checkpoint's names, and which ties to drop
-            _saver(model).save_pretrained(staged, state_dict=state)
+        if hasattr(type(weights.model), "can_generate"):  # transformers knows the files' names, and which ties to drop
+            _saver(weights.model).save_pretrained(staged, state_dict=state)
             config = json.loads((staged / _CONFIG).read_bytes())
         else:
             separate = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in state.items()}
             save_file(separate, staged / "model.safetensors", {"format": "pt"})
-        config |= {"dtype": str(dtype).removeprefix("torch."), "quantization_config": _quantization_config(ignored)}
+        config["dtype"] = str(dtype).removeprefix("torch.")
+        config["quantization_config"] = quantization_config(weights.modules, quantized, staged)
         (staged / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         _publish(staged, folder)
 

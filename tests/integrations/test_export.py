@@ -43,9 +43,9 @@ def values(state, key):
     return state[key].float() * state[f"{key}_scale"]
 
 
-def loaded(folder):
+def loaded(folder, kind=transformers.AutoModelForCausalLM):
     pytest.importorskip("compressed_tensors")
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return model
 
