@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.integrations import hf_adapters
 from distfp8.integrations.converted import ConvertedLinear
-from distfp8.integrations.export_config import head_of, quantization_config, routers_of
+from distfp8.integrations.export_config import check_loadable, head_of, quantization_config, routers_of
 from distfp8.integrations.gradients import _WRAPPERS
 from distfp8.layers.base import Layer
 from distfp8.ops.quantize_rows import quantize_rows
@@ -47,6 +47,7 @@ def export_fp8_weights(
     if filter is not None and not callable(filter):
         raise ValueError(f"filter={filter!r} must be a function of (module, name) that says whether to quantize it.")
     weights, folder = _Weights(_unwrapped(model)), Path(folder)
+    check_loadable(weights.modules)
     chosen = weights.chosen(filter)
     writes = not dist.is_initialized() or dist.get_rank() == 0
     with _together(weights.meshes):

@@ -6,12 +6,14 @@ differ, and also means experts and routers, but not the head.
 """
 
 import re
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+_METHOD = "compressed-tensors"
 _EXPERTS = r".*\.experts\..*"  # vLLM asks about each expert, even where the files stack them in one tensor
 
 
@@ -24,6 +26,14 @@ def routers_of(modules: dict[str, nn.Module]) -> set[str]:
     """The linears beside a block's experts. vLLM builds some of them in 16 bits, whatever the config says."""
     blocks = {name.removesuffix(".experts") for name in modules if name.endswith(".experts")}
     return {name for name, each in modules.items() if isinstance(each, nn.Linear) and name.rpartition(".")[0] in blocks}
+
+
+def check_loadable(modules: dict[str, nn.Module]) -> None:
+    """Under this config transformers builds some modules in another form, whose weights it would draw at random."""
+    rebuilt = getattr(sys.modules.get("transformers.quantizers.base"), "MODULES_TO_PATCH_FOR_QUANTIZATION", {})
+    for name, module in modules.items():
+        if _METHOD in rebuilt.get(kind := type(module).__name__, {}).get("quantization_methods", ()):
+            raise ValueError(f"{name} is a {kind}, which transformers would not load from an export as it is stored.")
 
 
 def _matrices(folder: Path) -> dict[str, bool]:
@@ -58,7 +68,7 @@ def quantization_config(modules: dict[str, nn.Module], quantized: Collection[str
         "input_activations": fp8 | {"strategy": "token", "dynamic": True},
     }
     return {
-        "quant_method": "compressed-tensors",
+        "quant_method": _METHOD,
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": scheme},

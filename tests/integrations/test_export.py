@@ -209,6 +209,7 @@ def test_what_cannot_be_served_is_refused(tmp_path):
     for model, options, message in [
         (diverged, {}, "q_proj.weight holds Inf or NaN"),
         (large, {"dtype": torch.float16}, "norm.weight holds Inf or NaN as torch.float16"),
+        (tiny(kind="llama4_text", ours=False, intermediate_size_mlp=8), {}, "experts is a Llama4TextExperts"),
         (tiny("meta"), {}, "on the meta device"),
         (tiny(), {"dtype": torch.int8}, "dtype=torch.int8"),
         (tiny(), {"filter": ["q_proj"]}, "must be a function"),

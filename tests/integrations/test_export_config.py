@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from packaging.version import Version
 
 transformers = pytest.importorskip("transformers")
 
@@ -68,6 +69,8 @@ def test_a_matrix_is_ignored_if_and_only_if_it_is_not_in_fp8(export):
 
 def test_transformers_computes_the_same(export, tmp_path):
     model = export[0]
+    if hasattr(model.config, "vision_config") and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("older transformers leave a renamed scale in FP32, and then mix dtypes")
     assert 0.001 < error(loaded(tmp_path, type(model))(INPUTS).logits, model(INPUTS).logits) < 0.1
 
 
