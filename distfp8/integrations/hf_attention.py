@@ -1,5 +1,7 @@
 """Our attention as one of Hugging Face's attention implementations."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,8 +61,10 @@ def attend(
     """Takes [batch, heads, tokens, channels], and gives [batch, tokens, heads, channels]."""
     refuse_unimplemented(
         output_attentions=(bool(given.get("output_attentions")), False),
-        **{name: (given.get(name), None) for name in ("s_aux", "position_bias", "head_mask")},
+        **{name: (given.get(name), None) for name in ("position_bias", "head_mask")},
     )
+    if layout is None and isinstance(attention_mask, Visible) and attention_mask.shard is not None:
+        layout, cp_group, cp_comm_type = attention_mask.shard
     # Rotary angles in FP32 widen the queries and keys alone.
     q, k, v = (tensor.transpose(1, 2).to(value.dtype) for tensor in (query, key, value))
     settings = (*q.shape[2:], *v.shape[2:], scaling, given.get("softcap"), cp_group, cp_comm_type)
@@ -68,10 +72,11 @@ def attend(
     layer = _layer_of(module, "_distfp8_attention" if cp_group is None else "_distfp8_split_attention", settings)
     if layer.attention_dropout != dropout:  # which is 0 outside training
         layer.attention_dropout = dropout
+    run = partial(layer, _sinks=given.get("s_aux"))
     if isinstance(attention_mask, Tensor):
-        out = layer(q, k, v, _hidden(attention_mask), attn_mask_type="arbitrary", layout=layout)
+        out = run(q, k, v, _hidden(attention_mask), attn_mask_type="arbitrary", layout=layout)
     else:
-        out = _described(layer, q, k, v, attention_mask or _unmasked(module, given), layout, given)
+        out = _described(run, q, k, v, attention_mask or _unmasked(module, given), layout, given)
     return out.unflatten(-1, (q.shape[2], v.shape[3])), None
 
 
@@ -120,7 +125,7 @@ def _hidden(mask: Tensor) -> Tensor:
 
 
 def _described(
-    layer: DotProductAttention,
+    layer: Callable[..., Tensor],
     q: Tensor,
     k: Tensor,
     v: Tensor,

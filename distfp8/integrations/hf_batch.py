@@ -12,7 +12,7 @@ from distfp8.context_parallel.groups import MODES
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.integrations.gradients import _workspaces
 from distfp8.integrations.hf_attention import NAME
-from distfp8.integrations.hf_masks import Documents
+from distfp8.integrations.hf_masks import Documents, Shard
 from distfp8.layers.arguments import check_choice
 from distfp8.ops.attention.rows import uploaded
 
@@ -73,18 +73,17 @@ def shard_batch(
         return uploaded(layout.shard(values, fill=fill)[None], device)
 
     inputs, targets = mine(tokens.inputs, 0), mine(tokens.targets, IGNORED)
+    shard = Shard(layout, group, cp_comm_type)
     return {
         "input_ids": inputs,
         "position_ids": mine(tokens.positions, 0),
         # With no mask, transformers would wait for the GPU to look for documents in the positions.
-        "attention_mask": torch.ones_like(inputs, dtype=torch.bool),
+        "attention_mask": shard.mask_for(inputs),
         "labels": targets,  # which only makes the model compute a loss
         "shift_labels": targets,
         "num_items_in_batch": max(count, 1),
         "use_cache": False,
-        "layout": layout,
-        "cp_group": group,
-        "cp_comm_type": cp_comm_type,
+        **shard._asdict(),
     }
 
 
@@ -151,6 +150,8 @@ def _checked_model(model: nn.Module, tokens: _Tokens, split: bool) -> Any:
     if others or getattr(inner, "_is_stateful", False):
         kinds = ", ".join(sorted(others)) or "recurrent"
         raise ValueError(f"{name} has {kinds} layers, which know nothing of documents or of other ranks' tokens.")
+    if any(hasattr(type(module), "create_position_ids_from_input_ids") for module in inner.get_decoder().modules()):
+        raise ValueError(f"{name} counts positions from its padding token's index, and shards count them from 0.")
     if split:
         _check_rotation(config, int(tokens.positions.max()) + 1)
     return inner

@@ -4,10 +4,31 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+
+from distfp8.context_parallel.groups import Group
+from distfp8.context_parallel.layout import SequenceLayout
+
+_NOT_A_TENSOR = (
+    "This model computes with its attention mask itself, so it cannot take distfp8's attention. Load it with another "
+    "attn_implementation: distfp8.convert still runs its linears in FP8."
+)
+
+
+class Shard(NamedTuple):
+    """How the tokens are split. It travels as keywords, and also with the mask, since some models drop keywords."""
+
+    layout: SequenceLayout | None
+    cp_group: Group
+    cp_comm_type: str
+
+    def mask_for(self, inputs: Tensor) -> Tensor:
+        mask = torch.ones_like(inputs, dtype=torch.bool)
+        vars(mask)["_distfp8_shard"] = self
+        return mask
 
 
 class Documents(NamedTuple):
@@ -47,11 +68,18 @@ class Visible:
     window: int | None = None  # keys, the query's own included
     real: Tensor | None = None  # [batch, keys], False at padding
     documents: Tensor | None = None  # [batch, keys], each token's document
+    shard: Shard | None = None
     ndim = 4  # `generate` may give a finished mask back to the model, which leaves those of four dimensions alone
 
     def __post_init__(self) -> None:
         self._read = False
         self._packing: Packing | None = None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_NOT_A_TENSOR} It asked for the mask's {name!r}.")
+
+    def __radd__(self, scores: object) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
 
     def packing(self, q: Tensor, positions: Tensor | None, offsets: Tensor | None) -> Packing | None:
         """None if each row is one document. Only the first layer to ask waits for the GPU."""
@@ -115,6 +143,7 @@ def make_mask(
             return visible
         if attention_mask.shape[-1] >= end:
             visible.real = attention_mask[:, first_key:end]
+            visible.shard = getattr(attention_mask, "_distfp8_shard", None)
             return visible
     from transformers.masking_utils import sdpa_mask
 

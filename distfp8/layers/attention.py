@@ -139,6 +139,7 @@ class DotProductAttention(Layer):
         bf16_backward: bool = False,
         num_splits: int | None = 1,
         _turn: PendingTurn | None = None,
+        _sinks: Tensor | None = None,  # in place of `softmax_offset`, for a model that holds its own
         **visible: Any,
     ) -> Any:
         """Returns [s, b, heads * channels], [b, s, ...] or [t, ...], with zeros where a query sees no key. With
@@ -156,12 +157,12 @@ class DotProductAttention(Layer):
             q, k, v = unpacked([q, k, v], qkv_layer, kv_layer, qkv_interleave_dim)
         prepared = self._prepare(q, k, v, attention_mask, **visible)
         call = prepared.call if _turn is None else _turn.added_to(prepared.call)
-        feature = self._unusual_softmax(core_attention_bias_type, softcap)
+        feature = self._unusual_softmax(core_attention_bias_type, softcap) if _sinks is None else "attention sinks"
         precision = self._precision(call.q, feature, call.hidden is not None, bf16_backward)
         if not feature and core_attention_bias is None and alibi_slopes is None:
             return prepared.restored(attention(call, precision), q.shape[:-2])
         bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
-        out, peaks = scored_attention(call, self._scoring(prepared, q, k, bias, softcap))
+        out, peaks = scored_attention(call, self._scoring(prepared, q, k, bias, softcap, _sinks))
         out = prepared.restored(out, q.shape[:-2])
         return (out, peaks.to(out.dtype)) if self.return_max_logit else out
 
@@ -192,10 +193,12 @@ class DotProductAttention(Layer):
             return "softcap"
         return "return_max_logit" if self.return_max_logit else ""
 
-    def _scoring(self, prepared: Prepared, q: Tensor, k: Tensor, bias: Bias, softcap: float | None) -> Scoring:
+    def _scoring(
+        self, prepared: Prepared, q: Tensor, k: Tensor, bias: Bias, softcap: float | None, sinks: Tensor | None = None
+    ) -> Scoring:
         bias.check()
         extent = Extent.of(prepared, q, k, self._cp.size)
-        sinks: Tensor | None = self.softmax_offset
+        sinks = self.softmax_offset if sinks is None else sinks
         if sinks is not None and sinks.device != q.device:
             remedy = "Call reset_parameters()" if sinks.is_meta else "Move one of them"
             raise ValueError(f"softmax_offset is on {sinks.device}, but query_layer is on {q.device}. {remedy}.")

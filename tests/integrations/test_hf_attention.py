@@ -11,7 +11,7 @@ import distfp8 as te  # noqa: E402
 from distfp8.integrations.hf_masks import Visible  # noqa: E402
 from distfp8.recipe import Float8CurrentScaling  # noqa: E402
 from tests.helpers import error  # noqa: E402
-from tests.integrations.tiny_models import gradients, in_decoder, one_by_one, random_batch, tiny  # noqa: E402
+from tests.integrations.tiny_models import SINKS, gradients, in_decoder, one_by_one, random_batch, tiny  # noqa: E402
 
 WINDOWED = {"kind": "mistral", "sliding_window": 5}
 MIXED = {"kind": "qwen3", "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
@@ -27,7 +27,7 @@ def test_importing_distfp8_imports_none_of_the_extra():
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
-@pytest.mark.parametrize("family", [{}, WINDOWED, MIXED, CAPPED], ids=["llama", "windowed", "mixed", "capped"])
+@pytest.mark.parametrize("family", [{}, WINDOWED, MIXED, CAPPED, SINKS], ids=lambda family: family.get("kind", "llama"))
 @pytest.mark.parametrize("seed", [0, 2, 3, 5, 6])
 def test_padded_and_packed_rows_match_their_documents_alone(device, family, seed):
     batch, documents = random_batch(seed, padded=seed & 1, packed=seed & 2)
@@ -63,7 +63,7 @@ def test_the_flattening_collator_is_understood(device, positions):
     assert model(**batch).loss.item() == pytest.approx(want, rel=1e-5)
 
 
-@pytest.mark.parametrize("family", [{}, WINDOWED], ids=["llama", "windowed"])
+@pytest.mark.parametrize("family", [{}, WINDOWED, SINKS], ids=["llama", "windowed", "sinks"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", [0, 4])
 def test_generating_matches_sdpa(device, family, cache, padding):
@@ -143,8 +143,9 @@ def test_a_model_that_ran_keeps_its_state_dict_and_can_be_copied(tmp_path):
     assert torch.equal(loaded(inputs).logits, want)
 
 
-def test_compiled_layers_match_eager_ones():
-    model, (batch, _) = te.convert(tiny(), filter=in_decoder), random_batch(0)
+@pytest.mark.parametrize("family", [{}, {"kind": "nemotron"}], ids=["llama", "nemotron"])
+def test_compiled_layers_match_eager_ones(family):
+    model, (batch, _) = te.convert(tiny(**family), filter=in_decoder), random_batch(0)
     want = model(**te.shard_batch(model, batch)).loss
     for layer in model.model.layers:
         layer.compile(backend="eager", fullgraph=True)
@@ -155,7 +156,15 @@ def test_what_attention_cannot_do_is_refused():
     inputs = torch.randint(64, (1, 4))
     with pytest.raises(NotImplementedError, match="output_attentions=True"):
         tiny()(inputs, output_attentions=True)
-    with pytest.raises(NotImplementedError, match="s_aux"):
-        tiny()(inputs, s_aux=torch.zeros(9))
+    with pytest.raises(NotImplementedError, match="position_bias"):
+        tiny()(inputs, position_bias=torch.zeros(9))
     with pytest.raises(ValueError, match="hold 0 where a key is seen"):
         tiny()(inputs, attention_mask=torch.rand(1, 1, 4, 4))
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_a_model_with_attention_of_its_own_is_told_so(kind):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=8, hidden_size=32, num_hidden_layers=1)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=te.register_attention())
+    with pytest.raises((TypeError, AttributeError), match="another attn_implementation"):
+        model(torch.arange(4)[None])

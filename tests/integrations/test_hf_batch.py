@@ -9,7 +9,7 @@ transformers = pytest.importorskip("transformers")
 import distfp8 as te  # noqa: E402
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling  # noqa: E402
 from tests.helpers import error  # noqa: E402
-from tests.integrations.tiny_models import gradients, in_decoder, one_by_one, random_batch, tiny  # noqa: E402
+from tests.integrations.tiny_models import SINKS, gradients, in_decoder, one_by_one, random_batch, tiny  # noqa: E402
 
 RECIPES = {"current": Float8CurrentScaling(), "block": Float8BlockScaling(), "delayed": DelayedScaling(warmup_steps=1)}
 
@@ -45,6 +45,32 @@ def test_split_batches_match_their_documents_alone(ranks, size, mode):
         options = {"cp_comm_type": mode, "order": "contiguous" if seed == size % 4 else "balanced"}
         results = ranks.run(size, split_step, batch, family, options)
         check_shares(results, *one_by_one(tiny(ours=False, **family), documents))
+
+
+@pytest.mark.parametrize("mode", ["p2p", "all_gather", "a2a"])
+def test_sinks_get_their_gradients_from_all_ranks(ranks, mode):
+    batch, documents = random_batch(3)
+    results = ranks.run(2, split_step, batch, SINKS, {"cp_comm_type": mode})
+    check_shares(results, *one_by_one(tiny(ours=False, **SINKS), documents))
+
+
+def without_keywords(group, device, batch, wrapper):
+    """Nemotron's layers hand no keywords on to their attention."""
+    model, mesh = tiny(device, "nemotron"), cp_mesh(group, device)
+    if wrapper == "compile":
+        model = torch.compile(model, backend="aot_eager")
+    elif wrapper == "fsdp":
+        fully_shard(model, mesh=mesh)
+    elif wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+    return model(**te.shard_batch(model, batch, mesh)).loss.item()
+
+
+@pytest.mark.parametrize("wrapper", [None, "compile", "fsdp", "ddp"])
+def test_a_model_that_drops_keywords_still_sees_other_ranks_tokens(ranks, wrapper):
+    batch, documents = random_batch(3)
+    want = one_by_one(tiny(kind="nemotron", ours=False), documents)[0]
+    assert sum(ranks.run(2, without_keywords, batch, wrapper)) == pytest.approx(want, rel=1e-5)
 
 
 def test_a_batch_may_have_fewer_tokens_than_ranks(ranks):
@@ -204,5 +230,7 @@ def test_a_model_that_would_ignore_the_layout_is_refused():
         te.shard_batch(tiny(ours=False), {"input_ids": IDS})
     with pytest.raises(ValueError, match="has conv layers"):
         te.shard_batch(tiny(kind="lfm2", layer_types=["conv", "full_attention"]), {"input_ids": IDS})
+    with pytest.raises(ValueError, match="counts positions from its padding token"):
+        te.shard_batch(tiny(kind="roberta", is_decoder=True), {"input_ids": IDS})
     with pytest.raises(ValueError, match="not a Linear"):
         te.shard_batch(torch.nn.Linear(2, 2), {"input_ids": IDS})

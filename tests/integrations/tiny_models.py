@@ -9,6 +9,7 @@ import distfp8 as te
 
 VOCABULARY = 64
 SIZES = {"hidden_size": 72, "intermediate_size": 80, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16}
+SINKS = {"kind": "gpt_oss", "sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2}
 
 
 def tiny(device="cpu", kind="llama", ours=True, **changes):
@@ -16,7 +17,8 @@ def tiny(device="cpu", kind="llama", ours=True, **changes):
     settings = SIZES | {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "initializer_range": 0.1}
     config = transformers.AutoConfig.for_model(kind, **settings | {"tie_word_embeddings": True} | changes)
     torch.manual_seed(0)
-    attention = te.register_attention() if ours else "eager" if kind == "gemma2" else "sdpa"  # which caps no score
+    theirs = "eager" if kind in ("gemma2", "gpt_oss") else "sdpa"  # which has neither caps nor sinks
+    attention = te.register_attention() if ours else theirs
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).to(device)
 
 
