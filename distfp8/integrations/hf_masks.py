@@ -78,8 +78,10 @@ class Visible:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{_NOT_A_TENSOR} It asked for the mask's {name!r}.")
 
-    def __radd__(self, scores: object) -> NoReturn:
+    def __radd__(self, other: object) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
+
+    __getitem__ = __radd__
 
     def packing(self, q: Tensor, positions: Tensor | None, offsets: Tensor | None) -> Packing | None:
         """None if each row is one document. Only the first layer to ask waits for the GPU."""
