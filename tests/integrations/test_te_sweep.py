@@ -1,4 +1,4 @@
-"""Replays the configurations of scripts/compare_te.py in FP32, against fingerprints of Transformer Engine's results."""
+"""Replays the configurations of scripts/compare_te.py, against fingerprints of Transformer Engine's FP32 results."""
 
 import json
 import runpy
@@ -10,6 +10,10 @@ import torch
 ROOT = Path(__file__).parents[2]
 RECORD = json.loads((ROOT / "tests/data/te/sweep.json").read_text())
 SWEEP, COMPARE = (runpy.run_path(str(ROOT / "scripts" / name)) for name in ("te_sweep.py", "compare_te.py"))
+if SWEEP["DEVICE"] == "cpu":
+    # A key bias's gradient can cancel to 1e-4 of the others. Its rounding in FP32 is then as large as the limit, and
+    # differs between CPUs.
+    SWEEP["DTYPES"]["fp32"] = torch.float64
 
 
 @pytest.mark.parametrize("seed", RECORD)
