@@ -80,6 +80,10 @@ class Pieces(Tensor):
         self.boxes = boxes
         return self
 
+    def _outline(self) -> tuple[object, ...]:
+        """All but the values and the device."""
+        return self.shape, self.dtype, [(corner, box.shape) for corner, box in self.boxes.items()]
+
     def __repr__(self) -> str:  # type: ignore[override]
         boxes = ", ".join(f"{list(box.shape)} at {list(corner)}" for corner, box in self.boxes.items())
         return f"Pieces({list(self.shape)}, {self.dtype}: {boxes})"
@@ -110,7 +114,7 @@ class Pieces(Tensor):
         if func is _aten.zeros_like.default:
             return Pieces(self.shape, self.dtype, {corner: func(box, **kwargs) for corner, box in self.boxes.items()})
         if func is _aten.copy_.default and all(isinstance(each, Pieces) for each in args[:2]):
-            if repr(self) != repr(args[1]):
+            if self._outline() != args[1]._outline():
                 raise ValueError(f"{self} cannot take {args[1]}. Make a new stager when the layout changes.")
             for corner, box in self.boxes.items():
                 func(box, args[1].boxes[corner], *args[2:], **kwargs)
