@@ -10,7 +10,7 @@ logger = logging.getLogger("distfp8")
 
 _ONE_OR_ALL = Kind("an integer from 0 up, or -1 for all", lambda text: -1 if text == "-1" else NATURAL.parse(text))
 
-FUSED_ATTN = Setting("attention", "NVTE_FUSED_ATTN", BOOLEAN, True, "Allow cuDNN's attention, and our FP8 kernels.")
+FUSED_ATTN = Setting("attention", "NVTE_FUSED_ATTN", BOOLEAN, True, "Allow cuDNN's attention, and our own kernels.")
 FLASH_ATTN = Setting("attention", "NVTE_FLASH_ATTN", BOOLEAN, True, "Allow FlashAttention.")
 UNFUSED_ATTN = Setting("attention", "NVTE_UNFUSED_ATTN", BOOLEAN, True, "Allow plain PyTorch attention.")
 FUSED_ATTN_BACKEND = Setting(

@@ -64,12 +64,8 @@ Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout)
   for (size_t i = 0; i < t.late.size(); ++i) p.late[i] = map_of(transposed(other, t.late[i]), other.channels);
   std::copy(t.results.begin(), t.results.end(), p.results), p.adds = t.adds;
   p.heads = keys ? other.heads : own.heads, p.group = p.heads / (keys ? own.heads : other.heads);
-  p.rows = own.tokens, p.columns = other.tokens;
-  p.tiles = ceil_div(p.rows, kRows) + v.documents, p.items = p.tiles * own.batch * own.heads;
-  p.low = keys ? -v.high : v.low, p.high = keys ? -v.low : v.high, p.documents = v.documents,
-  p.bottom_right = v.bottom_right;
-  p.cu_rows = reinterpret_cast<const int*>(keys ? v.cu_keys : v.cu_queries);
-  p.cu_columns = reinterpret_cast<const int*>(keys ? v.cu_queries : v.cu_keys);
+  p.extent = Extent::of(P, own, other, v);
+  p.tiles = p.extent.tiles(kRows), p.items = p.tiles * own.batch * own.heads;
   p.dropout = dropout, p.factors = reinterpret_cast<const Factors*>(t.factors);
   p.statistics = reinterpret_cast<float*>(t.statistics), p.statistics_length = t.statistics_length;
   p.scratch = reinterpret_cast<uint8_t*>(t.scratch);

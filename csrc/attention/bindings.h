@@ -16,7 +16,8 @@ template <>
 struct pybind11::detail::type_caster<Side> : TupleCaster<Side, int, Heads, Address, Turns> {};
 
 template <>
-struct pybind11::detail::type_caster<Visibility> : TupleCaster<Visibility, int, int, int, Address, Address, bool> {};
+struct pybind11::detail::type_caster<Visibility>
+    : TupleCaster<Visibility, int, int, int, tensors::Pointer, tensors::Pointer, bool> {};
 
 template <>
 struct pybind11::detail::type_caster<Dropout> : TupleCaster<Dropout, uint64_t, uint32_t> {};

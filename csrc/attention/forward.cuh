@@ -50,7 +50,7 @@ class Forward {
       bases[row] = max(__float2int_ru(base), largest - step.widest_gap);
     }
     make_room(float(bases[0]) * step.score, float(bases[1]) * step.score);
-    const auto share = [&](int row) { return power_of_two(fmaf(float(bases[row]), step.score, -references_[row])); };
+    const auto share = [&](int row) { return quick_exp2(fmaf(float(bases[row]), step.score, -references_[row])); };
     float shares[2] = {share(0), share(1)};
     wgmma::pin<2>(shares);
     // The top byte of each of these is an E4M3 number.
@@ -111,7 +111,7 @@ class Forward {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const float raised = fmaxf(references_[row], row ? second : first);
-        const float decay = power_of_two(references_[row] - raised);
+        const float decay = quick_exp2(references_[row] - raised);
         references_[row] = raised, totals_[row] *= decay;
 #pragma unroll
         for (int i = 0; i < D / 2; ++i) out_[i] *= row_of(i) == row ? decay : 1.f;

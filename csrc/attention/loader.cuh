@@ -1,8 +1,7 @@
 // What the three passes of byte attention share: their shared memory, and the thread that takes work and feeds it.
-// A block's rows are its own side's tokens, and its columns the other side's.
 #pragma once
 
-#include "attention/heads.cuh"
+#include "attention/extent.cuh"
 #include "common/tma.cuh"
 
 namespace distfp8::attention {
@@ -25,10 +24,8 @@ struct Problem {
   Heads results[2];
   bool adds;
   int heads, group;  // of the queries, and how many share a key head
-  int rows, columns, tiles, items;
-  int low, high, documents;  // a row sees the columns from low to high after it
-  const int *cu_rows, *cu_columns;
-  bool bottom_right;
+  int tiles, items;
+  Extent extent;
   Dropout dropout;
   const Factors* factors;
   float* statistics;
@@ -89,34 +86,15 @@ struct Shared {
   Work work[kOwnStages];
 };
 
-__device__ inline uint32_t scrambled(uint32_t x) {
-  x = (x ^ x >> 16) * 0x7feb352d;
-  return (x ^ x >> 15) * 0x846ca68b;
-}
-
-// Items go by tile, the longest under a causal mask first, then by head. Document d's tiles are numbered from
-// cu_rows[d] / kRows + d, which leaves room for all of them. The rows after the last document are one more, with no
-// columns. False for a number that no tile has.
+// Items go by tile, the longest under a causal mask first, then by head. False for a number that no tile has.
 template <Pass P>
 __device__ bool decode(const Problem& p, int item, Work& work) {
   constexpr int kRows = Shape<P>::kRows;
   const int heads = P == Pass::keys ? p.heads / p.group : p.heads, each = p.items / p.tiles;
   int tile = P == Pass::keys ? item / each : p.tiles - 1 - item / each;
   work.entry = item % each / heads, work.head = item % heads;
-  int2 rows = {0, p.rows}, columns = {0, p.columns};
-  if (p.documents) {
-    int document = 0;
-    for (int end = p.documents + 1; end - document > 1;) {
-      const int middle = (document + end) / 2;
-      (p.cu_rows[middle] / kRows + middle <= tile ? document : end) = middle;
-    }
-    const int next = min(document + 1, p.documents);
-    rows = {max(p.cu_rows[document], 0), next == document ? p.rows : min(p.cu_rows[next], p.rows)};
-    columns = {max(p.cu_columns[document], 0), min(p.cu_columns[next], p.columns)};
-    tile -= rows.x / kRows + document;
-  }
-  const int lead = p.bottom_right ? columns.y - rows.y : columns.x - rows.x;
-  work.low = p.low + lead, work.high = p.high + lead;
+  const auto [rows, columns, low, high] = p.extent.document_of<kRows>(tile);
+  work.low = low, work.high = high;
   // The forward's tiles divide no usual length. Its short one comes first, where a causal mask leaves the least work.
   const int spare = P == Pass::forward ? (kRows - (rows.y - rows.x) % kRows) % kRows : 0;
   work.first_row = max(rows.x + tile * kRows - spare, rows.x);
@@ -169,8 +147,7 @@ class Loader {
     const float scores_per_bit = __fdividef(1, factors.score);
     const Step described = {
         column, masked_warps(work, column), uint32_t(factors.score * kSlopeOfABit), factors.weight_gradient,
-        factors.score, scores_per_bit, int(kForwardBits * scores_per_bit),
-        scrambled(scrambled(uint32_t(p_.dropout.seed) + flat_head) ^ uint32_t(p_.dropout.seed >> 32))};
+        factors.score, scores_per_bit, int(kForwardBits * scores_per_bit), random_key(p_.dropout, flat_head)};
 
     uint32_t full = shared_.early_barriers.claim(early_);
     shared_.steps[early_.stage()] = described;

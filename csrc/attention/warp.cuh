@@ -1,21 +1,13 @@
 // A math warp's tools: the stages, its two kinds of product, masks, dropout and stores.
-// Of a thread's values, number i is in its row i / 2 % 2 and its column 8 (i / 4) + i % 2.
 #pragma once
 
 #include "attention/loader.cuh"
+#include "common/ptx.cuh"
 #include "common/wgmma.cuh"
 
 namespace distfp8::attention {
 
 using wgmma::Formats;
-
-__device__ constexpr int row_of(int i) { return i / 2 % 2; }
-__device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
-
-__device__ inline float power_of_two(float exponent) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
-}
 
 __device__ inline void add_to_global(float2* to, float2 v) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(v.x), "f"(v.y) : "memory");
@@ -109,19 +101,8 @@ class Warp {
     }
   }
 
-  // Dropout's choice depends on the query and the key alone, whichever of them is the row.
-  struct Lottery {
-    static constexpr uint32_t kQuery = 0x9e3779b1, kKey = 0x85ebca77;
-    static constexpr uint32_t kRow = Memory::kKeys ? kKey : kQuery, kColumn = Memory::kKeys ? kQuery : kKey;
-    uint32_t start, threshold;
-
-    __device__ bool keeps(int i) const {
-      return scrambled(start + 8 * row_of(i) * kRow + column_of(i) * kColumn) >= threshold;
-    }
-  };
-
-  __device__ Lottery lottery(uint32_t key, int first_column) const {
-    return {key + row(0) * Lottery::kRow + (first_column + column()) * Lottery::kColumn, p.dropout.threshold};
+  __device__ Lottery<P> lottery(uint32_t key, int first_column) const {
+    return {p.dropout, key, row(0), first_column + column()};
   }
 
   // Of this thread's first values in a row, counted in pairs.

@@ -36,6 +36,12 @@ __device__ inline float quick_reciprocal(float x) {
   return x;
 }
 
+// Good to 11 bits.
+__device__ inline float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Tells the compiler the address space, which an integer does not carry.
 template <class T>
 __device__ T* in_global(Address address) {
@@ -69,6 +75,14 @@ __device__ void start_copy(void* shared, const void* global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(Bytes) : "memory");
   }
 }
+
+// 16 bytes. Unless `real`, they are zeros, and nothing is read.
+__device__ inline void start_copy_or_clear(void* shared, const void* global, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(shared)), "l"(global), "r"(real ? 16 : 0) : "memory");
+}
+
+__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Closes a group of this thread's copies, which may be empty.
 __device__ inline void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

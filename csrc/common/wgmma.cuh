@@ -1,7 +1,10 @@
-// Hopper's warpgroup matrix instructions, for 8-bit operands.
+// Hopper's warpgroup matrix instructions, for 8-bit and 16-bit operands.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <cstdint>
+#include <type_traits>
 
 namespace distfp8::wgmma {
 
@@ -67,7 +70,7 @@ __device__ void pin(uint32_t* d) {
 // The inputs are `add`, then b, then a. `adds` and `operands` name them by their numbers.
 #define WGMMA(n, constraint, types, adds, operands, tail, ...)                                                    \
   if constexpr (N == n) {                                                                                         \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k32." types   \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n types          \
                  " {" NAMES_##n "}, " operands ", p" tail ";}"                                                    \
                  : SUMS_##n(constraint, 0)                                                                        \
                  : "r"(int(add)), "l"(completed(b)), __VA_ARGS__);                                                \
@@ -91,13 +94,13 @@ template <int N, Formats F, class Sum>
 __device__ void multiply(Sum* d, uint32_t a, uint32_t b, bool add) {
   static_assert(N == 64 || N == 128 || N == 256);
   if constexpr (F == Formats::int8) {
-    FROM_SHARED("+r", "s32.s8.s8", "")
+    FROM_SHARED("+r", "k32.s32.s8.s8", "")
   } else if constexpr (F == Formats::e4m3_e4m3) {
-    FROM_SHARED("+f", "f32.e4m3.e4m3", ", 1, 1")
+    FROM_SHARED("+f", "k32.f32.e4m3.e4m3", ", 1, 1")
   } else if constexpr (F == Formats::e5m2_e4m3) {
-    FROM_SHARED("+f", "f32.e5m2.e4m3", ", 1, 1")
+    FROM_SHARED("+f", "k32.f32.e5m2.e4m3", ", 1, 1")
   } else {
-    FROM_SHARED("+f", "f32.e4m3.e5m2", ", 1, 1")
+    FROM_SHARED("+f", "k32.f32.e4m3.e5m2", ", 1, 1")
   }
 }
 
@@ -106,9 +109,29 @@ template <int N, Formats F>
 __device__ void multiply(float* d, const uint32_t* a, uint32_t b, bool add) {
   static_assert((N == 64 || N == 72 || N == 128 || N == 136) && (F == Formats::e4m3_e4m3 || F == Formats::e5m2_e4m3));
   if constexpr (F == Formats::e4m3_e4m3) {
-    FROM_REGISTERS("f32.e4m3.e4m3")
+    FROM_REGISTERS("k32.f32.e4m3.e4m3")
   } else {
-    FROM_REGISTERS("f32.e5m2.e4m3")
+    FROM_REGISTERS("k32.f32.e5m2.e4m3")
+  }
+}
+
+// d (+)= a[64 x 16] @ b[64 x 16].T in T, which is FP16 or BF16.
+template <class T, int N = 64>
+__device__ void multiply_16_bits(float* d, uint32_t a, uint32_t b, bool add) {
+  if constexpr (std::is_same_v<T, __half>) {
+    FROM_SHARED("+f", "k16.f32.f16.f16", ", 1, 1, 0, 0")
+  } else {
+    FROM_SHARED("+f", "k16.f32.bf16.bf16", ", 1, 1, 0, 0")
+  }
+}
+
+// d (+)= a[64 x 16] @ b[16 x 64], so here b's rows are contracted. a's words hold pairs of values in d's order.
+template <class T, int N = 64>
+__device__ void multiply_16_bits(float* d, const uint32_t* a, uint32_t b, bool add) {
+  if constexpr (std::is_same_v<T, __half>) {
+    WGMMA(64, "+f", "k16.f32.f16.f16", "%32", "{%34, %35, %36, %37}, %33", ", 1, 1, 1", A_WORDS)
+  } else {
+    WGMMA(64, "+f", "k16.f32.bf16.bf16", "%32", "{%34, %35, %36, %37}, %33", ", 1, 1, 1", A_WORDS)
   }
 }
 

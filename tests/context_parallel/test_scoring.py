@@ -13,9 +13,10 @@ from tests.context_parallel.test_layer import shards
 from tests.helpers import error
 from tests.layers import test_transformer as transformer
 from tests.layers.test_attention_scoring import HEADS, assert_all_close, computed, drawn_layer
-from tests.ops.attention_reference import inputs
+from tests.ops.attention_reference import TOLERANCE, inputs
 
 OPTIONS = {"softmax_type": "learnable", "softcap": 2.0, "return_max_logit": True}
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 
 
 def whole_and_split(group, device, mode, **options):
@@ -29,19 +30,19 @@ def compare(group, got, want, shard, case):
     """The offset's gradient is the last, and covers each rank's own tokens."""
     (got, largest), (want, peaks) = got, want
     ours = [*got[:4], userbuffers.all_reduce(got[-1], group), largest]
-    assert_all_close(ours, [*shard(want[:4]), want[-1], peaks], torch.float32, case)
+    assert_all_close(ours, [*shard(want[:4]), want[-1], peaks], got[0].dtype, case)
 
 
-def alibi(group, device, mode):
+def alibi(group, device, mode, dtype):
     for name, queries, slopes in [("causal_bottom_right", 16, None), ("no_mask", 40, torch.rand(2, HEADS))]:
         whole, split = whole_and_split(group, device, mode, qkv_format="bshd", attn_mask_type=name)
-        tensors, terms = inputs(device, torch.float32, 2, queries, 40, HEADS), ("alibi", None, slopes)
+        tensors, terms = inputs(device, dtype, 2, queries, 40, HEADS), ("alibi", None, slopes)
         want, got = computed(whole, tensors, *terms), computed(split, shards(tensors, group), *terms)
         compare(group, got, want, lambda each: shards(each, group), name)
     whole, split = whole_and_split(group, device, mode, qkv_format="thd", window_size=(11, 0))
     layout = te.SequenceLayout([23, 1, 14], group_for(group, mode), multiple_of=4)
     tensors, terms = (
-        [t[0] for t in inputs(device, torch.float32, 1, 38, 38, HEADS)],
+        [t[0] for t in inputs(device, dtype, 1, 38, 38, HEADS)],
         ("alibi", None, torch.rand(3, HEADS)),
     )
     want = computed(whole, tensors, *terms, cu_seqlens_q=torch.tensor([0, 23, 24, 38]))
@@ -50,27 +51,29 @@ def alibi(group, device, mode):
 
 
 @pytest.mark.parametrize("mode", [*MODES, "a2a+p2p"])
-def test_alibi_a_cap_and_sinks_match_one_rank(ranks, mode):
-    ranks.run(4, alibi, mode)
+@each_dtype
+def test_alibi_a_cap_and_sinks_match_one_rank(ranks, mode, dtype):
+    ranks.run(4, alibi, mode, dtype)
 
 
-def biased(group, device, mode):
+def biased(group, device, mode, dtype):
     def own_queries(bias):
         return shards([bias.transpose(1, 2)], group)[0].transpose(1, 2)
 
     for kind, name in [("post_scale_bias", "causal"), ("pre_scale_bias", "no_mask")]:
         whole, split = whole_and_split(group, device, mode, qkv_format="bshd", attn_mask_type=name)
-        tensors = inputs(device, torch.float32, 2, 24, 24, HEADS)
+        tensors = inputs(device, dtype, 2, 24, 24, HEADS)
         bias = torch.randn(1, HEADS, 24, 24, device=device, requires_grad=True)
         want = computed(whole, tensors, kind, bias, None)
         got = computed(split, shards(tensors, group), kind, own_queries(bias), None)
         compare(group, got, want, lambda each: shards(each, group), kind)
-        assert error(got[0][4], own_queries(want[0][4])) < 1e-4
+        assert error(got[0][4], own_queries(want[0][4])) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("mode", ["p2p", "all_gather"])
-def test_a_bias_of_each_ranks_own_queries_matches_one_rank(ranks, mode):
-    ranks.run(3, biased, mode)
+@each_dtype
+def test_a_bias_of_each_ranks_own_queries_matches_one_rank(ranks, mode, dtype):
+    ranks.run(3, biased, mode, dtype)
 
 
 def refusals(group, device):

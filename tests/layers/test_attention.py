@@ -181,7 +181,7 @@ def test_torch_autocast_lowers_the_inputs(device):
 
 def test_the_layer_says_which_backend_it_takes(device):
     choice = build().backend(*inputs(device, torch.float32, 9, 2, 2)[:3], window_size=(2, 0))
-    assert choice.name == "PyTorch" and list(choice.passed_over) == ["cuDNN", "FlashAttention"]
+    assert choice.name == "PyTorch" and list(choice.passed_over) == ["cuDNN", "FlashAttention", "16-bit kernel"]
 
 
 @pytest.mark.gpu

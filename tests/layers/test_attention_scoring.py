@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import distfp8 as te
 from distfp8 import settings
 from distfp8.blocks.attention_scoring import scored_attention_backward, scored_attention_forward
+from distfp8.ops.gemm import has_kernel
 from distfp8.recipe import Float8CurrentScaling
 from tests.helpers import error, opcheck, same_bits
 from tests.layers import plain_transformer as plain
@@ -173,7 +174,8 @@ def test_fp8_attention_steps_aside_and_says_so_once(device, caplog, init, call, 
 def test_the_backend_is_chosen_with_the_bias_in_mind(device):
     layer, tensors = te.DotProductAttention(4, 16, num_gqa_groups=2), inputs(device, torch.bfloat16, 9, 2, 2)
     choice = layer.backend(*tensors[:3], core_attention_bias_type="alibi")
-    assert choice.name == "PyTorch" and (device == "cpu" or "ALiBi" in choice.reasons)
+    assert choice.name == ("16-bit kernel" if has_kernel(tensors[0]) else "PyTorch")
+    assert device == "cpu" or "ALiBi" in choice.reasons
 
 
 @pytest.mark.parametrize("kind", ["post_scale_bias", "alibi"])

@@ -3,15 +3,17 @@
 import torch
 
 from distfp8.blocks.attention import attention_backward, attention_forward, saved_for_backward
+from distfp8.ops.attention.backends import BACKENDS
 from tests.helpers import error, opcheck
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.015, torch.bfloat16: 0.015}
-SWITCHES = {"cuDNN": "NVTE_FUSED_ATTN", "FlashAttention": "NVTE_FLASH_ATTN", "PyTorch": "NVTE_UNFUSED_ATTN"}
 
 
 def force(monkeypatch, backend):
-    for name, variable in SWITCHES.items():
-        monkeypatch.setenv(variable, str(int(name == backend)))
+    if backend == "16-bit kernel":  # which has cuDNN's switch
+        monkeypatch.setitem(BACKENDS, "cuDNN", BACKENDS["cuDNN"]._replace(switch=BACKENDS["FlashAttention"].switch))
+    for variable in ("NVTE_FUSED_ATTN", "NVTE_FLASH_ATTN", "NVTE_UNFUSED_ATTN"):
+        monkeypatch.setenv(variable, str(int(variable == BACKENDS[backend].switch.name)))
 
 
 def inputs(device, dtype, batch, queries, keys, heads=4, groups=2, channels=16, value_channels=None):

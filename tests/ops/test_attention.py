@@ -27,6 +27,8 @@ BACKENDS = [
     pytest.param("FlashAttention", "cuda", torch.bfloat16, marks=pytest.mark.gpu),
     pytest.param("FlashAttention", "cuda", torch.float16, marks=pytest.mark.gpu),
     pytest.param("cuDNN", "cuda", torch.bfloat16, marks=pytest.mark.gpu),
+    pytest.param("16-bit kernel", "cuda", torch.bfloat16, marks=pytest.mark.gpu),
+    pytest.param("16-bit kernel", "cuda", torch.float16, marks=pytest.mark.gpu),
 ]
 each_backend = pytest.mark.parametrize(("backend", "where", "dtype"), BACKENDS)
 
@@ -103,7 +105,8 @@ def test_segments_merge_into_whole_attention(monkeypatch, backend, where, dtype,
 @each_backend
 def test_backward_uses_the_dropout_mask_of_the_forward(monkeypatch, backend, where, dtype):
     force(monkeypatch, backend)
-    monkeypatch.setenv("NVTE_FLASH_ATTN", str(int(backend != "PyTorch")))  # cuDNN must pass dropout on
+    if backend == "cuDNN":  # which must pass dropout on
+        monkeypatch.setenv("NVTE_FLASH_ATTN", "1")
     q, k, v, grad = inputs(where, dtype, 2, 128, 128, channels=128)
     identity = torch.eye(128).to(v)[None, :, None].expand_as(v)  # makes the output the weights themselves
     masks = [run(q, k, identity, grad, UNMASKED, dropout=0.25, seed=seed)[0].cpu() != 0 for seed in (1 << 60, 8)]

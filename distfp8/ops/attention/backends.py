@@ -8,20 +8,28 @@ import torch
 from torch import Tensor
 
 from distfp8 import debug, settings
-from distfp8.ops.attention import bytes_kernel, bytes_reference, cudnn, flash, plain
+from distfp8.ops.attention import bytes_kernel, bytes_reference, cudnn, flash, plain, scored_kernel
 from distfp8.ops.attention.merge import Partial
 from distfp8.ops.attention.task import Gradients, Task
 from distfp8.ops.gemm import has_kernel
 from distfp8.ops.native import capability
 
 
-def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterator[str]:
-    if capability(q.device) < (8, 0):
-        yield "needs a CUDA device of compute capability 8.0 or more"
+def _operand_objections(q: Tensor, v: Tensor, widest: int) -> Iterator[str]:
     if q.dtype not in (torch.float16, torch.bfloat16):
         yield f"needs FP16 or BF16, not {q.dtype}"
     if (channels := max(q.shape[-1], v.shape[-1])) > widest:
         yield f"takes heads of at most {widest} channels, not {channels}"
+
+
+def _must_repeat() -> bool:
+    return not settings.ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled()
+
+
+def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterator[str]:
+    if capability(q.device) < (8, 0):
+        yield "needs a CUDA device of compute capability 8.0 or more"
+    yield from _operand_objections(q, v, widest)
     if task.softmax.hidden is not None:
         yield "has no arbitrary masks"
     if task.softmax.scores is not None:
@@ -40,7 +48,7 @@ def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
         yield "drops much the same keys for neighbouring queries"  # a correlation of 0.75 in cuDNN 9.19
     if min(q.shape[1], k.shape[1]) < 2:
         yield "needs at least 2 queries and 2 keys"
-    if not settings.ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled():
+    if _must_repeat():
         yield "has no deterministic backward"
 
 
@@ -54,6 +62,16 @@ def _flash_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
 def _kernel_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
     if not has_kernel(q):
         yield "needs a Hopper GPU and a build for sm_90"
+
+
+def _scored_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+    yield from _kernel_objections(q, k, v, task)
+    yield from _operand_objections(q, v, 256)
+    bias = None if task.softmax.scores is None else task.softmax.scores.bias
+    if bias is not None and _must_repeat():
+        yield "sums a bias's gradient in no fixed order"
+    if any(each is not None and max(each.stride()[2:]) >= 1 << 30 for each in (bias, task.softmax.hidden)):
+        yield "takes no bias or mask whose queries or keys lie 2^30 elements apart"
 
 
 def _no_objections(*_: object) -> Iterator[str]:
@@ -75,6 +93,9 @@ BACKENDS = {
     for backend in (
         Backend("cuDNN", settings.FUSED_ATTN, _cudnn_objections, cudnn.forward, cudnn.backward),
         Backend("FlashAttention", settings.FLASH_ATTN, _flash_objections, flash.forward, flash.backward),
+        Backend(
+            "16-bit kernel", settings.FUSED_ATTN, _scored_objections, scored_kernel.forward, scored_kernel.backward
+        ),
         Backend("PyTorch", settings.UNFUSED_ATTN, _no_objections, plain.forward, plain.backward),
         Backend(
             "FP8 kernel",

@@ -1,8 +1,6 @@
 """Our Hopper kernels for attention on bytes. `quantized` describes their operands."""
 
 import functools
-import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +8,12 @@ from torch import Tensor
 from distfp8.ops import native
 from distfp8.ops.attention.merge import Partial
 from distfp8.ops.attention.padding import check_bounds
+from distfp8.ops.attention.passes import FORWARD, KEYS, QUERIES, visibility_and_dropout
 from distfp8.ops.attention.task import Gradients, Quantized, Task
 from distfp8.ops.plane import aligned
 from distfp8.settings import EXT_MARGIN_SM
 
-_FORWARD, _QUERIES, _KEYS = range(3)  # as `Pass` in csrc/attention/api.h
 _TILE = 128
-_UNBOUNDED = 1 << 29
 
 
 def _empty_transposed(x: Tensor) -> Tensor:
@@ -50,29 +47,19 @@ def _run(
     task: Task,
     adds: bool = False,
 ) -> None:
-    (low, high), packed, softmax = task
-    assert softmax.quantized is not None
-    band = (
-        max(-_UNBOUNDED, -_UNBOUNDED if low is None else low),
-        min(_UNBOUNDED, _UNBOUNDED if high is None else high),
-    )
-    documents: tuple[Any, ...] = (0, 0, 0, False)
-    if packed:
-        bounds = packed.cu_queries.contiguous(), packed.cu_keys.contiguous()
-        documents = (len(bounds[0]) - 1, bounds[0].data_ptr(), bounds[1].data_ptr(), packed.bottom_right)
-    scratch = own[0].new_empty(_TILE if kind == _FORWARD else _scratch_bytes(own[0].get_device()))
+    assert task.softmax.quantized is not None
+    scratch = own[0].new_empty(_TILE if kind == FORWARD else _scratch_bytes(own[0].get_device()))
     tensors = (
         *([native.heads(x) for x in side] for side in (own, early)),
         [x.data_ptr() for x in late],
         [native.heads(x) for x in results],
-        softmax.quantized.factors.data_ptr(),
+        task.softmax.quantized.factors.data_ptr(),
         statistics.data_ptr(),
         statistics.stride(-2) if statistics.shape[-2] > 1 else statistics.stride(0),
         scratch.data_ptr(),
         adds,
     )
-    dropout = (softmax.seed, min(math.ceil(softmax.dropout * 2**32), 2**32 - 1))
-    native.kernels.attend(kind, tensors, (*band, *documents), dropout, EXT_MARGIN_SM(), native.queue(own[0]))
+    native.kernels.attend(kind, tensors, *visibility_and_dropout(task), EXT_MARGIN_SM(), native.queue(own[0]))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = None) -> Partial:
@@ -80,7 +67,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = 
     if task.packed and not task.packed.exact:
         check_bounds(task.packed, q.shape[1], k.shape[1])
     out, lse = into or (_result(q, task), q.new_empty((len(q), q.shape[2], q.shape[1]), dtype=torch.float32))
-    _run(_FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task, into is not None)
+    _run(FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task, into is not None)
     return Partial(out, lse)
 
 
@@ -111,6 +98,6 @@ def backward(
     assert task.softmax.quantized is not None
     summaries, *columns = _query_side(grad, q, result, task.softmax.quantized)
     dq, dk, dv = _result(q, task) if into is None else into, _result(k, task), _result(v, task)
-    _run(_QUERIES, [q, grad], [k, v], [transposed(k, integers=True)], [dq], summaries, task, into is not None)
-    _run(_KEYS, [k, v], [q, grad], columns, [dk, dv], summaries, task)
+    _run(QUERIES, [q, grad], [k, v], [transposed(k, integers=True)], [dq], summaries, task, into is not None)
+    _run(KEYS, [k, v], [q, grad], columns, [dk, dv], summaries, task)
     return dq, dk, dv

@@ -1,4 +1,4 @@
-"""What cuDNN and FlashAttention both demand of their operands and of the random generator."""
+"""What the 16-bit backends demand of their operands, and the libraries of the random generator."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,0 +1,43 @@
+// 16-bit attention with the terms of distfp8/ops/attention/scores.py, and with arbitrary masks.
+#pragma once
+
+#include "attention/api.h"
+
+namespace distfp8 {
+
+// A value for each score, or none at all. Strides count elements, and are 0 where the value is shared.
+// Those of queries and keys are below 2^30.
+struct PerScore {
+  Address data;
+  int64_t entry, head, query, key;
+};
+
+// int64 [3, tokens]: each token's document, position and index in the bias.
+struct Places {
+  Address data;
+  int64_t stride;
+};
+
+// `hidden` is bool, and goes by batch entry and token. The next three go by `Places`. The bias is FP32 or has the
+// heads' type. The slopes, the `peaks` and the bias's gradient, which is added to, are FP32.
+struct Terms {
+  PerScore hidden, bias, bias_gradient, slopes;
+  Places queries, keys;
+  Address peaks;
+  bool wide_bias, early, by_document;
+  float scale, cap;
+};
+
+// All heads have one type, and the same channels: at most 256, in aligned packs of 8. `lse` is contiguous FP32
+// [batch, heads, queries], and `statistics` has a pair for each of its values.
+//   forward: own q, other k and v; gives the output and `lse`
+//   queries: own q, grad and the output, other k and v; gives dq, `statistics` and the bias's gradient
+//   keys:    own k and v, other q and grad; gives dk and dv
+struct ScoredPass {
+  std::vector<Heads> own, other, results;
+  Address lse, statistics;
+};
+
+void attend_scored(int pass, ScoredPass tensors, Visibility visibility, Dropout dropout, Terms terms, Queue queue);
+
+}  // namespace distfp8
