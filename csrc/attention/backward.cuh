@@ -8,11 +8,6 @@
 
 namespace distfp8::attention {
 
-__device__ inline void add_to_global(float4* to, float4 v) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-               : "memory");
-}
-
 template <Pass P, int D, bool Drops>
 class Backward {
  public:

@@ -9,10 +9,6 @@ namespace distfp8::attention {
 
 using wgmma::Formats;
 
-__device__ inline void add_to_global(float2* to, float2 v) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(v.x), "f"(v.y) : "memory");
-}
-
 __device__ inline uint32_t above(uint32_t score, int offset) { return __viaddmax_s32(score, offset, 0); }
 
 // Word i of an operand holds this value of a thread's, the next, and the two that are four further on.

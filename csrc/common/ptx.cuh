@@ -61,6 +61,15 @@ __device__ inline void store_16_bytes(void* global, uint32_t a, uint32_t b, uint
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+__device__ inline void add_to_global(float2* to, float2 v) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(v.x), "f"(v.y) : "memory");
+}
+
+__device__ inline void add_to_global(float4* to, float4 v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+               : "memory");
+}
+
 __device__ inline uint4* dynamic_shared() {
   extern __shared__ uint4 dynamic_words[];
   return dynamic_words;
@@ -78,11 +87,9 @@ __device__ void start_copy(void* shared, const void* global) {
 
 // 16 bytes. Unless `real`, they are zeros, and nothing is read.
 __device__ inline void start_copy_or_clear(void* shared, const void* global, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(shared)), "l"(global), "r"(real ? 16 : 0) : "memory");
+  asm volatile("{.reg .pred clear; setp.eq.s32 clear, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, clear;}"
+               ::"r"(shared_address(shared)), "l"(global), "r"(int(real)) : "memory");
 }
-
-__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Closes a group of this thread's copies, which may be empty.
 __device__ inline void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -6,7 +6,6 @@
 namespace distfp8 {
 
 // A value for each score, or none at all. Strides count elements, and are 0 where the value is shared.
-// Those of queries and keys are below 2^30.
 struct PerScore {
   Address data;
   int64_t entry, head, query, key;

@@ -19,11 +19,12 @@ __device__ void forward(const B& b) {
   const Problem& p = b.p;
   const auto larger = [](float x, float y) { return max_keeping_nan(x, y); };
   typename B::Sums sums = {};
-  float x[kValues], tops[2] = {-INFINITY, -INFINITY}, totals[2] = {};
+  typename B::Values values;
+  auto& x = values[0];
+  float tops[2] = {-INFINITY, -INFINITY}, totals[2] = {};
   if (b.steps) {
     const Logits<B> logits(b);
-    const auto finish = [&](const Step& at) {
-      wgmma::pin<kValues>(x);
+    const auto weigh = [&](const Step& at) {
       logits.apply(x, at, [](int, float) {});
       float raised[2] = {tops[0], tops[1]}, shifts[2], decays[2];
 #pragma unroll
@@ -38,20 +39,19 @@ __device__ void forward(const B& b) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) totals[row_of(i)] += x[i] = quick_exp2(x[i] - shifts[row_of(i)]);
 #pragma unroll
-      for (int i = 0; i < B::kHeld * kValues; ++i) sums[i / kValues][i % kValues] *= decays[row_of(i)];
+      for (int i = 0; i < B::kHeld * kValues; ++i) sums[0][i / kValues][i % kValues] *= decays[row_of(i)];
       if (p.dropout.threshold) {
         const auto lottery = logits.lottery(at);
 #pragma unroll
         for (int i = 0; i < kValues; ++i) x[i] = lottery.keeps(i) ? x[i] : 0;
       }
-      b.template accumulate<1>(&sums, &x, at, 1);
     };
-    b.walk([&](const Step& at) { b.start_scores(x, at, 0); }, [&](const Step& at) { logits.fetch(at); }, finish);
+    b.walk(sums, values, [&](const Step& at) { logits.fetch(at); }, weigh);
   }
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     const float total = sum_of_lanes<4>(totals[which]);
-    b.store(p.results[0], sums, which, total == 0 ? 0 : dropout_gain(p) * quick_reciprocal(total));
+    b.store(sums, 0, which, total == 0 ? 0 : dropout_gain(p) * quick_reciprocal(total));
     const float lse = (tops[which] + log2f(total)) * (1 / kLog2E);
     if (b.row(which) < b.end_row) p.lse[b.statistic(b.head, b.row(which))] = lse;
   }
@@ -65,7 +65,7 @@ __device__ void forward(const B& b) {
 template <class B>
 __device__ Statistics statistics_of_row(const B& b, int which) {
   using T = typename B::T;
-  const int row = b.real_row(which);
+  const int row = min(b.row(which), b.end_row - 1);
   float sum = 0;
   for (int channel = threadIdx.x % 4 * kPack; channel < b.p.own[0].channels; channel += 4 * kPack) {
     const auto read = [&](const Heads& x) {
@@ -84,16 +84,16 @@ template <class B>
 __device__ void backward(const B& b) {
   const Problem& p = b.p;
   const float gain = dropout_gain(p);
-  typename B::Sums sums[B::kKeys ? 2 : 1] = {};
-  float values[2][kValues];
+  typename B::Sums sums = {};
+  typename B::Values values;
   auto &x = values[1], &gradients = values[0];  // the scores, then the weights; their gradients, then the scores'
   if (b.steps) {
-    Logits<B> logits(b);
+    const Logits<B> logits(b);
+    Statistics rows[2];
 #pragma unroll
-    for (int which = 0; which < 2 && !B::kKeys; ++which) logits.rows[which].statistics = statistics_of_row(b, which);
-    const auto finish = [&](const Step& at) {
-      const auto query = [&](int i) { return (B::kKeys ? b.column_note(at, i) : logits.rows[row_of(i)]).statistics; };
-      wgmma::pin<kValues>(x), wgmma::pin<kValues>(gradients);
+    for (int which = 0; which < 2 && !B::kKeys; ++which) rows[which] = statistics_of_row(b, which);
+    const auto weigh = [&](const Step& at) {
+      const auto query = [&](int i) { return B::kKeys ? b.column_note(at, i).statistics : rows[row_of(i)]; };
       uint32_t dropped = 0;
       if (p.dropout.threshold) {
         const auto lottery = logits.lottery(at);
@@ -124,20 +124,18 @@ __device__ void backward(const B& b) {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) x[i] = dropped >> i & 1 ? 0 : x[i];
       }
-      b.template accumulate<B::kKeys ? 2 : 1>(sums, values, at, 0);
     };
-    const auto start = [&](const Step& at) { b.start_scores(x, at, 0), b.start_scores(gradients, at, 1); };
-    b.walk(start, [&](const Step& at) { logits.fetch(at); }, finish);
+    b.walk(sums, values, [&](const Step& at) { logits.fetch(at); }, weigh);
   }
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
-    b.store(p.results[0], sums[0], which, p.terms.scale);
-    if constexpr (B::kKeys) b.store(p.results[1], sums[1], which, gain);
+    b.store(sums, 0, which, p.terms.scale);
+    if constexpr (B::kKeys) b.store(sums, 1, which, gain);
   }
 }
 
 template <class B>
-__global__ void __launch_bounds__(kThreads) scored_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(B::kThreads) scored_kernel(const __grid_constant__ Problem p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) uint8_t memory[];
   follow_previous_kernel();
@@ -150,8 +148,10 @@ __global__ void __launch_bounds__(kThreads) scored_kernel(const __grid_constant_
 }
 
 template <class B>
-void launch(const Problem& p, const OnQueue& on) {
-  FittedKernel(scored_kernel<B>, kThreads, sizeof(typename B::Shared), on)
+void launch(Problem p, const OnQueue& on) {
+  static_assert(sizeof(typename B::Shared) <= 227 * 1024);
+  p.tiles = p.extent.tiles(B::kRows);
+  FittedKernel(scored_kernel<B>, B::kThreads, sizeof(typename B::Shared), on)
       .launch(p.tiles * p.own[0].batch * p.own[0].heads * B::kParts, p);
 }
 
@@ -167,7 +167,7 @@ void launch(const ScoredPass& t, const Visibility& visibility, Dropout dropout, 
   Problem p = {};
   std::copy(t.own.begin(), t.own.end(), p.own), std::copy(t.other.begin(), t.other.end(), p.other);
   std::copy(t.results.begin(), t.results.end(), p.results);
-  p.extent = Extent::of(P, own, other, visibility), p.tiles = p.extent.tiles(kSide);
+  p.extent = Extent::of(P, own, other, visibility);
   p.heads = std::max(own.heads, other.heads), p.group = p.heads / std::min(own.heads, other.heads);
   p.dropout = dropout, p.terms = terms;
   p.lse = reinterpret_cast<float*>(t.lse), p.statistics = reinterpret_cast<Statistics*>(t.statistics);

@@ -9,13 +9,19 @@ template <class B>
 class Logits {
  public:
   using Values = float[kValues];
-  Note rows[2];
 
   __device__ explicit Logits(const B& block)
-      : rows{block.row_note(0), block.row_note(1)}, b_(block), terms_(block.p.terms),
+      : b_(block), terms_(block.p.terms),
         entry_(terms_.by_document && block.has_places()
                    ? *block.place(true, kDocument, kKeys ? block.first_column : block.first_row)
                    : block.entry) {}
+
+  __device__ void fetch(const Step& at) const {
+    if (terms_.hidden.data) b_.patches().hidden.start_loading(by_token(terms_.hidden, at));
+    if (!terms_.bias.data) return;
+    if (terms_.wide_bias) b_.patches().wide.start_loading(by_index(terms_.bias, at));
+    else b_.patches().bias.start_loading(by_index(terms_.bias, at));
+  }
 
   // Under a cap, `capped(i, derivative)` is called for each value.
   template <class Capped>
@@ -23,7 +29,7 @@ class Logits {
     const float scale = terms_.scale * kLog2E, cap = terms_.cap * kLog2E;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) x[i] *= scale;
-    if (terms_.bias.data && terms_.early) add_bias(x, at, scale);
+    if (terms_.bias.data && terms_.early) add_bias(x, scale);
     if (cap) {
       const float inverse = quick_reciprocal(cap);
 #pragma unroll
@@ -32,41 +38,24 @@ class Logits {
         x[i] = cap * bent, capped(i, 1 - bent * bent);
       }
     }
-    if (terms_.bias.data && !terms_.early) add_bias(x, at, kLog2E);
-    if (terms_.slopes.data) {
-      const float slope = *start<const float>(terms_.slopes, entry_, at) * kLog2E;
+    if (terms_.bias.data && !terms_.early) add_bias(x, kLog2E);
+    if (const PerScore& s = terms_.slopes; s.data) {
+      const float slope = in_global<const float>(s.data)[entry_ * s.entry + at.head * s.head] * kLog2E;
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
-        x[i] -= slope * fabsf(float(rows[row_of(i)].position) - float(b_.column_note(at, i).position));
+        x[i] -= slope * fabsf(float(b_.row_note(i).position) - float(b_.column_note(at, i).position));
       }
     }
     hide(x, at);
   }
 
+  // Overwrites the bias's patch.
   __device__ void add_to_bias(const Values& gradients, const Step& at, float factor) const {
-    by_index<float>(terms_.bias_gradient, at, [&](int i, float* sum) {
-      if (gradients[i] != 0) atomicAdd(sum, gradients[i] * factor);
-    });
-  }
-
-  // The bias and the mask are read straight into registers, so they are brought near a step before.
-  __device__ void fetch(const Step& at) const {
-    const auto place = [](const PerScore& s, int row, int column) {
-      return kKeys ? row * s.key + column * s.query : row * s.query + column * s.key;
-    };
+    auto& patch = b_.patches().wide;
+    __syncwarp();
 #pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const int column = kKeys ? threadIdx.x % 32 + 32 * which : threadIdx.x % 4 * 16;  // every 16th key of each query
-      if (const PerScore& s = terms_.hidden; s.data) {
-        const int token = min(at.first + column, b_.end_column - 1);
-        prefetch(start<bool>(s, b_.entry, at) + place(s, b_.real_row(which), token));
-      }
-      if (const PerScore& s = terms_.bias; s.data) {
-        const int64_t along = place(s, rows[which].index, b_.notes(at)[column].index);
-        if (terms_.wide_bias) prefetch(start<float>(s, entry_, at) + along);
-        else prefetch(start<typename B::T>(s, entry_, at) + along);
-      }
-    }
+    for (int i = 0; i < kValues; ++i) patch[i] = gradients[i] * factor;
+    patch.add_to(by_index(terms_.bias_gradient, at));
   }
 
   __device__ attention::Lottery<B::kPass> lottery(const Step& at) const {
@@ -77,45 +66,37 @@ class Logits {
  private:
   static constexpr bool kKeys = B::kKeys;
 
-  template <class E>
-  __device__ static E* start(const PerScore& s, int entry, const Step& at) {
-    return in_global<E>(s.data) + entry * s.entry + at.head * s.head;
+  __device__ auto by_index(const PerScore& term, const Step& at) const {
+    const auto indices = [](const Note* notes) { return [=](int token) { return notes[token].index; }; };
+    const auto rows = indices(b_.warp_notes()), columns = indices(b_.notes(at));
+    return Source{term, entry_, at.head, kKeys ? columns : rows, kKeys ? rows : columns};
   }
 
-  // Calls `visit(i, address)` for each value, given the two rows' indices and each value's column's.
-  template <class E, class Column, class Visit>
-  __device__ static void each(const PerScore& s, E* first, int2 rows, Column column, Visit visit) {
-    const int64_t down = kKeys ? s.key : s.query;
-    const uint32_t across = (kKeys ? s.query : s.key) * sizeof(E);  // in 32 bits, an address takes one instruction
-    const Address of_row[] = {Address(first + rows.x * down), Address(first + rows.y * down)};
+  __device__ auto by_token(const PerScore& term, const Step& at) const {
+    const auto tokens = [](int first, int end) { return [=](int token) { return min(first + token, end - 1); }; };
+    const auto rows = tokens(b_.warp_row(), b_.end_row), columns = tokens(at.first, b_.end_column);
+    return Source{term, b_.entry, at.head, kKeys ? columns : rows, kKeys ? rows : columns};
+  }
+
+  __device__ void add_bias(Values& x, float factor) const {
+    const auto add = [&](auto& patch) {
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      visit(i, in_global<E>(of_row[row_of(i)] + uint64_t(uint32_t(column(i))) * across));
-    }
-  }
-
-  template <class E, class Visit>
-  __device__ void by_index(const PerScore& s, const Step& at, Visit visit) const {
-    const auto index = [&](int i) { return b_.column_note(at, i).index; };
-    each(s, start<E>(s, entry_, at), {rows[0].index, rows[1].index}, index, visit);
-  }
-
-  __device__ void add_bias(Values& x, const Step& at, float factor) const {
-    const auto add = [&](int i, const auto* bias) { x[i] += float(*bias) * factor; };
-    if (terms_.wide_bias) by_index<const float>(terms_.bias, at, add);
-    else by_index<const typename B::T>(terms_.bias, at, add);
+      for (int i = 0; i < kValues; ++i) x[i] += float(patch[i]) * factor;
+    };
+    if (terms_.wide_bias) add(b_.patches().wide);
+    else add(b_.patches().bias);
   }
 
   __device__ void hide(Values& x, const Step& at) const {
-    const int first = at.first + b_.column(), last_row = b_.end_row - 1, last_column = b_.end_column - 1;
-    if (const PerScore& s = terms_.hidden; s.data) {
-      each(s, start<const uint8_t>(s, b_.entry, at), {b_.real_row(0), b_.real_row(1)},
-           [&](int i) { return min(first + column_of(i), last_column); },
-           [&](int i, const uint8_t* hidden) { x[i] = *hidden ? -INFINITY : x[i]; });
+    if (terms_.hidden.data) {
+      auto& hidden = b_.patches().hidden;
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) x[i] = hidden[i] ? -INFINITY : x[i];
     }
-    const int lead = at.first - b_.first_row;
-    const bool whole = b_.first_row + kSide <= b_.end_row && at.first + kSide <= b_.end_column;
-    if (whole && b_.low <= lead - (kSide - 1) && lead + (kSide - 1) <= b_.high) return;
+    const int lead = at.first - b_.warp_row();
+    const bool whole = b_.warp_row() + kWarpRows <= b_.end_row && at.first + kSide <= b_.end_column;
+    if (whole && b_.low <= lead - (kWarpRows - 1) && lead + (kSide - 1) <= b_.high) return;
+    const int first = at.first + b_.column(), last_row = b_.end_row - 1, last_column = b_.end_column - 1;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       const int row = b_.row(row_of(i));

@@ -63,15 +63,18 @@ class Scoring(NamedTuple):
         return Scores(self.bias, bool(self.early), self.cap, self.slopes, bool(self.by_document), places)
 
     def _places(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
-        counts, sides, lengths = (call.tokens(call.q), call.tokens(call.k)), [], []
+        counts, sides = (call.tokens(call.q), call.tokens(call.k)), []
         bounds = (call.cu_queries, call.cu_queries if call.cu_keys is None else call.cu_keys)
         for tokens, offsets, indices in zip(counts, bounds, (self.query_indices, self.key_indices)):
-            offsets = torch.arange(2, device=call.q.device) * tokens if offsets is None else offsets
-            document, place = locate(offsets, tokens)
+            if offsets is None:
+                place = torch.arange(tokens, device=call.q.device)
+                document = torch.zeros_like(place)
+            else:
+                document, place = locate(offsets, tokens)
             sides.append([document, place, place if indices is None else indices])
-            lengths.append(offsets.diff())
         if call.config.bottom_right:
-            sides[0][1] = sides[0][1] + (lengths[1] - lengths[0])[sides[0][0]]
+            queries, keys = (n if ends is None else ends.diff()[sides[0][0]] for n, ends in zip(counts, bounds))
+            sides[0][1] = sides[0][1] + (keys - queries)
         return torch.stack(sides[0]), torch.stack(sides[1])
 
 

@@ -14,16 +14,16 @@ from tests.ops.attention_reference import assert_matches, inputs
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda"
-LENGTHS = [1, 37, 64, 128, 150]
+LENGTHS = [1, 37, 64, 128, 150, 336]
 
 
 def side(draw, documents):
-    """Its bounds, rows and places. Packed rows end in padding, and their indices in the bias have gaps."""
+    """Its bounds, rows and places. Packed rows end in padding, and their indices in the bias may have gaps."""
     lengths = [draw.choice([0, *LENGTHS]) for _ in range(documents - 1)] + [draw.choice(LENGTHS)]
     bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=GPU)
     tokens = sum(lengths) + (draw.choice([0, 70]) if documents > 1 else 0)
     document, place = locate(bounds, tokens)
-    return bounds, tokens, torch.stack([document, place + draw.choice([0, 5]), place + place // 50])
+    return bounds, tokens, torch.stack([document, place + draw.choice([0, 5]), place + place // draw.choice([50, 200, 999])])
 
 
 def broadcast(draw, *sizes):
@@ -41,7 +41,7 @@ def draw_task(draw, dtype, channels):
         tensor[:, bounds[-1] :] = torch.nan
     scores = Scores(None, draw.random() < 0.5, draw.choice([0, 1.5, 30]), None, documents > 1, (down, across))
     if draw.random() < 0.7:
-        bias = broadcast(draw, batch * documents, heads, 230, 230)
+        bias = broadcast(draw, batch * documents, heads, 415, draw.choice([415, 416, 416]))
         scores = scores._replace(bias=bias.masked_fill(bias < -2, -torch.inf).to(draw.choice([dtype, torch.float32])))
     if draw.random() < 0.4:
         scores = scores._replace(slopes=broadcast(draw, batch * documents, heads).double().abs() / 16)
@@ -74,6 +74,21 @@ def test_random_tasks_match_the_pytorch_backend(dtype, channels):
             torch.testing.assert_close(ours, exact, rtol=1e-3, atol=2e-3)
         assert_matches(got, [each.where(each.norm() > 1e-4, 0) for each in want[:4]], dtype, number)
         assert got[6] is None or (got[6] - want[6]).norm() < 2e-3 * max(want[6].norm(), 1), number
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("channels", [64, 128, 256])
+@pytest.mark.parametrize("first", [0, 1, 8])
+def test_a_long_bias_and_mask_match_at_any_alignment(dtype, channels, first):
+    tensors = inputs(GPU, torch.bfloat16, 2, 700, 1008, 4, 2, channels)
+    bias = torch.randn(1, 4, 700, 1024, device=GPU, dtype=dtype)[..., first : first + 1008]
+    hidden = (torch.rand(2, 4, 700, 1024, device=GPU) < 0.5)[..., 2 * first : 2 * first + 1008]
+    places = tuple(torch.arange(tokens, device=GPU).expand(3, -1) for tokens in (700, 1008))
+    task = Task(Band.of(UNMASKED), None, Softmax(channels**-0.5, hidden=hidden, scores=Scores(bias, places=places)))
+    got = run(scored_kernel, *tensors, task)
+    want = run(plain, *tensors, task, got[0])
+    assert_matches(got, want, torch.bfloat16)
+    assert (got[6] - want[6]).norm() < 2e-3 * want[6].norm()
 
 
 def test_reruns_have_the_same_bits_and_nan_stays_visible():

@@ -70,8 +70,6 @@ def _scored_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[
     bias = None if task.softmax.scores is None else task.softmax.scores.bias
     if bias is not None and _must_repeat():
         yield "sums a bias's gradient in no fixed order"
-    if any(each is not None and max(each.stride()[2:]) >= 1 << 30 for each in (bias, task.softmax.hidden)):
-        yield "takes no bias or mask whose queries or keys lie 2^30 elements apart"
 
 
 def _no_objections(*_: object) -> Iterator[str]:

@@ -41,14 +41,14 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
     if task.packed and not task.packed.exact:
         check_bounds(task.packed, q.shape[1], k.shape[1])
     query, key, value = (aligned(x, common_width(q, v)) for x in (q, k, v))
-    out, lse = query.new_empty(query.shape), q.new_empty((len(q), q.shape[2], q.shape[1]), dtype=torch.float32)
+    out, lse = torch.empty_like(query), q.new_empty((len(q), q.shape[2], q.shape[1]), dtype=torch.float32)
     _run(FORWARD, [[query], [key, value], [out]], lse, None, task, _readable(task, q.dtype))
     return Partial(cropped(out, v), lse)
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
     d_out, query, key, value, out = (aligned(x, common_width(q, v)) for x in (grad, q, k, v, result.out))
-    dq, dk, dv = (x.new_empty(x.shape) for x in (query, key, value))
+    dq, dk, dv = map(torch.empty_like, (query, key, value))
     lse, scores = result.lse.contiguous(), _readable(task, q.dtype)
     statistics = lse.new_empty((*lse.shape, 2))
     _run(QUERIES, [[query, d_out, out], [key, value], [dq]], lse, statistics, task, scores)
