@@ -23,7 +23,8 @@ def side(draw, documents):
     bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=GPU)
     tokens = sum(lengths) + (draw.choice([0, 70]) if documents > 1 else 0)
     document, place = locate(bounds, tokens)
-    return bounds, tokens, torch.stack([document, place + draw.choice([0, 5]), place + place // draw.choice([50, 200, 999])])
+    position, index = place + draw.choice([0, 5]), place + place // draw.choice([50, 200, 999])
+    return bounds, tokens, torch.stack([document, position, index])
 
 
 def broadcast(draw, *sizes):
