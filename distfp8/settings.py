@@ -4,6 +4,8 @@ import functools
 import logging
 import os
 
+import torch
+
 from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, COUNT, NATURAL, REGISTRY, TEXT, Kind, Setting, one_of
 
 logger = logging.getLogger("distfp8")
@@ -172,6 +174,11 @@ NVTX_ENABLED = Setting(
     False,
     "Put a range around each layer and operation, for Nsight and `torch.profiler`. It is read on import.",
 )
+
+
+def deterministic() -> bool:
+    """Whether reruns must have the same bits, by our variable or by torch's flag."""
+    return not ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled()
 
 
 @functools.cache

@@ -92,7 +92,7 @@ def _no_timing(like: Tensor, tokens: int) -> str | None:
         return "these are CPU ranks"
     if not settings.AUTOTUNE():
         return "DISTFP8_AUTOTUNE=0"
-    if not settings.ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled():
+    if settings.deterministic():
         return "deterministic mode is on"
     return None if tokens else "there are no tokens"
 

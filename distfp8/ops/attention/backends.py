@@ -22,10 +22,6 @@ def _operand_objections(q: Tensor, v: Tensor, widest: int) -> Iterator[str]:
         yield f"takes heads of at most {widest} channels, not {channels}"
 
 
-def _must_repeat() -> bool:
-    return not settings.ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled()
-
-
 def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterator[str]:
     if capability(q.device) < (8, 0):
         yield "needs a CUDA device of compute capability 8.0 or more"
@@ -48,7 +44,7 @@ def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
         yield "drops much the same keys for neighbouring queries"  # a correlation of 0.75 in cuDNN 9.19
     if min(q.shape[1], k.shape[1]) < 2:
         yield "needs at least 2 queries and 2 keys"
-    if _must_repeat():
+    if settings.deterministic():
         yield "has no deterministic backward"
 
 
@@ -68,7 +64,7 @@ def _scored_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[
     yield from _kernel_objections(q, k, v, task)
     yield from _operand_objections(q, v, 256)
     bias = None if task.softmax.scores is None else task.softmax.scores.bias
-    if bias is not None and _must_repeat():
+    if bias is not None and settings.deterministic():
         yield "sums a bias's gradient in no fixed order"
 
 
