@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets everything up, then runs the tests. Arguments go to pytest.
+# Sets everything up, then runs the quick tests, or with --all every test. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . scripts/environment.sh test

@@ -1,21 +1,41 @@
 import pytest
 import torch
 
+from tests import tiers
 from tests.ranks import Ranks
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of each grid")
+
+
+def is_quick(config):
+    return not (config.getoption("all") or config.option.markexpr)
+
+
+def pytest_report_header(config):
+    return "quick tier: --all adds the slow tests and the rest of each grid" if is_quick(config) else []
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "ranks" in item.fixturenames:
             item.add_marker("distributed")
+    for item in tiers.rest_of_grids(items):
+        item.add_marker("slow")
+    if is_quick(config):
+        asked = tiers.asked_for(config)
+        left_out = {item for item in items if item.get_closest_marker("slow") and not asked(item)}
+        config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("online") and "online" not in item.config.option.markexpr:
-        pytest.skip("slow; run with -m online")
+        pytest.skip("downloads; run with -m online")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
