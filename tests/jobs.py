@@ -36,8 +36,8 @@ GPU_WAYS = {
     "cuda_ipc": ("aaa", {"USERBUFFERS_TRANSPORT": "cuda_ipc"}),
     "process_group": ("aaa", {"USERBUFFERS_TRANSPORT": "process_group"}),
     "hierarchical": WAYS["hierarchical"],
-    "nvshmem": (  # the last rank is reached by puts
-        "aab",
+    "nvshmem": (  # the other host's ranks are reached by puts
+        "aabb",
         {
             "USERBUFFERS_TRANSPORT": "nvshmem",
             "USERBUFFERS_NVSHMEM_BYTES": str(1 << 26),
