@@ -1,5 +1,6 @@
 """The base of the layers that draw whole weights and keep a tensor-parallel rank's part."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -8,9 +9,32 @@ from torch import Tensor
 
 from distfp8.layers.base import Layer
 
+_DROPPED = (
+    "differs between ranks: a tensor-parallel layer's state_dict() holds one rank's part, and "
+    "torch.distributed.checkpoint would keep only one of them. Nothing was written. Call "
+    "distfp8.save_sharded_checkpoint(folder, model), or save distfp8.sharded_state_dict(model)."
+)
+
+
+class _ShardTag(Tensor):
+    """[rank, ranks]. It stops torch.distributed.checkpoint from taking shards for replicas, and is stored plain."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.tensor(self.tolist(), dtype=self.dtype, device="cpu").__reduce_ex__(protocol)
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_tensor
+
+        from distfp8.layers.claim import Claim
+
+        claim = Claim.of(fqn, (0,), hash(tuple(self.tolist())), _DROPPED)
+        return [dataclasses.replace(_create_write_item_for_tensor(fqn, self), index=claim)]
+
 
 class ShardedLayer(Layer):
     """Its state dict says whose part it holds."""
+
+    tp_shard = None  # torch.distributed.checkpoint.state_dict looks up each key of a state dict as an attribute
 
     def _tp_rank(self) -> int:
         """Until the group is set, assume the usual one of consecutive ranks. Any distinct ranks would serve."""
@@ -24,7 +48,7 @@ class ShardedLayer(Layer):
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.sharded_parameters:
-            destination[prefix + "tp_shard"] = torch.tensor(self._shard(), device="cpu")
+            destination[prefix + "tp_shard"] = torch.tensor(self._shard(), device="cpu").as_subclass(_ShardTag)
 
     def _check_shard(self, state_dict: dict[str, Tensor], prefix: str) -> None:
         """Takes the key out."""

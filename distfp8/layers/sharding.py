@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch import nn
+
 
 class Sharding(NamedTuple):
     """Along `dim` the whole is a row of sections, such as gate and up. Each rank holds an equal share of every one."""
@@ -25,3 +27,13 @@ class Sharding(NamedTuple):
             start = before + self.rank * share
             yield before // self.ranks, start, max(0, min(share, self.length - start))
             before += section
+
+
+def check_registered(module: nn.Module, prefix: str) -> None:
+    """Before a save, which would lack a shard that is no longer a parameter."""
+    for name in ("weight", "bias"):
+        if hasattr(vars(module).get(name), "device_mesh"):
+            raise ValueError(
+                f"{prefix}{name} is missing from the state dict, since DistributedDataParallel(device_mesh=...) takes "
+                "tensor-parallel parameters out of the model. Use fully_shard or distfp8.sync_gradients in its place."
+            )

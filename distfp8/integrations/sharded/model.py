@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from distfp8.integrations.checksum import checksum
+from distfp8.integrations.sharded.conversions import Conversion, conversions, recorded
 from distfp8.integrations.sharded.pieces import Held
 from distfp8.integrations.sharded.reader import Reader
 from distfp8.integrations.sharded.scales import Scales, take_scales
 from distfp8.layers.base import Layer
 from distfp8.layers.projection_layer import ProjectionLayer
 from distfp8.layers.sharded_layer import ShardedLayer
-from distfp8.layers.sharding import Sharding
+from distfp8.layers.sharding import Sharding, check_registered
 from distfp8.ops.plane import dequantized
 
 
@@ -45,6 +47,7 @@ class _Part:
         self.scales = {self.bare(prefix): each for prefix, each in take_scales(self.state).items()}
         self.stand_ins: list[tuple[Tensor, Tensor]] = []
         for module, own, _ in self.modules:
+            check_registered(module, own)
             if isinstance(module, ShardedLayer):
                 self.state.pop(own + "tp_shard", None)
             if isinstance(module, ProjectionLayer):
@@ -78,6 +81,8 @@ class ModelState:
         self._parts = [_Part(root) for root in roots]  # type: ignore[arg-type]
         self.scales = {prefix: each for part in self._parts for prefix, each in part.scales.items()}
         self.shardings = self._find_shardings()
+        self.modules = {bare: module for part in self._parts for module, _, bare in part.modules}
+        self.conversions: dict[str, Conversion] = defaultdict(Conversion)
         self.values: dict[str, Any] = {}
         self.names: dict[Tensor, list[str]] = defaultdict(list)  # a tied parameter has several
         for part in self._parts:
@@ -135,13 +140,53 @@ class ModelState:
         values = self.values.items()
         return {name: self.held(each).entry() if isinstance(each, Tensor) else (each,) for name, each in values}
 
+    def conventions(self) -> dict[str, Any]:
+        return {bare[:-1]: (own,) for bare, module in self.modules.items() if (own := recorded(module))}
+
+    def buffers(self) -> set[str]:
+        """The names of the tensors that are neither trained nor split, which replicas need not agree on."""
+        names = {bare + name for bare, module in self.modules.items() for name in module._buffers}
+        return {name for name in names & self.values.keys() if not self.is_split(self.values[name])}
+
     def match(self, reader: Reader) -> tuple[set[str], set[str]]:
-        """The keys that this rank takes, and those that it misses. Raises if a shape differs."""
+        """The keys that this rank takes, and those that it misses. Raises if a shape or a convention differs."""
+        for bare, module in self.modules.items():
+            if (key := f"distfp8.conventions.{bare[:-1]}") in reader.entries:
+                self.conversions.update(conversions(module, bare, reader.value(key)[0]))
         wanted = {f"model.{name}": value for name, value in self.values.items()}
         found = wanted.keys() & reader.entries.keys()
         for key in sorted(found):
             reader.check(key, self.held(wanted[key]).shape if isinstance(wanted[key], Tensor) else None)
         return found, wanted.keys() - found
+
+    def verify(self, reader: Reader) -> None:
+        """Read all that `load` will, and change nothing."""
+        sharers: dict[object, list[str]] = defaultdict(list)
+        for name, value in self.values.items():
+            if f"model.{name}" not in reader.entries:
+                continue
+            if not isinstance(value, Tensor):
+                reader.value(f"model.{name}")
+                continue
+            held = self.conversions[name].placed(self.held(value))
+            reader.verify(f"model.{name}", held)
+            if held.boxes:
+                sharers[held.local.device, held.local.data_ptr(), held.local.shape, held.local.stride()].append(name)
+        for first, *others in sharers.values():
+            for other in others:
+                if self._checksums(reader, first, first) != self._checksums(reader, other, first):
+                    raise ValueError(
+                        f"{first} and {other} are tied in this model, but differ in {reader.folder}, so one of them "
+                        "would be lost. Untie them, or tie them after the load."
+                    )
+
+    def _checksums(self, reader: Reader, name: str, like: str) -> list[int]:
+        """Of the values that a load of `name` would give this rank's part of `like`."""
+        held, conversion = self.held(self.values[like]), self.conversions[name]
+        boxes = {corner: torch.empty_like(box, device="cpu") for corner, box in held.boxes.items()}
+        blank = Held(held.shape, torch.empty(0), boxes)
+        reader.fill(f"model.{name}", conversion.placed(blank), conversion.shift)
+        return [checksum(box) for box in boxes.values()]
 
     def load(self, reader: Reader, scales: dict[str, Scales]) -> None:
         """Tensors are read in place. `load_state_dict` then lets the layers drop what they derived from old weights."""
@@ -149,7 +194,8 @@ class ModelState:
             state = {key: value for key, value in part.state.items() if f"model.{part.bare(key)}" in reader.entries}
             for key, value in state.items():
                 if isinstance(value, Tensor):
-                    reader.fill(f"model.{part.bare(key)}", self.held(value))
+                    conversion = self.conversions[part.bare(key)]
+                    reader.fill(f"model.{part.bare(key)}", conversion.placed(self.held(value)), conversion.shift)
                 else:
                     (state[key],) = reader.value(f"model.{part.bare(key)}")
             for prefix, each in scales.items():

@@ -11,14 +11,25 @@ from torch.optim import Optimizer
 from distfp8.integrations.sharded.model import ModelState
 from distfp8.integrations.sharded.pieces import Held
 from distfp8.integrations.sharded.reader import Reader
+from distfp8.layers.conventions import plain
 
 # These say which parameters a group has and how its step is computed, so they stay as the loading job set them.
 _LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# Their state holds no copy of the weights, so it stays right when a constant is added to those.
+_SHIFTABLE = ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop", "SGD")
 
 
 def _portable(options: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in options.items() if key not in _LOCAL_OPTIONS}
-    return {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in kept.items()}
+    return {key: value.detach().cpu() if isinstance(value, Tensor) else plain(value) for key, value in kept.items()}
+
+
+def _state_keys(reader: Reader) -> dict[Any, dict[Any, str]]:
+    """By the parameter's name, and then by the field."""
+    keys: dict[Any, dict[Any, str]] = defaultdict(dict)
+    for key, entry in reader.under("optimizer", "state").items():
+        keys[entry.path[2]][entry.path[-1]] = key
+    return keys
 
 
 class OptimizerState:
@@ -52,7 +63,7 @@ class OptimizerState:
 
     def _entry(self, parameter: Tensor, key: str, value: Any) -> Any:
         if value is None or isinstance(value, int | float | str):
-            return value
+            return plain(value)
         if isinstance(value, Tensor) and value.shape == parameter.shape:
             return Held.of(value, self._model.shardings.get(parameter)).entry()
         if isinstance(value, Tensor) and (value.dim() == 0 or not self._model.is_split(parameter)):
@@ -90,11 +101,33 @@ class OptimizerState:
         devices = {key: value.device for key, value in group.items() if isinstance(value, Tensor)}
         return options | {key: torch.as_tensor(options[key], device=devices[key]) for key in devices if key in options}
 
+    def _is_cut(self, reader: Reader, key: str, parameter: Tensor) -> bool:
+        """Whether this state lies as the parameter does. Any other is read whole."""
+        shape = reader.entries[key].shape
+        return bool(shape) and (shape == parameter.shape or self._model.is_split(parameter))
+
+    def verify(self, reader: Reader) -> None:
+        """Read all that `load` will, and change nothing."""
+        keys = _state_keys(reader)
+        for optimizer in self.optimizers:
+            for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+                name, kind = self._name(reader, parameter) or "", type(optimizer).__name__
+                conversion = self._model.conversions[name]
+                for field, key in keys[name].items():
+                    cut, array = self._is_cut(reader, key, parameter), bool(reader.entries[key].shape)
+                    if array and ((conversion.shift and kind not in _SHIFTABLE) or (conversion.rows and not cut)):
+                        raise ValueError(
+                            f"{name} was saved under another {conversion.option}, for which {kind}'s {field!r} cannot "
+                            "be converted. Build the layer as it was saved, or load without the optimizer."
+                        )
+                    if cut:
+                        reader.verify(key, conversion.placed(self._model.held(parameter)))
+                    else:
+                        reader.value(key)
+
     def load(self, reader: Reader) -> None:
         """The checkpoint says what state there is, so the optimizer need not have stepped."""
-        keys: dict[Any, dict[Any, str]] = defaultdict(dict)
-        for key, entry in reader.under("optimizer", "state").items():
-            keys[entry.path[2]][entry.path[-1]] = key
+        keys = _state_keys(reader)
         for optimizer in self.optimizers:
             own = optimizer.state_dict()
             for group, numbered in zip(optimizer.param_groups, own["param_groups"]):
@@ -108,9 +141,10 @@ class OptimizerState:
 
     def _read(self, reader: Reader, key: str, parameter: Tensor, old: Any) -> Any:
         entry = reader.entries[key]
-        if not entry.shape or (entry.shape != parameter.shape and not self._model.is_split(parameter)):
+        if not self._is_cut(reader, key, parameter):
             return reader.value(key)
         reusable = isinstance(old, Tensor) and (old.shape, old.dtype) == (parameter.shape, entry.dtype)
         value = old if reusable else torch.zeros_like(parameter, dtype=entry.dtype)
-        reader.fill(key, Held.of(value, self._model.shardings.get(parameter)))
+        held = Held.of(value, self._model.shardings.get(parameter))
+        reader.fill(key, self._model.conversions[str(entry.path[2])].placed(held))
         return value

@@ -1,5 +1,6 @@
 """A rank's parts of a whole tensor, in the form that torch.distributed.checkpoint writes."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,11 +12,19 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from distfp8.integrations.checksum import checksum
+from distfp8.layers.claim import Claim
 from distfp8.layers.sharding import Sharding
 
 _aten = torch.ops.aten
 
 Boxes = dict[tuple[int, ...], Tensor]  # views, by the place of their first element in the whole
+
+_DROPPED = (
+    "differs between ranks that hold it under the same name, as pipeline stages with equal names or replicas that have "
+    "drifted apart do, and torch.distributed.checkpoint would keep only one of them. Nothing was written. Call "
+    "distfp8.save_sharded_checkpoint, which keeps every rank's."
+)
 
 
 class Held(NamedTuple):
@@ -92,8 +101,10 @@ class Pieces(Tensor):
         items = []
         for corner, box in self.boxes.items():
             chunk = ChunkStorageMetadata(torch.Size(corner), box.shape)
+            vars(chunk)["checksum"] = total = checksum(box)  # which ties the folder's metadata to these very values
             data = TensorWriteData(chunk, TensorProperties(self.dtype), self.shape)
-            items.append(WriteItem(MetadataIndex(fqn, corner), WriteItemType.SHARD, tensor_data=data))
+            contents = total ^ zlib.crc32(repr((self.shape, self.dtype, box.shape)).encode())
+            items.append(WriteItem(Claim.of(fqn, corner, contents, _DROPPED), WriteItemType.SHARD, tensor_data=data))
         return items
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:

@@ -1,0 +1,35 @@
+"""torch.distributed.checkpoint writes one of the entries that ranks offer under one name, and drops the rest unseen.
+
+This module imports it, which is slow, so import this one only once a save is under way.
+"""
+
+from typing import Any
+
+from torch.distributed.checkpoint.metadata import MetadataIndex
+
+
+class Claim(MetadataIndex):
+    """An entry's place, which fails the save as it is planned if another rank offers other contents there.
+
+    The contents' number takes the place of the index hint, so that a cached plan is not taken for that of new values.
+    """
+
+    refusal: str
+
+    def __new__(cls, *place: Any, **fields: Any) -> Any:
+        """The planner copies the entries that it keeps, by keyword, and the files must name no class of ours."""
+        return MetadataIndex(**fields) if fields else super().__new__(cls)
+
+    @staticmethod
+    def of(key: str, corner: tuple[int, ...], contents: int, refusal: str) -> "Claim":
+        claim = Claim(key, corner, contents)
+        vars(claim)["refusal"] = refusal
+        return claim
+
+    def __eq__(self, other: object) -> bool:
+        same = isinstance(other, MetadataIndex) and (self.fqn, self.offset) == (other.fqn, other.offset)
+        if same and isinstance(other, Claim) and self.index != other.index:
+            raise ValueError(f"{self.fqn} {self.refusal}")
+        return same
+
+    __hash__ = MetadataIndex.__hash__
