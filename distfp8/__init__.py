@@ -22,7 +22,7 @@ from distfp8.integrations.queries import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
-from distfp8.integrations.sharded import load_sharded_checkpoint, sharded_state_dict
+from distfp8.integrations.sharded import load_sharded_checkpoint, save_sharded_checkpoint, sharded_state_dict
 from distfp8.integrations.styles import ColwiseParallel, RowwiseParallel
 from distfp8.integrations.te_checkpoint import load_te_checkpoint
 from distfp8.integrations.token_count import global_token_count
@@ -91,6 +91,7 @@ __all__ = [
     "quantized_model_init",
     "recipe",
     "register_attention",
+    "save_sharded_checkpoint",
     "shard_batch",
     "sharded_state_dict",
     "sync_gradients",

@@ -1,45 +1,77 @@
 """A Hugging Face batch, turned into one rank's arguments of a causal language model."""
 
+import inspect
+import struct
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.context_parallel.groups import MODES
 from distfp8.context_parallel.layout import SequenceLayout
-from distfp8.integrations.gradients import _workspaces
-from distfp8.integrations.hf_attention import NAME
+from distfp8.integrations.gradients.groups import counted_ranks, replica_groups, workspaces_of
+from distfp8.integrations.gradients.parameters import parameters_of, sum_shares, trained
+from distfp8.integrations.gradients.replicas import equalise
+from distfp8.integrations.hf_balancing import Balance, has_balancing_loss
+from distfp8.integrations.hf_checks import checked_model
 from distfp8.integrations.hf_masks import Documents, Shard
 from distfp8.layers.arguments import check_choice
 from distfp8.ops.attention.rows import uploaded
+from userbuffers.workspace import Workspace
 
 IGNORED = -100
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
 _FLATTENED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # a collator's extras
+_MEDIA = ("pixel_", "input_features", "input_values")
+_COMPARED = ("input_ids", "position_ids", "shift_labels")
+_COUNTS = struct.Struct("qq")
+_CALL = "a call of shard_batch"
 _SAME_BATCH = "Give one batch to all the ranks of a data-parallel replica: sample by the mesh's 'dp' rank."
 
 
 class _Tokens(NamedTuple):
     """Documents end to end, without padding, on the host."""
 
-    inputs: Tensor
-    positions: Tensor
-    targets: Tensor
+    fields: dict[str, Tensor]  # the model's arguments that have a value for each token
     lengths: list[int]
 
     def at_least(self, count: int) -> "_Tokens":
         """With documents of one token that predict nothing: transformers cannot run a rank that has no token."""
-        missing = max(0, count - len(self.inputs))
-        filled = (nn.functional.pad(t, (0, missing), value=fill) for t, fill in zip(self[:3], (0, 0, IGNORED)))
-        inputs, positions, targets = filled
-        return _Tokens(inputs, positions, targets, self.lengths + [1] * missing)
+        missing = max(0, count - sum(self.lengths))
+        fields = {name: F.pad(values, (0, missing), value=_fill(name)) for name, values in self.fields.items()}
+        return _Tokens(fields, self.lengths + [1] * missing)
 
     def statement(self) -> str:
-        contents = torch.cat([*self[:3], torch.tensor(self.lengths, device="cpu")]).tolist()
-        return f"a batch of {len(self.inputs)} tokens with the checksum {zlib.crc32(repr(contents).encode()):08x}"
+        contents = torch.cat([*(self.fields[name] for name in _COMPARED), torch.tensor(self.lengths, device="cpu")])
+        checksum = zlib.crc32(repr(contents.tolist()).encode())
+        return f"a batch of {sum(self.lengths)} tokens with the checksum {checksum:08x}"
+
+
+def _fill(name: str) -> int:
+    return IGNORED if name == "shift_labels" else 0
+
+
+def _prepare_gradients(model: nn.Module, mesh: DeviceMesh, workspaces: dict[str, Workspace]) -> None:
+    """This is the first that we see of the model and its mesh together, and it comes before the forward."""
+    parameters = parameters_of(model)
+    equalise(model, parameters, {name: each for name, each in workspaces.items() if name != "pp"}, _CALL)
+    if model.training or torch.is_grad_enabled():
+        sum_shares(parameters, counted_ranks(mesh))
+        replicas = replica_groups(workspaces)
+        for _, entry in trained(parameters):
+            entry.replicas = replicas
+
+
+def _over_replicas(counts: tuple[int, int], workspaces: dict[str, Workspace]) -> tuple[int, int]:
+    for dp in (workspace for name, workspace in workspaces.items() if name.startswith("dp")):
+        dp.agree(_CALL)
+        first, second = zip(*map(_COUNTS.unpack, dp.channel.all_gather(_COUNTS.pack(*counts))))
+        counts = sum(first), sum(second)
+    return counts
 
 
 def shard_batch(
@@ -53,38 +85,52 @@ def shard_batch(
     """This rank's arguments of `model`, from the `batch` of its data-parallel replica. Collective over `mesh`.
 
     Padding is dropped, the labels are shifted inside each document, and the documents are laid in one row and split
-    over "cp". The model's loss is then this rank's share of the mean over all replicas' tokens.
+    over "cp". The model's loss is then this rank's share of the mean over all replicas' tokens, so DDP and FSDP2 sum
+    its gradients.
     """
     check_choice("cp_comm_type", cp_comm_type, [mode for mode in MODES if "+" not in mode])
-    workspaces = {} if mesh is None else _workspaces(mesh)
+    workspaces = {} if mesh is None else workspaces_of(mesh)
     cp, tp = workspaces.get("cp"), workspaces.get("tp")
-    tokens = _tokens_of(batch).at_least(1 if cp is None else cp.size)
-    device = _checked_model(model, tokens, split=cp is not None).device
+    given = _tokens_of(batch)
+    tokens = given.at_least(1 if cp is None else cp.size)
+    inner = checked_model(model, None if cp is None else int(tokens.fields["position_ids"].max()) + 1)
+    switches = _switches(batch, tokens, inner)
     for workspace in filter(None, (cp, tp)):
         workspace.agree(tokens.statement(), _SAME_BATCH)
-    count = int((tokens.targets != IGNORED).sum())
-    for dp in (workspace for name, workspace in workspaces.items() if name.startswith("dp")):
-        dp.agree("a call of shard_batch")
-        count = sum(int.from_bytes(each, "little") for each in dp.channel.all_gather(count.to_bytes(8, "little")))
-    group = None if cp is None else cp.group
+    own = int((tokens.fields["shift_labels"] != IGNORED).sum()), sum(given.lengths)
+    targets, total = _over_replicas(own, workspaces)
+    if mesh is not None:
+        _prepare_gradients(model, mesh, workspaces)
+    group, device = None if cp is None else cp.group, inner.device
     layout = SequenceLayout(tokens.lengths, group, order=order, multiple_of=1 if tp is None else tp.size)
 
     def mine(values: Tensor, fill: int) -> Tensor:
         return uploaded(layout.shard(values, fill=fill)[None], device)
 
-    inputs, targets = mine(tokens.inputs, 0), mine(tokens.targets, IGNORED)
+    fields = {name: mine(values, _fill(name)) for name, values in tokens.fields.items()}
     shard = Shard(layout, group, cp_comm_type)
-    return {
-        "input_ids": inputs,
-        "position_ids": mine(tokens.positions, 0),
-        # With no mask, transformers would wait for the GPU to look for documents in the positions.
-        "attention_mask": shard.mask_for(inputs),
-        "labels": targets,  # which only makes the model compute a loss
-        "shift_labels": targets,
-        "num_items_in_batch": max(count, 1),
-        "use_cache": False,
-        **shard._asdict(),
-    }
+    # With no mask, transformers would wait for the GPU to look for documents in the positions.
+    mask, labels = shard.mask_for(fields["input_ids"]), fields["shift_labels"]
+    if has_balancing_loss(inner):
+        real = mine(torch.arange(sum(tokens.lengths), device="cpu") < own[1], 0)
+        pooled = [workspace for name, workspace in workspaces.items() if name not in ("tp", "pp")]
+        Balance(real, max(total, 1), targets, pooled).attach(inner, mask, labels)
+    # `labels` only makes the model compute a loss.
+    ours = {"attention_mask": mask, "labels": labels, "num_items_in_batch": max(targets, 1), "use_cache": False}
+    return switches | fields | ours | shard._asdict()
+
+
+def _switches(batch: Mapping[str, Any], tokens: _Tokens, model: nn.Module) -> dict[str, bool]:
+    """Of the batch's other fields. Those that no model reads, such as a data set's row numbers, are left out."""
+    others = {name: value for name, value in batch.items() if value is not None and name not in tokens.fields}
+    read = {*inspect.signature(type(model).forward).parameters, "num_items_in_batch"}.difference(_PER_TOKEN)
+    lost = [name for name, value in others.items() if not isinstance(value, bool)]
+    if lost := sorted(name for name in lost if name in read or name.startswith(_MEDIA)):
+        raise ValueError(
+            f"shard_batch cannot split {', '.join(lost)}. It takes {', '.join(_PER_TOKEN)}, and any other tensor of "
+            "their shape. Add what is the same for all ranks to its result."
+        )
+    return {name: value for name, value in others.items() if isinstance(value, bool)}
 
 
 def _tokens_of(batch: Mapping[str, Any]) -> _Tokens:
@@ -95,16 +141,23 @@ def _tokens_of(batch: Mapping[str, Any]) -> _Tokens:
     rows, lengths = Documents.of(shape, given.get("attention_mask"), positions, batch.get("cu_seq_lens_q"))
 
     def real(values: Tensor) -> Tensor:
-        values = values.expand(shape).flatten().long()
+        values = values.cpu().expand(shape).flatten()
         return values if rows is None else values[rows]
 
     if "shift_labels" in given:
-        targets = real(given["shift_labels"])
+        targets = real(given["shift_labels"]).long()
     else:
-        targets = real(given.get("labels", inputs)).roll(-1)
+        targets = real(given.get("labels", inputs)).long().roll(-1)
         if len(targets):
             targets[torch.tensor(lengths, device="cpu").cumsum(0) - 1] = IGNORED
-    return _Tokens(real(inputs), real(positions), targets, lengths)
+    others = {name: values for name, values in batch.items() if name not in (*_PER_TOKEN, *_FLATTENED)}
+    fields = {
+        name: real(values)
+        for name, values in others.items()
+        if isinstance(values, Tensor) and values.shape == shape and not name.startswith(_MEDIA)
+    }
+    fields |= {"input_ids": real(inputs).long(), "position_ids": real(positions).long(), "shift_labels": targets}
+    return _Tokens(fields, lengths)
 
 
 def _checked_batch(batch: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -114,8 +167,6 @@ def _checked_batch(batch: Mapping[str, Any]) -> dict[str, Tensor]:
         )
     if "layout" in batch:
         raise ValueError("batch is already a result of shard_batch. Pass it to the model.")
-    if unknown := sorted(name for name in set(batch) - {*_PER_TOKEN, *_FLATTENED} if batch[name] is not None):
-        raise ValueError(f"shard_batch cannot split {', '.join(unknown)}. It takes {', '.join(_PER_TOKEN)}.")
     given = {name: batch[name] for name in _PER_TOKEN if batch.get(name) is not None}
     for name, values in given.items():
         if not isinstance(values, Tensor):
@@ -130,42 +181,3 @@ def _checked_batch(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     if (mask := given.get("attention_mask")) is not None and ((mask != 0) & (mask != 1)).any():
         raise ValueError("attention_mask must hold 0 at padding and 1 elsewhere. Mark documents with position_ids.")
     return given
-
-
-def _checked_model(model: nn.Module, tokens: _Tokens, split: bool) -> Any:
-    """The transformers model inside any wrappers. Another attention would ignore the layout, and raise nothing."""
-    modules: Any = model.modules() if isinstance(model, nn.Module) else ()
-    inner = next((module for module in modules if hasattr(type(module), "_supports_attention_backend")), None)
-    if inner is None:
-        raise ValueError(f"shard_batch takes a transformers model first, not a {type(model).__name__}.")
-    config, name = inner.config.get_text_config(), type(inner).__name__
-    if config._attn_implementation != NAME:
-        raise ValueError(
-            f"{name} has attn_implementation={config._attn_implementation!r}, which would mix up the documents. "
-            "Load it with attn_implementation=distfp8.register_attention()."
-        )
-    if not inner._supports_attention_backend:
-        raise ValueError(f"{name} does not promise to hand a layout on to its attention, so it cannot take shards.")
-    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if others or getattr(inner, "_is_stateful", False):
-        kinds = ", ".join(sorted(others)) or "recurrent"
-        raise ValueError(f"{name} has {kinds} layers, which know nothing of documents or of other ranks' tokens.")
-    if any(hasattr(type(module), "create_position_ids_from_input_ids") for module in inner.get_decoder().modules()):
-        raise ValueError(f"{name} counts positions from its padding token's index, and shards count them from 0.")
-    if split:
-        _check_rotation(config, int(tokens.positions.max()) + 1)
-    return inner
-
-
-def _check_rotation(config: Any, length: int) -> None:
-    """Some rotary embeddings change with the largest position that they see, which differs among ranks."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in [rope] if "rope_type" in rope else filter(None, rope.values()):
-        kind = each.get("rope_type")
-        if kind in ("dynamic", "longrope"):
-            limit = each["original_max_position_embeddings"] if kind == "longrope" else config.max_position_embeddings
-            if length > limit:
-                raise ValueError(
-                    f"With rope_type={kind!r}, context-parallel ranks would turn by different angles past {limit} "
-                    f"positions, and the batch has {length}. Use shorter documents, or a fixed scaling such as 'yarn'."
-                )

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from distfp8.integrations.gradients import _workspaces
+from distfp8.integrations.gradients.groups import counted_ranks, workspaces_of
+from distfp8.integrations.gradients.wrappers import note_count
 
 
 def global_token_count(
@@ -15,6 +16,7 @@ def global_token_count(
     """How many targets are not `ignore_idx`, over this rank's microbatches and the "dp" and "cp" ranks of `mesh`.
 
     Collective. Tensor-parallel ranks hold the same targets. The result is on the mesh's device, and is not waited for.
+    A loss that is divided by it is a share of the mean, so from the next sync_gradients on, DDP and FSDP2 sum.
     """
     parts = [targets] if isinstance(targets, Tensor) else list(targets)
     if strays := [type(part).__name__ for part in parts if not isinstance(part, Tensor)]:
@@ -24,8 +26,10 @@ def global_token_count(
     if mesh is None:
         return count
     count = count.to(mesh.device_type, non_blocking=count.is_cpu)
-    for name, workspace in _workspaces(mesh).items():
+    for name, workspace in workspaces_of(mesh).items():
         if name not in ("tp", "pp"):
             workspace.agree("a call of global_token_count")
             workspace.sum_(count)
+    if torch.is_grad_enabled():
+        note_count(count, counted_ranks(mesh))
     return count

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from distfp8 import debug
-from distfp8.blocks.dense import Dense, Skip, run_dense, run_dense_checkpointed
+from distfp8.blocks.dense import run_dense, run_dense_checkpointed
+from distfp8.blocks.dense_plan import Dense, Skip
 from distfp8.blocks.norm import Norm
-from distfp8.layers import stored
+from distfp8.layers import conventions, stored, weight_gradients
 from distfp8.layers.arguments import check_choice, default_device
 from distfp8.layers.foreign_state import take_scaling_states
 from distfp8.layers.inputs import compute_dtype
@@ -29,14 +30,9 @@ _NO_NORM, _NO_LINEAR = (None, None), (None, None, None)
 
 
 @torch._disable_dynamo
-def _run_eagerly(run: Callable[..., Any], block: Dense, *tensors: Any) -> Any:
+def _run_eagerly(layer: "ProjectionLayer", run: Callable[..., Any], block: Dense, *tensors: Any) -> Any:
     """A compiled backward could not look up a trainer's buffers, set its flags, or leave work for later."""
-    unseen = block.first.postponed is not None and block.first.main_grad is None
-    if unseen and nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None:
-        raise ValueError(
-            "DistributedDataParallel would not reduce what backward_dw() computes. Build the layer with "
-            "delay_wgrad_compute=False, or use distfp8.sync_gradients in place of the wrapper."
-        )
+    weight_gradients.before_forward(layer, block.first.first_microbatch)
     return run(block, *tensors)
 
 
@@ -78,7 +74,7 @@ class ProjectionLayer(ShardedLayer):
             projection.register(self, **factory)
         self._tag_parameters()
         self._groups_changed()
-        if factory["device"].type != "meta":
+        if not any(parameter.is_meta for parameter in self.parameters(recurse=False)):
             self.reset_parameters()
 
     def _tags(self) -> dict[str, dict[str, Any]]:
@@ -114,7 +110,9 @@ class ProjectionLayer(ShardedLayer):
         return super()._sharding(name)
 
     def _groups_changed(self) -> None:
+        weight_gradients.layers.add(self)
         for projection in self._projections:
+            projection.slots.watch(self, projection.weights)
             groups = self._workspaces(projection.mode is not None or bool(self.sequence_parallel))
             projection.slots.reduce_over(tuple(group.handle for group in groups))
             if projection.mode is not None and self._tp is not None:
@@ -137,28 +135,38 @@ class ProjectionLayer(ShardedLayer):
         trains = mode.checkpointed or mode.calibrating or torch.is_grad_enabled()
         regathered = self._is_fsdp_managed_module and len(projection.weights) == 1
         caster = Caster(dtype, precision, projection.slots.handle, trains, mode.calibrating, regathered)
-        if self.fuse_wgrad_accumulation:
-            main_grad = MainGrad(self._weights(projection), first_microbatch)
-        if self.delay_wgrad_compute:
-            postponed = Postponed(projection.backlog, self._weights(projection))
+        bypassed: Any = ()
+        if self.fuse_wgrad_accumulation or self.delay_wgrad_compute:
+            bypassed = self._weights(projection)
+            main_grad = MainGrad(bypassed) if self.fuse_wgrad_accumulation else None
+            postponed = Postponed(projection.backlog, bypassed) if self.delay_wgrad_compute else None
         if debug.LEVEL and not torch.compiler.is_dynamo_compiling():
             how = f"in {dtype}: GEMMs by torch.mm" if precision is None else fp8_kernels(weight)
             debug.chose(f"{projection.weights[0]} {how}", subject=projection.slots.index)
         fast = (False, False, False) if precision is None else precision.fast
         shape = (projection.out_features, projection.in_features)
         parallel = None if projection.mode is None else self._parallel(projection, tuple(inp.shape)[1:-1])
-        return LinearStep(caster, fast, parallel, shape, weight.dtype, first_microbatch, main_grad, postponed)
+        wgrad = (main_grad, postponed, True, bypassed)
+        return LinearStep(caster, fast, parallel, shape, weight.dtype, first_microbatch, *wgrad)
 
     def _weights(self, projection: Projection) -> list[Tensor]:
         return [getattr(self, name) for name in projection.weights]
 
     @debug.layer_call
     def _project(
-        self, inp: Tensor, first_microbatch: bool | None, addend: Tensor | None = None, skip: int = Skip.NONE
+        self,
+        inp: Tensor,
+        first_microbatch: bool | None,
+        addend: Tensor | None = None,
+        skip: int = Skip.NONE,
+        given: Any = None,
     ) -> Any:
-        """The block's output plus `addend`; under `Skip.FORK`, also its input."""
+        """The block's output plus `addend`; under `Skip.FORK`, also its input.
+
+        `given` stands for the first projection's `parameters`.
+        """
         first, last, mode = self._projections[0], self._projections[-1], self._mode()
-        one, second = first.parameters(self, first is not last or not self.return_bias), None
+        one, second = given or first.parameters(self, first is not last or not self.return_bias), None
         two: Any = _NO_LINEAR
         dtype, flat = compute_dtype(self, inp, one[0], first.in_features), inp.dim() == 2
         leading = () if flat and not self.sequence_parallel else self._leading_shape(inp)
@@ -167,13 +175,15 @@ class ProjectionLayer(ShardedLayer):
             two = last.parameters(self, not self.return_bias)
             second = self._step(last, inp, two[0], mode, dtype, first_microbatch)
         step, (norm, norm_parameters) = self._step(first, inp, one[0], mode, dtype, first_microbatch), self._norm()
-        block = Dense(norm, step, self._activation, second, skip, self.save_original_input)
+        block = Dense(norm, step, self._activation, second, skip, self.save_original_input, first.last_run)
         x = inp if inp.dtype == dtype else inp.to(dtype)
         x = x if flat else x.reshape(-1, first.in_features)
         addend = None if addend is None else addend.reshape(-1, last.out_features)
         run: Any = run_dense_checkpointed if self.checkpoint and torch.is_grad_enabled() else run_dense
-        if (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and torch.is_grad_enabled():
-            out = _run_eagerly(run, block, x, addend, norm_parameters, one, two)
+        if (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and (
+            torch.is_grad_enabled() or mode.checkpointed
+        ):
+            out = _run_eagerly(self, run, block, x, addend, norm_parameters, one, two)
         else:
             out = run(block, x, addend, norm_parameters, one, two)
         if flat:
@@ -197,9 +207,12 @@ class ProjectionLayer(ShardedLayer):
 
         Under sequence parallelism, all ranks of the group call it.
         """
+        if early := [each.backlog for each in self._projections if each.backlog.ahead and not each.backlog]:
+            for backlog in early:
+                backlog.ahead -= 1
         owing = [each for each in reversed(self._projections) if each.backlog]
         trained = any(weight.requires_grad for each in self._projections for weight in self._weights(each))
-        if self.delay_wgrad_compute and trained and not owing:
+        if self.delay_wgrad_compute and trained and not (owing or early):
             raise RuntimeError(f"{type(self).__name__} has no backward left for backward_dw(). Call it once for each.")
         for projection in owing:
             projection.backlog.run_oldest(self._weights(projection))
@@ -256,6 +269,7 @@ class ProjectionLayer(ShardedLayer):
             state_dict.update({prefix + projection.prefix + key: value for key, value in state.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        conventions.check(self, args[0], prefix)
         self._check_shard(state_dict, prefix)
         self._translate_scaling_state(state_dict, prefix)
         for projection in self._projections:
@@ -269,8 +283,4 @@ class ProjectionLayer(ShardedLayer):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def fused_weights(model: nn.Module) -> list[nn.Parameter]:
-    """The trained weights of the layers that have `fuse_wgrad_accumulation`."""
-    layers = [each for each in model.modules() if isinstance(each, ProjectionLayer) and each.fuse_wgrad_accumulation]
-    weights = [getattr(layer, name) for layer in layers for each in layer._projections for name in each.weights]
-    return [weight for weight in weights if weight.requires_grad]
+fused_weights = weight_gradients.fused_weights

@@ -19,6 +19,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self._waiting: deque[_Waiting] = deque()
+        self.ahead = 0  # of those that were needed, and so computed, before their call of backward_dw
 
     def __len__(self) -> int:
         return len(self._waiting)

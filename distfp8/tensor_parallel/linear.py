@@ -9,18 +9,22 @@ Under sequence parallelism `gather` joins the ranks' tokens and `reduce` scatter
 `gather` does nothing and `reduce` is an all-reduce. Tensors are quantized before they are gathered.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from distfp8.ops.gemm import gemm, gemm_into
 from distfp8.ops.gemm_quantize import Deferred
+from distfp8.ops.library import unwatched
 from distfp8.ops.plane import Pair
 from distfp8.ops.source import Source
 from distfp8.scaling.caster import AfterGemm, Caster, Operand
 from distfp8.scaling.slots import INPUT
 from distfp8.tensor_parallel.backlog import Postponed
+from distfp8.tensor_parallel.ledger import Use, in_weight_pass, use_of
 from distfp8.tensor_parallel.main_grad import MainGrad
 from distfp8.tensor_parallel.operations import column_backward, gather_gemm, gemm_reduce, row_backward
 
@@ -68,6 +72,7 @@ class LinearStep(NamedTuple):
     main_grad: MainGrad | None
     postponed: Postponed | None = None
     multiplies: bool = True  # else the forward runs only for what it saves
+    bypassed: Sequence[Tensor] = ()  # the weights whose gradient `main_grad` or `postponed` keeps from autograd
 
     def _site(self, parallel: Parallel, overlap: bool | None) -> tuple[int, Tensor, str, bool | None]:
         return parallel.group, self.caster.slots, parallel.name, overlap
@@ -145,6 +150,16 @@ class LinearStep(NamedTuple):
         """Autograd casts it to the weight's."""
         return self.caster.dtype if self.caster.precision is None else self.weight_dtype
 
+    def _as_asked(self) -> "LinearStep | None":
+        """For the running backward, which may be one of autograd.grad. None if it wants no gradient of the weight."""
+        use = max((use_of(get_gradient_edge(each).node) for each in self.bypassed if each.requires_grad), default=0)
+        if use != Use.RETURNS:
+            return None if use == Use.NONE else self._replace(bypassed=())
+        if self.postponed is not None:
+            self.postponed.backlog.ahead += 1
+        main_grad = self.main_grad and self.main_grad._replace(returns_zeros=in_weight_pass())
+        return self._replace(bypassed=(), postponed=None, main_grad=main_grad)
+
     def _postpone(self, dy_columns: Pair, x: Pair) -> None:
         """Under sequence parallelism a column layer's input waits ungathered."""
         assert self.postponed is not None
@@ -159,13 +174,17 @@ class LinearStep(NamedTuple):
         self.postponed.backlog.put(compute, self.postponed.weights, (*dy_columns, *x))
 
     def weight_gradient(self, dy_columns: Pair, x_columns: Pair) -> Tensor | None:
+        if self.bypassed:
+            step = self._as_asked()
+            return None if step is None else step.weight_gradient(dy_columns, x_columns)
         if self.postponed is not None:
             self._postpone(dy_columns, x_columns)
             return None
         if self.main_grad is None:
             return gemm(*dy_columns, *x_columns, None, self._dw_dtype(), self.fast[2], None)
         out, addend = self.main_grad.target()
-        return self.main_grad.finish(gemm_into(out, dy_columns, x_columns, None, self.fast[2], addend=addend))
+        written = unwatched(gemm_into, out, dy_columns, x_columns, None, self.fast[2], addend=addend)
+        return self.main_grad.finish(written)
 
     def backward(self, dy: Operand, saved: Tensors, x: Any, needs: Needs) -> tuple[Any, Any]:
         """dx and dw. `x` is the input's plane, saved or made again."""
@@ -175,6 +194,9 @@ class LinearStep(NamedTuple):
         if parallel is None or not parallel.column:
             dx, dy_columns = self.input_gradient(dy, saved, needs)
             return dx, self.weight_gradient(dy_columns, x) if needs.weight else None
+        if needs.weight and self.bypassed:
+            step = self._as_asked()
+            return (step or self).backward(dy, saved, x, needs._replace(weight=step is not None))
         if needs.weight and self.postponed is not None:
             self._postpone(dy.columns, x)
             return self.backward(dy, saved, x, needs._replace(weight=False))

@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-
-def main_grad_of(weight: Any) -> Tensor | None:
-    return weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
+from distfp8.tensor_parallel.ledger import entry_of, main_grad_of
 
 
 def _checked(weight: Any) -> Tensor:
@@ -15,7 +13,8 @@ def _checked(weight: Any) -> Tensor:
     if not isinstance(buffer, Tensor):
         raise RuntimeError(
             "fuse_wgrad_accumulation=True needs a `main_grad` on each weight before the backward, such as "
-            "weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)."
+            "weight.main_grad = torch.zeros_like(weight, dtype=torch.float32). FSDP2 keeps the gradients itself, so "
+            "under fully_shard build the layer without that argument."
         )
     if buffer.shape != weight.shape or buffer.device != weight.device or not buffer.is_floating_point():
         raise ValueError(
@@ -25,14 +24,16 @@ def _checked(weight: Any) -> Tensor:
     return buffer
 
 
+def _opened(weight: Any) -> bool:
+    """Call once, before each write. Returns whether the write is to replace what is there."""
+    return entry_of(weight).open_main_grad() or bool(getattr(weight, "overwrite_main_grad", False))
+
+
 class MainGrad(NamedTuple):
     """Buffers and flags are looked up in the backward, since a trainer may make them late."""
 
     weights: list[Any]  # the parameters that make up the weight, in the order of its rows
-    first_microbatch: bool | None
-
-    def _overwrites(self, weight: Any) -> bool:
-        return bool(self.first_microbatch or getattr(weight, "overwrite_main_grad", False))
+    returns_zeros: bool = False  # to a caller of autograd.grad that takes no None
 
     def _in_place(self) -> Tensor | None:
         buffer = _checked(self.weights[0]) if len(self.weights) == 1 else None
@@ -45,7 +46,7 @@ class MainGrad(NamedTuple):
     def target(self) -> tuple[Tensor, Tensor | None]:
         """The GEMM's output and its addend."""
         if (buffer := self._in_place()) is not None:
-            return buffer, None if self._overwrites(self.weights[0]) else buffer
+            return buffer, None if _opened(self.weights[0]) else buffer
         return self._empty(torch.promote_types(self.weights[0].dtype, torch.float32)), None
 
     def finish(self, written: Tensor) -> Tensor | None:
@@ -53,11 +54,12 @@ class MainGrad(NamedTuple):
         if self._in_place() is None:
             for weight, part in zip(self.weights, written.split([weight.shape[0] for weight in self.weights])):
                 if weight.requires_grad:
-                    (_checked(weight).copy_ if self._overwrites(weight) else _checked(weight).add_)(part)
+                    (_checked(weight).copy_ if _opened(weight) else _checked(weight).add_)(part)
         hooked = [weight for weight in self.weights if hasattr(weight, "grad_added_to_main_grad")]
         for weight in hooked:
             weight.grad_added_to_main_grad = True
-        if not hooked:
+        if not (hooked or self.returns_zeros):
             return None
         dummy = self._empty(self.weights[0].dtype)
-        return dummy.zero_() if any(getattr(weight, "zero_out_wgrad", False) for weight in hooked) else dummy
+        zeros = self.returns_zeros or any(getattr(weight, "zero_out_wgrad", False) for weight in hooked)
+        return dummy.zero_() if zeros else dummy

@@ -115,7 +115,7 @@ def fsdp_step(group, device, batches):
     count, total = sum(shard["num_items_in_batch"] for shard in shards), 0.0
     for shard in shards:
         loss = model(**shard | {"num_items_in_batch": count}).loss
-        (loss * group.size()).backward()  # FSDP2 averages
+        loss.backward()
         total += loss.item()
     te.sync_gradients(model, mesh)
     return total, torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()]).cpu().numpy()

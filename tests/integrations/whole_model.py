@@ -60,8 +60,6 @@ def build(sizes, recipe, mesh, device, seed):
     if mesh is not None and mesh["dp"].size() > 1:
         for module in (*model.layers, model):
             fully_shard(module, mesh=mesh["dp"])
-            module.set_gradient_divide_factor(1)  # the loss is already a share of the mean
-            module.set_force_sum_reduction_for_comms(True)
         if recipe == "current":
             te.enable_fp8_all_gather(model)
     return model, torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-4)

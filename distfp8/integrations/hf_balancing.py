@@ -1,0 +1,97 @@
+"""A mixture of experts' load-balancing loss, as one rank's share of the whole batch's.
+
+That loss is experts x sum(f x p), where f is the fraction of tokens that chose an expert and p its mean probability.
+Only p has a gradient, so the ranks pool f, and each adds its own tokens' part of p.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from userbuffers.workspace import Workspace
+
+_FUNCTION, _USUAL = "load_balancing_loss_func", ["gate_logits", "num_experts", "top_k", "attention_mask"]
+_MARK = "_distfp8_balance"
+
+
+@dataclass
+class Balance:
+    """It travels with a shard's mask, which is all that transformers gives the loss, and with its labels."""
+
+    real: Tensor  # [1, this rank's tokens], False at padding
+    tokens: int  # of all ranks
+    targets: int  # of all ranks
+    workspaces: list[Workspace]
+    weight: Any = 1.0  # of this batch among the step's microbatches
+
+    def attach(self, model: Any, *tensors: Tensor) -> None:
+        """transformers has no hook here, and PEFT calls a model's forward past any of torch's."""
+        for tensor in tensors:
+            vars(tensor)[_MARK] = self
+        source = _source_of(model)
+        if not hasattr(original := getattr(source, _FUNCTION), _MARK):
+            setattr(source, _FUNCTION, _shared(original))
+        if not isinstance(model.loss_function, _Weighing):
+            model.loss_function = _Weighing(model.loss_function)
+
+    @torch.compiler.disable
+    def share(self, gate_logits: Any, experts: int, top_k: int) -> Tensor:
+        real = self.real.view(-1, 1).float()
+        chosen, probabilities = real.new_zeros(experts), real.new_zeros(experts)
+        for logits in gate_logits:
+            weights = logits.to(real.device).softmax(-1)
+            chosen.index_add_(0, weights.topk(top_k).indices.flatten(), real.expand(-1, top_k).flatten())
+            probabilities = probabilities + (weights.float() * real).sum(0)
+        for workspace in self.workspaces:
+            workspace.agree("a load-balancing loss")
+            workspace.sum_(chosen)
+        rows = self.tokens * len(gate_logits)
+        return experts * (chosen / rows * probabilities / rows).sum()
+
+
+def _source_of(model: Any) -> Any:
+    """The Python module whose function the model's forward calls, if it has such a loss."""
+    modules = (sys.modules.get(kind.__module__) for kind in type(model).__mro__)
+    return next((module for module in modules if hasattr(module, _FUNCTION)), None)
+
+
+def has_balancing_loss(model: Any) -> bool:
+    return _source_of(model) is not None
+
+
+class _Weighing:
+    """The language-model loss, which runs first, and alone sees whether microbatches share a count."""
+
+    def __init__(self, loss_function: Callable[..., Tensor]) -> None:
+        self._loss_function = loss_function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if (balance := getattr(kwargs.get("shift_labels"), _MARK, None)) is not None:
+            count = kwargs.get("num_items_in_batch")
+            balance.weight = 1.0 if count is None else balance.targets / count
+        return self._loss_function(*args, **kwargs)
+
+
+def _shared(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For any other mask than a shard's, it is the original."""
+    names = list(inspect.signature(original).parameters)
+
+    @functools.wraps(original)
+    def loss(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args)) | kwargs
+        balance = getattr(given.get("attention_mask"), _MARK, None)
+        if balance is None or not isinstance(given.get("gate_logits"), tuple):
+            return original(*args, **kwargs)
+        if names == _USUAL:
+            return balance.weight * balance.share(*(given[name] for name in _USUAL[:3]))
+        own = original(**given | {"attention_mask": balance.real}).nan_to_num()  # a formula that we cannot pool
+        return balance.weight * own * balance.real.sum() / balance.tokens
+
+    vars(loss)[_MARK] = None
+    return loss
