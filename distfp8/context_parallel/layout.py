@@ -10,8 +10,7 @@ from torch import Tensor
 
 import userbuffers
 from distfp8.context_parallel.groups import Group, Groups
-from distfp8.context_parallel.placement import ORDERS, interleave, place
-from distfp8.ops.attention import Rows
+from distfp8.context_parallel.placement import ORDERS, place
 from distfp8.ops.attention.rows import counting, uploaded
 
 
@@ -41,13 +40,11 @@ class SequenceLayout:
         self._placement = place(self.lengths, self._size, order, multiple_of)
         self._starts = list(itertools.accumulate(self.lengths, initial=0))
         self._offsets, self._longest = torch.tensor(self._starts, device="cpu"), max(self.lengths)
-        runs = self._placement.runs[self._rank]
-        places = [range(run.position, run.position + run.length) for run in runs]
-        firsts = (self._starts[run.document] + run.position for run in runs)
-        self._held = Rows(range(first, first + run.length) for first, run in zip(firsts, runs))
+        (self._held,) = self._placement.in_whole(slice(self._rank, self._rank + 1))
+        places = counting(*(torch.from_numpy(each.T.flatten()) for each in self._placement.halves(self._rank)[:2]))
         self.local_length = self._placement.tokens[self._rank]
         """This rank's rows, padding included."""
-        positions = torch.nn.functional.pad(counting(places), (0, self.local_length - self._held.count))
+        positions = torch.nn.functional.pad(places, (0, self.local_length - self._held.count))
         self.positions = uploaded(positions, torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
         """Each row's place in its document, and 0 for padding. On the GPU if this process uses one."""
 
@@ -73,7 +70,7 @@ class SequenceLayout:
         for workspace in self._groups.workspaces:
             parts = userbuffers.all_gather(parts, workspace.group)
         whole = tensor.new_empty(self._starts[-1], *parts.shape[2:])
-        for rows, part in zip(interleave(self._placement.runs)[1], parts):
+        for rows, part in zip(self._placement.in_whole(slice(None)), parts):
             rows.put(whole, part[: rows.count], 0)
         return whole.movedim(0, dim).contiguous()
 

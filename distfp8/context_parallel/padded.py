@@ -69,7 +69,8 @@ def generate_positional_ids_for_cp(
 ) -> Tensor:
     """Each token's place in its sequence, counted on through the padding."""
     _, stored = _rounded_up(cu_seqlens, divisibility_factor)
-    return counting([range(length) for length in stored]).to(cu_seqlens.device, dtype)
+    lengths = torch.tensor(stored, dtype=torch.int64, device="cpu")
+    return counting(torch.zeros_like(lengths), lengths).to(cu_seqlens.device, dtype)
 
 
 def get_batch_on_this_cp_rank(

@@ -1,125 +1,112 @@
 """Which rank holds which tokens of which document. Every rank derives it alone, from the documents' lengths."""
 
 import functools
-import itertools
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from distfp8.ops.attention import Rows
+from distfp8.context_parallel.runs import Runs, before, rows_at
+from distfp8.ops.attention.rows import Integers, Rows
 
 ORDERS = ("balanced", "contiguous")
 
 
-class Run(NamedTuple):
-    """Consecutive tokens of a document, in consecutive rows."""
-
-    document: int
-    position: int
-    row: int
-    length: int
-
-    @property
-    def rows(self) -> range:
-        return range(self.row, self.row + self.length)
-
-
 @dataclass(frozen=True, eq=False)
 class Placement:
-    lengths: tuple[int, ...]  # of the documents
-    runs: list[list[Run]]  # each rank's, by document and position, and so by row
+    lengths: Integers  # of the documents
+    # [2, ranks, documents]. The first runs follow each other by rising rank, and the second ones by falling rank.
+    halves: Runs
     tokens: list[int]  # each rank's rows; those in no run are padding
+    rule: tuple[object, ...]  # what decided it, besides the lengths and the tokens
 
     @functools.cached_property
-    def rows(self) -> list[Rows]:
-        """Each rank's, without the padding."""
-        return [Rows(run.rows for run in runs) for runs in self.runs]
+    def runs(self) -> Runs:
+        return self.halves.joined()
+
+    @functools.cached_property
+    def _rows(self) -> dict[int, Rows]:
+        return {}
+
+    def rows(self, rank: int) -> Rows:
+        """Without the padding."""
+        if rank not in self._rows:
+            own = self.halves([rank])
+            self._rows[rank] = rows_at(own.rows, own.lengths)[0]
+        return self._rows[rank]
+
+    def in_whole(self, ranks: slice) -> list[Rows]:
+        """Where each one's tokens lie among all the documents, end to end."""
+        held = self.halves(ranks)
+        return rows_at(held.positions + before(self.lengths), held.lengths)
 
     def real_rows(self, rank: int, device: torch.device) -> Tensor | None:
         """As a mask, or None if there is no padding."""
-        if self.rows[rank].are_all(self.tokens[rank]):
+        if self.rows(rank).are_all(self.tokens[rank]):
             return None
         real = torch.zeros(self.tokens[rank], dtype=torch.bool, device=device)
-        return real.index_fill_(0, self.rows[rank].index(device), True)
+        return real.index_fill_(0, self.rows(rank).index(device), True)
+
+    def places_like(self, other: "Placement") -> bool:
+        """Whether every token has the same rank and row in both."""
+        if self.tokens != other.tokens or not np.array_equal(self.lengths, other.lengths):
+            return False
+        ours, theirs = self.runs, other.runs
+        moved = (ours.positions != theirs.positions) | (ours.row != theirs.row)
+        return np.array_equal(ours.lengths, theirs.lengths) and not (moved & (ours.lengths > 0)).any()
 
     @functools.cached_property
     def summary(self) -> str:
         """For ranks to compare."""
-        checksum = zlib.crc32(repr((self.lengths, self.runs, self.tokens)).encode())
-        return f"{sum(self.lengths)} tokens in {len(self.lengths)} (layout {checksum:08x})"
+        checksum = zlib.crc32(repr((self.rule, self.tokens)).encode(), zlib.crc32(self.lengths.tobytes()))
+        return f"{self.lengths.sum()} tokens in {len(self.lengths)} (layout {checksum:08x})"
 
 
-def _append(runs: list[Run], run: Run) -> None:
-    if runs and (last := runs[-1])[:3] == (run.document, run.position - last.length, run.row - last.length):
-        runs[-1] = last._replace(length=last.length + run.length)
-    elif run.length:
-        runs.append(run)
+def _ranks(size: int) -> Integers:
+    return np.arange(size, dtype=np.int32)[:, None]
 
 
-def _balanced(lengths: Sequence[int], size: int) -> list[list[tuple[int, int]]]:
-    """Each document's pieces in order, as (rank, length).
+def _balanced(lengths: Integers, size: int) -> Runs:
+    """A document is cut in 2C chunks, and rank r holds chunks r and 2C - 1 - r.
 
-    A document is cut in 2C chunks, and rank r holds chunks r and 2C - 1 - r. An early and a late chunk together see
-    as many keys as any other such pair, so causal work is even. Left-over tokens go round the ranks in turn.
+    An early and a late chunk together see as many keys as any other such pair, so causal work is even. Left-over
+    tokens go round the ranks in turn.
     """
-    owners, documents, turn = [*range(size), *reversed(range(size))], [], 0
-    for length in lengths:
-        chunk, extra = divmod(length, 2 * size)
-        places = [(rank - turn) % size + size * (i >= size) for i, rank in enumerate(owners)]
-        documents.append([(rank, chunk + (place < extra)) for rank, place in zip(owners, places)])
-        turn += extra
-    return documents
+    chunk, extra = np.divmod(lengths, np.int32(2 * size))
+    places = _ranks(size) - before(extra) % size
+    places += (places < 0) * np.int32(size)
+    early, late = chunk + (places < extra), chunk + (places < extra - size)
+    return Runs.end_to_end(np.stack([before(early, 0), lengths - late.cumsum(0, np.int32)]), np.stack([early, late]))
 
 
-def _contiguous(lengths: Sequence[int], size: int) -> list[list[tuple[int, int]]]:
-    cuts = list(itertools.pairwise(-(-sum(lengths) * rank // size) for rank in range(size + 1)))
-    documents = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [
-        [(rank, max(0, min(stop, end) - max(start, first))) for rank, (first, end) in enumerate(cuts)]
-        for start, stop in documents
-    ]
+def _contiguous(lengths: Integers, size: int) -> Runs:
+    total = int(lengths.sum())
+    cuts = np.array([-(-total * rank // size) for rank in range(size + 1)], np.int32)
+    ends = np.clip(cuts[:, None] - before(lengths), 0, lengths)
+    early = np.diff(ends, axis=0)
+    return Runs.end_to_end(np.stack(np.broadcast_arrays(ends[:-1], lengths)), np.stack([early, np.zeros_like(early)]))
 
 
 @functools.lru_cache(32)
 def place(lengths: tuple[int, ...], size: int, order: str = "balanced", multiple: int = 1) -> Placement:
     """The ranks' counts differ by at most 1, before padding at the end raises each to a multiple."""
-    runs: list[list[Run]] = [[] for _ in range(size)]
-    filled = [0] * size
-    for document, pieces in enumerate((_balanced if order == "balanced" else _contiguous)(lengths, size)):
-        position = 0
-        for rank, length in pieces:
-            _append(runs[rank], Run(document, position, filled[rank], length))
-            position, filled[rank] = position + length, filled[rank] + length
-    return Placement(lengths, runs, [-(-count // multiple) * multiple for count in filled])
+    counts = np.array(lengths, np.int32)
+    halves = (_balanced if order == "balanced" else _contiguous)(counts, size)
+    filled = halves.row[:, -1] + halves.lengths[:, :, -1].sum(0)
+    return Placement(counts, halves, [-(-count // multiple) * multiple for count in filled.tolist()], (order,))
 
 
 @functools.lru_cache(32)
 def place_padded(lengths: tuple[int, ...], starts: tuple[int, ...], size: int, tokens: int) -> Placement:
     """Transformer Engine's: document i is padded to fill `starts[i]` to `starts[i + 1]`, then cut in 2C chunks."""
-    runs: list[list[Run]] = [[] for _ in range(size)]
-    for document, (length, (start, stop)) in enumerate(zip(lengths, itertools.pairwise(starts))):
-        chunk = (stop - start) // (2 * size)
-        for rank in range(size):
-            for half, position in enumerate((rank * chunk, (2 * size - 1 - rank) * chunk)):
-                real = max(0, min(chunk, length - position))
-                _append(runs[rank], Run(document, position, start // size + half * chunk, real))
-    return Placement(lengths, runs, [tokens] * size)
-
-
-def interleave(sources: Sequence[Sequence[Run]]) -> tuple[list[Run], list[Rows]]:
-    """The runs of a block that holds all the sources' tokens in order, and the rows of it that each one fills."""
-    block: list[Run] = []
-    spans: list[list[range]] = [[] for _ in sources]
-    row = 0
-    for run, source in sorted((run, source) for source, runs in enumerate(sources) for run in runs):
-        _append(block, moved := run._replace(row=row))
-        spans[source].append(moved.rows)
-        row += run.length
-    return block, [Rows(each) for each in spans]
+    counts, offsets = np.array(lengths, np.int32), np.array(starts, np.int32)
+    chunk = np.diff(offsets) // (2 * size)
+    positions = np.minimum(np.stack([_ranks(size), 2 * size - 1 - _ranks(size)]) * chunk, counts)
+    halves = Runs(positions, np.minimum(chunk, counts - positions), np.tile(offsets[:-1] // size, (size, 1)))
+    return Placement(counts, halves, [tokens] * size, starts)
 
 
 class Pooled(NamedTuple):
@@ -132,7 +119,12 @@ class Pooled(NamedTuple):
 
 @functools.lru_cache(32)
 def pool(placement: Placement, rank: int, team: int) -> Pooled:
-    teams = [interleave(placement.runs[first : first + team]) for first in range(0, len(placement.runs), team)]
-    tokens = [sum(run.length for run in runs) for runs, _ in teams]
-    pooled = Placement(placement.lengths, [runs for runs, _ in teams], tokens)
-    return Pooled(pooled, placement.rows[rank], teams[rank // team][1])
+    (early, late), lengths, _ = placement.halves
+    pooled = lengths.reshape(2, -1, team, lengths.shape[-1]).sum(2, np.int32)
+    teams = Runs.end_to_end(np.stack([early[::team], late[team - 1 :: team]]), pooled)
+    members = placement.halves(slice(rank - rank % team, rank - rank % team + team))
+    return Pooled(
+        Placement(placement.lengths, teams, pooled.sum((0, 2)).tolist(), (*placement.rule, team)),
+        placement.rows(rank),
+        rows_at(teams(rank // team).rows_of(members.positions), members.lengths),
+    )

@@ -1,17 +1,19 @@
 """What each rank sends, receives and attends to at each step. It is data, which `ring` runs."""
 
 import functools
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from distfp8.context_parallel.placement import Placement, Run, interleave
-from distfp8.ops.attention import Rows, Segment, Segments, Window
+from distfp8.context_parallel.cover import cover
+from distfp8.context_parallel.placement import Placement
+from distfp8.context_parallel.runs import Runs, rows_at
+from distfp8.ops.attention import Rows, Segments, Window
+from distfp8.ops.attention.rows import Integers, counting
 from distfp8.ops.attention.scores import DOCUMENT, INDEX, POSITION
+from distfp8.ops.attention.segments import FAR
 
 
 class Problem(NamedTuple):
@@ -20,13 +22,16 @@ class Problem(NamedTuple):
     window: Window
     bottom_right: bool  # a document's last query and last key share a position; otherwise its first ones do
 
-    def asking(self, rank: int) -> dict[int, list[Run]]:
-        """A rank's queries by document, at their positions among its keys."""
-        documents = defaultdict(list)
-        for run in self.queries.runs[rank]:
-            shift = self.keys.lengths[run.document] - self.queries.lengths[run.document] if self.bottom_right else 0
-            documents[run.document].append(run._replace(position=run.position + shift) if shift else run)
-        return documents
+    def asking(self, ranks: Any) -> Runs:
+        """Their queries, at their positions among the keys."""
+        positions, lengths, row = self.queries.runs(ranks)
+        shift = self.keys.lengths - self.queries.lengths
+        return Runs(positions + shift if self.bottom_right else positions, lengths, row)
+
+    def reach(self) -> Window:
+        """The window, without a limit that no document reaches."""
+        longest = max(self.queries.lengths.max(), self.keys.lengths.max())
+        return Window(*(-1 if side >= longest else side for side in self.window))
 
 
 class Step(NamedTuple):
@@ -42,73 +47,60 @@ class Schedule(NamedTuple):
     at_once: bool
 
 
-def _segment(queries: Run, keys: Run) -> Segment:
-    return Segment(queries.rows, keys.rows, queries.position - keys.position)
+def _in_sight(asking: Runs, window: Window) -> list[tuple[Any, Any]]:
+    """The stretches of positions that some query sees, as starts and stops. They neither overlap nor touch."""
+    (early, late), (early_stop, late_stop), (some, both) = asking.positions, asking.stops, asking.lengths > 0
+    left, right = (FAR if side < 0 else side for side in window)
+    last = np.where(both, late_stop, early_stop)
+    if min(window) < 0:
+        return [(early - left, (last + right) * some)]
+    apart = both & (early_stop + right < late - left)
+    return [(early - left, (np.where(apart, early_stop, last) + right) * some), (late - left, (last + right) * apart)]
 
 
-def _seen(asking: dict[int, list[Run]], keys: list[Run], window: Window) -> list[Run]:
-    """The parts of `keys` that some query sees."""
-    seen = []
-    for run in keys:
-        blocks = (_segment(queries, run).visible(window) for queries in asking.get(run.document, ()))
-        covered = run.row
-        for span in (block.keys for block in blocks if block):  # later queries see later keys
-            if (start := max(span.start, covered)) < span.stop:
-                seen.append(Run(run.document, run.position + start - run.row, start, span.stop - start))
-                covered = span.stop
-    return seen
+def _seen(sight: list[tuple[Any, Any]], positions: Integers, stops: Integers) -> tuple[Integers, Integers]:
+    """The positions and lengths of the parts of runs that are in `sight`.
 
-
-def _as_one(queries: Sequence[Run], keys: Sequence[Run], window: Window) -> list[Segment] | None:
-    """At most one segment that shows each query the same keys, if there is such.
-
-    A mask that depends on order alone, as a causal one does, can run across the gaps between a rank's runs.
+    Run i's part of the second stretch excludes run i + 1's part of the first, so those share a place.
     """
-    cells = {(q, k): _segment(q, k).visible(window) for q in queries for k in keys}
-    live = [pair for pair, block in cells.items() if block]
-    if len(live) <= 1:
-        return [_segment(*pair) for pair in live]
-    down, across = (range(min(r.row for r in side), max(r.rows.stop for r in side)) for side in zip(*live))
-    inside = [(q, k, block) for (q, k), block in cells.items() if q.row in down and k.row in across]
-    for lead in {q.position - q.row - k.position + k.row for q, k in live}:
-        if all(Segment(q.rows, k.rows, lead + q.row - k.row).visible(window) == block for q, k, block in inside):
-            return [Segment(down, across, lead + down.start - across.start)]
-    return None
+    firsts = [np.maximum(positions, start) for start, _ in sight]
+    lengths = [np.maximum(np.minimum(stops, stop) - first, 0) for first, (_, stop) in zip(firsts, sight)]
+    if len(sight) == 1:
+        return firsts[0], lengths[0]
+    shared = np.where(lengths[0][1:] > 0, firsts[0][1:], firsts[1][:-1]), lengths[0][1:] + lengths[1][:-1]
+    first, length = (np.concatenate([x[0][:1], middle, x[1][-1:]]) for x, middle in zip((firsts, lengths), shared))
+    return first, length
 
 
-def _cover(queries: Sequence[Run], keys: Sequence[Run], window: Window) -> Iterator[Segment]:
-    """Few segments for one document."""
-    if (whole := _as_one(queries, keys, window)) is not None:
-        yield from whole
-    elif len(queries) > 1:
-        yield from (segment for run in queries for segment in _cover([run], keys, window))
-    else:
-        yield from (_segment(queries[0], run) for run in keys)
+def _others(own: Runs, lengths: Integers) -> tuple[Integers, Integers]:
+    """The positions and stops of the runs that all other ranks hold together."""
+    starts, stops = (np.where(own.lengths > 0, each, lengths) for each in (own.positions, own.stops))
+    return np.stack([np.zeros_like(lengths), *stops]), np.stack([*starts, lengths])
 
 
-def _segments(problem: Problem, asking: dict[int, list[Run]], keys: list[Run]) -> Segments:
-    documents = itertools.groupby(keys, lambda run: run.document)
-    segments = [s for document, runs in documents for s in _cover(asking.get(document, ()), list(runs), problem.window)]
-    places = functools.partial(_places, asking, keys)
-    return Segments(segments, problem.window, len(problem.keys.lengths) == 1, places)
+def _segments(problem: Problem, rank: int, blocks: Runs) -> list[Segments]:
+    """For each step of [runs, steps, documents]."""
+    asking, steps = problem.asking(rank), len(blocks.row)
+    places = [functools.partial(_places, asking, blocks, step) for step in range(steps)]
+    return Segments.each(cover(asking, blocks, problem.reach()), len(problem.keys.lengths) == 1, places)
 
 
-def _places(asking: dict[int, list[Run]], keys: list[Run]) -> list[Tensor]:
+def _places(asking: Runs, blocks: Runs, step: int) -> list[Tensor]:
     """For `Scores`. A rank's bias has its own queries by row, and all keys by position."""
     sides = []
-    for runs, by_row in (([run for each in asking.values() for run in each], True), (keys, False)):
-        side = torch.zeros(3, max((run.rows.stop for run in runs), default=0), dtype=torch.int64, device="cpu")
-        for run in runs:
-            steps, span = torch.arange(run.length, device="cpu"), side[:, run.row : run.rows.stop]
-            span[DOCUMENT], span[POSITION] = run.document, steps + run.position
-            span[INDEX] = steps + (run.row if by_row else run.position)
+    for runs, by_row in ((asking, True), (blocks(step), False)):
+        lengths = torch.from_numpy(runs.lengths.T.flatten()).long()
+        rows, positions = (counting(torch.from_numpy(x.T.flatten()), lengths) for x in (runs.rows, runs.positions))
+        side = torch.zeros(3, int(rows[-1]) + 1 if len(rows) else 0, dtype=torch.int64, device="cpu")
+        side[DOCUMENT, rows] = torch.repeat_interleave(lengths.view(len(runs.row), -1).sum(1))
+        side[POSITION, rows], side[INDEX, rows] = positions, rows if by_row else positions
         sides.append(side)
     return sides
 
 
 @functools.lru_cache(32)
 def own_segments(problem: Problem, rank: int) -> Segments:
-    return _segments(problem, problem.asking(rank), problem.keys.runs[rank])
+    return _segments(problem, rank, problem.keys.runs([rank]))[0]
 
 
 @functools.lru_cache(32)
@@ -118,14 +110,25 @@ def schedule(problem: Problem, rank: int, at_once: bool) -> Schedule:
     Keys go straight from their owner to each rank that sees them. No rank relays any, so none receives a key that
     its mask hides, and each gradient comes home in one hop.
     """
-    size, held, window, asking = len(problem.keys.runs), problem.keys.runs, problem.window, problem.asking(rank)
-    distances, steps = range(1, size), []
-    for reach in [distances] if at_once and distances else [[distance] for distance in distances]:
-        targets, sources = ([(rank + sign * distance) % size for distance in reach] for sign in (1, -1))
-        wanted = [Rows(run.rows for run in _seen(problem.asking(peer), held[rank], window)) for peer in targets]
-        block, places = interleave([_seen(asking, held[peer], window) for peer in sources])
-        sends, receives = (
-            [pair for pair in side if pair[1].count] for side in (zip(targets, wanted), zip(sources, places))
-        )
-        steps.append(Step(sends, receives, _segments(problem, asking, block)))
-    return Schedule(window, own_segments(problem, rank), steps, at_once)
+    steps = _steps(problem, rank, at_once) if len(problem.keys.tokens) > 1 else []
+    return Schedule(problem.window, own_segments(problem, rank), steps, at_once)
+
+
+def _steps(problem: Problem, rank: int, at_once: bool) -> list[Step]:
+    size, window, own = len(problem.keys.tokens), problem.reach(), problem.keys.runs([rank])
+    targets, sources = ([(rank + sign * distance) % size for distance in range(1, size)] for sign in (1, -1))
+    positions, lengths = _seen(_in_sight(problem.asking(targets), window), own.positions, own.stops)
+    sends = list(zip(targets, rows_at(own.rows_of(positions), lengths)))
+    sight, held = _in_sight(problem.asking(rank), window), problem.keys.runs(sources)
+    positions, lengths = _seen(sight, held.positions, held.stops)
+    if at_once:
+        blocks = Runs.end_to_end(*_seen(sight, *_others(own, problem.keys.lengths[None])))
+        transfers = [(sends, list(zip(sources, rows_at(blocks.rows_of(positions), lengths))))]
+    else:
+        blocks = Runs.end_to_end(positions, lengths)
+        counts = blocks.row[:, -1] + lengths[:, :, -1].sum(0)
+        transfers = [([send], [(peer, Rows([range(n)]))]) for send, peer, n in zip(sends, sources, counts.tolist())]
+    return [
+        Step([pair for pair in sent if pair[1].count], [pair for pair in received if pair[1].count], segments)
+        for (sent, received), segments in zip(transfers, _segments(problem, rank, blocks))
+    ]

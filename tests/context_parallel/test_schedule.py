@@ -1,5 +1,7 @@
 """Placements and schedules as data, for more ranks than there are processes."""
 
+import cProfile
+import pstats
 import random
 
 import pytest
@@ -15,10 +17,10 @@ from tests.ops.attention_reference import window_mask
 def token_ids(placement, rank):
     """Each row's index in the packed whole, and -1 for padding."""
     ids = torch.full((placement.tokens[rank],), -1)
-    for run in placement.runs[rank]:
-        ids[run.row : run.row + run.length] = (
-            torch.arange(run.length) + sum(placement.lengths[: run.document]) + run.position
-        )
+    runs = placement.runs(rank)
+    for run in zip(runs.positions.tolist(), runs.rows.tolist(), runs.lengths.tolist()):
+        for document, (position, row, length) in enumerate(zip(*run)):
+            ids[row : row + length] = torch.arange(length) + int(placement.lengths[:document].sum()) + position
     return ids
 
 
@@ -47,7 +49,7 @@ def test_random_schedules_show_each_query_its_keys_once_and_move_no_other_key():
             sides = [random_placement(rng, each, size) for each in lengths]
         window = Window(rng.choice([-1, -1, 0, 4, 25]), rng.choice([-1, 0, 0, 6]))
         problem = Problem(sides[0], rng.choice([sides[0], *sides]), window, rng.random() < 0.5)
-        pairs = zip(problem.queries.lengths, problem.keys.lengths)
+        pairs = zip(problem.queries.lengths.tolist(), problem.keys.lengths.tolist())
         want = torch.block_diag(*(window_mask(n, m, *window, (m - n) * problem.bottom_right) for n, m in pairs))
         at_once, counts = rng.random() < 0.4, torch.zeros(want.shape, dtype=torch.int64)
         plans = [schedule(problem, rank, at_once) for rank in range(size)]
@@ -86,6 +88,19 @@ def test_many_documents_take_few_calls_and_the_ranks_counts_differ_by_one():
         assert all(len(segments.calls) <= 3 for segments in (plan.own, *(step.segments for step in plan.steps)))
         plan = schedule(Problem(placement, placement, Window(40, 0), False), 1, False)
         assert all(len(step.segments.calls) <= 6 for step in plan.steps)
+
+
+@pytest.mark.parametrize("window", [CAUSAL, Window(40, 0)])
+def test_planning_makes_no_python_call_for_each_document(window):
+    def calls(documents):
+        rng, profile = random.Random(0), cProfile.Profile()
+        lengths = tuple(rng.randrange(600) for _ in range(documents))
+        with profile:
+            placement = place(lengths, 8)
+            schedule(Problem(placement, placement, window, False), 3, False)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(1000) < 1.5 * calls(100)
 
 
 def test_stages_deal_every_head_once_with_its_key_head():

@@ -51,9 +51,9 @@ def accumulate(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tens
     if not (part.numel() and len(part) < 65536 and native.runs_kernels(total)):
         return accumulate_reference(total, part, rows, lses)
     part = native.with_dense_channels(part)
-    index = rows.index(total.device) if len(rows.spans) > 1 else None
+    index, first = (rows.index(total.device), 0) if rows.span is None else (None, rows.span.start)
     ours, theirs = (None, None) if lses is None else (lses[0], lses[1].contiguous())
-    places = (native.address(index), rows.spans[0].start, native.address(ours), native.address(theirs))
+    places = (native.address(index), first, native.address(ours), native.address(theirs))
     native.kernels.accumulate(native.heads(total), native.heads(part), *places, native.queue(total))
 
 

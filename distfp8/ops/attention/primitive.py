@@ -34,7 +34,7 @@ class _Cut(NamedTuple):
 
     def adds_in_place(self, backend: Backend, *totals: Tensor) -> bool:
         """Whether the backend can reach its queries' rows of these."""
-        one_view = len(self.queries.spans) == 1 and len(self.tensors[0]) == len(totals[0])
+        one_view = self.queries.span is not None and len(self.tensors[0]) == len(totals[0])
         return backend.accumulates and one_view and all(x.dtype == torch.float32 and x.is_contiguous() for x in totals)
 
 
@@ -46,6 +46,11 @@ def _calls(q: Tensor, k: Tensor, segments: AnySegments, window: Window, apart: b
     return [Call.of(block)] if (block := segments.visible(window)) else []
 
 
+def _slices(queries: Rows, keys: Rows) -> tuple[slice, slice]:
+    assert queries.span is not None and keys.span is not None
+    return rows(queries.span), rows(keys.span)
+
+
 def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Iterator[_Cut]:
     if not (q.numel() and k.numel() and v.numel()):
         return
@@ -55,10 +60,10 @@ def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window
     for number, (queries, keys, band, bounds) in enumerate(_calls(q, k, segments, window, scores is not None)):
         own = softmax.forked(number) if number else softmax
         if scores is not None:
-            own = own._replace(scores=scores.of_rows(rows(queries.spans[0]), rows(keys.spans[0])))
+            own = own._replace(scores=scores.of_rows(*_slices(queries, keys)))
         if softmax.hidden is not None:
             hidden = softmax.hidden.expand(len(q), q.shape[2], q.shape[1], k.shape[1])
-            own = own._replace(hidden=hidden[:, :, rows(queries.spans[0]), rows(keys.spans[0])])
+            own = own._replace(hidden=hidden[(..., *_slices(queries, keys))])
         tensors = queries.take(q), keys.take(k), keys.take(v)
         packed = segments if isinstance(segments, Packed) else None
         if bounds is not None:
