@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.blocks import flops
 from distfp8.blocks.attention_call import AttentionCall, AttentionConfig
 from distfp8.blocks.attention_runner import agreed_problem, runner_of
+from distfp8.derivatives import first_order_only, refuse_transforms
 from distfp8.ops.attention import Partial, Quantized, accumulator_dtype
 from distfp8.ops.attention.factors import FACTOR_WIDTHS
 from distfp8.ops.attention.quantized import (
@@ -25,7 +27,7 @@ from distfp8.ops.attention.quantized import (
 from distfp8.ops.library import operation
 from distfp8.scaling.autocast import constant
 from distfp8.scaling.specs import Attention
-from distfp8.settings import DPA_OUTPUT_IN_F16
+from distfp8.settings import DPA_OUTPUT_IN_F16, notice
 
 
 def _forward_fake(q: Tensor, k: Tensor, v: Tensor, config: list[int], *_: Any) -> list[Tensor]:
@@ -58,7 +60,12 @@ def attention_forward(
     if call.config.precision != Attention.WIDE:
         real, share = call.real_tokens(problem), call.config.groups.maximum_
         q, k, v, factors = quantize_inputs(q, k, v, real, share, softmax, call.turns())
-        softmax, saved = softmax._replace(quantized=Quantized(factors, dtype)), [factors, q, k, v]
+        saved = [factors, q, k, v]
+        if call.masked:
+            notice("FP8 attention does not cover arbitrary masks, so such calls multiply in their inputs' precision.")
+            q, k, v = (from_bytes(role, x, factors, dtype, channels) for role, x in enumerate((q, k, v)))
+        else:
+            softmax = softmax._replace(quantized=Quantized(factors, dtype))
     out, lse = runner.forward(q, k, v, softmax)
     if call.config.output_as_bytes:
         saved += to_bytes([Side(OUTPUT, out)], saved[0])
@@ -94,7 +101,7 @@ def attention_backward(
         out = from_bytes(OUTPUT, out, saved[0], dtype, channels)
     else:
         out = described.batch_first(out)[0]
-    if described.precision == Attention.FP8:
+    if described.precision == Attention.FP8 and not call.masked:
         real = call.real_tokens(problem)[0]
         grad, factors = quantize_gradient(grad, saved[0], k.shape[2], real, described.groups.maximum_, softmax)
         softmax = softmax._replace(quantized=Quantized(factors, dtype))
@@ -130,7 +137,7 @@ class _Attention(torch.autograd.Function):
         return results[0]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only("attention")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         lse, seed, *rest = ctx.saved_tensors
         masks, saved = rest[: ctx.masks], rest[ctx.masks :]
@@ -155,8 +162,12 @@ def distinct(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
 
 def attention(call: AttentionCall, precision: int) -> Tensor:
     """The output, shaped like q with v's channels."""
+    refuse_transforms("attention", call.q, call.k, call.v)
     (q, k, v), config, seed = distinct(call), call.config, dropout_seed(call)
     assert precision != Attention.WIDE or call.query_angles is None
     if precision != Attention.WIDE:
         config = AttentionConfig(*config[:-2], precision, 0 if _saves_wide_output() else 1)
-    return _Attention.apply(q, k, v, config, constant(call.scale), constant(call.dropout), seed, list(call[6:]))
+    out = _Attention.apply(q, k, v, config, constant(call.scale), constant(call.dropout), seed, list(call[6:]))
+    if flops.watched():
+        flops.count_attention(call, out)
+    return out

@@ -64,11 +64,16 @@ class AttentionCall(NamedTuple):
     cu_queries_padded: Tensor | None = None  # for TWO_CHUNKS only
     cu_keys_padded: Tensor | None = None
     layer: Tensor | None = None  # the handle by which context-parallel ranks know the caller
+    matters: Tensor | None = None  # on the host: whether `hidden` hides more than the window. None if it may
     # In FP8, the `Angles` by which q and k have yet to turn. The gradients are those of the turned tensors.
     query_angles: Tensor | None = None
     query_positions: Tensor | None = None
     key_angles: Tensor | None = None  # None if the keys turn as the queries do
     key_positions: Tensor | None = None
+
+    @property
+    def masked(self) -> bool:
+        return self.hidden is not None and (self.matters is None or bool(self.matters))
 
     def tokens(self, tensor: Tensor) -> int:
         return tensor.shape[0 if self.config.sequence_first else 1]
@@ -105,7 +110,7 @@ class AttentionCall(NamedTuple):
         return [Turns.of(Angles(table, batch_first(rows)), q, interleaved) for table, rows in Angles.of(self[-4:])]
 
     def softmax(self, seed: Tensor | None) -> Softmax:
-        softmax = Softmax(self.scale, self.dropout, hidden=self.hidden)
+        softmax = Softmax(self.scale, self.dropout, hidden=self.hidden if self.masked else None)
         if seed is None:
             return softmax
         if self.q.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8.blocks import flops
 from distfp8.blocks.attention import distinct, dropout_seed
 from distfp8.blocks.attention_call import WHOLE, AttentionCall, AttentionConfig
 from distfp8.blocks.attention_runner import agreed_problem, runner_of
+from distfp8.derivatives import first_order_only, refuse_transforms
 from distfp8.ops.attention import Partial, Scores, accumulator_dtype
 from distfp8.ops.attention.padding import locate
 from distfp8.ops.attention.sinks import sink_gradients, with_sinks
@@ -171,7 +173,7 @@ class _ScoredAttention(torch.autograd.Function):
         return out, peaks
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only("attention")
     def backward(ctx: Any, grad: Tensor, _peaks: Tensor) -> tuple[Tensor | None, ...]:
         saved, (config, scale, dropout, cap, flags), wanted = list(ctx.saved_tensors), ctx.numbers, ctx.wanted
         seed, masks, terms = saved[5], saved[6:-_TENSORS], saved[-_TENSORS:]
@@ -187,4 +189,8 @@ def scored_attention(call: AttentionCall, scoring: Scoring) -> tuple[Tensor, Ten
     numbers = (list(call.config), constant(call.scale), constant(call.dropout), constant(scoring.cap), flags)
     fixed = [scoring.slopes, scoring.query_indices, scoring.key_indices]
     learned = (scoring.bias, scoring.sinks)
-    return _ScoredAttention.apply(*distinct(call), *learned, fixed, dropout_seed(call), list(call[6:]), numbers)
+    refuse_transforms("attention", call.q, call.k, call.v, *learned, scoring.slopes)
+    out, peaks = _ScoredAttention.apply(*distinct(call), *learned, fixed, dropout_seed(call), list(call[6:]), numbers)
+    if flops.watched():
+        flops.count_attention(call, out)
+    return out, peaks

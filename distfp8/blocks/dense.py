@@ -5,57 +5,39 @@ backward makes them again from their inputs, which it needs anyway. A GEMM befor
 quantizer too, which may be its epilogue.
 """
 
-from typing import Any, NamedTuple
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
 
 from distfp8 import debug
+from distfp8.blocks import flops
+from distfp8.blocks.dense_plan import Dense, Plan, Skip
+from distfp8.blocks.dense_reference import INPUTS, Relay, dense_reference, reference_gradients
 from distfp8.blocks.norm import Norm
+from distfp8.derivatives import higher_order, transformed, transformed_backward, with_value
 from distfp8.ops.norm import normalize_backward
 from distfp8.ops.source import NORM, Source
 from distfp8.scaling.caster import Operand, activation_source
-from distfp8.tensor_parallel.linear import LinearStep, Needs, Tensors
+from distfp8.settings import notice
+from distfp8.tensor_parallel.linear import Needs, Tensors
 
 _NOTHING = Needs(False, False, False)
 _UNSAVED = (None, None, None, None)
-
-
-class Skip:
-    """A residual connection around the block, whose gradient the norm's backward adds."""
-
-    NONE = 0
-    ADD = 1  # the input is added to the output
-    FORK = 2  # the input is returned beside the output, to be added later
-
-
-class Dense(NamedTuple):
-    norm: Norm | None
-    first: LinearStep
-    activation: int | None  # as in `activation.NAMES`
-    second: LinearStep | None
-    skip: int = Skip.NONE  # needs a norm
-    saves_input: bool = False  # and casts it again, where something else holds it anyway
-
-
-class _Plan(NamedTuple):
-    block: Dense
-    norm: Needs
-    first: Needs
-    second: Needs
-    addend: bool
 
 
 def _source(norm: Norm | None, x: Tensor, gamma: Any, beta: Any, statistics: Any) -> Source:
     return Source(x) if norm is None else Source(x, NORM, int(norm.zero_centered), norm.eps, (gamma, beta, statistics))
 
 
-def _forward(plan: _Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, first: Any, second: Any) -> Any:
+def _forward(plan: Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, first: Any, second: Any) -> Any:
     """The output, and what to save: four tensors each for the norm and the linears, and the activation's input."""
     block = plan.block
+    if flops.watched():
+        flops.count_dense_forward(plan, x)
     saves_x = (block.saves_input and plan.first.weight) if block.norm is None else plan.first.input
     addend, source = x if block.skip == Skip.ADD else addend, _source(block.norm, x, gamma, beta, None)
     addend = None if addend is None else addend.contiguous()
@@ -69,7 +51,7 @@ def _forward(plan: _Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, first: 
     return out, (*saved, *kept, (y if made is None else made) if saves_y else None)
 
 
-def _second_backward(plan: _Plan, dy: Tensor, saved: Any) -> Any:
+def _second_backward(plan: Plan, dy: Tensor, saved: Any) -> Any:
     """The first linear's dy as an operand, and the second's dw and dbias. That dw waits for the activation's backward,
     which makes its input again."""
     block, needs, (kept, y) = plan.block, plan.second, (saved[8:12], saved[12])
@@ -87,8 +69,10 @@ def _second_backward(plan: _Plan, dy: Tensor, saved: Any) -> Any:
 
 
 @debug.ranged("linear backward")
-def _backward(plan: _Plan, dy: Tensor, skip: Tensor | None, saved: Any) -> Tensors:
+def _backward(plan: Plan, dy: Tensor, skip: Tensor | None, saved: Any) -> Tensors:
     block, needs, (x, gamma, beta, statistics), kept = plan.block, plan.first, saved[:4], saved[4:8]
+    if flops.watched():
+        flops.count_dense_backward(plan, dy)
     dx: Any = None
     operand, dgamma, dbeta, dw1, db1, dw2, db2 = None, None, None, None, None, None, None
     if block.second is not None and any(plan.second):
@@ -107,9 +91,9 @@ def _backward(plan: _Plan, dy: Tensor, skip: Tensor | None, saved: Any) -> Tenso
     return None, dx, dy if plan.addend else None, dgamma, dbeta, dw1, None, db1, dw2, None, db2
 
 
-class _Dense(torch.autograd.Function):
+class _CompiledDense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, *linears: Any) -> Any:
+    def forward(ctx: Any, plan: Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, *linears: Any) -> Any:
         out, saved = _forward(plan, x, addend, gamma, beta, linears[:3], linears[3:])
         ctx.plan = plan
         ctx.save_for_backward(*saved)
@@ -117,38 +101,82 @@ class _Dense(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, skip: Tensor | None = None) -> Tensors:
-        if not is_dynamo_compiling() and torch.is_grad_enabled():
-            return _backward_once(ctx, dy, skip)
         return _backward(ctx.plan, dy, skip, ctx.saved_tensors)
 
 
-@once_differentiable
-def _backward_once(ctx: Any, dy: Tensor, skip: Tensor | None) -> Tensors:
-    return _backward(ctx.plan, dy, skip, ctx.saved_tensors)
+class _Dense(torch.autograd.Function):
+    """Its second output is empty. Second derivatives find their way back through it: see `dense_reference`."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, *linears: Any) -> Any:
+        out, saved = _forward(plan, x, addend, gamma, beta, linears[:3], linears[3:])
+        ctx.plan, ctx.relay, anchor = plan, None, x.new_empty(0)
+        ctx.save_for_backward(*saved, anchor)
+        ctx.set_materialize_grads(False)
+        return (out, anchor, x.view_as(x)) if plan.block.skip == Skip.FORK else (out, anchor)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, _anchor: None, skip: Tensor | None = None) -> Tensors:
+        if ctx.relay is None and dy is not None and not higher_order(dy, skip):
+            return _backward(ctx.plan, dy, skip, ctx.saved_tensors)
+        relay = ctx.relay = ctx.relay or Relay()
+        if dy is None:
+            return relay.added_to((None, skip, *[None] * (INPUTS - 2)))
+        return relay.added_to(_backward_of_any_order(ctx.plan, dy, skip, ctx.saved_tensors, relay))
+
+
+def _through_autograd(step: Any) -> Any:
+    return step and step._replace(main_grad=None, postponed=None, bypassed=())
+
+
+def _backward_of_any_order(plan: Plan, dy: Tensor, skip: Tensor | None, saved: Any, relay: Relay) -> Tensors:
+    """The values of an ordinary backward, which also keeps the scales up to date, with the reference's derivatives."""
+    references = reference_gradients(plan, dy, skip, saved, relay) if higher_order(dy, skip) else (None,) * INPUTS
+    if transformed_backward(dy, skip):
+        return references
+    if not torch.autograd._is_checkpoint_valid():  # under autograd.grad, which must return gradients and add to nothing
+        first, second = _through_autograd(plan.block.first), _through_autograd(plan.block.second)
+        plan = plan._replace(block=plan.block._replace(first=first, second=second))
+    with torch.no_grad():
+        values = _backward(plan, dy, skip, saved)
+    return tuple(v if v is None or r is None else with_value(r, v) for r, v in zip(references, values))
 
 
 # Function.apply spends 10 µs on functorch's behalf before it comes here.
 _apply_directly = super(torch.autograd.Function, _Dense).apply
+_NEEDS = tuple(Needs(*each) for each in itertools.product((False, True), repeat=3))  # quicker to find than to make
 
 
 def _needs(flows: bool, weight: Tensor | None, bias: Tensor | None) -> Needs:
-    return Needs(flows, weight is not None and weight.requires_grad, bias is not None and bias.requires_grad)
+    place = (4 if flows else 0) + (2 if weight is not None and weight.requires_grad else 0)
+    return _NEEDS[place + 1 if bias is not None and bias.requires_grad else place]
 
 
 def run_dense(block: Dense, x: Tensor, addend: Tensor | None, norm: Tensors, first: Tensors, second: Tensors) -> Any:
     """`x` is a matrix of tokens, and `addend` one like the output. `norm` is its weight and bias, and each
     linear is its weight, that weight's scales and its bias. Those that a block lacks are None."""
+    inputs = (x, addend, *norm, *first, *second)
+    by_reference, precision = transformed(*inputs), block.first.caster.precision
+    if block.last_run is not None:
+        block.last_run.note_linear(None if by_reference else precision, x, by_reference)
+    if by_reference:
+        if precision is not None and not is_dynamo_compiling():
+            notice("under torch.func's transforms and forward-mode differentiation, linears do not run in FP8.")
+        out = dense_reference(block, x, addend, norm, first, second)
+        return (out, x) if block.skip == Skip.FORK else out
     if torch.is_grad_enabled():
         flows = x.requires_grad
         for_norm = _NOTHING if block.norm is None else _needs(flows, *norm)
         for_first = _needs(flows or any(for_norm), first[0], first[2])
         for_second = _NOTHING if block.second is None else _needs(any(for_first), second[0], second[2])
-        plan = _Plan(block, for_norm, for_first, for_second, addend is not None and addend.requires_grad)
+        plan = Plan(block, for_norm, for_first, for_second, addend is not None and addend.requires_grad)
         if plan.addend or any(for_first) or any(for_second):
-            watched = is_dynamo_compiling() or torch._C._are_functorch_transforms_active()
-            return (_Dense.apply if watched else _apply_directly)(plan, x, addend, *norm, *first, *second)
+            if is_dynamo_compiling():
+                return _CompiledDense.apply(plan, *inputs)
+            results = _apply_directly(plan, *inputs)
+            return (results[0], results[2]) if block.skip == Skip.FORK else results[0]
     # Not through the Function, which the compiler would inline, miscounting its variable arguments.
-    out, _ = _forward(_Plan(block, _NOTHING, _NOTHING, _NOTHING, False), x, addend, norm[0], norm[1], first, second)
+    out, _ = _forward(Plan(block, _NOTHING, _NOTHING, _NOTHING, False), x, addend, norm[0], norm[1], first, second)
     return (out, x) if block.skip == Skip.FORK else out
 
 

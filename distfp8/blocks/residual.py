@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.ops.dropout import dropout
+from distfp8.blocks import collectives
+from distfp8.derivatives import higher_order, transformed
+from distfp8.ops.dropout import dropout, dropout_reference
 from distfp8.tensor_parallel.operations import all_gather, reduce_scatter
 
 
@@ -19,7 +21,8 @@ class _Dropout(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None, Tensor | None]:
-        dx = dropout(dy, ctx.saved_tensors[0], ctx.stream, ctx.probability)
+        run = dropout_reference if higher_order(dy) else dropout
+        dx = run(dy, ctx.saved_tensors[0], ctx.stream, ctx.probability)
         return dx, None, None, None, dy if ctx.adds else None
 
 
@@ -34,6 +37,9 @@ def drop(x: Tensor, probability: float, stream: int, replicas: int | None, resid
     seed = torch.randint(2**62, (1,), device=x.device)
     if replicas is not None:
         seed = all_gather(seed, replicas)[:1]
+    if transformed(x, residual):
+        dropped = dropout_reference(x, seed, stream, probability)
+        return dropped if residual is None else residual + dropped
     if residual is None or (residual.shape, residual.dtype, residual.device) == (x.shape, x.dtype, x.device):
         # The compiler refuses a Function that is given one tensor twice.
         return _Dropout.apply(x, seed, stream, probability, x.view_as(x) if residual is x else residual)
@@ -60,8 +66,8 @@ class _GatherTokens(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, partial: Tensor) -> tuple[Tensor, None]:
-        return reduce_scatter(partial, ctx.group), None
+        return (collectives.scattered if higher_order(partial) else reduce_scatter)(partial, ctx.group), None
 
 
 def gather_tokens(shard: Tensor, group: int) -> Tensor:
-    return _GatherTokens.apply(shard, group)
+    return collectives.gathered(shard, group) if transformed(shard) else _GatherTokens.apply(shard, group)

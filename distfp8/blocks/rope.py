@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.ops.rope import Angles, Parts, join_heads, split_heads, split_reference
+from distfp8.derivatives import higher_order, refuse_transforms, transformed
+from distfp8.ops.rope import Angles, Parts, join_heads, join_reference, split_heads, split_reference
 
 
 class _Split(torch.autograd.Function):
@@ -21,23 +22,9 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         parts, angles = ctx.parts, list(ctx.saved_tensors)
-        if torch.is_grad_enabled():
-            return _Join.apply(parts, angles, *grads), None, None, None
+        if higher_order(*grads):
+            return join_reference(list(grads), Parts.of(parts), Angles.of(angles)), None, None, None
         return join_heads(grads[0], list(grads[1:]), parts, angles), None, None, None
-
-
-class _Join(torch.autograd.Function):
-    """For gradients of gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, parts: list[int], angles: list[Tensor | None], *tensors: Tensor) -> Tensor:
-        ctx.save_for_backward(*angles)
-        ctx.parts = parts
-        return join_heads(tensors[0], list(tensors[1:]), parts, angles)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Split.apply(grad, ctx.parts, list(ctx.saved_tensors), False)
 
 
 def flattened(angles: list[Angles]) -> list[Tensor | None]:
@@ -53,11 +40,12 @@ def are_learned(angles: list[Angles]) -> bool:
 
 def split(mixed: Tensor, parts: Parts, angles: list[Angles]) -> Sequence[Tensor]:
     """Dense tensors, or views if nothing turns and none of them needs a copy."""
-    if are_learned(angles):
-        return split_reference(mixed, parts, angles)  # which alone has a gradient for the angles
+    if are_learned(angles) or transformed(mixed, *[each.table for each in angles]):
+        return split_reference(mixed, parts, angles)  # which alone has a gradient for the angles, and a forward mode
     return _Split.apply(mixed, parts.flat(), flattened(angles), not angles and parts.are_views())
 
 
 def split_unturned(mixed: Tensor, parts: Parts, angles: list[Tensor | None]) -> Sequence[Tensor]:
     """Views, for a reader that turns them itself and hands back the gradients of the turned tensors."""
+    refuse_transforms("attention", mixed, *angles)
     return _Split.apply(mixed, parts.flat(), angles, True)

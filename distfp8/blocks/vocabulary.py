@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from distfp8.blocks import collectives
+from distfp8.derivatives import first_order_only, higher_order, refuse_transforms, transformed
 from distfp8.ops.vocabulary import embedding_gradient
 from distfp8.tensor_parallel.operations import all_gather
 from distfp8.tensor_parallel.vocabulary import cross_entropy, cross_entropy_backward, embed
@@ -27,14 +28,19 @@ class _Embed(torch.autograd.Function):
         return embed(weight, ids, lookup.vocabulary, lookup.group, lookup.scatter)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (ids,), lookup = ctx.saved_tensors, ctx.lookup
-        dy = all_gather(dy, lookup.group) if lookup.scatter else dy
+        if lookup.group is not None and higher_order(dy):
+            dy = (collectives.gathered if lookup.scatter else collectives.shared)(dy, lookup.group)
+        elif lookup.scatter:
+            dy = all_gather(dy, lookup.group)
         return embedding_gradient(dy, ids, lookup.first, ctx.rows, lookup.padding_idx), None, None
 
 
 def run_embedding(weight: Tensor, ids: Tensor, lookup: Lookup) -> Tensor:
+    if lookup.group is None and transformed(weight):
+        return torch.nn.functional.embedding(ids, weight, lookup.padding_idx)
+    refuse_transforms("an embedding that is split among ranks", weight)
     return _Embed.apply(weight, ids, lookup)
 
 
@@ -57,7 +63,7 @@ class _CrossEntropy(torch.autograd.Function):
         return losses, best
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("parallel_cross_entropy")
     def backward(ctx: Any, dy: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         (logits, target, softmax), loss = ctx.saved_tensors, ctx.loss
         arguments: Any = (logits, target, softmax, dy, *loss[:4])
@@ -69,4 +75,5 @@ class _CrossEntropy(torch.autograd.Function):
 
 def run_cross_entropy(logits: Tensor, target: Tensor, loss: Loss) -> tuple[Tensor, Tensor | None]:
     """`logits` is a matrix of tokens. Gives each one's loss and, if asked, its likeliest word."""
+    refuse_transforms("parallel_cross_entropy", logits)
     return _CrossEntropy.apply(logits, target, loss)

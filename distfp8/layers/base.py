@@ -10,9 +10,11 @@ from torch.nn.modules import module as hooks
 
 from distfp8 import debug, settings
 from distfp8.context_parallel.groups import Group, Groups
+from distfp8.layers import conventions, frozen, hf_init
 from distfp8.layers.arguments import default_device, tensor_parallel_size, workspace_of
 from distfp8.layers.foreign_state import take_scaling_states
 from distfp8.layers.sharding import Sharding
+from distfp8.ops.plane import E4M3
 from userbuffers.workspace import Workspace
 
 
@@ -29,6 +31,7 @@ class Layer(nn.Module):
     """A module that knows its tensor- and context-parallel groups, and loads Transformer Engine's state dicts."""
 
     sequence_parallel: bool | None = None  # whether the ranks hold different tokens; None where the layer cannot know
+    _awaits_values = False  # it was on the meta device, and has been neither reset nor loaded since
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -97,6 +100,8 @@ class Layer(nn.Module):
         super().__setstate__(state)
         self._groups_changed()
         self._tag_parameters()
+        if any(parameter.dtype == E4M3 for parameter in self.parameters(recurse=False)):
+            frozen.watch(self)
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         """By parameter, the attributes that trainers read. Ours asks the layer, since a new parameter lacks them."""
@@ -104,8 +109,24 @@ class Layer(nn.Module):
 
     def _tag_parameters(self) -> None:
         for name, tags in self._tags().items():
-            if (parameter := self._parameters.get(name)) is not None:
+            # accelerate's init_empty_weights cannot register a parameter that has attributes, as tying it does.
+            tells = self.tp_size > 1 or any(value is True for value in tags.values())
+            if (parameter := self._parameters.get(name)) is not None and (tells or not parameter.is_meta):
                 vars(parameter).update(tags | vars(parameter))
+        if any(parameter.is_meta for parameter in self.parameters(recurse=False)):
+            self._awaits_values = True
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        return vars(self).get("_is_hf_initialized", False)
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, done: bool) -> None:
+        """transformers sets it once the model's `_init_weights` has seen the layer."""
+        if done:
+            hf_init.complete(self)
+            self._tag_parameters()
+        vars(self)["_is_hf_initialized"] = done
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Behind `to`, `to_empty` and the like, which may replace the parameters."""
@@ -115,6 +136,7 @@ class Layer(nn.Module):
 
     def _leave_meta(self) -> None:
         """Give memory to the layer's own parameters if they have none, on their mesh's device or else the default."""
+        self._awaits_values = False
         for parameter in self.parameters(recurse=False):
             if parameter.is_meta:
                 mesh = getattr(parameter, "device_mesh", None)
@@ -128,9 +150,16 @@ class Layer(nn.Module):
                 "Call set_tensor_parallel_group(group) before the first forward."
             )
 
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        conventions.record(self, destination, prefix)
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        conventions.check(self, args[0] if args else kwargs["local_metadata"], prefix)
         # Transformer Engine gives every layer the first key, and once gave attention the second.
         for key in ("_extra_state", "fused_attention._extra_state"):
             take_scaling_states(state_dict, prefix + key)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if all(prefix + name in state_dict for name, _ in self.named_parameters(recurse=False)):
+            self._awaits_values = False
         self._tag_parameters()

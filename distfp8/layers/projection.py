@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from distfp8.blocks.last_run import LastRun, even_in_a_checkpoint
+from distfp8.layers import frozen
 from distfp8.layers.arguments import check_choice, check_sizes, divide
 from distfp8.layers.base import Layer
 from distfp8.layers.stored import InitialValue, active_storage
@@ -71,18 +73,23 @@ class Projection:
         self.biases = [f"{name}{part}bias" for part in shape.sections]
         self.slots = LinearSlots(f"The linear from {shape.in_features} to {self.out_features * ways} features")
         self.storage, self.scales = active_storage(), f"{name}weight_scale_inv"
-        self.backlog = Backlog()
+        self.backlog, self.last_run = Backlog(), LastRun()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a layer has not run."""
+        vars(self).update(state, last_run=LastRun())
 
     def register(self, layer: Layer, **factory: Any) -> None:
-        self.initial_dtype, frozen = factory["dtype"] or torch.get_default_dtype(), self.storage is not None
+        self.initial_dtype, stored = factory["dtype"] or torch.get_default_dtype(), self.storage is not None
         if self.storage is not None:
             scales = self.storage.empty_scales(self.out_features, self.in_features, factory["device"])
             layer.register_buffer(self.scales, scales)
+            frozen.watch(layer)
         for weight, bias, rows in zip(self.weights, self.biases, self.rows):
             if weight in layer._parameters:
                 raise ValueError(f"parameters_split names a part {weight}, which the layer has already. Rename it.")
-            data = torch.empty(rows, self.in_features, **(factory | {"dtype": E4M3} if frozen else factory))
-            layer.register_parameter(weight, nn.Parameter(data, requires_grad=not frozen))
+            data = torch.empty(rows, self.in_features, **(factory | {"dtype": E4M3} if stored else factory))
+            layer.register_parameter(weight, nn.Parameter(data, requires_grad=not stored))
             if self.has_bias:
                 layer.register_parameter(bias, nn.Parameter(torch.empty(rows, **factory)))
             else:
@@ -101,9 +108,31 @@ class Projection:
             tags[name] = {"tensor_model_parallel": sharded, "partition_dim": dim, "partition_stride": 1}
         return tags
 
+    def follow(self, layer: Layer, weights: list[Tensor]) -> None:
+        """Take the sizes of weights that may have been replaced, as when a tied embedding gets more words."""
+        rows, columns = [weight.shape[0] for weight in weights], weights[0].shape[-1]
+        if rows == self.rows and columns == self.in_features:
+            return
+        tied_down = self.name or self.storage is not None or self.mode is not None or weights[0].dim() != 2
+        biases = [layer._parameters.get(name.removesuffix("weight") + "bias") for name in self.weights]
+        sizes = [*zip(biases, rows), (layer._parameters.get("layer_norm_weight"), columns)]
+        if tied_down or any([vector is not None and vector.shape != (size,) for vector, size in sizes]):
+            raise ValueError(
+                f"The weight of this {type(layer).__name__} has become {[sum(rows), *weights[0].shape[1:]]}, but was "
+                f"{[self.out_features, self.in_features]}. Its bias and norm must change with it, and one that is "
+                "sharded, stored in FP8 or part of an MLP cannot change at all. Build a new layer."
+            )
+        even_in_a_checkpoint(self._resize, layer, rows, columns)
+
+    def _resize(self, layer: Layer, rows: list[int], columns: int) -> None:
+        self.rows, self.in_features, self.out_features = rows, columns, sum(rows)
+        self.shape = Shape(columns, {part: (size,) for part, size in zip(self.shape.sections, rows)}, self.shape.mode)
+        layer.in_features, layer.out_features = columns, sum(rows)  # type: ignore[assignment]
+
     def reset(self, layer: Layer, rank: int) -> None:
         """Draw the whole weight and keep this rank's part, so that one seed gives one model under any layout."""
-        weights, sections = [getattr(layer, name) for name in self.weights], list(self.shape.sections.values())
+        self.follow(layer, weights := [getattr(layer, name) for name in self.weights])
+        sections = list(self.shape.sections.values())
         dtype = torch.float64 if weights[0].dtype == torch.float64 else torch.float32
         whole = torch.empty(sum(map(sum, sections)), self.shape.in_features, dtype=dtype, device=weights[0].device)
         if self.init_method is None:
@@ -135,6 +164,8 @@ class Projection:
     def parameters(self, layer: Layer, biased: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The weight, its scales if it is stored in FP8, and the bias."""
         weight, bias = _joined(layer, self.weights), self.bias(layer) if biased and self.has_bias else None
+        if weight.shape != (self.out_features, self.in_features):
+            self.follow(layer, [getattr(layer, name) for name in self.weights])
         if self.storage is None:
             return weight, None, bias
         if weight.requires_grad:
@@ -145,7 +176,9 @@ class Projection:
         return weight, getattr(layer, self.scales), bias
 
     def bias(self, layer: Layer) -> Tensor:
-        return _joined(layer, self.biases)
+        """Empty if there is none, and then on the weight's device, wherever a loader has put that."""
+        bias = _joined(layer, self.biases)
+        return bias if self.has_bias else torch.empty_like(bias, device=getattr(layer, self.weights[0]).device)
 
 
 def fp8_kernels(weight: Tensor) -> str:

@@ -15,6 +15,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _disable_current_modes
 
 from distfp8 import debug
 
@@ -36,6 +37,14 @@ def _schema(function: Callable[..., Any]) -> str:
 
     vars(prototype)["__signature__"] = inspect.Signature(positional, return_annotation=result)
     return torch.library.infer_schema(prototype, mutates_args=())
+
+
+def unwatched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Hides eager work from dispatch modes, as an operation's body is hidden. A counter would count it twice."""
+    if not _len_torch_dispatch_stack():
+        return function(*args, **kwargs)
+    with _disable_current_modes():
+        return function(*args, **kwargs)
 
 
 def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable[[Function], Function]:
@@ -72,7 +81,7 @@ def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable
             return run(*args)
 
         def call_with_keywords(*args: Any, **eager: Any) -> Any:
-            return body(*args, **eager) if eager else call(*args)
+            return unwatched(body, *args, **eager) if eager else call(*args)
 
         _library.impl(name, body, "CompositeExplicitAutograd")
         return cast(Function, functools.wraps(function)(call_with_keywords if function.__kwdefaults__ else call))

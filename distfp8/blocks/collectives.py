@@ -1,0 +1,44 @@
+"""Collectives with derivatives of any order. `group` is a workspace's handle.
+
+A tensor that all ranks hold alike has its whole gradient on each of them.
+"""
+
+from functools import partial
+
+from torch import Tensor
+
+import userbuffers
+from distfp8.derivatives import linear_map
+from distfp8.tensor_parallel.operations import all_gather, reduce_scatter
+from userbuffers.workspace import Workspace
+
+
+def _gather(group: int, shard: Tensor) -> Tensor:
+    return all_gather(shard.contiguous(), group)
+
+
+def _scatter(group: int, summand: Tensor) -> Tensor:
+    return reduce_scatter(summand.contiguous(), group)
+
+
+def _sum(group: int, summand: Tensor) -> Tensor:
+    return userbuffers.all_reduce(summand.contiguous(), Workspace.from_handle(group).group)
+
+
+def gathered(shard: Tensor, group: int) -> Tensor:
+    """All the ranks' tokens, for each to use in its own way."""
+    return linear_map(shard, partial(_gather, group), partial(_scatter, group))
+
+
+def scattered(summand: Tensor, group: int) -> Tensor:
+    """This rank's tokens of the sum."""
+    return linear_map(summand, partial(_scatter, group), partial(_gather, group))
+
+
+def shared(x: Tensor, group: int) -> Tensor:
+    """What all ranks hold alike, for each to use in its own way."""
+    return linear_map(x, Tensor.clone, partial(_sum, group))
+
+
+def summed(summand: Tensor, group: int) -> Tensor:
+    return linear_map(summand, partial(_sum, group), Tensor.clone)
