@@ -1,6 +1,7 @@
 // What every launcher shares: error checks, element types, and the device guard.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -39,6 +40,14 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
+// Whether this process uses the device. Asking makes no context.
+inline bool has_primary_context(int device) {
+  static const auto state = driver_function<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState");
+  unsigned flags = 0;
+  int active = 0;
+  return state(device, &flags, &active) == CUDA_SUCCESS && active;
+}
+
 // Makes a queue's device current for one launch. A thread's first launch sets it even if it seems current,
 // since a thread that has made no CUDA call yet, such as autograd's, has no context.
 class OnQueue {
@@ -48,6 +57,8 @@ class OnQueue {
     thread_local bool has_context = false;
     if (!has_context || previous_ != device) check(cudaSetDevice(device), "cudaSetDevice");
     has_context = true;
+    // A thread that never chose a device reports 0, and going back there would make a context on another rank's GPU.
+    if (previous_ != device && !has_primary_context(previous_)) previous_ = device;
   }
   ~OnQueue() {
     if (previous_ != device) cudaSetDevice(previous_);
