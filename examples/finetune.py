@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained Hugging Face model in FP8, with context and data parallelism.
 
 python examples/finetune.py
-torchrun --nproc-per-node 4 examples/finetune.py --cp 2 --model my/model --data notes.txt --export runs/fp8
+torchrun --nproc-per-node 4 examples/finetune.py --cp 2 --model my/model --data chats.jsonl --export runs/fp8
 """
 
 import argparse
@@ -18,6 +18,7 @@ import torch.distributed as dist
 import train
 from checkpoint import make_folder, together
 from progress import tell
+from text_files import Document, read_documents
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -26,6 +27,7 @@ import userbuffers
 
 try:
     import transformers
+    from jinja2 import TemplateError
     from safetensors import SafetensorError
 except ImportError:
     sys.exit("error: this example needs transformers: pip install 'distfp8[huggingface]'.")
@@ -72,9 +74,27 @@ def load_model(args: argparse.Namespace, mesh: DeviceMesh) -> Any:
     return model.train()
 
 
-def tokenized(option: str, texts: list[bytes], tokenizer: Any) -> Documents:
+def templated(document: Document, tokenizer: Any) -> Document:
+    """A conversation's text as the tokenizer's chat template writes it. Without one, it becomes a plain document."""
+    if not (document.messages and tokenizer.chat_template):
+        return document._replace(messages=None)
+    try:
+        text = tokenizer.apply_chat_template(document.messages, tools=document.tools or None, tokenize=False)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{document.where} does not suit the chat template of --model ({error}). Change or remove that record."
+        ) from None
+    return document._replace(text=text.encode())
+
+
+def tokenized(option: str, texts: list[Document], tokenizer: Any) -> Documents:
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    documents = [tokenizer(text.decode(), verbose=False).input_ids + end for text in texts]
+
+    def tokens(document: Document) -> list[int]:
+        plain = document.messages is None  # a template writes its own special tokens
+        return tokenizer(document.text.decode(), add_special_tokens=plain, verbose=False).input_ids + end * plain
+
+    documents = list(map(tokens, texts))
     if documents and max(map(len, documents)) < 2:
         raise ValueError(f"{option} gives no document of two tokens. Does --model have its tokenizer's files?")
     return documents
@@ -141,7 +161,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = train.job_arguments(__doc__, defaults["steps"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument(
-        "--data", type=Path, nargs="+", default=[], metavar="FILE", help="documents; default: Python's manual"
+        "--data", type=Path, nargs="+", default=[], metavar="FILE", help="text or JSONL; default: Python's manual"
     )
     parser.add_argument("--eval", type=Path, nargs="+", default=[], metavar="FILE", help="scored before and after")
     parser.add_argument(
@@ -167,19 +187,20 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     try:
         mesh = te.init_distributed(cp=args.cp)
-        texts, tests = ([text_data.read_text(path, tell) for path in paths] for paths in (args.data, held_out))
+        texts, tests = ([d for path in paths for d in read_documents(path, tell)] for paths in (args.data, held_out))
         if not texts:
-            texts, default_tests = manual()
+            texts, default_tests = ([Document(text, "Python's manual") for text in part] for part in manual())
             tests = tests or default_tests
         torch.manual_seed(args.seed)
         with together(f"--model {args.model} cannot be loaded"):
             model = load_model(args, mesh)
             tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+            texts, tests = ([templated(document, tokenizer) for document in part] for part in (texts, tests))
             documents, unseen = tokenized("--data", texts, tokenizer), tokenized("--eval", tests, tokenizer)
             check_fit(args, model, documents + unseen)
         reserve("--save", save)
         reserve("--export", export)
-        checkpoint, log = train.open_outputs(args, mesh, args.data + held_out, texts)
+        checkpoint, log = train.open_outputs(args, mesh, args.data + held_out, [document.text for document in texts])
     except (ValueError, OSError, ImportError, SafetensorError) as error:
         sys.exit(f"error: {error}")
     (dp, cp, _), rank = mesh.shape, dist.get_rank()

@@ -3,12 +3,12 @@ import unicodedata
 
 import pytest
 import torch
-from text_data import batches, read_text, standard_library
+from text_data import batches, fingerprint, read_text, standard_library
 
 TEXT = "Zoë paid 5 € at the café.\n\n\t“Naïve”, she said…\n"
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 SAVED = {
-    **{encoding: TEXT.encode(encoding) for encoding in ["utf-8", "cp1252", *WIDE]},
+    **{encoding: TEXT.encode(encoding) for encoding in ["utf-8", "cp1252"]},
     **{f"marked {encoding}": ("\ufeff" + TEXT).encode(encoding) for encoding in ["utf-8", *WIDE]},
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
@@ -17,7 +17,6 @@ SAVED = {
     "blank lines at the end": (TEXT + "\n\n").encode(),
     "dos end mark": TEXT.encode() + b"\x1a",
     "decomposed": unicodedata.normalize("NFD", TEXT).encode(),
-    "two encodings": TEXT[:12].encode() + TEXT[12:].encode("cp1252"),
 }
 
 
@@ -31,14 +30,43 @@ def test_a_text_reads_the_same_however_it_was_saved(file, how):
     file.write_bytes(SAVED[how])
     told = []
     assert read_text(file, told.append) == TEXT.encode()
-    assert len(told) == (how in ("cp1252", "two encodings"))
+    assert len(told) == (how == "cp1252")
+    assert fingerprint([read_text(file)]) == "00779ac3b2b47762", "as the checkpoints of version 0.1.0 record it"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a",
+        "é",
+        "# coding: latin-1\ncafé",
+        "\x1b[31mred\x1b[0m",
+        "┌──┐\n│ß²│",
+        "£5 ± 2°",
+        "| a ÷ b |\n|---|" * 99,
+        "世界 🌍",
+    ],
+    ids=lambda text: ascii(text[:6]),
+)
+def test_unicode_is_never_taken_for_another_encoding(file, text, encoding):
+    file.write_bytes(text.encode(encoding))
+    assert read_text(file) == f"{text}\n".encode()
+
+
+def test_a_file_in_two_encodings_is_not_read_in_silence(file):
+    file.write_bytes(TEXT[:12].encode() + TEXT[12:].encode("cp1252"))
+    told = []
+    read_text(file, told.append)
+    assert told == [f"{file} is not UTF-8, and is read as Windows-1252."]
 
 
 @pytest.mark.parametrize("encoding", WIDE)
 @pytest.mark.parametrize("text", ["hi", "Привет, мир", "你好。\n世界 🌍"])
-def test_wide_text_without_a_mark_is_recognised(file, text, encoding):
+def test_wide_text_without_a_mark_is_refused_with_the_cure(file, text, encoding):
     file.write_bytes(text.encode(encoding))
-    assert read_text(file) == f"{text}\n".encode()
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        read_text(file)
 
 
 @pytest.mark.parametrize(
@@ -50,8 +78,9 @@ def test_wide_text_without_a_mark_is_recognised(file, text, encoding):
         (gzip.compress(TEXT.encode(), mtime=1), "is binary"),
         (bytes(range(1, 256)) * 4, "is binary"),
         (bytes(64), "is binary"),
+        (b"one\ntwo\0", "has a NUL character in line 2"),
         (torch.arange(1000, dtype=torch.int16).numpy().tobytes(), "is binary"),
-        (TEXT.encode("utf-16")[:-1], "is damaged"),
+        (TEXT.encode("utf-16")[:-1], "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )
