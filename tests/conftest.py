@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 import torch
 
@@ -7,6 +10,12 @@ from tests.ranks import Ranks
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of each grid")
+
+
+def pytest_configure():
+    # The shapes are tiny, and a second thread would spin on the core that a rank needs.
+    if os.environ.setdefault("OMP_NUM_THREADS", "1") == "1":
+        torch.set_num_threads(1)
 
 
 def is_quick(config):
@@ -29,6 +38,10 @@ def pytest_collection_modifyitems(config, items):
         left_out = {item for item in items if item.get_closest_marker("slow") and not asked(item)}
         config.hook.pytest_deselected(items=[item for item in items if item in left_out])
         items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):

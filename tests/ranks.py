@@ -1,5 +1,6 @@
 """Four worker processes, started once and reused by every test that needs real ranks."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -29,6 +30,7 @@ def serve(rank, device, rendezvous, pipe):
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=120), WORLD, rank)
     groups = {tuple(range(WORLD)): dist.group.WORLD}
+    gc.freeze()  # as in conftest.py
     while True:
         function, members, settings, args, kwargs = pipe.recv()
         if members not in groups:

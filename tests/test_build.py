@@ -13,6 +13,8 @@ import pytest
 from tests.installing import KERNEL, MPI_HOME, ROOT, SOURCES, Tree, find_nvcc, needs_mpi, needs_nvcc
 from userbuffers.build import recorded
 
+pytestmark = pytest.mark.slow
+
 MPI_SOURCE = "int MPI_Init() { return 0; } int MPI_Get_version(int* v, int* s) { *v = %d, *s = 1; return 0; }"
 
 

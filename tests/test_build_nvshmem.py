@@ -9,6 +9,8 @@ from tests.installing import Environment, Tree, needs_nvshmem
 from tests.test_build import wheel_files
 from userbuffers import build
 
+pytestmark = pytest.mark.slow
+
 ON = {"DISTFP8_BUILD_CUDA": "0", "NVTE_ENABLE_NVSHMEM": "1"}
 SOURCE = """
 void nvshmemx_hostlib_init_attr() {} void nvshmemx_putmem_signal_on_stream() {}

@@ -20,6 +20,7 @@ def scripts_of(page):
         yield pytest.param(script, id=page.name, marks=[mark for word, mark in needs.items() if word in script])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [script for page in PAGES for script in scripts_of(page)])
 def test_the_samples_run(script, tmp_path, monkeypatch):
     (tmp_path / "samples.py").write_text(script)

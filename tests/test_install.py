@@ -9,6 +9,8 @@ import pytest
 from tests.installing import KERNEL, MPI_HOME, ROOT, Environment, Tree, needs_mpi, needs_nvcc
 from userbuffers.build import recorded
 
+pytestmark = pytest.mark.slow
+
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 ROUTES = ["wheel", "sdist", pytest.param("git", marks=needs_git)]
 ASK_FOR_MPI = "from userbuffers import build; build.mpi('Counting ranks')"

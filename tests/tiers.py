@@ -17,11 +17,15 @@ def values_of(item):
 
 
 def covering(cases):
-    """A few cases that between them have every value of every parameter, the same ones in every run."""
+    """A few cases that between them have every value of every parameter, the same ones in every run.
+
+    The mark `sampled(count)` stops at that many.
+    """
     shuffled = sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))
     values = {item: values_of(item) for item in shuffled}
     missing, chosen = set().union(*values.values()), set()
-    while missing:
+    sampled = cases[0].get_closest_marker("sampled")
+    while missing and not (sampled and len(chosen) == sampled.args[0]):
         best = max(shuffled, key=lambda item: len(values[item] & missing))
         chosen.add(best)
         missing -= values[best]
