@@ -59,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=train.positive, help="of each packed sequence; default: a batch of train.py's")
     parser.add_argument("--window", type=train.positive, help="keys that a query sees, its own included; default: all")
     parser.add_argument(
-        "--data", type=Path, nargs="+", default=[], metavar="FILE", help="documents; default: Python's standard library"
+        "--data", type=Path, nargs="+", default=[], metavar="FILE", help="text or JSONL; default: Python's standard library"
     )
     args = parser.parse_args()
     args.tokens = args.tokens or train.SIZES[args.size].batch * train.SIZES[args.size].length
@@ -70,7 +70,7 @@ def main() -> None:
     args = parse_arguments()
     try:
         mesh = te.init_distributed(tp=args.tp, cp=args.cp)
-        documents = [text_data.read_text(path, train.tell) for path in args.data] or text_data.standard_library_files()
+        documents = text_data.read_texts(args.data, train.tell) or text_data.standard_library_files()
         train.check_heads(args)
         group = context_group(args, mesh)
         checkpoint, log = train.open_outputs(args, mesh, args.data, documents)

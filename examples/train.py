@@ -50,7 +50,7 @@ SIZES = {
 }
 RECIPES: dict[str, Recipe | None] = {
     "bf16": None,
-    "delayed": DelayedScaling(warmup_steps=5),  # at a scale of 1, the first gradients would round to 0
+    "delayed": DelayedScaling(),
     "current": Float8CurrentScaling(),
     "block": Float8BlockScaling(),
     "current+attention": Float8CurrentScaling(fp8_dpa=True),
@@ -233,7 +233,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = common_arguments(__doc__)
     parser.add_argument("--batch", type=positive, help="sequences per step over all ranks; default: set by --size")
     parser.add_argument("--data-seed", type=int, help="sets the order of the data alone; default: --seed")
-    parser.add_argument("--data", type=Path, metavar="FILE", help="a text file; default: Python's standard library")
+    parser.add_argument("--data", type=Path, metavar="FILE", help="text or JSONL; default: Python's standard library")
     args = parser.parse_args()
     args.batch = args.batch or SIZES[args.size].batch
     args.data_seed = args.seed if args.data_seed is None else args.data_seed

@@ -1,4 +1,4 @@
-"""Times FP8 attention, casts included, beside cuDNN's BF16 and Transformer Engine's FP8."""
+"""Times FP8 attention, casts included, beside our BF16 and Transformer Engine's BF16 and FP8."""
 
 import argparse
 import importlib
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 HEADS, KV_HEADS, CHANNELS = 32, 8, 128
-BF16, OURS, THEIRS = "BF16", "distfp8 FP8", "TE FP8"
+BF16, OURS, THEIR_BF16, THEIRS = "distfp8 BF16", "distfp8 FP8", "TE BF16", "TE FP8"
 LIBRARIES = {  # the layers' module, the recipes' module, and whether attention is in FP8
     BF16: ("distfp8", "distfp8.recipe", False),
     OURS: ("distfp8", "distfp8.recipe", True),
+    THEIR_BF16: ("transformer_engine.pytorch", "transformer_engine.common.recipe", False),
     THEIRS: ("transformer_engine.pytorch", "transformer_engine.common.recipe", True),
 }
 
@@ -55,7 +56,9 @@ class Run:
         self.arguments: dict[str, Any] = {"window_size": (case.window - 1, 0)} if case.window else {}
         if case.document:
             offsets = torch.arange(0, case.tokens + 1, case.document, device="cuda", dtype=torch.int32)
-            self.arguments = {"qkv_format": "thd", "cu_seqlens_q": offsets, "max_seqlen_q": case.document}
+            self.arguments = {"qkv_format": "thd", "attn_mask_type": "padding_causal"}
+            for side in ("q", "kv"):
+                self.arguments |= {f"cu_seqlens_{side}": offsets, f"max_seqlen_{side}": case.document}
             tensors = [tensor[0] for tensor in tensors]
         self.inputs, self.grad = [tensor.detach().requires_grad_() for tensor in tensors[:3]], tensors[3].flatten(-2)
 
@@ -99,8 +102,8 @@ def main() -> None:
     try:
         importlib.import_module(LIBRARIES[THEIRS][0])
     except Exception as error:
-        print(f"{THEIRS} does not import: {error}", file=sys.stderr)
-        names.remove(THEIRS)
+        print(f"Transformer Engine does not import: {error}", file=sys.stderr)
+        names = [BF16, OURS]
     header = ["", "", "forward, ms", "with backward", "TFLOP/s", "error of the output, and of the gradients"]
     rows = [row for case in CASES for row in measure(case, names, args.rounds)]
     timing.print_table(f"{HEADS} query and {KV_HEADS} KV heads of {CHANNELS}; only visible scores count", header, rows)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
+from distfp8.integrations.gradients.wrappers import fsdp_groups
 from distfp8.layers.projection_layer import ProjectionLayer
 from distfp8.ops.gathered import GatheredWeight
 from distfp8.ops.quantize import amax, quantize
@@ -91,10 +92,8 @@ class _Hooks:
 
 def _all_gathers(model: nn.Module) -> list[list[Any]]:
     """For each, FSDP2's records of its parameters."""
-    groups: list[Any] = []
-    for state in (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)):
-        groups += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group.fsdp_params for group in dict.fromkeys(groups) if group is not None]
+    states = (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    return [group.fsdp_params for group in dict.fromkeys(group for state in states for group in fsdp_groups(state))]
 
 
 def _spec(layer: nn.Module, recipe: Recipe | None) -> str:

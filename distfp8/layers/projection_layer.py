@@ -19,6 +19,7 @@ from distfp8.layers.inputs import compute_dtype
 from distfp8.layers.projection import Projection, fp8_kernels
 from distfp8.layers.sharded_layer import ShardedLayer
 from distfp8.layers.sharding import Sharding
+from distfp8.layers.split_logits import note_output
 from distfp8.scaling.agreement import linears
 from distfp8.scaling.autocast import Mode, active_mode
 from distfp8.scaling.caster import Caster
@@ -176,6 +177,8 @@ class ProjectionLayer(ShardedLayer):
             second = self._step(last, inp, two[0], mode, dtype, first_microbatch)
         step, (norm, norm_parameters) = self._step(first, inp, one[0], mode, dtype, first_microbatch), self._norm()
         block = Dense(norm, step, self._activation, second, skip, self.save_original_input, first.last_run)
+        if last.mode is not None:
+            note_output(self, last.out_features if last.mode == "column" else 0)
         x = inp if inp.dtype == dtype else inp.to(dtype)
         x = x if flat else x.reshape(-1, first.in_features)
         addend = None if addend is None else addend.reshape(-1, last.out_features)
@@ -281,6 +284,3 @@ class ProjectionLayer(ShardedLayer):
             replaced = prefix + projection.weights[0] in state_dict
             projection.slots.load_state_dict(state_dict, prefix + projection.prefix, reset_if_absent=replaced)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-fused_weights = weight_gradients.fused_weights

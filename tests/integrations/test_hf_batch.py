@@ -9,7 +9,9 @@ transformers = pytest.importorskip("transformers")
 import distfp8 as te  # noqa: E402
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling  # noqa: E402
 from tests.helpers import error  # noqa: E402
+from tests.integrations.test_gradients import whole  # noqa: E402
 from tests.integrations.tiny_models import SINKS, gradients, in_decoder, one_by_one, random_batch, tiny  # noqa: E402
+from tests.scaling.model import mesh_of  # noqa: E402
 
 RECIPES = {"current": Float8CurrentScaling(), "block": Float8BlockScaling(), "delayed": DelayedScaling(warmup_steps=1)}
 
@@ -234,3 +236,71 @@ def test_a_model_that_would_ignore_the_layout_is_refused():
         te.shard_batch(tiny(kind="roberta", is_decoder=True), {"input_ids": IDS})
     with pytest.raises(ValueError, match="not a Linear"):
         te.shard_batch(torch.nn.Linear(2, 2), {"input_ids": IDS})
+
+
+def test_a_model_with_another_loss_is_refused():
+    classifier = transformers.AutoModelForTokenClassification.from_config(tiny().config)
+    with pytest.raises(ValueError, match="causal language model's loss"):
+        te.shard_batch(classifier, {"input_ids": IDS, "labels": IDS})
+
+
+def test_other_fields_are_split_kept_or_left_out():
+    batch = {"input_ids": IDS, "attention_mask": torch.tensor([[1, 1, 0], [0, 1, 1]])}
+    batch |= {"token_type_ids": torch.arange(6).view(2, 3), "idx": torch.tensor([7, 8]), "text": ["a", "b"]}
+    shard = te.shard_batch(tiny(), batch | {"output_hidden_states": True})
+    assert shard["token_type_ids"].tolist() == [[0, 1, 4, 5]] and not {"idx", "text"} & set(shard)
+    assert len(tiny()(**shard).hidden_states) == 3
+    with pytest.raises(ValueError, match="cannot split logits_to_keep"):
+        te.shard_batch(tiny(), batch | {"logits_to_keep": 1})
+
+
+def wrapped_steps(group, device, batches, wrapper, syncs):
+    """Unseeded replicas, and two microbatches on each."""
+    mesh, model = mesh_of(1, 2), tiny(device)
+    model.model.norm.weight.data += dist.get_rank()
+    over = mesh["dp"] if syncs else DeviceMesh.from_group(group, device)
+    if wrapper == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model, process_group=over.get_group())
+    else:
+        model.model.norm.weight.data -= dist.get_rank()
+        for module in (*model.model.layers, model)[: 3 if wrapper == "fsdp" else 1]:
+            fully_shard(module, mesh=over)
+    shards = [te.shard_batch(model, batch, mesh) for batch in batches[mesh.get_local_rank("dp") :: 2]]
+    count, total = sum(shard["num_items_in_batch"] for shard in shards), 0.0
+    for shard in shards:
+        (loss := model(**shard | {"num_items_in_batch": count}).loss).backward()
+        total += loss.item()
+        if syncs:
+            te.sync_gradients(model, mesh)
+    return total, torch.cat([whole(p.grad).flatten() for p in model.parameters()]).cpu().numpy()
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "syncs"), [("ddp", True), ("ddp", False), ("fsdp", True), ("fsdp", False), ("one layer", True)]
+)
+def test_wrappers_sum_the_shares(ranks, wrapper, syncs):
+    batches, documents = zip(*(random_batch(seed, rows=1 + seed % 2) for seed in range(4)))
+    want = one_by_one(tiny(ours=False), [document for some in documents for document in some])
+    check_shares(ranks.run(4, wrapped_steps, batches, wrapper, syncs), *want)
+
+
+EXPERTS = {"kind": "mixtral", "num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+
+
+def balanced_step(group, device, batch, microbatches):
+    mesh, model, total = mesh_of(1, 2), tiny(device, **EXPERTS), 0.0
+    own = {name: values.tensor_split([1])[mesh.get_local_rank("dp")] for name, values in batch.items()}
+    for shard in [te.shard_batch(model, own, mesh) for _ in range(microbatches)]:
+        (loss := model(**shard | {"num_items_in_batch": microbatches * shard["num_items_in_batch"]}).loss).backward()
+        total += loss.item()
+    te.sync_gradients(model, mesh)
+    return total, gradients(model).numpy()
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_the_load_balancing_loss_is_the_whole_batchs(ranks, microbatches):
+    ids, mask = torch.randint(64, (3, 11)), (torch.arange(11) < torch.tensor([[7], [11], [6]])).long()
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    model = tiny(ours=False, **EXPERTS)
+    (loss := model(**batch).loss).backward()
+    check_shares(ranks.run(4, balanced_step, batch, microbatches), loss.item(), gradients(model))

@@ -2,7 +2,6 @@
 
 from distfp8.integrations.gradients import guard
 from distfp8.integrations.gradients.clip import clip_grad_norm_
-from distfp8.integrations.gradients.parameters import WRAPPERS as _WRAPPERS  # noqa: F401
 from distfp8.integrations.gradients.sync import sync_gradients
 
 __all__ = ["clip_grad_norm_", "sync_gradients"]
