@@ -86,12 +86,35 @@ choose_nvshmem() {
     fi
 }
 
+# What an install depends on and what it leaves, so that a build or a pip command of the user's own shows too.
+fingerprint() (
+    shopt -s nullglob
+    set +e +o pipefail # some of these are always absent
+    cd "$root" || exit
+    {
+        pwd
+        env | grep -E '^(DISTFP8_|NVTE_|NVCC_|(CUDA|MPI|NVSHMEM)_HOME=)' | sort
+        for nvcc in "${CUDA_HOME:-}/bin/nvcc" nvcc /usr/local/cuda/bin/nvcc; do "$nvcc" --version; done
+        ls -d "$venv"/lib/python*/site-packages/*.dist-info
+        find pyproject.toml setup.py csrc scripts/find_*.py userbuffers/{settings.py,build.*} {distfp8,userbuffers}/*.so \
+            -type f -exec cksum {} + | sort
+    } 2>/dev/null | cksum
+)
+
+install_package() {
+    local stamp=$venv/installed-$1
+    [[ -f $stamp && $(<"$stamp") == "$(fingerprint)" ]] && return
+    say "building in $venv"
+    rm -f "$stamp"
+    pip_install 'setuptools>=70.1' 'pybind11>=2.12' || return
+    pip_install --no-build-isolation --editable "${root}[$1]" || return
+    fingerprint >"$stamp"
+}
+
 [[ -x $venv/bin/pip ]] || make_venv
 export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 suitable_torch python >/dev/null || install_torch
 if ! has_nvcc && wants_nvcc; then install_nvcc; fi
 choose_mpi "$1"
 choose_nvshmem
-say "building in $venv"
-pip_install 'setuptools>=70.1' 'pybind11>=2.12'
-pip_install --no-build-isolation --editable "${root}[$1]"
+install_package "$1"
