@@ -97,7 +97,8 @@ class DelayedScaling(Recipe):
 
     scale = fp8_max / 2**margin / amax, where the amax is the history's "max", its "most_recent" entry, or
     `amax_compute_algo(history)`. `scaling_factor_compute_algo(amax, old_scale, fp8_max, recipe)` replaces
-    that formula. Scales start at 1, unless the first `warmup_steps` steps use current scaling.
+    that formula. A tensor that has no history yet gets a scale of 1 if it fits that, and otherwise its current scale.
+    The first `warmup_steps` steps use current scaling throughout.
     """
 
     margin: int = 0

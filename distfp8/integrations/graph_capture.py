@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.utils import _pytree as pytree
 
-from distfp8.integrations.graph_inputs import Arguments, Bindings, slots_of
+from distfp8.derivatives import first_order_only
+from distfp8.integrations.graph_inputs import Arguments, Bindings, slots_of, workspaces_of
 from distfp8.integrations.graph_order import Claim, Pool
-from distfp8.layers.projection_layer import fused_weights
+from distfp8.layers.weight_gradients import Replayed, fused_weights
 from distfp8.recipe import Recipe
 from distfp8.scaling.replay import Footprint
+from distfp8.scaling.weight_cache import stamp_of
 
 HOOK_KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
@@ -81,7 +82,7 @@ class Rehearsal:
     def __init__(self, target: Target, first_microbatch: bool | None, options: Options) -> None:
         self._target, self._options, self._slots = target, options, slots_of(target.module)
         self._flag = {} if first_microbatch is None else {"is_first_microbatch": first_microbatch}
-        self.footprint = Footprint(self._slots, target.recipe, options.device)
+        self.footprint = Footprint(self._slots, workspaces_of(target.module), target.recipe, options.device)
         self.cached: dict[Any, Any] = {}  # by slot, the cast weights that the forward made or was given
 
     def _offer_cached(self) -> None:
@@ -95,6 +96,7 @@ class Rehearsal:
         # A cast that torch.autocast remembered would be left out of the graph.
         with context, self.footprint.forward(), torch.autocast(kind, None, torch.is_autocast_enabled(kind), False):
             results = self._target.forward(*args, **kwargs, **self._flag)
+        self.main_grads = Replayed(self._target.module)
         self._target.run_hooks("forward_hooks")
         self.cached = {slot: slot.cache for slot in self._slots if slot.cache is not None}
         self._leaves, self._structure = pytree.tree_flatten(results)
@@ -146,6 +148,7 @@ class Capture:
         self._run = Rehearsal(target, first_microbatch, options)
         self._run.cached = {} if source is None else source._run.cached
         self._planes: Claim | None = None
+        self._stamp: list[Any] = []  # of the parameters, when a replay last cached their casts
         self._forward = _Graph(pool)
         self._run.forward(self._forward.capture())
 
@@ -160,14 +163,16 @@ class Capture:
                 "allow_unused_input=True."
             )
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, bindings: Bindings) -> str | None:
         """Why a replay now would differ from the eager call."""
         if self._run.footprint.warming():
-            return "during delayed scaling's warmup_steps"
+            return "during delayed scaling's first steps"
         if self._source is not None and self._source._run.cached:
             current = all(slot.cache is planes for slot, planes in self._source._run.cached.items())
             if not current or self._source._planes not in self._pool.intact:
                 return "with is_first_microbatch=False, unless its own graph for True has cached the weights"
+            if self._source._stamp != stamp_of(bindings.parameters):
+                return "with is_first_microbatch=False once its weights have changed"
         return None
 
     def replay(self, bindings: Bindings, tensors: list[Tensor]) -> Any:
@@ -179,9 +184,10 @@ class Capture:
         for static, tensor in zip(self._target.arguments.tensors.values(), tensors):
             static.copy_(tensor)
         run.footprint.replay_forward()
+        run.main_grads.forward()
         self._forward.replay()
         if self._source is None and run.cached:
-            self._planes = self._pool.claim(start)
+            self._planes, self._stamp = self._pool.claim(start), stamp_of(ctx.bindings.parameters)
             for slot, planes in run.cached.items():
                 slot.cache = planes
         ctx.claim = self._pool.claim(start, math.inf if self._options.retains else self._backward.position)
@@ -202,7 +208,8 @@ class Capture:
             if static is not None:
                 static.copy_(gradient)
         run.footprint.replay_backward()
-        self._backward.replay()
+        with run.main_grads.backward():
+            self._backward.replay()
         # Autograd adopts as `.grad` only a tensor that nothing else holds, so these are safe to return as they are.
         results, first = list(run.gradients.values()), len(self._target.arguments.tensors)
         if self._options.clones:
@@ -220,6 +227,6 @@ class _Replay(torch.autograd.Function):
         return capture.replay_forward(ctx, tensors)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("a callable from make_graphed_callables")
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.capture.replay_backward(ctx, gradients)

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from distfp8.layers.base import Layer
-from distfp8.layers.projection_layer import ProjectionLayer, fused_weights
+from distfp8.layers.projection_layer import ProjectionLayer
+from distfp8.layers.weight_gradients import fused_weights
 from distfp8.scaling.slots import WEIGHT
-from distfp8.tensor_parallel.main_grad import main_grad_of
+from distfp8.tensor_parallel.ledger import main_grad_of
+from userbuffers.workspace import Workspace
 
 _AGAIN = "Call make_graphed_callables again."
 
@@ -156,6 +158,15 @@ class Bindings:
             if transport and not any(chosen.peer_memory() is transport for chosen in workspace.choices()):
                 raise RuntimeError(f"userbuffers.free() has taken away memory that a graphed module uses. {_AGAIN}")
             workspace.raise_if_faulted()
+
+
+def workspaces_of(module: nn.Module) -> list[Workspace]:
+    """Those over which a call may communicate. A linear's context-parallel groups serve only its scales' update."""
+    found: list[Workspace | None] = []
+    for each in module.modules():
+        if isinstance(each, Layer):
+            found += [each._tp] if isinstance(each, ProjectionLayer) else each._workspaces()
+    return [workspace for workspace in dict.fromkeys(found) if workspace is not None]
 
 
 def slots_of(module: nn.Module) -> list[Any]:

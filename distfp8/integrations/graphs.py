@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from distfp8.integrations.converted import ConvertedLinear
+from distfp8.integrations.converted import Converted
 from distfp8.integrations.graph_capture import HOOK_KINDS, Capture, Options, Target, aside, warm_up
 from distfp8.integrations.graph_inputs import Arguments, Bindings, stand_ins
 from distfp8.integrations.graph_order import Pool, Schedule, schedule_of
@@ -63,7 +63,7 @@ class _Graphed:
             others = dict(kwargs)
             capture = self._capture_for(_flag_of(others.pop(_FLAG, None)))
             tensors = self._target.arguments.tensors_of(args, others)
-            if capture is not None and (obstacle := capture.obstacle()) is None:
+            if capture is not None and (obstacle := capture.obstacle(self._bindings)) is None:
                 return capture.replay(self._bindings, tensors)
         notice(f"a graphed module runs eagerly {obstacle or f'unless {_FLAG} is True for just the first microbatch'}.")
         return self.eager(*args, **kwargs)
@@ -135,7 +135,7 @@ def _checked_switches(enabled: Any, modules: list[nn.Module]) -> Sequence[bool]:
     if len(switches) != len(modules):
         raise ValueError(f"enabled={switches!r} must be one bool, or one for each of the {len(modules)} modules.")
     for child in (child for module, on in zip(modules, switches) if not on for child in module.modules()):
-        if isinstance(child, ConvertedLinear) and child._binding is not None:
+        if isinstance(child, Converted) and child._binding is not None:
             raise ValueError(
                 "A converted layer's graphs would not follow its own recipe. Pass enabled=True and that recipe, "
                 "and call the module inside an autocast with it."

@@ -5,6 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8.ops.plane import E4M3, E5M2
+
+# Below these amaxes, a scale of 1 would leave too much of a tensor among the subnormals. They are 2**5 and 2**9 times
+# the smallest normal number. E5M2 is for gradients, whose values lie further apart.
+_LEAST_FITTING = {E4M3: 2.0**-1, E5M2: 2.0**-5}
+
 
 class FromAmax(NamedTuple):
     """One scale, derived from an amax. None stands for the tensor's own."""
@@ -43,6 +49,12 @@ def scale_for(amax: Tensor, limit: float) -> Tensor:
 def current_scale(amax: Tensor, dtype: torch.dtype, power_of_two: bool) -> Tensor:
     scale = torch.where(usable(amax), scale_for(amax, torch.finfo(dtype).max), 1.0)
     return (scale.view(torch.int32) & 0x7F800000).view(torch.float32) if power_of_two else scale
+
+
+def first_scale(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    """For delayed scaling without a history: 1 if the tensor fits that, and otherwise its current scale."""
+    fits = (amax >= _LEAST_FITTING[dtype]) & (amax <= torch.finfo(dtype).max)
+    return torch.where(fits, 1.0, current_scale(amax, dtype, power_of_two=False))
 
 
 def to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

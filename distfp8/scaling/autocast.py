@@ -1,11 +1,9 @@
 """The autocast stack, and what it tells a layer to do, in a forward and in its recompute."""
 
-import functools
 import sys
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,53 +11,19 @@ from torch import Tensor
 
 from distfp8.recipe import DelayedScaling, Recipe
 from distfp8.scaling import recompute
+from distfp8.scaling.first_steps import Provisional
+from distfp8.scaling.regions import Mode, Region, enclosing, innermost, keep
 from distfp8.scaling.slots import Slot
-from distfp8.scaling.specs import Precision, checked_recipe, described, precision_of
-from distfp8.scaling.update import KEPT_STEPS, Step, replayed_step
+from distfp8.scaling.specs import checked_recipe, described
+from distfp8.scaling.update import Step, replayed_step
 from userbuffers.workspace import Workspace
-
-
-class Mode(NamedTuple):
-    precision: Precision | None  # None outside FP8
-    checkpointed: bool  # gradients are off, but this is training: a reentrant checkpoint will run it again
-    outside: bool = False  # of any autocast, so that a layer's own recipe applies
-    calibrating: bool = False  # delayed amaxes are recorded, even outside FP8 or with gradients off
-
-
-def _modes(precision: Precision | None, calibrating: bool) -> tuple[Mode, Mode]:
-    """By whether a reentrant checkpoint is running."""
-    return Mode(precision, False, False, calibrating), Mode(precision, True, False, calibrating)
-
 
 _OUTSIDE = Mode(None, False, outside=True), Mode(None, True, outside=True)
 
-
-class _Region:
-    """One entry into an autocast. It covers the autograd nodes numbered from `start` up to `end`."""
-
-    def __init__(
-        self, recipe: Recipe | None, parent: "_Region | None", calibrated: DelayedScaling | None = None
-    ) -> None:
-        self.recipe, self.parent = recipe, parent
-        self.modes = _modes(None if recipe is None else precision_of(recipe), calibrated is not None)
-        self.delayed = recipe if isinstance(recipe, DelayedScaling) else calibrated
-        self.step: Step | None = None if parent is None else parent.step
-        self.start, self.end = recompute.sequence_number(), sys.maxsize
-        # A region that is entered inside a checkpoint is entered again by the recompute. It then needs finding
-        # only for the layers that a further checkpoint, begun inside it, will recompute.
-        hook = recompute.saving_hook()
-        self.hook = None if hook is None else id(hook)
-        self.checkpointed_layers: set[int | None] = set()
-
-    @functools.cached_property
-    def description(self) -> str:
-        return described(self.recipe)
-
-
-_stack: list[_Region] = []
-_replay_stack: list[_Region] = []  # entered by the code that a backward is recomputing
-_past: deque[_Region] = deque(maxlen=4 * KEPT_STEPS)  # in order of exit
-_replayed: dict[tuple[Any, ...], dict[Slot, _Region]] = {}  # for the latest recompute, where each slot ran
+_stack: list[Region] = []
+_replay_stack: list[Region] = []  # entered by the code that a backward is recomputing
+_past: list[Region] = []  # in order of exit
+_replayed: dict[tuple[Any, ...], dict[Slot, Region]] = {}  # for the latest recompute, where each slot ran
 
 
 class autocast(ContextDecorator):
@@ -93,12 +57,12 @@ class autocast(ContextDecorator):
     @torch._disable_dynamo
     def __enter__(self) -> None:
         stack = _replay_stack if recompute.in_backward() else _stack
-        region = _Region(self._recipe, stack[-1] if stack else None, self._calibrated)
+        region = Region(self._recipe, stack[-1] if stack else None, self._calibrated)
         if stack is _stack and (recipe := region.delayed) is not None:
             workspace = None if self._group is None else Workspace.of(self._group)
             trains = torch.is_grad_enabled() or self._calibrated is not None or recompute.in_reentrant_forward()
             step = region.step = region.step or Step(recipe, trains)
-            step.recipes.add(recipe)
+            step.entered = True
             if workspace and workspace.size > 1 and recipe.reduce_amax:
                 step.explicit_groups += [] if workspace in step.explicit_groups else [workspace]
         stack.append(region)
@@ -111,19 +75,20 @@ class autocast(ContextDecorator):
 def _leave(failed: bool) -> None:
     replaying = recompute.in_backward()
     region = (_replay_stack if replaying else _stack).pop()
-    region.end = recompute.sequence_number()
+    step = region.step
+    region.leave()
     if replaying:
-        recompute.origin().replayed_regions.append(region)
+        keep(recompute.origin().replayed_regions, region)
     elif region.end > region.start:
-        _past.append(region)
-    if region.step is not None and (region.parent is None or region.parent.step is None):
-        region.step.finish(update=not failed)
+        keep(_past, region)
+    if step is not None and (region.parent is None or region.parent.step is not step):
+        step.finish(update=not failed)
 
 
 @contextmanager
 def autocast_as(step: Step, recipe: Recipe | None) -> Iterator[None]:
     """An outermost autocast, whatever surrounds it, to whose `step` any delayed scaling inside it belongs."""
-    region, failed = _Region(recipe, None), True
+    region, failed = Region(recipe, _stack[-1] if _stack else None, None), True
     region.step = step
     _stack.append(region)
     try:
@@ -143,26 +108,13 @@ def fp8_autocast(
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 
 
-def _innermost(regions: "deque[_Region] | list[_Region]", number: int) -> _Region | None:
-    """`regions` are in order of exit, so of those around a node the innermost comes first."""
-    found = None
-    for region in reversed(regions):
-        if region.end <= number:
-            return found
-        if region.start <= number:
-            found = region
-    if regions is _past and found is None and len(_past) == _past.maxlen:
-        raise RuntimeError(f"A forward is being recomputed more than {_past.maxlen} autocast regions after it ran.")
-    return found
-
-
-def _regions_around(origin: recompute.Origin) -> Iterator[_Region]:
+def _regions_around(origin: recompute.Origin) -> Iterator[Region]:
     """Innermost first."""
-    region = None if origin.inner_number is None else _innermost(origin.replayed_regions, origin.inner_number)
+    region = None if origin.inner_number is None else innermost(origin.replayed_regions, origin.inner_number)
     while region is not None:
         yield region
         region = region.parent
-    region = _innermost(_past, origin.number) or _innermost(_stack[::-1], origin.number)
+    region = innermost(_past, origin.number) or enclosing(_stack[-1] if _stack else None, origin.number)
     while region is not None:
         yield region
         region = region.parent
@@ -172,13 +124,12 @@ def _mode(layer: int | None) -> Mode:
     """`layer` is None for any compiled one."""
     reentrant = recompute.in_reentrant_forward()
     if recompute.in_backward() and not _replay_stack:
-        around = _regions_around(recompute.origin())
-        region = next((each for each in around if each.hook is None or layer in each.checkpointed_layers), None)
+        region = next((each for each in _regions_around(recompute.origin()) if each.serves_recompute_of(layer)), None)
     else:
         stack = _replay_stack or _stack
         region = stack[-1] if stack else None
         if region is not None and region.hook is not None and (reentrant or id(recompute.saving_hook()) != region.hook):
-            region.checkpointed_layers.add(layer)
+            region.add_checkpointed(layer)
     return (_OUTSIDE if region is None else region.modes)[reentrant]
 
 
@@ -209,7 +160,7 @@ def active_mode(layer: Any) -> Mode:
     return _mode(id(layer))
 
 
-def replayed_scale(slot: Slot) -> Tensor | None:
+def replayed_scale(slot: Slot) -> Tensor | Provisional | None:
     """The scale that `slot` had in the forward now being recomputed, or None if that used current scaling."""
     step = replayed_step(slot, recompute.origin())
     if step.enclosed and _replay_stack:
@@ -233,7 +184,11 @@ def stated_recipe() -> str:
     """For ranks to compare. A backward, with any recompute in it, follows a forward in which they did."""
     if recompute.in_backward():
         return "in a backward"
-    return _stack[-1].description if _stack else described(None)
+    if not _stack:
+        return described(None)
+    region = _stack[-1]
+    region.description = region.description or described(region.recipe)
+    return region.description
 
 
 def is_calibrating() -> bool:

@@ -4,6 +4,7 @@ No autocast ends their steps of delayed scaling, so the first forward after a ba
 the cast, which the compiler does not see, and so holds for any part of a model, however it is called.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,27 +18,25 @@ from distfp8.scaling.update import Step
 
 
 class _OpenStep(Step):
-    """It outlasts its forwards, and other layers' updates may change its scales meanwhile. So it copies them."""
+    """It outlasts its forwards, and an autocast's update may change its scales meanwhile. So it copies them."""
 
     def __init__(self, recipe: DelayedScaling, slots: list[Slot], device: torch.device) -> None:
         super().__init__(recipe, trains=True)
-        self.recipes.add(recipe)
         self.start, self.enclosed = recompute.first_running_number(), False
         self._places = {slot: i for i, slot in enumerate(slots)}
         views = [slot.views(device, recipe.amax_history_len) for slot in slots]
         self._scales = torch.stack([each.scale for each in views])
 
-    def close(self, update: bool) -> None:
+    def close(self, updated: Sequence[Slot] = ()) -> None:
         self._captured, self.end = capturing(), recompute.first_running_number()
-        if update:
-            with torch.no_grad():
-                self._update()
+        if updated:
+            self._update(updated)
 
     def covers(self, slot: Slot) -> bool:
         return slot in self._places and (slot.touched or slot not in self.warming)
 
-    def scale_of(self, slot: Slot) -> Tensor | None:
-        return None if self.warming[slot] else self._scales[self._places[slot]]
+    def _stored_scale(self, slot: Slot) -> Tensor:
+        return self._scales[self._places[slot]]
 
 
 class Binding:
@@ -62,7 +61,7 @@ class Binding:
     def forget_step(self) -> None:
         """For a state that was loaded, which says itself whether an update is due."""
         if self._step is not None:
-            self._step.close(update=False)
+            self._step.close()
         self._step = None
 
     def step(self, slot: Slot, device: torch.device, trains: bool) -> tuple[Any, DelayedScaling]:
@@ -80,7 +79,6 @@ class Binding:
         if step is None:
             self.due = any(each.touched for each in slots if each.gradient)
             step = _OpenStep(recipe, forward, device)
-            step.warming = {each: each.warming(recipe) for each in forward if each.touched}
-        step.close(update=self.due or unreached)
+        step.close([each for each in slots if each.touched] if self.due or unreached else ())
         self._step, self.due = _OpenStep(recipe, forward, device), False
         return self._step, recipe

@@ -10,62 +10,75 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.ops.gemm import gemm
 from distfp8.ops.gemm_quantize import Deferred, gemm_quantize, source_after
 from distfp8.ops.library import operation
 from distfp8.ops.quantize import Quantized, Recomputed, amax, empty_quantized, quantize
 from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
-from distfp8.ops.source import PLAIN, Source
+from distfp8.ops.source import Source
 from distfp8.scaling import recompute
 from distfp8.scaling.agreement import SAME_CALLS, state
 from distfp8.scaling.autocast import active_step, in_autocast, replayed_scale, stated_recipe
-from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT, capturing, table
+from distfp8.scaling.first_steps import Provisional, agree_if_fitted, is_fitted
+from distfp8.scaling.slots import GRADIENT, INPUT, Slot, table
 from distfp8.scaling.specs import parse_spec
 from userbuffers.workspace import Workspace
 
 _Some = Tensor | None
-_Four = tuple[_Some, _Some, _Some, _Some]
 _Eight = tuple[_Some, _Some, _Some, _Some, _Some, _Some, _Some, _Some]
 _Nine = tuple[_Some, _Some, _Some, _Some, _Some, _Some, _Some, _Some, _Some]
 
 
+def _provisional(slot: Slot, device: torch.device, group: int | None) -> Provisional | None:
+    """None once the stored scale can be taken as it is."""
+    if is_fitted(slot) if group is None else agree_if_fitted([slot], [Workspace.from_handle(group)], stated_recipe()):
+        return None
+    return Provisional.of(slot, device)
+
+
 def _delayed_scale(
-    first: Any, role: int, device: torch.device, trains: bool, shared: bool
-) -> tuple[Tensor | None, Tensor | None]:
+    first: Any, role: int, device: torch.device, trains: bool, group: int | None
+) -> tuple[Tensor | Provisional | None, Tensor | None]:
     """The stored scale, or None during warm-up; and where to record the amax, if anywhere."""
     slot, replays = table.slots[first + role], role != GRADIENT and recompute.in_backward()
     if role == INPUT and trains and not replays:
         slot.dry = recompute.in_shape_inference()
     if trains and table.slots[first].dry:
         return None, None
-    if role != GRADIENT:
-        if replays:
-            return replayed_scale(slot), None
+    if replays:
+        return replayed_scale(slot), None
+    if role == GRADIENT:
+        assert slot.recipe is not None
+        step, recipe = None, slot.recipe
+        if slot.binding is not None:
+            slot.binding.due = True
+    else:
         step, recipe = (
             active_step() if slot.binding is None or in_autocast() else slot.binding.step(slot, device, trains)
         )
-        if shared and not recipe.reduce_amax:
+        if group is not None and not recipe.reduce_amax:
             raise ValueError("reduce_amax=False cannot serve sequence parallelism, whose ranks must share a scale.")
-        if not trains:
-            return None if slot.warming(recipe) else slot.scale(device), None
-        if role == INPUT:
+        if trains and role == INPUT:
             step.check_capture()
-        warming = step.warming[slot] = slot.warming(recipe)
-        if slot.recipe is not recipe:
+        if trains and slot.recipe is not recipe:
             # The input's slot speaks for all three, so it comes last.
-            for sibling in reversed(table.slots[first : first + GRADIENT + 1]) if role == INPUT else (slot,):
+            for sibling in reversed(slot.linear) if role == INPUT else (slot,):
                 sibling.adopt(recipe, device)
-    else:
-        assert slot.recipe is not None
-        if slot.binding is not None:
-            slot.binding.due = True
-        recipe, warming = slot.recipe, slot.warming(slot.recipe)
+    warming, steady = slot.warming(recipe), slot.fitted if group is None else slot.agreed
+    provisional = None if steady or warming else _provisional(slot, device, group)
+    if role != GRADIENT:
+        if not trains:
+            return None if warming else provisional or slot.scale(device), None
+        step.add(slot, warming)
+        if provisional:
+            step.provisional[slot] = provisional
     views, slot.touched = slot.views(device, recipe.amax_history_len), True
-    return None if warming else views.scale, views.pending
+    return None if warming else provisional or views.scale, views.pending
 
 
 def record_amax(x: Tensor, slots: Tensor, role: int) -> None:
     """For calibration: what a cast of `x` under delayed scaling would note, without the cast."""
-    if (record := _delayed_scale(slots.item(), role, x.device, True, False)[1]) is not None:
+    if (record := _delayed_scale(slots.item(), role, x.device, True, None)[1]) is not None:
         torch.maximum(record, amax(Source(x.detach())), out=record)
 
 
@@ -84,13 +97,22 @@ def _as_before(spec: str, scale_inv: Tensor | None, gathered: bool = False) -> R
     return Recomputed(dtype, FromInverse(scale_inv))
 
 
-def _scaling(spec: str, slots: _Some, role: int, x: Tensor, trains: bool, shared: bool) -> tuple[Any, Scaling, _Some]:
+def _scaling(
+    spec: str, slots: _Some, role: int, x: Tensor, trains: bool, group: int | None
+) -> tuple[Any, Scaling | Provisional, _Some]:
     """The format, its scaling, and where to record the amax, if anywhere."""
-    dtype, scaling = parse_spec(spec, shared)
+    dtype, scaling = parse_spec(spec, group is not None)
     if slots is None:
         return dtype, scaling, None
-    stored, record = _delayed_scale(slots.item(), role, x.device, trains, shared)
+    stored, record = _delayed_scale(slots.item(), role, x.device, trains, group)
     return dtype, scaling if stored is None else stored, record
+
+
+def _shared_amax(source: Source, spec: str, group: int) -> Tensor:
+    x, largest, workspace = source.x, amax(source), Workspace.from_handle(group)
+    state(workspace, f"{len(x)} tokens of {x.shape[1]} features to scale {stated_recipe()}, as {spec}", SAME_CALLS)
+    workspace.transport(x.device).maximum_(largest)
+    return largest
 
 
 def _fake(*args: Any) -> Any:
@@ -121,11 +143,11 @@ def cast(
     """From the fields of a `Source` to those of `Quantized`. `slots` selects delayed scaling, and the ranks of `group`
     will gather the rows. The last two ask for an activation's columns, as its forward cast them."""
     source = tuple.__new__(Source, (x, producer, option, eps, others))
-    dtype, scaling, record = _scaling(spec, slots, role, x, trains, group is not None)
-    if group is not None and isinstance(scaling, FromAmax):
-        scaling, workspace = scaling._replace(amax=(largest := amax(source))), Workspace.from_handle(group)
-        state(workspace, f"{len(x)} tokens of {x.shape[1]} features to scale {stated_recipe()}, as {spec}", SAME_CALLS)
-        workspace.transport(x.device).maximum_(largest)
+    dtype, scaling, record = _scaling(spec, slots, role, x, trains, group)
+    if type(scaling) is Provisional:
+        scaling = scaling.scale(amax(source) if group is None else _shared_amax(source, spec, group), dtype)
+    elif group is not None and isinstance(scaling, FromAmax):
+        scaling = scaling._replace(amax=_shared_amax(source, spec, group))
     recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
     return quantize(source, dtype, scaling, rows, columns, record, sums, recomputed)
 
@@ -159,8 +181,14 @@ def cast_after_gemm(
 ) -> _Nine:
     """As `cast`, of `source_after` a `Deferred` product. The last result is the product, unless it is a gradient."""
     product = Deferred(a, a_scale, b, b_scale, bias, dtype, fast)
-    cast_dtype, scaling, record = _scaling(spec, slots, role, a, trains, False)
+    cast_dtype, scaling, record = _scaling(spec, slots, role, a, trains, None)
     recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
+    if type(scaling) is Provisional:
+        source = source_after(result := gemm(*product, None), option, y)
+        scale = scaling.scale(amax(source), cast_dtype)
+        return *quantize(
+            source, cast_dtype, scale, rows, columns, record, sums, recomputed
+        ), result if y is None else None
     out, made = gemm_quantize(product, option, y, cast_dtype, scaling, rows, columns, record, sums, recomputed)
     return *made, out
 
@@ -190,26 +218,3 @@ def cast_again(
     """
     source, (dtype, scaling) = Source(x, producer, option, eps, others), _as_before(spec, scale_inv, gathered)
     return _one_plane(quantize(source, dtype, scaling, gathered, not gathered), gathered)
-
-
-def cached_weight(weight: Tensor, spec: str, slots: Tensor, delayed: bool, trains: bool, refresh: bool) -> _Four:
-    """The first four fields of `Quantized`. `refresh` casts and keeps them; else those kept serve if cast alike."""
-    slot = table.slots[int(slots) + WEIGHT]
-    # A graph must not keep the address of an eager call's planes, nor an eager call read those of a graph.
-    how = (spec, delayed, trains, weight.device, weight.shape, torch.is_inference_mode_enabled(), capturing())
-    if refresh:
-        slot.cache = None  # so that its memory can serve again
-    elif slot.cache is not None and slot.cache[0] == how:
-        return slot.cache[1]
-    scaled: Any = (slots if delayed else None, WEIGHT, trains, None, None, None)
-    planes = cast(weight, PLAIN, 0, 0.0, (), spec, True, trains, False, *scaled)[:4]
-    if refresh:
-        slot.cache = how, planes
-    return planes
-
-
-@operation(lambda w, spec, _s, _d, trains, _r: tuple(empty_quantized(Source(w), *parse_spec(spec), True, trains))[:4])
-def copy_cached_weight(weight: Tensor, spec: str, slots: Tensor, delayed: bool, trains: bool, refresh: bool) -> _Four:
-    """For a compiled graph, which may reuse the memory of an operation's results."""
-    kept: Any = cached_weight(weight, spec, slots, delayed, trains, refresh)
-    return tuple(None if tensor is None else tensor.clone() for tensor in kept)  # type: ignore[return-value]

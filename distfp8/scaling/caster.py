@@ -14,17 +14,10 @@ from distfp8.ops.norm import normalize
 from distfp8.ops.plane import E4M3, Pair, dequantized
 from distfp8.ops.source import ACTIVATION, DEQUANTIZE, NORM, PLAIN, Source, width_of
 from distfp8.ops.stored import stored_columns, stored_rows
-from distfp8.scaling.cast import (
-    cached_weight,
-    cast,
-    cast_after_gemm,
-    cast_again,
-    copy_and_record_amax,
-    copy_cached_weight,
-    record_amax,
-)
+from distfp8.scaling.cast import cast, cast_after_gemm, cast_again, copy_and_record_amax, record_amax
 from distfp8.scaling.slots import GRADIENT, INPUT, WEIGHT
 from distfp8.scaling.specs import Precision
+from distfp8.scaling.weight_cache import cached_weight, copy_cached_weight
 from distfp8.settings import notice
 
 _NO_PLANE = (None, None)
@@ -189,9 +182,9 @@ class Caster(NamedTuple):
         if precision is None:
             weight = self._unquantized(weight, WEIGHT)
             return (weight, None), (weight.t(), None) if columns else _NO_PLANE
-        later = columns and (precision.override is not None or (self.regathered and first_microbatch is None))
+        later = columns and (precision.override is not None or self.regathered)
         now = columns and not later
-        if first_microbatch is None:
+        if first_microbatch is None or self.regathered:
             spec, slots, trains = precision.casts[WEIGHT], self.slots if precision.delayed else None, self.trains
             made = cast(weight, PLAIN, 0, 0.0, (), spec, True, now, False, slots, WEIGHT, trains, None, None, None)
             planes = _planes(made)

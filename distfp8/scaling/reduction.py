@@ -1,11 +1,17 @@
 """Which slots' amaxes are reduced together, and over which groups.
 
-Every rank of a group sends one vector, in construction order, with zeros for the layers it did not run.
+Every rank of a group sends one vector of the layers that any of them ran, in construction order, with zeros for
+those that it did not run.
 """
 
 import functools
 import gc
-from collections.abc import Callable, Collection
+import re
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,7 +27,7 @@ _SAME_LAYERS = (
     "Under delayed scaling, the ranks of an amax reduction group must build the same layers in the same order, "
     "and enter autocast together, with one recipe."
 )
-_IDLE, _STEADY, _GROWING = range(3)
+_IDLE, _GROWING = -1, 2**32  # below and above any checksum
 
 _joint: dict[tuple[int, ...], int] = {}
 
@@ -31,6 +37,10 @@ def declare_joint_group(parts: list[dist.ProcessGroup], whole: dist.ProcessGroup
     _joint[tuple(Workspace.of(part).handle for part in parts)] = Workspace.of(whole).handle
 
 
+def _either(ours: bytes, theirs: bytes) -> bytes:
+    return (int.from_bytes(ours, "little") | int.from_bytes(theirs, "little")).to_bytes(len(ours), "little")
+
+
 class Segment:
     """The slots with the same default groups or, where `owners` is None, all slots."""
 
@@ -38,22 +48,40 @@ class Segment:
         self._owners = owners
         self.workspaces = [Workspace.from_handle(handle) for handle in groups]
         self._numbered: list[Slot] = []  # those that stand for the same layers on every rank
+        self._numbers: dict[Slot, int] = {}
         self._settled: set[Slot] = set()  # numbered or passed over
-        self.slots: dict[Slot, None] = {}  # the vector: the numbered ones that some rank has run
+        self._device: torch.device | None = None
 
-    def agree(self, ran: Collection[Slot], recipe: DelayedScaling) -> bool:
-        """Collective: make the vector cover what any rank ran. Returns whether any rank ran a layer."""
-        news = {slot for slot in ran if slot not in self.slots and self._owns(slot)}
+    def agree(self, ran: Sequence[Slot], recipe: DelayedScaling) -> tuple[Slot, ...]:
+        """Collective: the vector, of the slots that any rank ran."""
         largest = functools.partial(self._largest, f"an update of scales {described(recipe)}")
-        status = largest(_GROWING if news else _STEADY if ran else _IDLE)
+        news, numbers = set(ran) - self._settled, self._numbers_of(ran)
+        own = _GROWING if news else zlib.crc32(array("q", numbers)) if numbers else _IDLE
+        status = largest(own)
+        if status == _IDLE:
+            return ()
         if status == _GROWING:
             self._number(news, largest)
-            used = bytes(slot.recipe is not None or slot in news for slot in self._numbered)
-            for workspace in self.workspaces:
-                used = workspace.channel.merge(used, lambda ours, theirs: bytes(map(max, ours, theirs)))
-            self.slots = dict.fromkeys(slot for slot, anywhere in zip(self._numbered, used) if anywhere)
-            table.version += 1
-        return status != _IDLE
+            numbers = self._union(self._numbers_of(ran))
+        elif largest(int(own != status)):
+            numbers = self._union(numbers)
+        self._device = next((slot.state.device for slot in ran if slot.state is not None), self._device)
+        # A slot whose layer has moved to other groups leaves a gap, since the peers may not know.
+        slots = (self._numbered[number] for number in numbers)
+        return tuple(slot if self._owns(slot) else Slot("", gradient=False, alive=False) for slot in slots)
+
+    def _numbers_of(self, slots: Iterable[Slot]) -> list[int]:
+        return sorted([self._numbers[slot] for slot in slots if slot in self._numbers])
+
+    def _union(self, numbers: list[int]) -> list[int]:
+        """Over the ranks, which send a bit for each numbered slot."""
+        bits = bytearray(len(self._numbered) // 8 + 1)
+        for number in numbers:
+            bits[number // 8] |= 1 << number % 8
+        merged = bytes(bits)
+        for workspace in self.workspaces:
+            merged = workspace.channel.merge(merged, _either)
+        return [one.start() for one in re.finditer("1", f"{int.from_bytes(merged, 'little'):b}"[::-1])]
 
     def _number(self, news: set[Slot], largest: Callable[[int], int]) -> None:
         """Pair the ranks' new slots. Where ranks built different ones, only the reachable count, as far as any ran."""
@@ -67,13 +95,9 @@ class Segment:
             if not alike([slot.label for slot in fresh], largest):
                 labels = "; ".join(slot.label for slot in fresh if slot.gradient)
                 raise ValueError(f"{_SAME_LAYERS} Those of rank {dist.get_rank()} differ from a peer's: {labels:.400}.")
+        self._numbers.update({slot: number for number, slot in enumerate(fresh, len(self._numbered))})
         self._numbered += fresh
         self._settled.update(fresh)
-
-    def vector(self) -> list[Slot]:
-        """A slot whose layer has moved to other groups leaves a gap, since the peers may not know."""
-        gap = functools.partial(Slot, "", gradient=False, alive=False)
-        return [slot if self._owns(slot) else gap() for slot in self.slots]
 
     def _owns(self, slot: Slot) -> bool:
         return self._owners in (None, slot.groups)
@@ -85,9 +109,8 @@ class Segment:
 
     def device(self) -> torch.device:
         """Where the vector is kept, even by a rank that has run nothing."""
-        for slot in reversed(self.slots):
-            if slot.state is not None and slot.recipe is not None:
-                return slot.state.device
+        if self._device is not None:
+            return self._device
         if "nccl" in dist.get_backend_config(self.workspaces[0].group):
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
@@ -97,6 +120,13 @@ class Segment:
             workspace.transport(amaxes.device).maximum_(amaxes)
 
 
+class Part(NamedTuple):
+    """Of an update's vector."""
+
+    segment: Segment | None  # None for slots that are not reduced
+    slots: tuple[Slot, ...]
+
+
 _segment = functools.cache(Segment)
 
 
@@ -104,33 +134,33 @@ def _default_segment(groups: tuple[int, ...]) -> Segment:
     return _segment(groups, (_joint[groups],) if groups in _joint else groups)
 
 
-def default_segments(ran: Collection[Slot], default: DelayedScaling) -> list[Segment]:
-    """The reductions over the layers' own groups."""
-    shared = [slot for slot in ran if slot.groups and slot.recipe is not None and slot.recipe.reduce_amax]
-    segments = [_default_segment(groups) for groups in sorted({slot.groups for slot in shared})]
-    return [segment for segment in segments if segment.agree(shared, default)]
+def default_parts(ran: Sequence[Slot], default: DelayedScaling) -> tuple[list[Part], list[Slot]]:
+    """The reductions over the layers' own groups, and the slots that need none."""
+    by_groups: dict[tuple[int, ...], list[Slot]] = defaultdict(list)
+    for slot in ran:
+        by_groups[slot.groups if (slot.recipe or default).reduce_amax else ()].append(slot)
+    local = by_groups.pop((), [])
+    segments = [(_default_segment(groups), by_groups[groups]) for groups in sorted(by_groups)]
+    return [Part(segment, segment.agree(slots, default)) for segment, slots in segments], local
 
 
-def explicit_segments(ran: Collection[Slot], explicit: list[Workspace], default: DelayedScaling) -> list[Segment]:
+def explicit_parts(ran: Sequence[Slot], explicit: list[Workspace], default: DelayedScaling) -> list[Part]:
     """The reduction over the groups that the user named."""
     segment = _segment(None, tuple(workspace.handle for workspace in explicit))
-    if not segment.agree(ran, default):
-        return []
+    slots = segment.agree(ran, default)
     # Gathered tensors need one scale across their tensor-parallel group, even if the named group cuts across it.
-    for groups in sorted({slot.groups for slot in segment.slots}):
+    for groups in sorted({slot.groups for slot in slots}):
         workspaces = [Workspace.from_handle(handle) for handle in groups]
-        if any(workspace.ended() for workspace in workspaces):  # the layers of an earlier model
+        if any(workspace.ended() for workspace in workspaces):
             continue
         ranks = {rank for workspace in workspaces for rank in workspace.ranks}
         if not any(ranks <= set(workspace.ranks) for workspace in explicit):
-            _share_pending(_default_segment(groups), [slot for slot in segment.slots if slot.groups == groups], default)
-    return [segment]
+            _share_pending(_default_segment(groups), [slot for slot in slots if slot.groups == groups], default)
+    return [Part(segment, slots)] if slots else []
 
 
 def _share_pending(segment: Segment, slots: list[Slot], default: DelayedScaling) -> None:
-    segment.agree(slots, default)
-    device = segment.device()
-    pending = [slot.pending(device, default) for slot in segment.vector()]
+    pending = [slot.pending(segment.device(), default) for slot in segment.agree(slots, default)]
     amaxes = torch.cat(pending)
     segment.reduce_(amaxes)
     torch._foreach_copy_(pending, amaxes.split(1))

@@ -5,8 +5,9 @@ whichever of them they run. A slot outlives its layer, without its state.
 """
 
 import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class _Views(NamedTuple):
     pending: Tensor
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Slot:
     label: str  # compared across ranks, to catch layers that were built in another order
     gradient: bool
@@ -43,7 +44,16 @@ class Slot:
     state: Tensor | None = None  # as ops/update_scales.py lays it out
     steps: int = 0  # updates that followed a use on this rank
     touched: bool = False  # used since the last update
-    cache: tuple[Any, Any] | None = None  # of a weight: how it was cast for its first microbatch, and the result
+    fitted: bool = False  # the host has heard that an amax has gone into the scale
+    agreed: bool = False  # and that its peers have heard so too
+    report: Tensor | None = None  # where it will hear: host memory, to which the device copies the newest amax
+    linear: tuple["Slot", ...] = ()  # its linear's three, which are updated together
+    past: deque[Any] = field(default_factory=deque)  # its latest `Step`s, for recomputes
+    forgotten: int = 0  # the number of the autograd node at which the steps before those ended
+    cache: Any = None  # of a weight: what its first microbatch kept
+    layer: Callable[[], Any] | None = None  # of a weight: a weak reference to the module that holds its parameters
+    parameter_names: Sequence[str] = ()
+    rehearsed: bool = False  # for a graph's sake, which in training holds only steady steps
     graphed: bool = False  # a CUDA graph of a whole step holds the state's address
     binding: Any = None  # the `Binding` of a layer that has a recipe of its own
     dry: bool = False  # of an input: the latest forward ran only for its shapes, and so will its backward
@@ -54,7 +64,7 @@ class Slot:
         old = self.state
         if old is not None and old.device == device and len(old) == HISTORY + history_length:
             return old
-        self._refuse_capture("has no state for this recipe and device yet")
+        self.refuse_capture("has no state for this recipe and device yet")
         with torch.inference_mode(False):
             state = torch.zeros(HISTORY + history_length, dtype=torch.float32, device=device)
             if old is None:
@@ -76,22 +86,22 @@ class Slot:
         self.views(device, recipe.amax_history_len)
         if self.recipe is not recipe and self.recipe != recipe:
             self.assign(recipe=recipe)
+        if self.rehearsed:
+            self.fitted = self.agreed = True
 
     def scale(self, device: torch.device) -> Tensor:
-        """Leaves a slot that has no state without one."""
-        if self.state is not None:
-            return self.state[SCALE].to(device)
-        self._refuse_capture("has no scales yet")
-        return torch.ones((), dtype=torch.float32, device=device)
+        """Of one that is fitted."""
+        assert self.state is not None
+        return self.state[SCALE].to(device)
 
     def warming(self, recipe: DelayedScaling) -> bool:
         """Whether it still uses current scaling."""
         if self.steps >= recipe.warmup_steps:
             return False
-        self._refuse_capture(f"has taken {self.steps} of warmup_steps={recipe.warmup_steps}")
+        self.refuse_capture(f"has taken {self.steps} of warmup_steps={recipe.warmup_steps}")
         return True
 
-    def _refuse_capture(self, lack: str) -> None:
+    def refuse_capture(self, lack: str) -> None:
         if capturing():
             raise RuntimeError(
                 f"{self.label} {lack}, and a CUDA graph would keep it so. Train it eagerly under delayed scaling "
@@ -105,7 +115,7 @@ class Slot:
         return self.prepare(device, (self.recipe or default).amax_history_len)[PENDING : PENDING + 1]
 
     def assign(self, **fields: Any) -> None:
-        """Change fields that the cached plan of the update depends on."""
+        """Change fields that the kept batches of the update depend on."""
         if self.graphed and fields.get("state") is not None:
             notice("a layer's scaling state has moved since a CUDA graph captured its update. Capture it again.")
         vars(self).update(fields)
@@ -115,15 +125,18 @@ class Slot:
 class _Table:
     def __init__(self) -> None:
         self.slots: list[Slot] = []
+        self.alive = 0  # how many of them
         self.version = 0
 
 
 table = _Table()
 
 
-def _retire(slots: list[Slot]) -> None:
+def _retire(slots: Sequence[Slot]) -> None:
     for slot in slots:
-        slot.assign(alive=False, state=None, recipe=None, cache=None, binding=None, _views=None)
+        slot.assign(alive=False, state=None, recipe=None, report=None, cache=None, binding=None, _views=None)
+        slot.past.clear()
+    table.alive -= len(slots)
 
 
 class LinearSlots:
@@ -132,9 +145,11 @@ class LinearSlots:
     def __init__(self, label: str) -> None:
         self.label, self.index = label, len(table.slots)
         self.handle = handle_for(self.index)
-        self._slots = [Slot(label, role == GRADIENT) for role in (INPUT, WEIGHT, GRADIENT)]
+        self._slots = tuple(Slot(label, role == GRADIENT) for role in (INPUT, WEIGHT, GRADIENT))
+        for slot in self._slots:
+            slot.linear = self._slots
         table.slots += self._slots
-        table.version += 1
+        table.alive += len(self._slots)
         # A graph that awaits its backward holds the handle, and may outlive the layer.
         weakref.finalize(self.handle.untyped_storage(), _retire, self._slots)
 
@@ -145,6 +160,10 @@ class LinearSlots:
         for slot in self._slots:
             if slot.groups != groups:
                 slot.assign(groups=groups)
+
+    def watch(self, layer: Any, names: Sequence[str]) -> None:
+        """Name the parameters that make up the weight, so that its cached cast follows their changes."""
+        self._slots[WEIGHT].layer, self._slots[WEIGHT].parameter_names = weakref.ref(layer), names
 
     def drop_cache(self) -> None:
         self._slots[WEIGHT].cache = None
@@ -176,13 +195,19 @@ class LinearSlots:
             states, steps = torch.tensor([[0, 1, 0]] * 3, dtype=torch.float32, device="cpu"), [[0, 0]] * 3
         else:
             return
-        for slot, state, (count, touched) in zip(self._slots, states, steps):
+        fitted = ((states[:, SCALE] != 1) | states[:, HISTORY:].any(1)).tolist()
+        for slot, state, (count, touched), known in zip(self._slots, states, steps, fitted):
             slot.steps, slot.touched, live = count, bool(touched), slot.state
-            if live is not None and len(live) >= len(state):  # in place, for the sake of captured graphs
-                live.zero_()[: len(state)] = state
-            else:
+            slot.fitted, slot.agreed, slot.report = known, known, None
+            if live is None or len(live) < len(state):
                 with torch.inference_mode(False):
                     slot.assign(state=state.clone())
+                continue
+            # In place, for the sake of captured graphs. They may take the stored scale as it is, and at a scale of 1
+            # a gradient could vanish.
+            scale = live[SCALE].clone() if slot.graphed and slot.gradient and not known else state[SCALE]
+            live.zero_()[: len(state)] = state
+            live[SCALE] = scale
 
 
 def _checked(found: dict[str, Tensor], prefix: str) -> tuple[Tensor, list[list[int]]]:

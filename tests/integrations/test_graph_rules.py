@@ -1,6 +1,7 @@
 """What graphs rest on and needs no GPU: orders, arguments, stand-ins, and delayed scaling's bookkeeping."""
 
 import copy
+import math
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -13,6 +14,7 @@ from distfp8.integrations.graph_inputs import Arguments, Bindings, slots_of, sta
 from distfp8.integrations.graph_order import Pool, schedule_of
 from distfp8.recipe import DelayedScaling
 from distfp8.scaling.replay import rehearsing
+from tests.helpers import error
 from tests.integrations.training import DELAYED, batch, differences, fp8, llama, rotary, train
 from tests.scaling.model import all_same, randn, snapshot, step
 
@@ -176,6 +178,46 @@ def test_a_replay_waits_for_the_gradients_warmup_too():
     assert warming == [True, True, False, False]
 
 
+def test_a_replay_waits_until_every_tensor_has_had_a_usable_amax():
+    layer, warming = linear(), []
+    footprint, unscaled = rehearsed(layer, DELAYED).footprint, snapshot(layer)
+    for gain in (math.inf, 0.0, 1.0, 1.0):
+        step(layer, X, DELAYED, dy=gain * X)
+        warming.append(footprint.warming())
+    layer.load_state_dict(unscaled)
+    assert [*warming, footprint.warming()] == [True, True, True, False, True]
+
+
+def replays_begin(group, device):
+    layer = linear(tp_group=group, parallel_mode="column")
+    footprint, (_, weights, _), warming = rehearsed(layer, DELAYED).footprint, slots_of(layer), []
+    for number in range(4):
+        step(layer, X, DELAYED)
+        if number < 3 and group.rank():
+            weights.fitted, weights.report = False, None
+        warming.append(footprint.warming())
+    return warming
+
+
+def test_ranks_begin_to_replay_together_whenever_each_hears_of_its_scales(pools):
+    assert pools["cpu"].run(2, replays_begin) == [[True, True, True, False]] * 2
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_an_evaluation_is_replayed_from_the_start_with_the_scales_of_the_moment(earlier_steps):
+    layer = linear()
+    for _ in range(earlier_steps):
+        step(layer, X, DELAYED)
+    with torch.no_grad():
+        footprint = rehearsed(layer, DELAYED).footprint
+    held = footprint._states[slots_of(layer)[0]]
+    footprint.replay_forward()
+    assert not footprint.warming() and held[1] == earlier_steps * torch.tensor(448.0) / X.abs().max()
+    step(layer, 2 * X, DELAYED)
+    footprint.replay_forward()
+    assert not footprint.warming() and held[1] == layer.state_dict()["fp8_scale"][0]
+
+
 def test_a_module_cannot_bring_its_own_delayed_step():
     layer = linear()
     layer.forward = fp8(DELAYED)(layer.forward)
@@ -258,6 +300,25 @@ def test_a_capture_refuses_what_it_would_freeze(call, warmup_steps, eager_steps,
         call(layer, X, recipe)
 
 
+def test_a_capture_after_one_step_does_not_trust_a_gradient_that_overflowed():
+    step(layer := linear(), X, DELAYED, dy=math.inf * X)
+    with as_if_capturing():
+        got = step(layer, X, DELAYED, dy=1e-8 * X)
+    assert error(got[2], 1e-8 * X.t() @ X) < 0.1
+
+
+def test_a_load_without_scales_leaves_a_captured_step_its_gradients_scale():
+    layer = linear()
+    unscaled = snapshot(layer)
+    for context in (nullcontext, nullcontext, as_if_capturing):
+        with context():
+            step(layer, X, DELAYED, dy=1e-8 * X)
+    scale = layer.state_dict()["fp8_scale"][2].item()
+    layer.load_state_dict(unscaled)
+    assert layer.state_dict()["fp8_scale"].tolist() == [1, 1, scale]
+    assert error(step(layer, X, DELAYED, dy=X)[2], X.t() @ X) < 0.1  # an eager step starts afresh
+
+
 def test_a_capture_must_hold_the_whole_autocast():
     step(layer := linear(), X, DELAYED)
     with pytest.raises(RuntimeError, match="stale scales"), fp8(DELAYED), as_if_capturing():
@@ -279,6 +340,6 @@ def test_graphs_and_eager_calls_share_no_cached_weight(caching, reading):
     with torch.no_grad(), te.autocast():
         with caching():
             first = layer(X, is_first_microbatch=True)
-        layer.weight.mul_(2)
+        layer.weight.data.mul_(2)
         with reading():
             assert torch.equal(layer(X, is_first_microbatch=False), 2 * first)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ import distfp8 as te
 import userbuffers
 from distfp8.integrations.graph_capture import Capture
 from distfp8.recipe import DelayedScaling
+from tests.helpers import error
 from tests.integrations.training import (
     DELAYED,
     HIDDEN,
@@ -81,7 +83,7 @@ def both_ways(build, recipe, caches=False, tokens=TOKENS, **options):
 @cases(plain=None, **RECIPES)
 def test_graphed_layers_train_as_eager_ones(recipe, replays):
     assert not differences(*both_ways(llama, recipe, microbatches=2, steps=3))
-    assert len(replays) == 12
+    assert len(replays) == (8 if isinstance(recipe, DelayedScaling) else 12)  # two passes fit the scales
 
 
 def test_graphs_hold_the_default_attention_backend(monkeypatch):
@@ -103,7 +105,35 @@ def test_graphs_take_over_after_the_warmup_steps(replays):
 def test_later_microbatches_reuse_the_cast_weights_and_add_their_gradients(recipe, fused, replays):
     build = partial(llama, fuse_wgrad_accumulation=fused)
     assert not differences(*both_ways(build, recipe, caches=True, microbatches=3, steps=3))
-    assert len(replays) == (6 if recipe is WARMING else 18)
+    assert len(replays) == {WARMING: 6, DELAYED: 12}.get(recipe, 18)
+
+
+def test_the_first_steps_of_graphed_layers_lose_no_gradient(replays):
+    layer, (x, dy) = te.Linear(HIDDEN, HIDDEN, params_dtype=torch.bfloat16, device=GPU), batch(GPU, 0)
+    graphed(layer, DELAYED)
+    want = 1e-8 * dy.flatten(0, 1).float().t() @ x.detach().flatten(0, 1).float()
+    for gain in (math.inf, math.inf, 1e-8, 1e-8, 1e-8, 1e-8):
+        layer.zero_grad()
+        fp8(DELAYED)(layer)(x).backward(gain * dy)
+        torch.cuda.synchronize()
+        assert gain == math.inf or error(layer.weight.grad, want) < 0.1
+    assert len(replays) == 2
+
+
+@pytest.mark.parametrize("by_optimizer", [False, True])
+def test_a_replay_does_not_use_the_cast_of_a_weight_that_has_changed(by_optimizer, replays):
+    layer, x = te.Linear(HIDDEN, HIDDEN, bias=False, params_dtype=torch.bfloat16, device=GPU), batch(GPU, 0)[0]
+    graphed(layer, RECIPES["current"], cache_quantized_params=True)
+    with te.autocast():
+        before = [layer(x, is_first_microbatch=first).detach().clone() for first in (True, False)][1]
+        if by_optimizer:
+            layer.weight.grad = 2 * layer.weight.detach()
+            torch.optim.SGD([layer.weight], 1.0, fused=True).step()
+        else:
+            layer.weight.detach().neg_()
+        for first in (False, True, False):
+            assert error(layer(x, is_first_microbatch=first), -before) < 2e-3
+    assert len(replays) == 4
 
 
 def test_making_graphs_leaves_no_trace():
@@ -129,7 +159,7 @@ def test_evaluation_copies_and_loaded_states_mix_with_replays(replays):
     for captured in (True, False):
         layer = graphed(llama(GPU), DELAYED, kwargs) if captured else llama(GPU)
         forward = partial(lambda model, x, _: model(x, **kwargs), layer)
-        train(layer, forward, DELAYED, GPU, steps=1)
+        train(layer, forward, DELAYED, GPU, steps=3)
         saved, twin = snapshot(layer), copy.deepcopy(layer)
         with torch.no_grad(), fp8(DELAYED):
             evaluated = layer.eval()(batch(GPU, 7)[0][:50], **kwargs)
@@ -164,7 +194,7 @@ class Checkpointed(nn.Module):
 
 
 def test_a_recompute_inside_the_graphs_uses_its_forwards_scales(replays):
-    assert not differences(*both_ways(Checkpointed, DELAYED))
+    assert not differences(*both_ways(Checkpointed, DELAYED, steps=6))
     assert len(replays) == 8
 
 
@@ -196,7 +226,7 @@ def test_an_interleaved_pipeline_keeps_several_microbatches_in_flight(caches, re
             descend(model)
         results.append(kept | snapshot(model))
     assert not differences(*results)
-    assert len(replays) == 18
+    assert len(replays) == (9 if caches else 11)  # a chunk is eager until its first gradient has been folded in
 
 
 def test_calls_that_the_graphs_do_not_stand_for_raise():
@@ -211,6 +241,9 @@ def test_calls_that_the_graphs_do_not_stand_for_raise():
     ):
         with pytest.raises(ValueError, match=complaint), fp8(recipe):
             call()
+    for _ in range(2):
+        fp8(DELAYED)(layer)(x).backward(dy)
+    torch.cuda.synchronize()
     with fp8(DELAYED):
         overwritten, _ = layer(x), layer(x)
     with pytest.raises(RuntimeError, match="has been overwritten"):
@@ -284,7 +317,7 @@ def overlapped(group, device, config, recipe, whole):
         built.append(llama(*args, tp_group=group, set_parallel_mode=True, sequence_parallel=True))
         return built[-1]
 
-    results = whole_steps(build, recipe, 1, **options) if whole else both_ways(build, recipe, steps=2, **options)
+    results = whole_steps(build, recipe, 1, **options) if whole else both_ways(build, recipe, steps=4, **options)
     assert CONFIGS[config][1] in explained(built[0])
     te.initialize_ub([1, 1], 1)
     userbuffers.free(group)

@@ -27,6 +27,11 @@ def current_scale(x, dtype, power_of_two=False, epsilon=0.0):
     return torch.tensor(2.0 ** math.floor(math.log2(scale))) if power_of_two else scale
 
 
+def first_scale(x, dtype):
+    fits = {E4M3: 2**-1, E5M2: 2**-5}[dtype] <= x.abs().max() <= torch.finfo(dtype).max
+    return torch.tensor(1.0) if fits else current_scale(x, dtype)
+
+
 def formats(recipe):
     return E4M3, E4M3, E5M2 if recipe.fp8_format is Format.HYBRID else E4M3
 
@@ -47,7 +52,8 @@ class History:
     def step(self, x):
         """The scale for x, after which its amax is folded in."""
         recipe, limit = self.recipe, torch.finfo(self.dtype).max
-        used = current_scale(x, self.dtype) if self.steps < recipe.warmup_steps else self.scale
+        used = self.scale if self.steps else first_scale(x, self.dtype)
+        used = current_scale(x, self.dtype) if self.steps < recipe.warmup_steps else used
         self.rows[0] = x.abs().max()
         named = {"max": lambda rows: rows.max(), "most_recent": lambda rows: rows[0]}
         amax = named.get(recipe.amax_compute_algo, recipe.amax_compute_algo)(self.rows).reshape(())

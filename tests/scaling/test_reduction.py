@@ -4,11 +4,13 @@ import gc
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import distfp8 as te
 from distfp8.recipe import DelayedScaling
 from tests.jobs import run_job, values
 from tests.scaling.model import RECIPES, mesh_of, parallel_pair, randn, step
+from tests.scaling.test_growth import is_level, work
 from tests.scaling.test_overflow_and_staleness import evaluation_leaves_no_trace
 
 DELAYED = RECIPES["delayed"]
@@ -67,6 +69,7 @@ def skipping(group, device):
         [None, None, 5.0, None] if rank == 0 else [1.0, None, None, None],
         [None] * 4,
         [None, 7.0, None, None] if rank == 1 else [None] * 4,
+        [None, None, 3.0, None] if rank == 1 else [None] * 4,  # the gradient that rank 0 left comes along
     ):
         run(layers, amaxes, group, device)
         seen.append(newest(layers))
@@ -75,8 +78,25 @@ def skipping(group, device):
 
 @sizes
 def test_ranks_may_skip_some_layers_or_all(ranks, size):
-    seen = [[size, None, None, None], [1, None, 5, None], [1, None, 5, None], [1, 7, 5, None]]
-    assert ranks.run(size, skipping) == [(seen, [2, 0, 10, None])] * size
+    seen = [[size, None, None, None], [1, None, 5, None], [1, None, 5, None], [1, 7, 5, None], [1, 7, 3, None]]
+    assert ranks.run(size, skipping) == [(seen, [2 * size, 0, 10, None])] * size
+
+
+def work_among(group, device, how):
+    """In the steps after the first, which pairs all layers that were ever built."""
+
+    def each(count):
+        if how == "skipping":
+            layers = linears(device, count)
+            return work([own if i % 2 == group.rank() else nn.Identity() for i, own in enumerate(layers)], group=group)
+        return work([parallel_pair(group, device) for _ in range(count)], group=group if how == "named" else None)
+
+    return each(2)[1:], each(12)[1:]
+
+
+@pytest.mark.parametrize("how", ["own groups", "named", "skipping"])
+def test_a_layer_with_its_own_autocast_costs_the_same_among_many(pools, how):
+    assert all(is_level(*counts) for counts in pools["cpu"].run(2, work_among, how))
 
 
 def default_groups(group, device):
@@ -100,6 +120,8 @@ def on_a_mesh(group, device):
     model, x = parallel_pair(mesh.get_group("tp"), device), torch.full((4, 16), 1.0 + group.rank(), device=device)
     for layer in model:
         layer.set_context_parallel_group(mesh.get_group("cp"))
+    for _ in range(2):  # until a gathered tensor has a history, its ranks share its amax before each cast
+        step(model, x, DELAYED)
     counts = [all_reduces(lambda: step(model, x, DELAYED)) for _ in range(2)]
     return counts, newest(model)[0], [layer.state_dict()["fp8_scale"].tolist() for layer in model]
 
