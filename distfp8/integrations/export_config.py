@@ -1,31 +1,78 @@
-"""An export's `quantization_config`, which tells a loader the layers that it will find in FP8.
+"""What an export's config tells a loader: the model to build, and the layers that it will find in FP8.
 
 A loader builds its layers from this before it reads a weight, and may cast a 16-bit weight into an FP8 layer unnoticed.
 transformers goes by its modules' names, and means nn.Linear by "Linear". vLLM goes by the names in the files, which may
 differ, and also means experts and routers, but not the head.
 """
 
+import contextlib
+import copy
+import inspect
 import re
 import sys
-from collections.abc import Collection
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 _METHOD = "compressed-tensors"
 _EXPERTS = r".*\.experts\..*"  # vLLM asks about each expert, even where the files stack them in one tensor
 
 
-def head_of(model: nn.Module) -> nn.Module | None:
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    return getattr(head, "base_layer", head)
+class Form(NamedTuple):
+    """Of one of the model's tensors."""
+
+    shape: tuple[int, ...]
+    kind: str  # "linear", "head" or "embedding" for the weight of one, and otherwise ""
+    quantized: bool
 
 
-def routers_of(modules: dict[str, nn.Module]) -> set[str]:
-    """The linears beside a block's experts. vLLM builds some of them in 16 bits, whatever the config says."""
-    blocks = {name.removesuffix(".experts") for name in modules if name.endswith(".experts")}
-    return {name for name, each in modules.items() if isinstance(each, nn.Linear) and name.rpartition(".")[0] in blocks}
+def _rebuilt(model: Any) -> nn.Module | None:
+    """On the meta device. None unless it is of one of transformers' own classes, and its config alone describes it."""
+    kind = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch.distributed"))
+    if not kind.__module__.startswith("transformers.models.") or not hasattr(kind, "can_generate"):
+        return None
+    arguments = inspect.signature(kind).parameters.values()
+    if sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in arguments) == 1:
+        with contextlib.suppress(Exception), torch.random.fork_rng([]), torch.device("meta"):
+            return kind(copy.deepcopy(model.config))
+    return None
+
+
+class Loaded:
+    """The model that transformers will build from the export. It draws the weights that it does not find."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = _rebuilt(model)
+        self._state = {} if self.model is None else self.model.state_dict(keep_vars=True)
+
+    def lacking(self, forms: dict[str, Form]) -> set[str]:
+        for key in self._state.keys() & forms.keys():
+            if forms[key].shape != self._state[key].shape:
+                raise ValueError(
+                    f"{key} has shape {list(forms[key].shape)}, but the model's config describes "
+                    f"{list(self._state[key].shape)}. Export the whole weight, under a config that fits it."
+                )
+        return self._state.keys() - forms.keys()
+
+    def tie(self, state: dict[str, Tensor], config: Any) -> None:
+        """Tensors that share memory are written once. Make them those that the config ties, or else untie it."""
+        holders: dict[int, list[str]] = defaultdict(list)
+        for key, tensor in self._state.items():
+            holders[id(tensor)].append(key)
+        firsts = {key: keys[0] for keys in holders.values() for key in keys[1:]}
+        pairs = [(state[key], state[first]) for key, first in firsts.items()]
+        if not all(a.dtype == b.dtype and a.element_size() > 1 and torch.equal(a, b) for a, b in pairs):
+            firsts, config.tie_word_embeddings, config.get_text_config().tie_word_embeddings = {}, False, False
+        seen = set()
+        for key in self._state:
+            if key in firsts:
+                state[key] = state[firsts[key]]
+            elif id(state[key]) in seen:
+                state[key] = state[key].clone()
+            seen.add(id(state[key]))
 
 
 def check_loadable(modules: dict[str, nn.Module]) -> None:
@@ -50,20 +97,25 @@ def _matrices(folder: Path) -> dict[str, bool]:
     return found
 
 
-def _ignored(modules: dict[str, nn.Module], quantized: Collection[str], folder: Path) -> list[str]:
-    matrices = _matrices(folder)
-    names = [name for name, module in modules.items() if isinstance(module, nn.Linear) and name not in quantized]
-    names += [name for name, fp8 in matrices.items() if not fp8 and not isinstance(modules.get(name), nn.Embedding)]
+def _layers(forms: dict[str, Form], *kinds: str) -> dict[str, Form]:
+    return {key.rpartition(".")[0]: form for key, form in forms.items() if form.kind in kinds}
+
+
+def _ignored(forms: dict[str, Form], folder: Path) -> list[str]:
+    linears, embeddings = _layers(forms, "linear", "head"), _layers(forms, "embedding")
+    quantized = [name for name, form in linears.items() if form.quantized]
+    names = [name for name, form in linears.items() if not form.quantized]
+    names += [name for name, fp8 in _matrices(folder).items() if not fp8 and name not in embeddings]
     if not any(re.match(_EXPERTS, name) for name in quantized):
         names = [f"re:{_EXPERTS}" if re.match(_EXPERTS, name) else name for name in names]
     return list(dict.fromkeys(names))
 
 
-def quantization_config(modules: dict[str, nn.Module], quantized: Collection[str], folder: Path) -> dict[str, Any]:
+def quantization_config(forms: dict[str, Form], folder: Path) -> dict[str, Any]:
     """The scheme that compressed-tensors calls FP8_DYNAMIC, for the weights that have been written to `folder`."""
-    fp8, head = {"num_bits": 8, "type": "float", "symmetric": True}, head_of(modules[""])
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     scheme = {
-        "targets": [*(name for name in quantized if modules[name] is head), "Linear"],
+        "targets": [*(name for name, form in _layers(forms, "head").items() if form.quantized), "Linear"],
         "weights": fp8 | {"strategy": "channel", "dynamic": False},
         "input_activations": fp8 | {"strategy": "token", "dynamic": True},
     }
@@ -72,5 +124,5 @@ def quantization_config(modules: dict[str, nn.Module], quantized: Collection[str
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": scheme},
-        "ignore": _ignored(modules, quantized, folder),
+        "ignore": _ignored(forms, folder),
     }
