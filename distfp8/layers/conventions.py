@@ -27,7 +27,8 @@ def plain(value: Any) -> Any:
 def conventions_of(layer: nn.Module) -> Conventions:
     """Of one of our layers or of PyTorch's norms, without those of its children."""
     own = vars(layer)
-    found = {name: plain(own[name]) for name in _ATTRIBUTES if own.get(name) is not None}
+    given = {name: plain(own[name]) for name in _ATTRIBUTES if name in own}
+    found = {name: value for name, value in given.items() if type(value) in (bool, int, float, str)}
     if "normalized_shape" in own:
         found["normalization"] = _NORMS[any(kind.__name__ == "RMSNorm" for kind in type(layer).__mro__)]
         found.setdefault("zero_centered_gamma", False)

@@ -62,7 +62,8 @@ def attend_mixed(
     if heads.norms is not None:
         q, k, v = split(mixed, parts, [] if heads.norms_first else angles)
         return core(*heads.finished(q, k, angles if heads.norms_first else []), v, mask, **attention)
-    if angles and parts.are_views() and _core_can_turn(core, mixed, angles, heads.qkv_format, attention):
+    given = attention | {"attention_mask": mask}
+    if angles and parts.are_views() and _core_can_turn(core, mixed, angles, heads.qkv_format, given):
         flat = flattened(angles)
         return core(*split_unturned(mixed, parts, flat), mask, _turn=PendingTurn(flat, parts.interleaved), **attention)
     return core(*split(mixed, parts, angles), mask, **attention)
@@ -110,10 +111,8 @@ def _angles(
 ) -> list[Angles]:
     """Q's and K's, or one for both. They are `held` in one tensor, or in one each."""
     tables = (rotary, rotary) if isinstance(rotary, Tensor) else rotary
-    offsets: list[Tensor | None] = [None, None]
-    if qkv_format == "thd":
-        queries, keys = _offsets("q", attention), _offsets("kv", attention)
-        offsets = [queries, queries if keys is None and held[0].shape[0] == held[-1].shape[0] else keys]
+    queries, keys = _offsets("q", attention), _offsets("kv", attention)
+    offsets = [queries, queries if keys is None and held[0].shape[:-2] == held[-1].shape[:-2] else keys]
     sides = 1 if len(held) == 1 and tables[0] is tables[1] and offsets[0] is offsets[1] else 2
     layout = attention.get("layout")
     return [angles_for(held[-i], tables[i], qkv_format, offsets[i], cp.size, cp.rank, layout) for i in range(sides)]

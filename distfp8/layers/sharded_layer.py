@@ -1,6 +1,7 @@
 """The base of the layers that draw whole weights and keep a tensor-parallel rank's part."""
 
 import dataclasses
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -19,8 +20,17 @@ _DROPPED = (
 class _ShardTag(Tensor):
     """[rank, ranks]. It stops torch.distributed.checkpoint from taking shards for replicas, and is stored plain."""
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.copy_ and type(args[0]) is Tensor and args[0].shape == (2,):
+            args[0].__class__ = cls  # one of `async_save`'s stagers copies into a tensor of its own
+        return super().__torch_function__(func, types, args, kwargs)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return torch.tensor(self.tolist(), dtype=self.dtype, device="cpu").__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
 
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_tensor
@@ -29,6 +39,13 @@ class _ShardTag(Tensor):
 
         claim = Claim.of(fqn, (0,), hash(tuple(self.tolist())), _DROPPED)
         return [dataclasses.replace(_create_write_item_for_tensor(fqn, self), index=claim)]
+
+
+def _tag(shard: list[int]) -> Tensor:
+    return torch.tensor(shard, device="cpu").as_subclass(_ShardTag)
+
+
+ForkingPickler.register(_ShardTag, lambda tag: (_tag, (tag.tolist(),)))  # `async_save` may write from another process
 
 
 class ShardedLayer(Layer):
@@ -48,7 +65,7 @@ class ShardedLayer(Layer):
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.sharded_parameters:
-            destination[prefix + "tp_shard"] = torch.tensor(self._shard(), device="cpu").as_subclass(_ShardTag)
+            destination[prefix + "tp_shard"] = _tag(self._shard())
 
     def _check_shard(self, state_dict: dict[str, Tensor], prefix: str) -> None:
         """Takes the key out."""

@@ -1,3 +1,4 @@
+import copy
 import io
 from pathlib import Path
 
@@ -89,6 +90,12 @@ def test_ranks_resume_bit_for_bit(ranks, size):
 
 def save_shard(group, device):
     return safetensors.torch.save(sharded_layer(group, device).state_dict())
+
+
+def test_a_shards_state_dict_is_copied_and_stored_as_plain_tensors():
+    state = te.Linear(4, 4, parallel_mode="column", tp_size=2, device="cpu").state_dict()
+    for stored in (through_torch(state), through_safetensors(state), through_torch(copy.deepcopy(state))):
+        assert all_same(stored, state) and {type(each) for each in stored.values()} == {torch.Tensor}
 
 
 def load_the_next_shard(group, device, files):

@@ -28,7 +28,7 @@ class Conversion(NamedTuple):
 
 
 def recorded(module: nn.Module) -> Conventions:
-    """PyTorch's norms have the same names as ours. A subclass, such as Nemotron's, may be zero-centred unknown to us."""
+    """PyTorch's norms have the same names as ours. A subclass, such as Nemotron's, may be zero-centred."""
     return conventions_of(module) if isinstance(module, Layer) or type(module) in (nn.LayerNorm, nn.RMSNorm) else {}
 
 

@@ -31,7 +31,7 @@ def sections(weights: ModelState, optimizer: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def collect(model: Any, optimizer: Any) -> dict[str, Any]:
-    """With what torch.distributed.checkpoint's own saves need besides, since they write in place and compare nothing."""
+    """With what torch.distributed.checkpoint's own saves need besides: they write in place, and compare nothing."""
     weights, rank = ModelState(model), str(own_rank())
     state = sections(weights, optimizer)
     # The metadata has its checksum, so it tells whether a rank's files are from that save, whatever else they hold.

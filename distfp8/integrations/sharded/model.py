@@ -81,7 +81,7 @@ class ModelState:
         self._parts = [_Part(root) for root in roots]  # type: ignore[arg-type]
         self.scales = {prefix: each for part in self._parts for prefix, each in part.scales.items()}
         self.shardings = self._find_shardings()
-        self.modules = {bare: module for part in self._parts for module, _, bare in part.modules}
+        self._modules = [(module, bare) for part in self._parts for module, _, bare in part.modules]
         self.conversions: dict[str, Conversion] = defaultdict(Conversion)
         self.values: dict[str, Any] = {}
         self.names: dict[Tensor, list[str]] = defaultdict(list)  # a tied parameter has several
@@ -94,7 +94,7 @@ class ModelState:
                     self.shardings[stand_in] = self.shardings[parameter]
 
     def _layers(self) -> list[tuple[Layer, str]]:
-        return [(each, bare) for part in self._parts for each, _, bare in part.modules if isinstance(each, Layer)]
+        return [(each, bare) for each, bare in self._modules if isinstance(each, Layer)]
 
     def _find_shardings(self) -> dict[Tensor, Sharding]:
         found: dict[Tensor, Sharding] = {}
@@ -140,17 +140,20 @@ class ModelState:
         values = self.values.items()
         return {name: self.held(each).entry() if isinstance(each, Tensor) else (each,) for name, each in values}
 
+    def _with_conventions(self) -> dict[str, nn.Module]:
+        return {bare: module for module, bare in self._modules if recorded(module)}
+
     def conventions(self) -> dict[str, Any]:
-        return {bare[:-1]: (own,) for bare, module in self.modules.items() if (own := recorded(module))}
+        return {bare[:-1]: (recorded(module),) for bare, module in self._with_conventions().items()}
 
     def buffers(self) -> set[str]:
         """The names of the tensors that are neither trained nor split, which replicas need not agree on."""
-        names = {bare + name for bare, module in self.modules.items() for name in module._buffers}
+        names = {bare + name for module, bare in self._modules for name in module._buffers}
         return {name for name in names & self.values.keys() if not self.is_split(self.values[name])}
 
     def match(self, reader: Reader) -> tuple[set[str], set[str]]:
         """The keys that this rank takes, and those that it misses. Raises if a shape or a convention differs."""
-        for bare, module in self.modules.items():
+        for bare, module in self._with_conventions().items():
             if (key := f"distfp8.conventions.{bare[:-1]}") in reader.entries:
                 self.conversions.update(conversions(module, bare, reader.value(key)[0]))
         wanted = {f"model.{name}": value for name, value in self.values.items()}
