@@ -80,8 +80,8 @@ class ModelState:
             raise ValueError(f"Pass the model itself, not a {strays[0]}: its layers know what is sharded.")
         self._parts = [_Part(root) for root in roots]  # type: ignore[arg-type]
         self.scales = {prefix: each for part in self._parts for prefix, each in part.scales.items()}
-        self.shardings = self._find_shardings()
         self._modules = [(module, bare) for part in self._parts for module, _, bare in part.modules]
+        self.shardings = self._find_shardings()
         self.conversions: dict[str, Conversion] = defaultdict(Conversion)
         self.values: dict[str, Any] = {}
         self.names: dict[Tensor, list[str]] = defaultdict(list)  # a tied parameter has several
