@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from distfp8 import settings
+from distfp8.context_parallel import shards
 from distfp8.context_parallel.all_to_all import AllToAll
 from distfp8.context_parallel.link import Link
 from distfp8.context_parallel.placement import pool
@@ -87,11 +88,21 @@ class Groups(NamedTuple):
             raise failure
         return result
 
+    def refuse(self, message: str) -> None:
+        """Raises here, and on the other ranks where they next compare their calls."""
+
+        def describe() -> tuple[None, str]:
+            raise ValueError(message)
+
+        self.agreed(describe)
+
     def maximum_(self, values: torch.Tensor) -> None:
         for workspace in self.workspaces:
             workspace.transport(values.device).maximum_(values)
 
     def runner(self, problem: Problem, device: torch.device) -> Ring | Ulysses:
+        if shards.waiting:
+            shards.note_attention(problem.queries)
         team, ring = (None if level is None else level.transport(device) for level in (self.team, self.ring))
         return runner(problem, team, ring, self.at_once, device)
 

@@ -1,5 +1,6 @@
 """Splitting documents of any lengths among ranks."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 import userbuffers
+from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.context_parallel.placement import ORDERS, place
+from distfp8.derivatives import higher_order, linear_map
 from distfp8.ops.attention.rows import counting, uploaded
 
 
@@ -40,8 +43,12 @@ class SequenceLayout:
         self._placement = place(self.lengths, self._size, order, multiple_of)
         self._starts = list(itertools.accumulate(self.lengths, initial=0))
         self._offsets, self._longest = torch.tensor(self._starts, device="cpu"), max(self.lengths)
+        # Attention assumes this placement where it is given none.
+        self._usual = len(self.lengths) == 1 and sum(self._placement.tokens) == self._longest
+        self._usual &= self._size == 1 or (order == "balanced" and self._longest % (2 * self._size) == 0)
+        self._attended = False
         (self._held,) = self._placement.in_whole(slice(self._rank, self._rank + 1))
-        places = counting(*(torch.from_numpy(each.T.flatten()) for each in self._placement.halves(self._rank)[:2]))
+        places = counting(*(torch.from_numpy(each.T.flatten()) for each in self._placement.halves.at(self._rank)[:2]))
         self.local_length = self._placement.tokens[self._rank]
         """This rank's rows, padding included."""
         positions = torch.nn.functional.pad(places, (0, self.local_length - self._held.count))
@@ -50,6 +57,14 @@ class SequenceLayout:
 
     def shard(self, tensor: Tensor, dim: int = 0, *, fill: float = 0) -> Tensor:
         """This rank's part of a tensor that has all the tokens along `dim`. Padding holds `fill`."""
+        part = self._part(tensor, dim, fill)
+        if self._usual or torch.compiler.is_dynamo_compiling():
+            return part
+        part = part.clone() if part is tensor or part._base is not None else part  # so that only its own views name it
+        shards.note_shard(part, self)
+        return part
+
+    def _part(self, tensor: Tensor, dim: int, fill: float = 0) -> Tensor:
         _check_length(tensor, dim, self._starts[-1], "the layout has")
         return _padded(self._held.take(tensor, dim), dim, self.local_length, fill).contiguous()
 
@@ -87,7 +102,8 @@ class _Unshard(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.layout.shard(grad, ctx.dim), None, None
+        part, whole = (functools.partial(each, dim=ctx.dim) for each in (ctx.layout._part, ctx.layout._gathered))
+        return linear_map(grad, part, whole) if higher_order(grad) else part(grad), None, None
 
 
 def _checked(lengths: Any) -> tuple[int, ...]:

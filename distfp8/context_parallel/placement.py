@@ -34,13 +34,13 @@ class Placement:
     def rows(self, rank: int) -> Rows:
         """Without the padding."""
         if rank not in self._rows:
-            own = self.halves([rank])
+            own = self.halves.at([rank])
             self._rows[rank] = rows_at(own.rows, own.lengths)[0]
         return self._rows[rank]
 
     def in_whole(self, ranks: slice) -> list[Rows]:
         """Where each one's tokens lie among all the documents, end to end."""
-        held = self.halves(ranks)
+        held = self.halves.at(ranks)
         return rows_at(held.positions + before(self.lengths), held.lengths)
 
     def real_rows(self, rank: int, device: torch.device) -> Tensor | None:
@@ -122,9 +122,9 @@ def pool(placement: Placement, rank: int, team: int) -> Pooled:
     (early, late), lengths, _ = placement.halves
     pooled = lengths.reshape(2, -1, team, lengths.shape[-1]).sum(2, np.int32)
     teams = Runs.end_to_end(np.stack([early[::team], late[team - 1 :: team]]), pooled)
-    members = placement.halves(slice(rank - rank % team, rank - rank % team + team))
+    members = placement.halves.at(slice(rank - rank % team, rank - rank % team + team))
     return Pooled(
         Placement(placement.lengths, teams, pooled.sum((0, 2)).tolist(), (*placement.rule, team)),
         placement.rows(rank),
-        rows_at(teams(rank // team).rows_of(members.positions), members.lengths),
+        rows_at(teams.at(rank // team).rows_of(members.positions), members.lengths),
     )

@@ -23,7 +23,7 @@ class Runs(NamedTuple):
     def end_to_end(positions: Integers, lengths: Integers) -> "Runs":
         return Runs(positions, lengths, before(lengths.sum(0, np.int32)))
 
-    def __call__(self, index: Any) -> "Runs":
+    def at(self, index: Any) -> "Runs":
         """Indexes the dimension after the runs."""
         return Runs(self.positions[:, index], self.lengths[:, index], self.row[index])
 

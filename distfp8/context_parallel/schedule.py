@@ -24,7 +24,7 @@ class Problem(NamedTuple):
 
     def asking(self, ranks: Any) -> Runs:
         """Their queries, at their positions among the keys."""
-        positions, lengths, row = self.queries.runs(ranks)
+        positions, lengths, row = self.queries.runs.at(ranks)
         shift = self.keys.lengths - self.queries.lengths
         return Runs(positions + shift if self.bottom_right else positions, lengths, row)
 
@@ -88,7 +88,7 @@ def _segments(problem: Problem, rank: int, blocks: Runs) -> list[Segments]:
 def _places(asking: Runs, blocks: Runs, step: int) -> list[Tensor]:
     """For `Scores`. A rank's bias has its own queries by row, and all keys by position."""
     sides = []
-    for runs, by_row in ((asking, True), (blocks(step), False)):
+    for runs, by_row in ((asking, True), (blocks.at(step), False)):
         lengths = torch.from_numpy(runs.lengths.T.flatten()).long()
         rows, positions = (counting(torch.from_numpy(x.T.flatten()), lengths) for x in (runs.rows, runs.positions))
         side = torch.zeros(3, int(rows[-1]) + 1 if len(rows) else 0, dtype=torch.int64, device="cpu")
@@ -100,7 +100,7 @@ def _places(asking: Runs, blocks: Runs, step: int) -> list[Tensor]:
 
 @functools.lru_cache(32)
 def own_segments(problem: Problem, rank: int) -> Segments:
-    return _segments(problem, rank, problem.keys.runs([rank]))[0]
+    return _segments(problem, rank, problem.keys.runs.at([rank]))[0]
 
 
 @functools.lru_cache(32)
@@ -115,11 +115,11 @@ def schedule(problem: Problem, rank: int, at_once: bool) -> Schedule:
 
 
 def _steps(problem: Problem, rank: int, at_once: bool) -> list[Step]:
-    size, window, own = len(problem.keys.tokens), problem.reach(), problem.keys.runs([rank])
+    size, window, own = len(problem.keys.tokens), problem.reach(), problem.keys.runs.at([rank])
     targets, sources = ([(rank + sign * distance) % size for distance in range(1, size)] for sign in (1, -1))
     positions, lengths = _seen(_in_sight(problem.asking(targets), window), own.positions, own.stops)
     sends = list(zip(targets, rows_at(own.rows_of(positions), lengths)))
-    sight, held = _in_sight(problem.asking(rank), window), problem.keys.runs(sources)
+    sight, held = _in_sight(problem.asking(rank), window), problem.keys.runs.at(sources)
     positions, lengths = _seen(sight, held.positions, held.stops)
     if at_once:
         blocks = Runs.end_to_end(*_seen(sight, *_others(own, problem.keys.lengths[None])))

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from distfp8.context_parallel.groups import Group
 from distfp8.context_parallel.layout import SequenceLayout
-from distfp8.integrations.converted import ConvertedLinear
+from distfp8.integrations.converted import Converted
 from distfp8.integrations.hf_masks import Visible, make_mask
 from distfp8.layers.arguments import refuse_unimplemented
 from distfp8.layers.attention import DotProductAttention
@@ -26,9 +26,22 @@ class _Attention(DotProductAttention):
     def _mode(self) -> Mode:
         mode = active_mode(self)
         for projection in self.beside if mode.outside else ():
-            if isinstance(projection, ConvertedLinear) and projection._binding is not None:
+            if isinstance(projection, Converted) and projection._binding is not None:
                 return Mode(projection._binding.precision, mode.checkpointed)
         return mode
+
+
+class _Kept(NamedTuple):
+    settings: tuple[Any, ...]
+    layer: DotProductAttention
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy of the model gets None and builds its own, since a process group cannot be copied."""
+        return _nothing, ()
+
+
+def _nothing() -> None:
+    return None
 
 
 def register_attention() -> str:
@@ -89,7 +102,7 @@ def _layer_of(module: nn.Module, name: str, settings: tuple[Any, ...]) -> DotPro
 
 
 @torch.compiler.disable
-def _add_layer(module: nn.Module, name: str, settings: tuple[Any, ...]) -> tuple[tuple[Any, ...], DotProductAttention]:
+def _add_layer(module: nn.Module, name: str, settings: tuple[Any, ...]) -> _Kept:
     heads, key_channels, groups, value_channels, scale, softcap, cp_group, cp_comm_type = settings
     layer = _Attention(
         heads,
@@ -101,8 +114,8 @@ def _add_layer(module: nn.Module, name: str, settings: tuple[Any, ...]) -> tuple
         cp_group=cp_group,
         cp_comm_type=cp_comm_type,
     )
-    layer.beside = tuple(each for each in module.modules() if isinstance(each, nn.Linear))
-    kept = vars(module)[name] = (settings, layer)
+    layer.beside = tuple(module.modules())[1:]
+    kept = vars(module)[name] = _Kept(settings, layer)
     return kept
 
 
@@ -124,6 +137,12 @@ def _hidden(mask: Tensor) -> Tensor:
     return hidden
 
 
+def _packs_both_alike(given: dict[str, Any]) -> bool:
+    """Whether offsets were given, and for as many documents of keys as of queries."""
+    queries, keys = given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")
+    return queries is not None and (keys is None or keys.shape == queries.shape)
+
+
 def _described(
     layer: Callable[..., Tensor],
     q: Tensor,
@@ -137,14 +156,14 @@ def _described(
     window, kind = ((reach, 0), "causal") if visible.causal else ((reach, reach), "no_mask")
     if layout is not None:
         return layer(q, k, v, attn_mask_type=kind, window_size=window, layout=layout)
-    if visible.causal and q.shape[1] == k.shape[1]:
-        packing = visible.packing(q, given.get("position_ids"), given.get("cu_seq_lens_q"))
+    if q.shape[1] == k.shape[1] and (visible.causal or _packs_both_alike(given)):
+        packing = visible.packing(q, given.get("position_ids") if visible.causal else None, given.get("cu_seq_lens_q"))
         if packing is None:
             return layer(q, k, v, attn_mask_type=kind, window_size=window)
         rows, cu_seqlens, longest = packing
         tokens = (t.flatten(0, 1) if rows is None else t.flatten(0, 1).index_select(0, rows) for t in (q, k, v))
         lengths = {"cu_seqlens_q": cu_seqlens, "max_seqlen_q": longest}
-        out = layer(*tokens, qkv_format="thd", attn_mask_type="padding_causal", window_size=window, **lengths)
+        out = layer(*tokens, qkv_format="thd", attn_mask_type=kind, window_size=window, **lengths)
         if rows is not None:
             out = out.new_zeros(q.shape[0] * q.shape[1], out.shape[1]).index_copy(0, rows, out)
         return out.unflatten(0, q.shape[:2])

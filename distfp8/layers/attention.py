@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from distfp8 import settings
 from distfp8.blocks.attention import attention
-from distfp8.blocks.attention_call import AttentionCall, AttentionConfig, PendingTurn
+from distfp8.blocks.attention_call import PendingTurn
 from distfp8.blocks.attention_runner import attention_backend
 from distfp8.blocks.attention_scoring import Scoring, scored_attention
+from distfp8.blocks.last_run import LastRun
 from distfp8.context_parallel.groups import Group
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.layers import missing_layout
 from distfp8.layers.arguments import check_choice, check_probability, default_device
 from distfp8.layers.attention_inputs import (
     Prepared,
@@ -26,11 +28,12 @@ from distfp8.layers.attention_inputs import (
     refuse,
     unpacked,
 )
-from distfp8.layers.attention_masks import FORMATS, AttentionMask, Lengths, Mask, arbitrary_mask, packings
+from distfp8.layers.attention_masks import FORMATS, AttentionMask, Lengths, Mask
+from distfp8.layers.attention_packing import prepare
 from distfp8.layers.attention_precision import precision_of
 from distfp8.layers.attention_scoring import SOFTMAX_TYPES, Bias, Extent, check_softcap
-from distfp8.layers.attention_split import split_of
-from distfp8.layers.base import Layer
+from distfp8.layers.attention_visible import Setting, marks_tokens, read_visible
+from distfp8.layers.sharded_layer import ShardedLayer
 from distfp8.ops.attention import Choice
 from distfp8.scaling.agreement import attentions, handle_for
 from distfp8.scaling.autocast import active_mode, constant
@@ -39,7 +42,7 @@ from distfp8.scaling.specs import Attention
 _indices = itertools.count()
 
 
-class DotProductAttention(Layer):
+class DotProductAttention(ShardedLayer):
     """softmax(q kᵀ * softmax_scale) v, with the heads merged in the result.
 
     Head counts are those of the whole model, and the tensors hold this tensor-parallel rank's share. Under context
@@ -98,7 +101,7 @@ class DotProductAttention(Layer):
             self.softmax_offset = nn.Parameter(torch.zeros(self._heads, device=default_device(device)))
             self.sharded_parameters.update(["softmax_offset"] if self.tp_size > 1 else [])
             self._tag_parameters()
-        self._index = next(_indices)
+        self._index, self._last_run = next(_indices), LastRun()
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
     def reset_parameters(self, defer_init: bool | None = False) -> None:
@@ -112,10 +115,10 @@ class DotProductAttention(Layer):
         return dict.fromkeys(self.sharded_parameters, tags)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_index": next(_indices)})
+        super().__setstate__(state | {"_index": next(_indices), "_last_run": LastRun()})
 
     def _groups_changed(self) -> None:
-        self._handle = handle_for(self._index) if self._cp.workspaces else None
+        self._handle = handle_for(self._index)
         for workspace in self._cp.workspaces:
             attentions(workspace).enrol(self._index, f"{self._heads} heads of {self._key_channels}")
 
@@ -146,7 +149,8 @@ class DotProductAttention(Layer):
         `return_max_logit`, returns that and each head's largest logit.
 
         `visible` says which keys a query sees: `qkv_format`, `attn_mask_type`, `window_size`, `bottom_right_diagonal`,
-        `layout`, and for q and kv `cu_seqlens_*`, `cu_seqlens_*_padded` and `max_seqlen_*`.
+        `layout`, and for q and kv `cu_seqlens_*`, `cu_seqlens_*_padded` and `max_seqlen_*`. Lengths and
+        `attention_mask` hide keys under every mask type.
 
         `bf16_backward` keeps FP8 attention's backward in the inputs' dtype. `checkpoint_core_attention`,
         `fast_zero_fill`, `pad_between_seqs` and `num_splits` change nothing: scores are always recomputed, padding
@@ -155,15 +159,19 @@ class DotProductAttention(Layer):
         q, k, v = query_layer, key_layer, value_layer
         if q is None or k is None or v is None or qkv_layer is not None or kv_layer is not None:
             q, k, v = unpacked([q, k, v], qkv_layer, kv_layer, qkv_interleave_dim)
-        prepared = self._prepare(q, k, v, attention_mask, **visible)
+        layout = missing_layout.fill(visible, self.qkv_format, self.attn_mask_type, 1, q, k)
+        prepared = self._prepare(q, k, v, attention_mask, _alibi=core_attention_bias_type == "alibi", **visible)
+        if layout is None:
+            missing_layout.check_attention(prepared.call, q, prepared.qkv_format, self._cp)
         call = prepared.call if _turn is None else _turn.added_to(prepared.call)
         feature = self._unusual_softmax(core_attention_bias_type, softcap) if _sinks is None else "attention sinks"
-        precision = self._precision(call.q, feature, call.hidden is not None, bf16_backward)
+        precision = self._precision(call.q, feature, call.hidden is not None and call.matters is None, bf16_backward)
+        self._last_run.note_attention(call, precision)
         if not feature and core_attention_bias is None and alibi_slopes is None:
-            return prepared.restored(attention(call, precision), q.shape[:-2])
+            return missing_layout.pass_on(prepared.restored(attention(call, precision), q.shape[:-2]), layout)
         bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         out, peaks = scored_attention(call, self._scoring(prepared, q, k, bias, softcap, _sinks))
-        out = prepared.restored(out, q.shape[:-2])
+        out = missing_layout.pass_on(prepared.restored(out, q.shape[:-2]), layout)
         return (out, peaks.to(out.dtype)) if self.return_max_logit else out
 
     def backend(
@@ -178,7 +186,7 @@ class DotProductAttention(Layer):
         **visible: Any,
     ) -> Choice:
         """Which backend `forward` would take outside FP8 for these arguments, and why. Computes no attention."""
-        prepared = self._prepare(query_layer, key_layer, *args, **visible)
+        prepared = self._prepare(query_layer, key_layer, *args, _alibi=core_attention_bias_type == "alibi", **visible)
         bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         scoring = self._scoring(prepared, query_layer, key_layer, bias, softcap)
         return attention_backend(prepared.call, scoring.scores(prepared.call))
@@ -213,7 +221,8 @@ class DotProductAttention(Layer):
         if self.qkv_format == "thd":
             moves = keywords.get("cu_seqlens_q_padded") is not None or keywords.get("cu_seqlens_kv_padded") is not None
         else:
-            moves = "padding" in mask
+            counted = keywords.get("cu_seqlens_q") is not None or keywords.get("cu_seqlens_kv") is not None
+            moves = "padding" in mask or counted or marks_tokens(keywords.get("attention_mask"))
         feature = self._unusual_softmax(keywords.get("core_attention_bias_type", "no_bias"), keywords.get("softcap"))
         wide_backward = keywords.get("bf16_backward", False)
         return not moves and self._precision(q, feature, mask == "arbitrary", wide_backward) != Attention.WIDE
@@ -247,58 +256,24 @@ class DotProductAttention(Layer):
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
         layout: SequenceLayout | None = None,
+        _alibi: bool = False,
         **unimplemented: Any,
     ) -> Prepared:
         refuse(unimplemented)
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
+        if bottom_right_diagonal is None and (attn_mask_type is None or "causal" not in attn_mask_type):
+            bottom_right_diagonal = self.bottom_right_diagonal
         mask = Mask.of(
             self.attn_mask_type if attn_mask_type is None else attn_mask_type,
             self.window_size if window_size is None else window_size,
-            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
+            bottom_right_diagonal,
         )
         q, k, v = autocast(query_layer), autocast(key_layer), autocast(value_layer)
         check_tensors(q, k, v, qkv_format, (self._heads, self._groups, self._key_channels, self._value_channels))
-        given_q = Lengths("q", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
-        given_kv = Lengths("kv", cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
-        softmax = (self.softmax_scale, float(self.attention_dropout) if self.training else 0.0)
-        if layout is not None or self._cp.size > 1:
-            if layout is not None and mask.padding and attention_mask is not None:
-                raise ValueError("layout cannot be used with a padding mask. Give it the documents' real lengths.")
-            split = split_of(q, k, qkv_format, mask, given_q, given_kv, layout, self._cp)
-            if packed := qkv_format == "thd" or (layout is None and mask.padding):
-                q, k, v = ((t.transpose(0, 1) if qkv_format == "sbhd" else t).flatten(0, -3)[None] for t in (q, k, v))
-            config = split.applied(self._config(mask, qkv_format == "sbhd" and not packed), self._cp)
-            call = AttentionCall(q, k, v, config, *softmax, None, *split.offsets, self._handle)
-            return Prepared(call, qkv_format, packed)
-        if qkv_format != "thd" and not mask.padding:
-            hidden = arbitrary_mask(attention_mask, q, k, qkv_format) if mask.name == "arbitrary" else None
-            config = self._config(mask, qkv_format == "sbhd")
-            return Prepared(AttentionCall(q, k, v, config, *softmax, hidden), qkv_format)
-
-        queries, keys, longest_query, longest_key = packings(q, k, qkv_format, mask, attention_mask, given_q, given_kv)
-        same = keys.cu_seqlens is queries.cu_seqlens
-        paired = same or (self.attention_type == "self" and q.shape[:-2] == k.shape[:-2])
-        config = self._config(mask, paired=paired, longest_query=longest_query, longest_key=longest_key)
-        q, k, v = (side.pack(tensor.flatten(0, -3))[None] for side, tensor in ((queries, q), (keys, k), (keys, v)))
-        bounds = (queries.cu_seqlens, None if same else keys.cu_seqlens)
-        return Prepared(AttentionCall(q, k, v, config, *softmax, None, *bounds), qkv_format, True, (queries, keys))
-
-    def _config(
-        self,
-        mask: Mask,
-        sequence_first: bool = False,
-        paired: bool = False,
-        longest_query: int = 0,
-        longest_key: int = 0,
-    ) -> AttentionConfig:
         self._require_tp_group()
-        return AttentionConfig(
-            sequence_first=1 if sequence_first else 0,
-            left=mask.left,
-            right=mask.right,
-            bottom_right=1 if mask.bottom_right else 0,
-            paired=1 if paired else 0,
-            longest_query=longest_query,
-            longest_key=longest_key,
-            dropout_stream=self._own_stream(),
-        )
+        queries = Lengths("q", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
+        keys = Lengths("kv", cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
+        dropout = float(self.attention_dropout) if self.training else 0.0
+        setting = Setting(q, k, qkv_format, self.attention_type == "cross", _alibi, layout, self._cp, self._handle)
+        visible = read_visible(mask, attention_mask, queries, keys, setting)
+        return prepare(setting, v, visible, self.softmax_scale, dropout, self._own_stream())

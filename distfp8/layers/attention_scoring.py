@@ -86,7 +86,9 @@ def _indices(prepared: Prepared, extent: Extent) -> list[Tensor | None]:
     """Where each packed query and key of a padded batch lay in its entry, which is where the bias has it."""
     indices: list[Tensor | None] = [None, None]
     for side, packing in enumerate(prepared.packings or ()):
-        if prepared.qkv_format != "thd" and packing.order is not None:
+        if prepared.qkv_format != "thd" and packing.order is None:
+            indices[side] = torch.arange(extent[2 + side], device=packing.cu_seqlens.device)
+        elif prepared.qkv_format != "thd" and packing.order is not None:
             by_token = prepared.qkv_format == "sbhd"
             indices[side] = packing.order // extent.entries if by_token else packing.order % extent[2 + side]
     return indices

@@ -9,7 +9,7 @@ from distfp8.blocks.attention_call import ALONE, TWO_CHUNKS, AttentionConfig
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.context_parallel.placement import ORDERS
-from distfp8.layers.attention_masks import Lengths, Mask, check_offsets
+from distfp8.layers.attention_masks import Lengths, Mask, batch_and_tokens, check_offsets, entry_lengths
 
 
 class Split(NamedTuple):
@@ -44,7 +44,7 @@ def split_of(
     if qkv_format != "thd" and queries.cu_seqlens is None:
         raise ValueError(
             f"Under context parallelism, attn_mask_type={mask.name!r} needs the whole sequences' lengths in "
-            "cu_seqlens_q, and reads no attention_mask."
+            "cu_seqlens_q, or in a layout. An attention_mask cannot give them."
         )
     cu_queries, stored_queries = _offsets(q, qkv_format, queries, None, groups.size)
     if keys.cu_seqlens is None and keys.cu_seqlens_padded is None and q.shape[:-2] == k.shape[:-2]:
@@ -70,8 +70,9 @@ def _offsets(
 ) -> tuple[Tensor, Tensor | None]:
     """Left where they are, since the host reads them. A padded batch is stored entry by entry."""
     name, padded = f"cu_seqlens_{given.side}", given.cu_seqlens_padded
-    if qkv_format != "thd":
-        entries = tensor.shape[qkv_format.find("b")] + 1
-        padded = torch.arange(entries, device="cpu") * (tensor.shape[qkv_format.find("s")] * size)
+    batch, tokens = batch_and_tokens(tensor, qkv_format)
+    if qkv_format != "thd" and not given.in_one_row(batch):
+        entries = entry_lengths(given, batch, tokens * size, None).shape[0] + 1
+        padded = torch.arange(entries, device="cpu") * (tokens * size)
     offsets = check_offsets(name, given.cu_seqlens, None, entries)
     return offsets, None if padded is None else check_offsets(f"{name}_padded", padded, None, offsets.shape[0])

@@ -7,6 +7,7 @@ from torch import Tensor
 from distfp8.blocks.vocabulary import Loss, run_cross_entropy
 from distfp8.layers.arguments import check_sizes
 from distfp8.layers.embedding import checked_ids
+from distfp8.layers.split_logits import splitting_group, vocabulary_of
 
 
 def parallel_cross_entropy(
@@ -25,16 +26,22 @@ def parallel_cross_entropy(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Each token's loss in FP32, from this rank's equal share `inp` [..., words] of the logits.
 
-    All ranks of `dist_process_group` pass the same `target` and get the same result. Words from `vocab_size` on are
-    padding. `reduce_loss` gives the mean over the targets that are not `ignore_idx`. `token_count` gives their sum
-    over that count instead: see `global_token_count`. `overwrite_input` lets the backward write the gradient over
-    `inp`. `return_argmax` adds each token's likeliest word. It can always be captured in a CUDA graph.
+    All ranks of `dist_process_group` pass the same `target` and get the same result. By default it is the group of the
+    column-parallel layer that made `inp`, if one did. Words from `vocab_size` on are padding.
+
+    `reduce_loss` gives the mean over the targets that are not `ignore_idx`. `token_count` gives their sum over that
+    count instead: see `global_token_count`. `overwrite_input` lets the backward write the gradient over `inp`.
+    `return_argmax` adds each token's likeliest word. It can always be captured in a CUDA graph.
     """
     _check_tensors(inp, target)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing={label_smoothing} must be from 0 to 1.")
-    rank, ranks, name = _place_in(dist_process_group)
     words, flat = inp.shape[-1], checked_ids("target", target, inp.device).reshape(-1)
+    if dist_process_group is None and vocab_size != words:
+        dist_process_group = splitting_group(inp)
+    rank, ranks, name = _place_in(dist_process_group)
+    if vocab_size is None and label_smoothing and ranks > 1:
+        vocab_size = vocabulary_of(words)
     vocabulary = words * ranks if vocab_size is None else vocab_size
     check_sizes(vocab_size=vocabulary)
     if vocabulary > words * ranks:

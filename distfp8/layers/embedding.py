@@ -8,12 +8,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from distfp8.blocks.vocabulary import Lookup, run_embedding
+from distfp8.layers import split_logits
 from distfp8.layers.arguments import check_choice, check_sizes, default_device, refuse_unimplemented
 from distfp8.layers.linear import Linear
 from distfp8.layers.projection import InitMethod, _laid_out_as
 from distfp8.layers.sharded_layer import ShardedLayer
 from distfp8.layers.sharding import Sharding
 from distfp8.layers.stored import active_storage
+
+_SHARED = {"shared_embedding": True}  # pipeline stages that hold one end each must sum its gradient
 
 
 def checked_ids(name: str, ids: Tensor, device: torch.device) -> Tensor:
@@ -37,6 +40,8 @@ class VocabParallelEmbedding(ShardedLayer):
 
     Every rank passes all of the group's ids. With `sequence_parallel`, it gets its part of dimension 0.
     """
+
+    _tied = False
 
     def __init__(
         self,
@@ -63,13 +68,18 @@ class VocabParallelEmbedding(ShardedLayer):
         factory: Any = {"dtype": params_dtype, "device": default_device(device)}
         self.weight = nn.Parameter(torch.empty(self._rows, embedding_dim, **factory))
         self.sharded_parameters.update(["weight"] * (self.tp_size > 1))
+        self._groups_changed()
         self._tag_parameters()
         if not self.weight.is_meta:
             self.reset_parameters()
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         sharded = self.tp_size > 1
-        return {"weight": {"tensor_model_parallel": sharded, "partition_dim": sharded - 1, "partition_stride": 1}}
+        tags = {"tensor_model_parallel": sharded, "partition_dim": sharded - 1, "partition_stride": 1}
+        return {"weight": tags | _SHARED if self._tied else tags}
+
+    def _groups_changed(self) -> None:
+        split_logits.embeddings.add(self)
 
     def _sharding(self, name: str) -> Sharding:
         padded = self._rows * self.tp_size
@@ -107,10 +117,10 @@ class VocabParallelEmbedding(ShardedLayer):
         A `tied` one shares this weight, and draws nothing. Other `arguments` go to `Linear`.
         """
         refuse_unimplemented(return_bias=(arguments.get("return_bias", False), False))
-        if tied and (init_method or active_storage() is not None or arguments.get("fuse_wgrad_accumulation")):
+        if tied and (init_method or active_storage() is not None):
             raise ValueError(
-                "A tied output layer has the embedding's weight and gradient, so init_method, quantized_model_init "
-                "and fuse_wgrad_accumulation cannot apply to it. Pass tied=False."
+                "A tied output layer has the embedding's weight, so init_method and quantized_model_init "
+                "cannot apply to it. Pass tied=False."
             )
         own = self.init_method if tied else init_method or partial(nn.init.normal_, std=0.023)
         layer = OutputLayer(
@@ -129,7 +139,10 @@ class VocabParallelEmbedding(ShardedLayer):
         layer.num_embeddings = self.num_embeddings
         if tied:
             zeros = torch.zeros(self._rows * bias, dtype=self.weight.dtype, device=self.weight.device)
-            layer.weight, layer.bias = self.weight, nn.Parameter(zeros) if bias else zeros
+            # Not by assignment, at which a loader that builds on the meta device makes a new parameter.
+            layer._parameters["weight"], layer.bias = self.weight, nn.Parameter(zeros) if bias else zeros
+            self._tied = layer._tied = True
+            self._tag_parameters()
             layer._tag_parameters()
         return layer
 
@@ -141,6 +154,11 @@ class OutputLayer(Linear):
     """Its last rows may be padding, which is never predicted, trained or saved."""
 
     num_embeddings: int
+    _tied = False
+
+    def _tags(self) -> dict[str, dict[str, Any]]:
+        tags = super()._tags()
+        return tags | {"weight": tags.get("weight", {}) | _SHARED} if self._tied else tags
 
     def _sharding(self, name: str) -> Sharding:
         return super()._sharding(name)._replace(padding=self.out_features * self.tp_size - self.num_embeddings)

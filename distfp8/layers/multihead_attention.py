@@ -9,9 +9,10 @@ from torch import Tensor
 
 from distfp8 import debug
 from distfp8.blocks.dense import Skip
-from distfp8.layers.arguments import check_sizes
+from distfp8.layers import missing_layout
+from distfp8.layers.arguments import check_choice, check_sizes
 from distfp8.layers.attention import DotProductAttention
-from distfp8.layers.attention_masks import AttentionMask
+from distfp8.layers.attention_masks import FORMATS, AttentionMask
 from distfp8.layers.attention_norm import HeadNorm
 from distfp8.layers.base import Layer, untouched
 from distfp8.layers.linear import LayerNormLinear, Linear
@@ -138,7 +139,7 @@ class MultiheadAttention(Layer):
         norm |= {"return_layernorm_output": return_layernorm_output}
         inputs = common | {"init_method": init_method, "parallel_mode": column}
         self._add_inputs(hidden_size, sizes, fuse_qkv_params, inputs, norm)
-        self.core_attention = core_attention
+        self.core_attention, self._mask_type = core_attention, attn_mask_type
         common |= {"init_method": output_layer_init_method, "parallel_mode": row, "ub_name": "proj"}
         common["save_original_input"] = DPA_OUTPUT_IN_F16()  # attention holds it anyway
         self.proj = Linear(
@@ -180,15 +181,20 @@ class MultiheadAttention(Layer):
         """
         first = is_first_microbatch
         self._check(hidden_states, encoder_output, attention_mask, attention)
+        self._complete(hidden_states, encoder_output, attention)
         mixed = getattr(self, self._first)(hidden_states, first)
         mixed, *normed = mixed if self.return_layernorm_output else (mixed,)
         out = self.proj(self._attend(mixed, encoder_output, first, rotary_pos_emb, attention_mask, attention), first)
+        missing_layout.pass_on(out[0] if self.return_bias else out, attention.get("layout"))
         return (*(out if self.return_bias else (out,)), *normed) if normed else out
 
     def _check(self, x: Tensor, encoded: Tensor | None, mask: AttentionMask, attention: dict[str, Any]) -> None:
-        self._check_dims("hidden_states", x)
+        qkv_format = attention.get("qkv_format") or self.qkv_format
+        _check_dims("hidden_states", x, qkv_format)
+        if self.attention_type != "cross" and encoded is not None:
+            raise ValueError("Self-attention reads no encoder_output. Build the layer with attention_type='cross'.")
         if self.attention_type == "cross":
-            self._check_dims("encoder_output", encoded)
+            _check_dims("encoder_output", encoded, qkv_format)
             kind = attention.get("attn_mask_type") or getattr(self.core_attention, "attn_mask_type", "")
             if "padding" in kind and isinstance(mask, Tensor):
                 raise ValueError(
@@ -196,12 +202,16 @@ class MultiheadAttention(Layer):
                     "Pass a pair: the queries' padding, and the encoder's."
                 )
 
-    def _check_dims(self, name: str, tensor: Tensor | None) -> None:
-        if tensor is None or tensor.dim() != len(self.qkv_format) - 1:
-            raise ValueError(
-                f"{name} {'is None' if tensor is None else f'has shape {list(tensor.shape)}'}, but the format "
-                f"{self.qkv_format!r} takes [{', '.join(self.qkv_format[:-2])}, hidden_size]."
-            )
+    def _complete(self, x: Tensor, encoded: Tensor | None, attention: dict[str, Any]) -> None:
+        """Adds what the inputs and the other keywords imply, which the rotation must know as well as attention."""
+        parts = self.tp_size if self.sequence_parallel else 1
+        missing_layout.fill(attention, self.qkv_format, self._mask_type, parts, x, x if encoded is None else encoded)
+        if encoded is None and attention.get("cu_seqlens_kv") is not None:
+            if attention.get("cu_seqlens_q") is None:
+                attention["cu_seqlens_q"] = attention["cu_seqlens_kv"]
+                attention["cu_seqlens_q_padded"] = attention.get("cu_seqlens_kv_padded")
+            if attention.get("cu_seqlens_kv_padded") is None:
+                attention["cu_seqlens_kv_padded"] = attention.get("cu_seqlens_q_padded")
 
     def _attend(
         self,
@@ -212,8 +222,11 @@ class MultiheadAttention(Layer):
         mask: AttentionMask,
         attention: dict[str, Any],
     ) -> Tensor:
+        qkv_format = attention.get("qkv_format") or self.qkv_format
+        if rotary is not None and self._cp.workspaces:
+            missing_layout.check_before_rotation(mixed, attention, qkv_format, self._cp)
         norms = None if self.q_norm is None or self.k_norm is None else (self.q_norm, self.k_norm)
-        layout = (self.qkv_weight_interleaved, self.qkv_format, self.rotary_pos_interleaved)
+        layout = (self.qkv_weight_interleaved, qkv_format, self.rotary_pos_interleaved)
         heads, core = Heads(*self._heads, *layout, norms, self.qk_norm_before_rope), self.core_attention
         if self.attention_type == "cross":
             return attend_across(core, mixed, self.key_value(encoded, first), heads, self._cp, rotary, mask, attention)
@@ -230,9 +243,19 @@ class MultiheadAttention(Layer):
         attention = dict(options)
         encoded, rotary = attention.pop("encoder_output", None), attention.pop("rotary_pos_emb", None)
         self._check(x, encoded, mask, attention)
+        self._complete(x, encoded, attention)
         mixed, x = getattr(self, self._first)._project(x, first, skip=Skip.FORK)
         context = self._attend(mixed, encoded, first, rotary, mask, attention)
         return self.proj._project(context, first, x) if skip == Skip.ADD else (self.proj._project(context, first), x)
+
+
+def _check_dims(name: str, tensor: Tensor | None, qkv_format: str) -> None:
+    check_choice("qkv_format", qkv_format, FORMATS)
+    if tensor is None or tensor.dim() != len(qkv_format) - 1:
+        raise ValueError(
+            f"{name} {'is None' if tensor is None else f'has shape {list(tensor.shape)}'}, but the format "
+            f"{qkv_format!r} takes [{', '.join(qkv_format[:-2])}, hidden_size]."
+        )
 
 
 def child_name(parent: str | None, child: str) -> str | None:

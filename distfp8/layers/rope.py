@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from distfp8.blocks.rope import split
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.layers import missing_layout
 from distfp8.layers.arguments import check_choice, check_sizes, default_device
-from distfp8.layers.attention_masks import FORMATS, check_offsets
+from distfp8.layers.attention_masks import FORMATS, Lengths, batch_and_tokens, check_offsets, entry_lengths
 from distfp8.layers.attention_split import check_layout
 from distfp8.ops.attention.padding import locate
 from distfp8.ops.rope import Angles, Parts
@@ -39,6 +40,8 @@ class RotaryPositionEmbedding(nn.Module):
             )
         if rotary_base <= 0:
             raise ValueError(f"rotary_base={rotary_base} must be above 0.")
+        if seq_len_interpolation_factor is not None and not seq_len_interpolation_factor > 0:
+            raise ValueError(f"seq_len_interpolation_factor={seq_len_interpolation_factor} must be above 0, or None.")
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.rotary_base, self.interleaved = rotary_base, interleaved
@@ -56,10 +59,13 @@ class RotaryPositionEmbedding(nn.Module):
             raise ValueError(f"max_seq_len={max_seq_len} must be at least 0.")
         positions = torch.arange(max_seq_len, device=self.inv_freq.device).float() + offset
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
-        if factor is not None and trained is not None:
-            positions = positions / max(factor, max_seq_len / trained)
+        if factor is not None:
+            positions = positions / (factor if trained is None else max(factor, max_seq_len / trained))
         angles = positions[:, None] * self.inv_freq.float()
-        return torch.stack([angles, angles], -1 if self.interleaved else -2).view(max_seq_len, 1, 1, self.dim)
+        table = torch.stack([angles, angles], -1 if self.interleaved else -2).view(max_seq_len, 1, 1, self.dim)
+        if not torch.compiler.is_dynamo_compiling() and isinstance(offset, int) and not offset:
+            missing_layout.counting_tables.put(table, None)
+        return table
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryPositionEmbedding":
         """Follow a move to another device, but neither a cast nor `to_empty`."""
@@ -97,6 +103,8 @@ def apply_rotary_pos_emb(
     sequence, while `freqs` and `cu_seqlens` describe whole ones. A `layout` stands for `cu_seqlens`, `cp_size` and
     `cp_rank`. `fused` changes nothing.
     """
+    if layout is None and cu_seqlens is None and start_positions is None:
+        layout = missing_layout.for_rotation(t, freqs, tensor_format, cp_size)
     angles = angles_for(t, freqs, tensor_format, cu_seqlens, cp_size, cp_rank, layout, start_positions)
     return split(t, Parts(1, token_dim(tensor_format), 1 if interleaved else 0, [t.shape[-2]]), [angles])[0]
 
@@ -119,11 +127,16 @@ def angles_for(
     _check(t, freqs, tensor_format, cp_size, cp_rank)
     table = freqs.to(t.device, torch.float64 if t.dtype == torch.float64 else torch.float32)
     tokens, rows = t.shape[token_dim(tensor_format)], table.shape[0]
+    batch, lengths = batch_and_tokens(t, tensor_format)[0], Lengths("q", cu_seqlens, None, None)
     if layout is not None:
-        positions = _laid_out(t, tokens, rows, check_layout(layout), starts)
-    elif tensor_format == "thd":
+        _check_against(check_layout(layout), cu_seqlens, cp_size, cp_rank)
+        positions = _laid_out(t, tokens, rows, layout, starts)
+    elif tensor_format == "thd" or lengths.in_one_row(batch):
         positions = _packed(tokens, check_offsets("cu_seqlens", cu_seqlens, t.device), cp_size, cp_rank, starts)
+        starts = None
     else:
+        if cu_seqlens is not None and cu_seqlens.numel() != batch + 1:  # each entry's length would move no position
+            entry_lengths(lengths, batch, tokens, None)
         _check_dense(tokens, rows, cp_size)
         if cp_size == 1 and starts is None:
             return Angles(table, None)
@@ -132,7 +145,7 @@ def angles_for(
         return Angles(table, positions)
     positions = positions[:, None]
     if starts is not None:
-        positions = positions + _starts(starts, t.shape[tensor_format.find("b")], t.device)
+        positions = positions + _starts(starts, batch, t.device)
     return Angles(table, positions if tensor_format == "sbhd" else positions.t())
 
 
@@ -152,10 +165,20 @@ def _check_dense(tokens: int, rows: int, cp_size: int) -> None:
     if tokens * cp_size > rows:
         raise ValueError(
             f"freqs has {rows} positions, but whole sequences have {tokens * cp_size} tokens "
-            f"(cp_size={cp_size}). Make the table at least that long."
+            f"(cp_size={cp_size}). Make the table at least that long, or pass the tokens' layout."
         )
     if cp_size > 1 and tokens % 2:
         raise ValueError(f"t has {tokens} tokens, not two equal chunks. Pad sequences to a multiple of {2 * cp_size}.")
+
+
+def _check_against(layout: SequenceLayout, cu_seqlens: Tensor | None, cp_size: int, cp_rank: int) -> None:
+    if cu_seqlens is not None:
+        raise ValueError("layout already gives the lengths. Leave cu_seqlens out.")
+    if cp_size > 1 and (cp_rank, cp_size) != (layout._rank, layout._size):
+        raise ValueError(
+            f"layout is for rank {layout._rank} of {layout._size}, but this call is context-parallel rank {cp_rank} of "
+            f"{cp_size}. Give both the same group."
+        )
 
 
 def _laid_out(t: Tensor, tokens: int, rows: int, layout: SequenceLayout, starts: Tensor | None) -> Tensor:

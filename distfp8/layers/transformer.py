@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distfp8.blocks.dense import Skip
 from distfp8.blocks.residual import drop, drop_path
+from distfp8.layers import missing_layout
 from distfp8.layers.arguments import check_choice, check_probability
 from distfp8.layers.attention_masks import AttentionMask
 from distfp8.layers.base import Layer, untouched
@@ -97,7 +98,8 @@ class TransformerLayer(Layer):
         self.drop_path_rate, self.attn_input_format = drop_path_rate, attn_input_format
         self.hidden_dropout, self.layer_number, self.name = hidden_dropout, layer_number, name
         self.sequence_parallel = sequence_parallel and self.tp_size > 1
-        self.output_layernorm = output_layernorm
+        self.output_layernorm, self._mask_type = output_layernorm, self_attn_mask_type
+        self._token_parts = self.tp_size if self.sequence_parallel else 1
         norm: dict[str, Any] = {
             "zero_centered_gamma": zero_centered_gamma,
             "params_dtype": params_dtype,
@@ -186,17 +188,25 @@ class TransformerLayer(Layer):
         A decoder's two attentions get the same ones, but `attention_mask`, `window_size` and `bottom_right_diagonal`
         are the self-attention's, and the `_kv` lengths are the `encoder_output`'s.
         """
-        x, first = hidden_states, is_first_microbatch
+        x, first, decodes = hidden_states, is_first_microbatch, self.layer_type == "decoder"
+        if not decodes and (encoder_output is not None or enc_dec_attn_mask is not None):
+            raise ValueError(
+                "encoder_output and enc_dec_attn_mask are for cross-attention, which only layer_type='decoder' has."
+            )
+        if self_attn_mask_type is not None:
+            if attention.get("attn_mask_type") not in (None, self_attn_mask_type):
+                raise ValueError("attn_mask_type and self_attn_mask_type differ. Pass self_attn_mask_type alone.")
+            attention["attn_mask_type"] = self_attn_mask_type
+        layout = missing_layout.fill(attention, self.attn_input_format, self._mask_type, self._token_parts, x)
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        own = {key: value for key, value in attention.items() if key not in _OF_THE_ENCODER}
-        own["attn_mask_type"], mlp = self_attn_mask_type, self.layernorm_mlp
-        path = constant(self.drop_path_rate) if self.training else 0.0
+        own = {key: value for key, value in attention.items() if not (decodes and key in _OF_THE_ENCODER)}
+        mlp, path = self.layernorm_mlp, constant(self.drop_path_rate) if self.training else 0.0
         if self.parallel_attention_mlp:
             attended = self.self_attention(x, attention_mask, is_first_microbatch=first, **own)
-            return self._add(x, attended + mlp(x, first), path)
+            return missing_layout.pass_on(self._add(x, attended + mlp(x, first), path), layout)
         x = self._attend(self.self_attention, x, first, attention_mask, own, path)
-        if self.layer_type == "decoder":
+        if decodes:
             attention["encoder_output"], attention["attn_mask_type"] = encoder_output, enc_dec_attn_mask_type
             attention["window_size"] = enc_dec_window_size
             attention["bottom_right_diagonal"] = enc_dec_bottom_right_diagonal
@@ -205,7 +215,7 @@ class TransformerLayer(Layer):
             x = self._add(None, mlp._project(x, first, skip=self._skip(path)), path)
         else:
             x = self._add(x, mlp(x, first), path)
-        return self.layernorm(x) if self.output_layernorm else x
+        return missing_layout.pass_on(self.layernorm(x) if self.output_layernorm else x, layout)
 
     def _attend(
         self,

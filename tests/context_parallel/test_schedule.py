@@ -17,7 +17,7 @@ from tests.ops.attention_reference import window_mask
 def token_ids(placement, rank):
     """Each row's index in the packed whole, and -1 for padding."""
     ids = torch.full((placement.tokens[rank],), -1)
-    runs = placement.runs(rank)
+    runs = placement.runs.at(rank)
     for run in zip(runs.positions.tolist(), runs.rows.tolist(), runs.lengths.tolist()):
         for document, (position, row, length) in enumerate(zip(*run)):
             ids[row : row + length] = torch.arange(length) + int(placement.lengths[:document].sum()) + position

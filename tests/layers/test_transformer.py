@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import distfp8 as te
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
-from tests.helpers import error, same_bits
+from tests.helpers import error
 from tests.layers.plain_transformer import Plain, geometry
 from tests.layers.test_meta import assert_same_state, reset
 from tests.tensor_parallel.compare import part
@@ -62,6 +62,13 @@ def assert_same_results(got, want, case, limit=1e-4):
         assert vanishes or error(got[name], exact) < limit, (name, case)
 
 
+def called(layer, x, encoded, **call):
+    """Only a decoder takes what belongs to the encoder."""
+    if layer.layer_type == "decoder":
+        return layer(x, encoder_output=encoded, **call)
+    return layer(x, **{name: each for name, each in call.items() if name not in ("enc_dec_attn_mask", "cu_seqlens_kv")})
+
+
 def in_format(qkv_format, layer, real, **call):
     """The layer as a function of padded batches, of which only the `real` tokens count."""
     if qkv_format == "thd":
@@ -70,9 +77,9 @@ def in_format(qkv_format, layer, real, **call):
 
     def function(x, encoded):
         if qkv_format == "thd":
-            return torch.zeros_like(x).index_put((real[0],), layer(x[real[0]], encoder_output=encoded[real[1]], **call))
+            return torch.zeros_like(x).index_put((real[0],), called(layer, x[real[0]], encoded[real[1]], **call))
         turn = (lambda t: t.transpose(0, 1)) if qkv_format == "sbhd" else (lambda t: t)
-        return turn(layer(turn(x), encoder_output=turn(encoded), **call)) * real[0][..., None]
+        return turn(called(layer, turn(x), turn(encoded), **call)) * real[0][..., None]
 
     return function
 
@@ -152,7 +159,7 @@ def test_a_decoder_built_on_meta_resets_to_the_one_built_in_place():
 
 def decoder_results(layer, tensors, **call):
     def function(x, encoded):
-        return layer(x, encoder_output=encoded, **call)
+        return called(layer, x, encoded, **call)
 
     return results(function, *tensors, {k.removeprefix("_orig_mod."): p for k, p in layer.named_parameters()})
 
@@ -289,10 +296,13 @@ def test_a_decoder_runs_under_autocast_with_its_activations_offloaded(device):
     assert all(error(got[name], want[name]) < 0.015 for name in ("output", "input", "encoded"))
 
 
-def test_self_attention_reads_neither_the_encoder_nor_its_lengths(device):
+def test_self_attention_refuses_an_encoders_output(device):
     layer, x = te.TransformerLayer(**LAYER, attn_input_format="thd", device=device), torch.randn(9, 32, device=device)
     call = {"cu_seqlens_q": torch.tensor([0, 4, 9]), "rotary_pos_emb": te.RotaryPositionEmbedding(16)(9)}
-    assert same_bits(layer(x, **call), layer(x, encoder_output=x[:3], cu_seqlens_kv=torch.tensor([0, 1, 3]), **call))
+    assert error(layer(x, cu_seqlens_kv=torch.tensor([0, 4, 9]), **call), layer(x, **call)) < 1e-6
+    for each, cure in ((layer, "layer_type='decoder'"), (layer.self_attention, "attention_type='cross'")):
+        with pytest.raises(ValueError, match=cure):
+            each(x, encoder_output=x[:3], **call)
 
 
 X, PADDING = torch.ones(5, 2, 32), {"enc_dec_attn_mask_type": "padding", "layer_type": "decoder"}

@@ -62,7 +62,7 @@ def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window
         if scores is not None:
             own = own._replace(scores=scores.of_rows(*_slices(queries, keys)))
         if softmax.hidden is not None:
-            hidden = softmax.hidden.expand(len(q), q.shape[2], q.shape[1], k.shape[1])
+            hidden = softmax.hidden.to(q.device).expand(len(q), q.shape[2], q.shape[1], k.shape[1])
             own = own._replace(hidden=hidden[(..., *_slices(queries, keys))])
         tensors = queries.take(q), keys.take(k), keys.take(v)
         packed = segments if isinstance(segments, Packed) else None

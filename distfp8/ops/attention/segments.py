@@ -43,11 +43,11 @@ class Blocks(NamedTuple):
         low, high = np.where(low > 1 - height, low, -FAR), np.where(high < width - 1, high, FAR)
         return Blocks(step, row + top, height, column + left, width, low, high).where((height > 0) & (width > 0))
 
-    def __call__(self, index: Integers | slice) -> "Blocks":
+    def at(self, index: Integers | slice) -> "Blocks":
         return Blocks(*(field[index] for field in self))
 
     def where(self, chosen: Integers) -> "Blocks":
-        return self if chosen.all() else self(np.flatnonzero(chosen))
+        return self if chosen.all() else self.at(np.flatnonzero(chosen))
 
     def listed(self) -> list[Block]:
         return [
@@ -118,7 +118,7 @@ class Segments:
         A step's `places` makes those that `Scores` need, on the host.
         """
         bounds = np.searchsorted(blocks.step, np.arange(len(places) + 1, dtype=np.int32)).tolist()
-        steps = [Segments(blocks(slice(*span)), make) for span, make in zip(itertools.pairwise(bounds), places)]
+        steps = [Segments(blocks.at(slice(*span)), make) for span, make in zip(itertools.pairwise(bounds), places)]
         alone = np.multiply(blocks.height, blocks.width, dtype=np.float64) >= (0 if recurring else _WORTH_A_PLAN)
         large = blocks.where(alone)
         for step, block in zip(large.step.tolist(), large.listed()):
@@ -144,9 +144,9 @@ def _regular(blocks: Blocks) -> Blocks:
     by_keys = (low > -FAR) & (high == FAR) & (height + low < width)
     cut = by_keys | ((high < FAR) & (low == -FAR) & (width - high < height))
     if len(parents := np.flatnonzero(cut)):
-        whole, across = blocks(parents), by_keys[parents]
+        whole, across = blocks.at(parents), by_keys[parents]
         columns, rows = (whole.height + whole.low) * across, (whole.width - whole.high) * ~across
-        blocks, first = blocks(np.arange(len(cut)).repeat(cut + 1)), parents + np.arange(len(parents))
+        blocks, first = blocks.at(np.arange(len(cut)).repeat(cut + 1)), parents + np.arange(len(parents))
         _, top, height, left, width, low, high = blocks
         height[first], width[first] = np.where(across, whole.height, rows), np.where(across, columns, whole.width)
         top[first + 1], height[first + 1] = whole.top + rows, whole.height - rows
@@ -178,7 +178,7 @@ def _in_order(blocks: Blocks) -> tuple[Blocks, Blocks]:
 def _packed(blocks: Blocks) -> list[tuple[int, Call]]:
     """With their steps. Blocks can share a call if they have one band from the bottom right, and no row in common."""
     if (_changes(blocks) & (blocks.step[1:] == blocks.step[:-1])).any():
-        blocks = blocks(np.lexsort((blocks.high, blocks.low, blocks.step)))
+        blocks = blocks.at(np.lexsort((blocks.high, blocks.low, blocks.step)))
     rounds, starts = [], [0]
     while len(blocks.step):
         kept, blocks = _in_order(blocks)
