@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import struct
 import zlib
 from collections.abc import Callable
@@ -10,8 +11,10 @@ from typing import NamedTuple
 from userbuffers import settings
 from userbuffers.bootstrap import LETTER_BYTES, Bootstrap, Link, Silent
 from userbuffers.errors import PeerError, Unavailable
+from userbuffers.notices import say_once
 from userbuffers.peer.mailbox import Mailboxes
 from userbuffers.peer.shared_memory import host_identity
+from userbuffers.timeout import NO_GROUP, Timeout
 
 # A statement is its text, the checksum of the text before it was cut, and the rank that made it.
 _STATEMENT = struct.Struct("240sII")
@@ -38,8 +41,8 @@ def rounds(rank: int, size: int, reach: int) -> list[_Round]:
 class HostChannel:
     """Shared memory within a host, and otherwise the bootstrap's network. All but `close` is collective."""
 
-    def __init__(self, rank: int, names: tuple[int, ...]) -> None:
-        self.rank, self.names = rank, names
+    def __init__(self, rank: int, names: tuple[int, ...], timeout: Timeout = NO_GROUP) -> None:
+        self.rank, self.names, self.timeout = rank, names, timeout
         self.hosts = [0] * len(names)  # of each rank, numbered as they first appear
         self._link: Link | None = None
         self._rounds: list[_Round] = []
@@ -58,7 +61,14 @@ class HostChannel:
             if len(numbers) == 1 and not any(wish[0] for wish in wishes):
                 with contextlib.suppress(Unavailable):
                     return self._use(Mailboxes(self.rank, size, self.all_gather))
-            self._use(bootstrap.network_link())
+            self._use(bootstrap.network_link(self.all_gather))
+        except Unavailable as error:
+            if self.rank == 0:
+                say_once(
+                    logging.WARNING,
+                    f"ranks {list(self.names)} compare their calls through the job's store, which is slower, since "
+                    f"{error}. Set GLOO_SOCKET_IFNAME to an interface that joins their hosts.",
+                )
         except PeerError as error:
             self._failure = str(error)
             raise
@@ -89,7 +99,7 @@ class HostChannel:
             # It is final: a peer that came late would pair its calls with the wrong ones of ours.
             self._failure = (
                 f"Rank {' or '.join(str(self.names[rank]) for rank in silent.ranks)} has exited, or did not do its "
-                f"part in a collective of ranks {list(self.names)} within UB_TIMEOUT={settings.TIMEOUT():g} seconds."
+                f"part in a collective of ranks {list(self.names)} within {self.timeout}."
             )
             raise PeerError(self._failure) from None
         for source, letter in zip(round.sources, letters):
@@ -105,7 +115,7 @@ class HostChannel:
     def merge(self, value: bytes, combine: Callable[[bytes, bytes], bytes], seconds: float | None = None) -> bytes:
         """Combine all ranks' values, which have one length. `combine` must be idempotent."""
         for round in self._rounds:
-            heard = self._swap(value, round, seconds or settings.TIMEOUT())
+            heard = self._swap(value, round, seconds or self.timeout())
             value = functools.reduce(combine, dict.fromkeys([value, *heard]))
         return value
 
@@ -113,7 +123,7 @@ class HostChannel:
         """The values have one length."""
         size, length = len(self.names), len(value)
         for round in self._rounds:
-            value = b"".join([value, *self._swap(value, round, settings.TIMEOUT())])
+            value = b"".join([value, *self._swap(value, round, self.timeout())])
         starts = ((self.rank - rank) % size * length for rank in range(size))
         return [value[start : start + length] for start in starts]
 
@@ -133,10 +143,10 @@ class HostChannel:
     def blame(self, error: Exception) -> PeerError:
         """For a transfer that failed without saying through whom. The ranks that answer a roll call were not it."""
         with contextlib.suppress(ValueError, PeerError):
-            self.agree("a transfer that failed", "", seconds=min(settings.TIMEOUT(), _ROLL_CALL_SECONDS))
+            self.agree("a transfer that failed", "", seconds=min(self.timeout(), _ROLL_CALL_SECONDS))
         self._failure = self._failure or (
-            f"A transfer among ranks {list(self.names)} failed, or outlasted UB_TIMEOUT={settings.TIMEOUT():g} "
-            f"seconds, though every rank answers: {error}"
+            f"A transfer among ranks {list(self.names)} failed, or outlasted {self.timeout}, "
+            f"though every rank answers: {error}"
         )
         return PeerError(self._failure)
 

@@ -142,4 +142,10 @@ HOST_ID = Setting(
     "",
     "Ranks that differ in it count as being on different hosts, and share no memory.",
 )
-TIMEOUT = Setting("communication", "UB_TIMEOUT", SECONDS, 600.0, "How long a rank waits for a peer before it raises.")
+TIMEOUT = Setting[float | None](
+    "communication",
+    "UB_TIMEOUT",
+    SECONDS,
+    None,
+    "How long a rank waits for a peer before it raises. Unset, the process group's timeout, or 600 without a group.",
+)

@@ -39,7 +39,7 @@ class Workspace:
         self.rank, self.size, self.ranks = bootstrap.rank, len(bootstrap.names), bootstrap.names
         self.handle = next(_handles)  # stands for this workspace among an operation's arguments
         self._bootstrap: Bootstrap | None = bootstrap
-        self._channel = HostChannel(self.rank, self.ranks)
+        self._channel = HostChannel(self.rank, self.ranks, bootstrap.timeout)
         self._transports: dict[tuple[torch.device, str], Chosen] = {}
         self._peers: list[PeerTransport] = []
         self._settings_compared = False
@@ -132,7 +132,7 @@ class Workspace:
 
     def sum_(self, values: Tensor) -> None:
         """By the process group's own all-reduce, which needs no workspace."""
-        Calls(self.group, values.device, self.channel.blame).all_reduce_(values)
+        Calls(self.group, values.device, self.channel).all_reduce_(values)
 
     def _take_peers(self) -> list[PeerTransport]:
         peers, self._peers, self._transports = self._peers, [], {}

@@ -15,6 +15,8 @@ void deallocate(Address memory, int device);
 std::string export_memory(Address memory, int device);
 Address map_memory(const std::string& handle, int device);
 void unmap_memory(Address memory, int device);
+// Whether the link from one GPU to another carries atomic operations, as flags of system scope need.
+bool has_peer_atomics(int device, int peer);
 
 struct Transfer {
   Address from, to;

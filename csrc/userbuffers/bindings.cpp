@@ -20,6 +20,7 @@ PYBIND11_MODULE(_C, module) {
              [](Address memory, int device) { return pybind11::bytes(export_memory(memory, device)); });
   module.def("map_memory", map_memory);
   module.def("unmap_memory", unmap_memory);
+  module.def("has_peer_atomics", has_peer_atomics);
   module.def("push_by_kernel", push_by_kernel);
   module.def("push_by_copy_engine", push_by_copy_engine);
   module.def("announce", announce);

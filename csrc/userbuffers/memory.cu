@@ -43,4 +43,12 @@ void unmap_memory(Address memory, int device) {
   check(cudaIpcCloseMemHandle(reinterpret_cast<void*>(memory)), "cudaIpcCloseMemHandle");
 }
 
+bool has_peer_atomics(int device, int peer) {
+  const OnQueue on({device, 0});
+  int supported = 0;
+  check(cudaDeviceGetP2PAttribute(&supported, cudaDevP2PAttrNativeAtomicSupported, device, peer),
+        "cudaDeviceGetP2PAttribute");
+  return supported;
+}
+
 }  // namespace distfp8

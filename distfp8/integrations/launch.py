@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import userbuffers
+from distfp8.integrations.gradients.guard import declare_data_parallel
 from distfp8.integrations.launchers import Place, abort_at_exit, find_place
 from distfp8.layers.arguments import check_sizes
 from distfp8.scaling.reduction import declare_joint_group
@@ -44,6 +45,7 @@ def init_distributed(tp: int = 1, cp: int = 1) -> DeviceMesh:
     if tp > 1 and cp > 1:
         replica, _ = dist.new_subgroups(tp * cp)
         declare_joint_group([mesh.get_group("tp"), mesh.get_group("cp")], replica)
+    declare_data_parallel(mesh.get_group("dp"))
     return mesh
 
 
@@ -51,14 +53,11 @@ def _start(place: Place) -> None:
     atexit.register(_stop)
     if place.launcher == "mpirun" and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)  # as torchrun does, or every rank would take every core
-    store = None if place.meet is None else place.meet()
+    store = place.meet()
     if torch.cuda.is_available():
         _take_gpu(place, store)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
-    if store is None:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world)
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world)
 
 
 def any_shared(name: str, store: dist.Store, world: int) -> bool:
@@ -71,14 +70,10 @@ def any_shared(name: str, store: dist.Store, world: int) -> bool:
     return store.add("holders sharing", 0) > 0
 
 
-def _take_gpu(place: Place, store: dist.Store | None) -> None:
-    gpus = torch.cuda.device_count()
-    torch.cuda.set_device(index := place.local_rank % gpus)
-    if store is None:
-        shared = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus
-    else:  # a count would mislead, since these launchers may show each rank its own GPU alone
-        shared = any_shared(str(torch.cuda.get_device_properties(index).uuid), store, place.world)
-    if shared:
+def _take_gpu(place: Place, store: dist.Store) -> None:
+    torch.cuda.set_device(index := place.local_rank % torch.cuda.device_count())
+    # A count would mislead, since each rank may be shown its own GPU alone.
+    if any_shared(str(torch.cuda.get_device_properties(index).uuid), store, place.world):
         _share_gpus(place)
 
 

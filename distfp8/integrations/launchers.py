@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import sys
+import uuid
 import zlib
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,7 +13,8 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from userbuffers import build
-from userbuffers.settings import TIMEOUT
+from userbuffers.peer.shared_memory import spin
+from userbuffers.timeout import NO_GROUP
 
 # What only an mpirun sets, and the variable in which it counts the ranks: Open MPI, MPICH and Intel MPI, MVAPICH.
 _MPIRUNS = {
@@ -30,7 +32,7 @@ class Place(NamedTuple):
     world: int = 1
     local_rank: int = 0
     single_host: bool = True
-    meet: Callable[[], dist.Store] | None = dist.HashStore  # None where torch finds its store by itself
+    meet: Callable[[], dist.Store] = dist.HashStore
 
     def command(self, ranks: int) -> str:
         """How this user would start that many."""
@@ -46,7 +48,7 @@ def _number(name: str, default: int) -> int:
 
 
 def _store(host: str, port: int, serves: bool) -> dist.TCPStore:
-    deadline = timedelta(seconds=min(TIMEOUT(), 1e6))
+    deadline = timedelta(seconds=min(NO_GROUP(), 1e6))
     try:
         store = dist.TCPStore(host, port, None, serves, deadline, wait_for_workers=False)
     except RuntimeError as error:
@@ -59,14 +61,47 @@ def _store(host: str, port: int, serves: bool) -> dist.TCPStore:
     return store
 
 
+def this_attempt(store: dist.Store, rank: int, world: int) -> dist.Store:
+    """Collective. A part of the store that holds no key of ranks that were there before a restart.
+
+    Rank 0 names it. Each other rank draws a number that was never drawn before, so it cannot read an old answer.
+    """
+    store = dist.PrefixStore("distfp8", store)
+    if rank > 0:
+        name = store.get(f"answer/{store.add('questions', 1)}").decode()
+        store.add(f"{name}/answered", 1)
+        return dist.PrefixStore(name, store)
+    name, answers = uuid.uuid4().hex, 0
+
+    def all_answered() -> bool:
+        nonlocal answers
+        questions = store.add("questions", 0)
+        while answers < questions:
+            answers += 1
+            store.set(f"answer/{answers}", name)
+        return store.add(f"{name}/answered", 0) == world - 1
+
+    if not spin(all_answered, seconds := store.timeout.total_seconds()):
+        raise ConnectionError(
+            f"Not all {world} ranks called init_distributed within {seconds:g} seconds. Call it on every rank."
+        )
+    return dist.PrefixStore(name, store)
+
+
 def _torchrun() -> Place | None:
     """Or any script that exports its variables."""
     world = _number("WORLD_SIZE", 1)
     if "RANK" not in os.environ:
         return None
-    return Place(
-        "torchrun", _number("RANK", 0), world, _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1) == world, None
-    )
+    rank = _number("RANK", 0)
+
+    def meet() -> dist.Store:
+        store, _, _ = next(dist.rendezvous("env://", rank, world))
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # which outlives the ranks
+            store = this_attempt(store, rank, world)
+        return dist.PrefixStore("default_pg", store)  # as torch has it, since others may use that store too
+
+    return Place("torchrun", rank, world, _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1) == world, meet)
 
 
 def _mpirun() -> Place | None:

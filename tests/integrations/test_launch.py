@@ -4,14 +4,18 @@ import shutil
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import distfp8 as te
+from distfp8.integrations import launch
 from distfp8.integrations.launch import any_shared
-from distfp8.integrations.launchers import find_place, first_host
+from distfp8.integrations.launchers import find_place, first_host, this_attempt
 from tests.installing import needs_mpi
+from tests.jobs import run_job, values
 from tests.launching import ROOT, free_port, mpirun, srun, together, torchrun
 
 LAUNCHERS = [torchrun, pytest.param(mpirun, marks=needs_mpi), srun]
@@ -175,3 +179,36 @@ def test_all_ranks_learn_whether_any_share_a_gpu(gpus, shared):
     store = dist.HashStore()
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda name: any_shared(name, store, 4), gpus)) == [shared] * 4
+
+
+def start_on_pretended_gpus(rank, gpus, port):
+    """As under torchrun, with a wrapper that shows each rank one GPU."""
+    size, started = str(len(gpus)), []
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    before = set(os.environ.items())
+    torch.cuda.is_available, torch.cuda.device_count, torch.cuda.set_device = lambda: True, lambda: 1, started.append
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(uuid=gpus[rank])
+    dist.init_process_group = lambda backend, store, **_: started.extend([backend, store])
+    launch._start(find_place())
+    dist.barrier()  # while rank 0 still serves the store
+    assert started[:2] == [0, "nccl"]
+    return sorted(name for name, _ in set(os.environ.items()) - before)
+
+
+@pytest.mark.parametrize("gpus", ["abcdefgh", "aba"])
+def test_under_torchrun_only_ranks_with_the_same_gpu_count_as_sharing(gpus):
+    for changed in values(run_job("a" * len(gpus), start_on_pretended_gpus, gpus, free_port())):
+        assert "NCCL_HOSTID" in changed if gpus == "aba" else not changed
+
+
+def test_restarted_ranks_meet_afresh_in_the_store_that_their_launcher_keeps():
+    store = dist.HashStore()
+
+    def shared(rank, gpu):
+        return any_shared(gpu, this_attempt(store, rank, 4), 4)
+
+    with ThreadPoolExecutor(4) as pool:
+        for gpus in ("abcd", "abcd", "aacd", "dcba"):
+            assert list(pool.map(shared, range(4), gpus)) == [gpus == "aacd"] * 4
+            store.add("distfp8/questions", 1)  # a rank that died before it had its answer

@@ -11,7 +11,8 @@ import userbuffers
 from tests.helpers import error, same_bits
 from tests.jobs import run_job, values
 from userbuffers.bootstrap import LETTER_BYTES
-from userbuffers.bootstrap.torch_group import GlooLink, StoreLink
+from userbuffers.bootstrap.gloo import GlooLink
+from userbuffers.bootstrap.torch_group import StoreLink
 from userbuffers.channel import rounds
 from userbuffers.collectives import start_all_reduce
 from userbuffers.peer.layout import MAX_RANKS

@@ -70,6 +70,20 @@ def start_from_a_part(rank):
     return "refused"
 
 
+def start_twice(rank):
+    for _ in range(2):
+        with pytest.raises(Unavailable) as raised:
+            userbuffers.start_nvshmem()
+    return str(raised.value), nvshmem._entered
+
+
+@pytest.mark.parametrize(("hosts", "counts"), [("aab", "2, 1"), ("abcb", "1, 2, 1"), ("abab", None)])
+def test_hosts_with_unequal_numbers_of_ranks_are_refused_before_it_is_entered(hosts, counts):
+    ((message, entered),) = set(values(run_job(hosts, start_twice)))
+    assert not entered and ("equally many" in message) == bool(counts)
+    assert not counts or f"the hosts have {counts}. Start the same number on each" in message
+
+
 def test_a_part_of_the_job_cannot_start_it_and_the_arenas_must_be_equal():
     assert values(run_job("aaaa", start_from_a_part)) == ["refused"] * 4
 

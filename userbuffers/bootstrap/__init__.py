@@ -1,9 +1,11 @@
 """How the ranks of a group first reach each other: through torch.distributed, or through MPI."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch.distributed as dist
+
+from userbuffers.timeout import Timeout
 
 LETTER_BYTES = 4096
 
@@ -31,12 +33,13 @@ class Bootstrap(Protocol):
     rank: int
     names: tuple[int, ...]  # the members' ranks in the whole job
     group: dist.ProcessGroup | None  # what carries tensors where peer memory cannot
+    timeout: Timeout
 
     def first_link(self) -> Link:
         """One that is cheap to make, for the few letters that set up a better one."""
 
-    def network_link(self) -> Link:
-        """One for every call of a group that cannot share memory."""
+    def network_link(self, all_gather: Callable[[bytes], list[bytes]]) -> Link:
+        """One for every call of a group that cannot share memory. Raises `Unavailable` on all ranks or on none."""
 
     def ended(self) -> bool:
         """Whether the user has destroyed the group."""

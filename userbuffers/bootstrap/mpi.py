@@ -8,7 +8,8 @@ from typing import Any
 from userbuffers import build
 from userbuffers.bootstrap import LETTER_BYTES, Link, Silent
 from userbuffers.errors import PeerError
-from userbuffers.peer.shared_memory import spin
+from userbuffers.peer.shared_memory import AllGather, spin
+from userbuffers.timeout import NO_GROUP
 
 
 def is_communicator(group: object) -> bool:
@@ -55,6 +56,7 @@ class MpiLink:
 
 class MpiGroup:
     group: Any = None
+    timeout = NO_GROUP
 
     def __init__(self, communicator: Any) -> None:
         self.communicator, self.rank = communicator, communicator.rank
@@ -66,7 +68,8 @@ class MpiGroup:
     def first_link(self) -> Link:
         return MpiLink(self.communicator)
 
-    network_link = first_link
+    def network_link(self, all_gather: AllGather) -> Link:
+        return self.first_link()
 
     def ended(self) -> bool:
         return not self.communicator

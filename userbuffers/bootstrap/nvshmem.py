@@ -4,13 +4,14 @@ NVSHMEM's own collectives have no deadline. So the ranks first agree that each i
 start from outside. It is never finalised, since that would wait for ranks that may have died.
 """
 
+import collections
 import contextlib
 import ctypes
 import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from userbuffers.peer.arena import Arena
 from userbuffers.peer.cuda import gpus_of
 from userbuffers.peer.nvshmem import NvshmemHeap
 from userbuffers.peer.shared_memory import AllGather, all_succeed, spin
+from userbuffers.timeout import NO_GROUP, Timeout
 
 _UNIQUE_ID_BYTES = 128
 _OWN_BYTES = 1 << 26  # of the symmetric heap, for NVSHMEM itself
@@ -41,8 +43,8 @@ _started: Started | None = None
 _entered = False  # NVSHMEM cannot be tried twice
 
 
-def watched(what: str, call: Callable[[], object], all_gather: AllGather) -> None:
-    """Collective. Raises on every rank once `call` has failed on one, or outlasted UB_TIMEOUT, or a rank has gone."""
+def watched(what: str, call: Callable[[], object], all_gather: AllGather, timeout: Timeout = NO_GROUP) -> None:
+    """Collective. Raises on every rank once `call` has failed on one, or outlasted `timeout`, or a rank has gone."""
     outcome: list[str | None] = []
 
     def run() -> None:
@@ -52,15 +54,25 @@ def watched(what: str, call: Callable[[], object], all_gather: AllGather) -> Non
         except Exception as error:
             outcome.append(f"{what} failed: {error}")
 
-    thread, seconds, began = threading.Thread(target=run, daemon=True), settings.TIMEOUT(), time.monotonic()
+    thread, seconds, began = threading.Thread(target=run, daemon=True), timeout(), time.monotonic()
     thread.start()
     while True:
         thread.join(0.05)
         ended, late = bool(outcome), time.monotonic() - began > seconds
-        overdue = f"{what} did not end within UB_TIMEOUT={seconds:g} seconds" if late else None
+        overdue = f"{what} did not end within {timeout}" if late else None
         all_succeed(all_gather, outcome[0] if ended else overdue)
         if all(each[0] for each in all_gather(bytes([ended]))):
             return
+
+
+def _check_hosts(hosts: Sequence[int]) -> None:
+    """NVSHMEM finds this out only once it has been entered, and it cannot be tried twice."""
+    counts = list(collections.Counter(hosts).values())
+    if len(set(counts)) > 1:
+        raise Unavailable(
+            f"NVSHMEM needs equally many ranks on every host, but the hosts have {', '.join(map(str, counts))}. "
+            "Start the same number on each, or use another transport"
+        )
 
 
 def _obstacle(device: torch.device) -> str | None:
@@ -93,7 +105,7 @@ def _set_defaults(channel: HostChannel, gpus: list[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _alone_on_this_host() -> Iterator[None]:
+def _alone_on_this_host(seconds: float) -> Iterator[None]:
     """Ranks that share a GPU meet in a file whose name is the same in every job. It is needed only while they start."""
     folder = os.open(_SHARED_MEMORY, os.O_RDONLY)
 
@@ -104,7 +116,7 @@ def _alone_on_this_host() -> Iterator[None]:
         return False
 
     try:
-        spin(locked, settings.TIMEOUT() / 2)  # the peers are waiting
+        spin(locked, seconds / 2)  # the peers are waiting
         yield
     finally:
         os.close(folder)
@@ -168,6 +180,7 @@ def _start(bootstrap: Bootstrap, channel: HostChannel, device: torch.device) -> 
     global _entered
     gather, nbytes, bases = channel.all_gather, settings.NVSHMEM_BYTES(), []
     channel.agree(f"{settings.NVSHMEM_BYTES.name}={nbytes}", "Set it alike on every rank.")
+    _check_hosts(channel.hosts)
     all_succeed(gather, _obstacle(device))
     nvshmem, gpus = build.nvshmem(), gpus_of(device, gather)
     _set_defaults(channel, gpus)
@@ -177,14 +190,15 @@ def _start(bootstrap: Bootstrap, channel: HostChannel, device: torch.device) -> 
         torch.cuda.synchronize()  # gives the new thread its context
         call()
 
-    with _alone_on_this_host() if channel.rank == 0 and len(set(gpus)) < len(gpus) else contextlib.nullcontext():
+    timeout, takes_turns = channel.timeout, channel.rank == 0 and len(set(gpus)) < len(gpus)
+    with _alone_on_this_host(timeout()) if takes_turns else contextlib.nullcontext():
         origin, initialise = _introduce(nvshmem, bootstrap, channel)
         _entered = True
         try:
-            watched("starting NVSHMEM", lambda: on_device(initialise), gather)
+            watched("starting NVSHMEM", lambda: on_device(initialise), gather, timeout)
         finally:
             _unlink_meeting_file(channel.rank)
-    watched("allocating NVSHMEM's arena", lambda: on_device(lambda: bases.append(_allocate(nbytes))), gather)
+    watched("allocating NVSHMEM's arena", lambda: on_device(lambda: bases.append(_allocate(nbytes))), gather, timeout)
     return Started(Arena(NvshmemHeap(nvshmem, bases[0], nbytes, device)), gather(os.urandom(8))[0], origin)
 
 

@@ -1,7 +1,6 @@
 """Choosing a group's transport by trying it. All ranks reach the same outcome."""
 
 import collections
-import functools
 import logging
 import math
 from collections.abc import Sequence
@@ -14,6 +13,8 @@ from userbuffers import build, native, settings
 from userbuffers.bootstrap import Bootstrap, nvshmem
 from userbuffers.channel import HostChannel
 from userbuffers.errors import Unavailable
+from userbuffers.notices import say_once
+from userbuffers.peer import access
 from userbuffers.peer.cuda import CudaEngine, gpus_of, share_device_memory
 from userbuffers.peer.host import HostEngine
 from userbuffers.peer.layout import MAX_RANKS, Engine, Region
@@ -25,8 +26,6 @@ from userbuffers.transports.symmetric import symmetric_transport
 from userbuffers.transports.trial import try_out, try_out_peers
 
 PEER_MEMORY = {"cuda": "cuda_ipc", "cpu": "host"}
-
-logger = logging.getLogger("userbuffers")
 
 
 class Chosen(NamedTuple):
@@ -50,15 +49,20 @@ def teams(hosts: Sequence[int]) -> list[list[int]]:
     return [ranks[first : first + size] for ranks in residents.values() for first in range(0, len(ranks), size)]
 
 
-def _peer_transport(channel: HostChannel, team: Sequence[int], device: torch.device) -> PeerTransport:
-    """Every team of the group makes its own at once, and grows it at once."""
+def _peer_transport(channel: HostChannel, team: Sequence[int], device: torch.device, optional: bool) -> PeerTransport:
+    """Every team of the group makes its own at once, and grows it at once.
+
+    If `optional`, it is also passed over where the GPUs could map each other's memory, but should not.
+    """
     rank, gather = channel.rank, channel.all_gather
     engine: Engine
     if device.type == "cpu":
         engine = HostEngine()
     else:
-        share_host_memory(1, rank, team, gather).free()  # a handle from another host must not even be tried
         all_succeed(gather, native.missing(device.index))
+        if optional:
+            gpus = gpus_of(device, gather)
+            all_succeed(gather, access.obstacle(device.index, gpus[rank], [gpus[member] for member in team]))
         engine = CudaEngine(device)
 
     def allocate(nbytes: int) -> Region:
@@ -71,7 +75,7 @@ def _peer_transport(channel: HostChannel, team: Sequence[int], device: torch.dev
         return [values[member] for member in team]
 
     names, blame = [channel.names[member] for member in team], channel.blame if len(team) < len(channel.names) else None
-    peers = Peers(team.index(rank), names, allocate, gather_in_team, blame=blame)
+    peers = Peers(team.index(rank), names, allocate, gather_in_team, blame=blame, timeout=channel.timeout)
     transport = PeerTransport(PEER_MEMORY[device.type], engine, peers)
     try_out_peers(transport, device, gather)
     return transport
@@ -84,7 +88,7 @@ def _process_group(
         raise RuntimeError(
             f"A group given as an MPI communicator has only peer memory, but {why}. Pass a torch.distributed group."
         )
-    transport = ProcessGroupTransport(group, device, channel.blame)
+    transport = ProcessGroupTransport(group, device, channel)
     try:
         try_out(transport, device, channel.all_gather)
     except Unavailable as error:
@@ -106,11 +110,6 @@ def _nvshmem(bootstrap: Bootstrap, channel: HostChannel, device: torch.device) -
     return transport, f"USERBUFFERS_TRANSPORT=nvshmem, started from {started.origin}; {how}", logging.INFO
 
 
-@functools.cache
-def _say_once(level: int, message: str) -> None:
-    logger.log(level, "userbuffers: %s", message)
-
-
 def _try(group: dist.ProcessGroup | None, channel: HostChannel, device: torch.device) -> tuple[Transport, str, int]:
     """The transport, why it was taken, and the level at which to log that."""
     setting, name, size = settings.TRANSPORT(), PEER_MEMORY.get(device.type), len(channel.names)
@@ -123,7 +122,7 @@ def _try(group: dist.ProcessGroup | None, channel: HostChannel, device: torch.de
     cause = f"the ranks are on {hosts} hosts" if hosts > 1 else f"it serves at most {MAX_RANKS} ranks"
     if len(team) == size or (len(team) > 1 and group is not None and setting != name):
         try:
-            inside = _peer_transport(channel, team, device)
+            inside = _peer_transport(channel, team, device, optional=setting != name and group is not None)
         except Unavailable as error:
             cause, level = str(error), logging.WARNING
     if inside is not None and len(team) == size:
@@ -144,5 +143,5 @@ def choose_transport(bootstrap: Bootstrap, channel: HostChannel, device: torch.d
     asked = _nvshmem(bootstrap, channel, device) if settings.TRANSPORT() == "nvshmem" else None
     transport, why, level = asked or _try(bootstrap.group, channel, device)
     if channel.rank == 0:
-        _say_once(level, f"ranks {list(channel.names)} use {transport.name} for {device.type} tensors ({why}).")
+        say_once(level, f"ranks {list(channel.names)} use {transport.name} for {device.type} tensors ({why}).")
     return Chosen(transport, why, shares_gpu=len(set(gpus)) < len(gpus))

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from userbuffers import settings
 from userbuffers.errors import PeerError, Unavailable
 from userbuffers.peer import layout
 from userbuffers.peer.arena import PAGE, Heap
@@ -35,6 +34,7 @@ from userbuffers.peer.layout import (
 )
 from userbuffers.peer.puts import Puts, outbox_bytes
 from userbuffers.peer.shared_memory import AllGather, spin
+from userbuffers.timeout import NO_GROUP, Timeout
 from userbuffers.transports import AT_ONCE, BESIDE, Levels, Messages, Pending, maximum_by_sharing, ranks_after
 from userbuffers.transports.matching import agreed_sizes, padded_bytes
 
@@ -42,10 +42,10 @@ _GRANULE = 1 << 21
 _OUTBOX = -(-ctypes.sizeof(Control) // PAGE) * PAGE  # where it follows the control words
 _LINGER_SECONDS = 10.0
 _FAULTS = {
-    layout.NEVER_SENT: "Rank {peer} did not send its data within UB_TIMEOUT={timeout:g} seconds",
+    layout.NEVER_SENT: "Rank {peer} did not send its data within {timeout}",
     layout.OTHER_SHAPE: "Rank {peer} sent another shape than this rank expected",
-    layout.NEVER_FREED: "Rank {peer} did not finish its previous call within UB_TIMEOUT={timeout:g} seconds",
-    layout.NEVER_PRODUCED: "This rank's GEMM did not finish rank {peer}'s rows within UB_TIMEOUT={timeout:g} seconds",
+    layout.NEVER_FREED: "Rank {peer} did not finish its previous call within {timeout}",
+    layout.NEVER_PRODUCED: "This rank's GEMM did not finish rank {peer}'s rows within {timeout}",
     layout.GAVE_UP: "Rank {peer} gave up waiting for this rank",
     layout.EXITED: "Rank {peer} has exited in the middle of a transfer",
 }
@@ -61,6 +61,7 @@ class Peers(NamedTuple):
     aliases: Sequence[int] | None = None  # what each takes this rank to be; only an emulation needs them to differ
     blame: Callable[[PeerError], PeerError] | None = None  # finds a fault's cause, where it may lie beyond these ranks
     heap: Heap | None = None  # puts into the memory that is not mapped, if any rank has such a peer
+    timeout: Timeout = NO_GROUP
 
 
 @dataclass
@@ -74,10 +75,10 @@ class _Lane:
 
 class PeerTransport:
     levels: Levels | None = None
-    longest_wait = 1e9  # seconds, whatever UB_TIMEOUT says
+    longest_wait = 1e9  # seconds, whatever the timeout
 
     def __init__(self, name: str, engine: Engine, peers: Peers) -> None:
-        self.name, self.engine, self._peers = name, engine, peers
+        self.name, self.engine, self._peers, self.timeout = name, engine, peers, peers.timeout
         self.rank, self.size = peers.rank, len(peers.names)
         self.aliases = peers.aliases or [self.rank] * self.size
         heap = peers.heap
@@ -99,7 +100,7 @@ class PeerTransport:
 
     def check(self) -> None:
         if fault := self.engine.fault():
-            cause = _FAULTS[fault >> 8].format(peer=self._peers.names[fault & 0xFF], timeout=settings.TIMEOUT())
+            cause = _FAULTS[fault >> 8].format(peer=self._peers.names[fault & 0xFF], timeout=self.timeout)
             if self._peers.blame is not None:
                 raise self._peers.blame(PeerError(cause))
             raise PeerError(f"{cause}. Results since then are not sound; userbuffers.free() on every rank resets this.")
@@ -124,7 +125,7 @@ class PeerTransport:
     def linger(self) -> None:
         """Before an exit, for a short while: a network fails the rank whose last credit finds this one gone."""
         if self._peers.heap is not None and not self.engine.fault():
-            seconds = min(settings.TIMEOUT(), _LINGER_SECONDS)
+            seconds = min(self.timeout(), _LINGER_SECONDS)
             if spin(lambda: self.engine.idle() and self._has_every_credit(), seconds):
                 self._peers.heap.quiet()
                 spin(self.engine.idle, seconds)
@@ -213,7 +214,7 @@ class PeerRound:
         self._buffers, control = lane.region.addresses, transport.controls[transport.rank]
         self.slots = lane.region.local[: math.prod(shape) * dtype.itemsize].view(dtype).view(*shape)
         tag = zlib.crc32(f"{tuple(shape)}{dtype}".encode()) & 0xFFFF
-        seconds = min(settings.TIMEOUT(), transport.longest_wait)
+        seconds = min(transport.timeout(), transport.longest_wait)
         self.lease = Lease(control + lane.offset, control, tag, int(seconds * 1e9))
         self._held: list[Tensor] = []
         self._last_push: object = None

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from userbuffers import settings
-from userbuffers.bootstrap.torch_group import time_left
+from userbuffers.bootstrap.gloo import time_left
+from userbuffers.channel import HostChannel
 from userbuffers.peer.layout import Push
 from userbuffers.transports import AT_ONCE, Levels, Messages, Pending, T, maximum_by_sharing, ranks_after
 from userbuffers.transports.watch import watch_for
@@ -23,19 +23,19 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 class Calls:
-    """Calls of a process group, which end within UB_TIMEOUT, if need be in an error that names the rank at fault.
+    """Calls of a process group, which end within its timeout, if need be in an error that names the rank at fault.
 
     gloo's are given the deadline. NCCL's are watched instead, since a wait with one would block the host.
     """
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, blame: Callable[[Exception], Exception]) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, channel: HostChannel) -> None:
         self._group: Any = group
-        self._blame, self._watch = blame, watch_for(group, device, blame)
+        self._blame, self._timeout, self._watch = channel.blame, channel.timeout, watch_for(group, device, channel)
         self.by_gloo = f"{device.type}:gloo" in dist.get_backend_config(group)
 
     def _timed(self, options: Any) -> Any:
         if self.by_gloo:  # or its thread would go on waiting, and hold the process up as it exits
-            options.timeout = time_left(time.monotonic() + settings.TIMEOUT())
+            options.timeout = time_left(time.monotonic() + self._timeout())
         return options
 
     def _blaming(self, call: Callable[[], T]) -> T:
@@ -63,7 +63,7 @@ class Calls:
         works = self._blaming(call)
 
         def wait(_held: object = inputs) -> None:
-            deadline = time.monotonic() + settings.TIMEOUT()
+            deadline = time.monotonic() + self._timeout()
             for work in works:
                 work.wait(time_left(deadline)) if self.by_gloo else work.wait()
 
@@ -87,8 +87,8 @@ class ProcessGroupTransport:
     name = "process_group"
     levels: Levels | None = None
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, blame: Callable[[Exception], Exception]) -> None:
-        self._group, self.device, self._calls = group, device, Calls(group, device, blame)
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, channel: HostChannel) -> None:
+        self._group, self.device, self._calls = group, device, Calls(group, device, channel)
         self.rank, self.size = group.rank(), group.size()
         # NCCL connects at its first call, which needs every rank.
         self.all_gather(torch.empty(self.size, device=device), torch.zeros(1, device=device)).wait()

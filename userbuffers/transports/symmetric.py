@@ -18,7 +18,9 @@ def symmetric_transport(arena: Arena, engine: Engine, channel: HostChannel) -> P
     def allocate(nbytes: int) -> Region:
         return arena.share(nbytes, pes, mappings, gather)
 
-    peers = Peers(channel.rank, channel.names, allocate, gather, heap=None if all_mapped else heap)
+    peers = Peers(
+        channel.rank, channel.names, allocate, gather, heap=None if all_mapped else heap, timeout=channel.timeout
+    )
     transport = PeerTransport("nvshmem", engine, peers)
     try_out_peers(transport, engine.device, gather)
     return transport

@@ -1,0 +1,54 @@
+"""How long the ranks of a group wait for each other."""
+
+import contextlib
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
+
+from userbuffers import settings
+
+_WITHOUT_A_GROUP = 600.0
+
+
+def _backend_options(group: Any) -> list[Any]:
+    """They hold the timeout, which may change later, and do not keep the group alive."""
+    found = []
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        with contextlib.suppress(AttributeError, RuntimeError):  # a third party's backend need have none
+            options = getattr(backend, "wrapped_pg", backend).options
+            if options._timeout and not any(options is other for other in found):
+                found.append(options)
+    return found
+
+
+def _is_default(options: Any) -> bool:
+    return options._timeout == (default_pg_nccl_timeout if options.backend == "nccl" else default_pg_timeout)
+
+
+class Timeout:
+    """UB_TIMEOUT if it is set, and otherwise the process group's. Calling it gives the seconds in force."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._options = [] if group is None else _backend_options(group)
+        # torch does not hand the timeout of init_process_group on to the groups that are made after it.
+        if self._options and group is not dist.group.WORLD and all(map(_is_default, self._options)):
+            self._options += _backend_options(dist.group.WORLD)
+
+    def __call__(self) -> float:
+        seconds = settings.TIMEOUT()
+        if seconds is None:
+            seconds = 0.0
+            for options in self._options:
+                seconds = max(seconds, options._timeout.total_seconds())
+        return seconds or _WITHOUT_A_GROUP
+
+    def __str__(self) -> str:
+        if settings.TIMEOUT() is not None:
+            return f"UB_TIMEOUT={self():g} seconds"
+        whose = "the process group's timeout" if self._options else "the default"
+        return f"{self():g} seconds ({whose}, as UB_TIMEOUT is unset)"
+
+
+NO_GROUP = Timeout()
