@@ -34,7 +34,13 @@ def transformed_backward(grad: Tensor | None, *others: Tensor | None) -> bool:
 
 def higher_order(*grads: Tensor | None) -> bool:
     """Whether the backward that got `grads` is itself being differentiated or transformed."""
-    return not is_dynamo_compiling() and (is_grad_enabled() or transformed_backward(*grads))
+    if is_dynamo_compiling():
+        return False
+    if is_grad_enabled() or _are_functorch_transforms_active():
+        return True
+    if forward_ad._current_level < 0:  # the usual case, in as few calls as can be
+        return grads[0] is not None and is_legacy_batchedtensor(grads[0])
+    return transformed_backward(*grads)
 
 
 def gradients_of(
@@ -100,6 +106,18 @@ def _refusal(subject: str, lacks: str) -> NotImplementedError:
 def refuse_transforms(subject: str, *tensors: Tensor | None) -> None:
     if transformed(*tensors):
         raise _refusal(subject, "forward-mode derivative or torch.func transform")
+
+
+def refuse_compiled_double_backward() -> None:
+    """For an operation that runs with gradients on. torch refuses this itself only where a compiled graph has saved a
+    tensor that requires a gradient, which no FP8 copy does. A checkpoint's recompute has gradients on too, and a hook."""
+    node = torch._C._current_autograd_node()
+    compiled = node is not None and node.name() == "CompiledFunctionBackward"
+    if compiled and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        raise NotImplementedError(
+            "torch.compile has no double backward, so create_graph=True would lose the second derivative. "
+            "Run this pass without the compiler."
+        )
 
 
 class _Undifferentiable(torch.autograd.Function):

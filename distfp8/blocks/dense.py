@@ -169,11 +169,12 @@ def run_dense(block: Dense, x: Tensor, addend: Tensor | None, norm: Tensors, fir
         for_norm = _NOTHING if block.norm is None else _needs(flows, *norm)
         for_first = _needs(flows or any(for_norm), first[0], first[2])
         for_second = _NOTHING if block.second is None else _needs(any(for_first), second[0], second[2])
-        plan = Plan(block, for_norm, for_first, for_second, addend is not None and addend.requires_grad)
-        if plan.addend or any(for_first) or any(for_second):
+        adds = addend is not None and addend.requires_grad
+        if adds or any(for_first) or any(for_second):
+            fields = (block, for_norm, for_first, for_second, adds)
             if is_dynamo_compiling():
-                return _CompiledDense.apply(plan, *inputs)
-            results = _apply_directly(plan, *inputs)
+                return _CompiledDense.apply(Plan(*fields), *inputs)
+            results = _apply_directly(tuple.__new__(Plan, fields), *inputs)
             return (results[0], results[2]) if block.skip == Skip.FORK else results[0]
     # Not through the Function, which the compiler would inline, miscounting its variable arguments.
     out, _ = _forward(Plan(block, _NOTHING, _NOTHING, _NOTHING, False), x, addend, norm[0], norm[1], first, second)

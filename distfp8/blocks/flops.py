@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from distfp8.blocks.attention_call import WHOLE, AttentionCall
@@ -31,7 +31,7 @@ _linear, _attention = _carrier("linear"), _carrier("attention")
 
 
 def watched() -> bool:
-    return not is_compiling() and _len_torch_dispatch_stack() > 0
+    return not is_dynamo_compiling() and _len_torch_dispatch_stack() > 0 and not is_compiling()
 
 
 def count_dense_forward(plan: Plan, x: Tensor) -> None:

@@ -3,6 +3,7 @@
 The logits and the choice of experts are sensitive to rounding, and an adapter is too thin to gain from FP8.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -59,7 +60,7 @@ def _linears_in(module: nn.Module) -> list[nn.Module]:
 
 def _in_block(path: list[str]) -> bool:
     """Whether it lies in a numbered member of a named list, such as layers.3."""
-    return any(inner.isdigit() and not outer.isdigit() for outer, inner in zip(path, path[1:]))
+    return any(inner.isdigit() and not outer.isdigit() for outer, inner in itertools.pairwise(path))
 
 
 def _adapters(model: nn.Module) -> Iterator[nn.Module]:

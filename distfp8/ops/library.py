@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from distfp8 import debug
+from distfp8.derivatives import refuse_compiled_double_backward
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -69,6 +70,11 @@ def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable
             with _DisableAutocast(), _AutoDispatchBelowADInplaceOrView():
                 return run(*args, **eager)
 
+        def dispatched(*args: Any, **eager: Any) -> Any:
+            if is_grad_enabled():
+                refuse_compiled_double_backward()
+            return body(*args, **eager)
+
         def call(*args: Any) -> Any:
             first = args[0]
             if is_dynamo_compiling() or _len_torch_dispatch_stack() or type(first) not in ORDINARY or first.is_meta:
@@ -83,7 +89,7 @@ def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable
         def call_with_keywords(*args: Any, **eager: Any) -> Any:
             return unwatched(body, *args, **eager) if eager else call(*args)
 
-        _library.impl(name, body, "CompositeExplicitAutograd")
+        _library.impl(name, dispatched, "CompositeExplicitAutograd")
         return cast(Function, functools.wraps(function)(call_with_keywords if function.__kwdefaults__ else call))
 
     return register

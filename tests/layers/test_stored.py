@@ -128,3 +128,35 @@ def test_mistakes_name_their_cause(device):
     assert torch.equal(plain.weight, before)
     with pytest.raises(ValueError, match="cannot be trained"):
         stored.requires_grad_()(torch.ones(2, 8, device=device))
+
+
+def stored_mlp(device, **options):
+    with te.fp8_model_init():
+        return torch.nn.Sequential(*(te.Linear(*sizes, device=device, **options) for sizes in ((8, 12), (12, 8))))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("copied", [False, True])
+def test_an_optimizer_that_would_never_move_them_refuses_before_its_step(device, bias, copied):
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 8, device=device), stored_mlp(device, bias=bias))
+    model = copy.deepcopy(model) if copied else model
+    optimizer, before = torch.optim.AdamW(model.parameters()), model[0].weight.clone()
+    model(torch.arange(5, device=device)).sum().backward()
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"quantized_model_init.*build the model outside"):
+            optimizer.step()
+    assert torch.equal(model[0].weight, before)
+
+
+@pytest.mark.parametrize("way", ["adapter_alone", "all_parameters", "frozen_base"])
+def test_what_is_added_to_a_frozen_base_trains(device, way):
+    base, x = stored_mlp(device), torch.randn(5, 8, device=device)
+    sizes = [(8, 8)] if way == "frozen_base" else [(8, 2), (2, 12)]
+    added = torch.nn.Sequential(*(torch.nn.Linear(*each, bias=False, device=device) for each in sizes))
+    if way == "frozen_base":
+        base.requires_grad_(False)
+    optimizer = torch.optim.SGD([*added.parameters(), *([] if way == "adapter_alone" else base.parameters())], 0.1)
+    (added(base(x)) if way == "frozen_base" else base[1](base[0](x) + added(x))).square().sum().backward()
+    want = added[0].weight - 0.1 * added[0].weight.grad
+    optimizer.step()
+    assert added[0].weight.grad.any() and error(added[0].weight, want) < 1e-6
