@@ -66,9 +66,9 @@ def _delayed_scale(
                 sibling.adopt(recipe, device)
     warming, steady = slot.warming(recipe), slot.fitted if group is None else slot.agreed
     provisional = None if steady or warming else _provisional(slot, device, group)
-    if role != GRADIENT:
-        if not trains:
-            return None if warming else provisional or slot.scale(device), None
+    if role != GRADIENT and not trains:
+        return None if warming else provisional or slot.scale(device), None
+    if step is not None:
         step.add(slot, warming)
         if provisional:
             step.provisional[slot] = provisional
@@ -144,7 +144,7 @@ def cast(
     will gather the rows. The last two ask for an activation's columns, as its forward cast them."""
     source = tuple.__new__(Source, (x, producer, option, eps, others))
     dtype, scaling, record = _scaling(spec, slots, role, x, trains, group)
-    if type(scaling) is Provisional:
+    if isinstance(scaling, Provisional):
         scaling = scaling.scale(amax(source) if group is None else _shared_amax(source, spec, group), dtype)
     elif group is not None and isinstance(scaling, FromAmax):
         scaling = scaling._replace(amax=_shared_amax(source, spec, group))
@@ -183,7 +183,7 @@ def cast_after_gemm(
     product = Deferred(a, a_scale, b, b_scale, bias, dtype, fast)
     cast_dtype, scaling, record = _scaling(spec, slots, role, a, trains, None)
     recomputed = None if activation_spec is None else _as_before(activation_spec, activation_scale)
-    if type(scaling) is Provisional:
+    if isinstance(scaling, Provisional):
         source = source_after(result := gemm(*product, None), option, y)
         scale = scaling.scale(amax(source), cast_dtype)
         return *quantize(

@@ -130,12 +130,13 @@ class _Table:
 
 
 table = _Table()
+_NO_PAST: deque[Any] = deque(maxlen=0)
 
 
 def _retire(slots: Sequence[Slot]) -> None:
     for slot in slots:
         slot.assign(alive=False, state=None, recipe=None, report=None, cache=None, binding=None, _views=None)
-        slot.past.clear()
+        slot.past = _NO_PAST
     table.alive -= len(slots)
 
 

@@ -57,8 +57,7 @@ class Step:
 
     def finish(self, update: bool) -> None:
         self.end = sequence_number()
-        past = next(iter(self.warming)).past if self.warming else ()
-        if len(past) > 1 and past[-2].warming == self.warming:
+        if self.warming and len(past := next(iter(self.warming)).past) > 1 and past[-2].warming == self.warming:
             self.warming = past[-2].warming  # one dictionary serves a whole run of like steps
         if update and (self.warming or (self._trains and self.explicit_groups)):
             self._update(self.warming)
