@@ -1,7 +1,7 @@
 """Few blocks that show each query of some runs the keys of others, for all documents and steps at once."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def _as_one(queries: _Side, keys: _Side, window: Window) -> tuple[Integers, ...]
         edges.append((1, offset + (height + (window.right - 1)), offset - (width - (window.right + 1))))
     if window.left >= 0:
         edges.append((-1, (width + (window.left - 1)) - offset, (window.left + 1 - height) - offset))
-    live = (height > 0) & (width > 0)
+    live: Any = (height > 0) & (width > 0)
     for _, some, _ in edges:
         live &= some >= 0
     asking, shown = live.any(1), live.any(0)

@@ -48,7 +48,8 @@ class SequenceLayout:
         self._usual &= self._size == 1 or (order == "balanced" and self._longest % (2 * self._size) == 0)
         self._attended = False
         (self._held,) = self._placement.in_whole(slice(self._rank, self._rank + 1))
-        places = counting(*(torch.from_numpy(each.T.flatten()) for each in self._placement.halves.at(self._rank)[:2]))
+        own = self._placement.halves.at(self._rank)
+        places = counting(torch.from_numpy(own.positions.T.flatten()), torch.from_numpy(own.lengths.T.flatten()))
         self.local_length = self._placement.tokens[self._rank]
         """This rank's rows, padding included."""
         positions = torch.nn.functional.pad(places, (0, self.local_length - self._held.count))

@@ -58,5 +58,5 @@ class Runs(NamedTuple):
 def rows_at(starts: Integers, lengths: Integers) -> list[Rows]:
     """For each member of [runs, members, documents]."""
     runs, members, documents = lengths.shape
-    flat = (np.stack(list(each), -1).reshape(-1) for each in (starts, lengths))
-    return Rows.each(*flat, bounds=np.arange(members + 1) * runs * documents)
+    starts, lengths = (np.stack(list(each), -1).reshape(-1) for each in (starts, lengths))
+    return Rows.each(starts, lengths, np.arange(members + 1) * runs * documents)

@@ -6,7 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from distfp8.blocks import collectives
 from distfp8.blocks.norm import Norm, run_norm
+from distfp8.derivatives import higher_order
 from distfp8.layers.arguments import check_choice, default_device
 from distfp8.layers.base import Layer
 from distfp8.layers.inputs import compute_dtype
@@ -22,6 +24,8 @@ class _SumGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, partial: Tensor) -> tuple[Tensor, None]:
+        if higher_order(partial):
+            return collectives.summed(partial, ctx.group), None
         return all_gather(partial[None], ctx.group).sum(0), None
 
 
@@ -54,7 +58,7 @@ class HeadNorm(Layer):
             data = torch.empty(channels, dtype=params_dtype, device=default_device(device))
             self.register_parameter(name, nn.Parameter(data) if present else None)
         self._tag_parameters()
-        self.reset_parameters(defer_init=default_device(device).type == "meta")
+        self.reset_parameters(defer_init=any(parameter.is_meta for parameter in self.parameters()))
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         tags = {} if self.sequence_parallel is None else {"sequence_parallel": self.sequence_parallel}

@@ -1,5 +1,6 @@
 """An embedding that is split over its vocabulary, and the output layer that matches it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -35,13 +36,31 @@ def _draw_words(words: int, init_method: InitMethod, whole: Tensor) -> None:
     whole[words:].zero_()
 
 
-class VocabParallelEmbedding(ShardedLayer):
+class _Tieable(ShardedLayer):
+    """An end of a model, whose weight the other end may share."""
+
+    weight: nn.Parameter
+    _tied = False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Off the meta device, each end gets a new parameter. The second to move takes the first one's instead."""
+        before = self._parameters.get("weight")
+        super()._apply(fn, recurse)
+        if self._tied and before is not None and self.weight is not before:
+            other = vars(before).pop("_successor", None)
+            if other is not None and (other.device, other.dtype) == (self.weight.device, self.weight.dtype):
+                self._parameters["weight"] = other
+                self._tag_parameters()
+            else:
+                vars(before)["_successor"] = self.weight
+        return self
+
+
+class VocabParallelEmbedding(_Tieable):
     """nn.Embedding, with an equal share of the rows on each rank of `tp_group`. Zeros pad the last shares.
 
     Every rank passes all of the group's ids. With `sequence_parallel`, it gets its part of dimension 0.
     """
-
-    _tied = False
 
     def __init__(
         self,
@@ -97,6 +116,7 @@ class VocabParallelEmbedding(ShardedLayer):
         if self.padding_idx is not None:
             whole[self.padding_idx].zero_()
         self.weight.copy_(_laid_out_as(self.weight, whole.chunk(self.tp_size)[self._tp_rank()]))
+        vars(self.weight)["_drawn_by_embedding"] = True
 
     def forward(self, ids: Tensor) -> Tensor:
         self._require_tp_group()
@@ -150,11 +170,17 @@ class VocabParallelEmbedding(ShardedLayer):
         return f"{self.num_embeddings}, {self.embedding_dim}, tp_size={self.tp_size}"
 
 
-class OutputLayer(Linear):
+class OutputLayer(_Tieable, Linear):
     """Its last rows may be padding, which is never predicted, trained or saved."""
 
     num_embeddings: int
-    _tied = False
+
+    def _draw(self) -> None:
+        """A tied weight is the embedding's to draw, unless a pipeline stage holds only this end."""
+        if not (self._tied and vars(self.weight).get("_drawn_by_embedding")):
+            super()._draw()
+        elif self.use_bias:
+            self._projections[0].bias(self).zero_()
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         tags = super()._tags()

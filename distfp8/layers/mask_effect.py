@@ -83,7 +83,8 @@ def mask_matters(mask: Tensor, band: list[int], layer: Tensor | None, refusal: s
 
     A `refusal` says why the mask cannot be applied. It is raised on all ranks of the `groups` if the mask matters.
     """
-    refuse = Groups(*map(Workspace.from_handle, groups)).refuse
+    team, ring, *_ = *map(Workspace.from_handle, groups), None, None
+    refuse = Groups(team, ring).refuse
     if layer is None:
         matters = _read(mask, band, refuse)
     else:

@@ -35,6 +35,7 @@ class _Latest:
     words = 0  # its output's width
     vocabulary: int | None = None  # if it knows
     layer: weakref.ref[Any] | None = None  # unknown if it was compiled
+    output_layer = (0, 0)  # the width and the vocabulary of the latest that knew, whatever has run since
 
 
 _latest = _Latest()
@@ -51,11 +52,15 @@ def note_output(layer: Any, words: int) -> None:
 
 def _assign(words: int, vocabulary: int | None, layer: weakref.ref[Any] | None) -> None:
     _latest.words, _latest.vocabulary, _latest.layer = words, vocabulary, layer
+    if vocabulary is not None:
+        _latest.output_layer = (words, vocabulary)
 
 
 def vocabulary_of(words: int) -> int | None:
-    """Without the padding, if an embedding's output layer has just made logits of this width."""
-    return _latest.vocabulary if _latest.words == words else None
+    """Without the padding, if an embedding's output layer made the latest logits of this width."""
+    if _latest.words == words:
+        return _latest.vocabulary
+    return _latest.output_layer[1] if _latest.output_layer[0] == words else None
 
 
 def splitting_group(logits: Tensor) -> dist.ProcessGroup | None:

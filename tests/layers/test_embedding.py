@@ -175,6 +175,21 @@ def test_bad_ids_raise_on_every_rank(ranks):
     ranks.run(2, refused)
 
 
+@pytest.mark.parametrize("to_empty", [False, True])
+def test_a_tied_model_leaves_the_meta_device_tied_and_drawn_as_in_place(device, to_empty):
+    def built(where):
+        torch.manual_seed(0)
+        embedding = te.VocabParallelEmbedding(9, 4, padding_idx=2, device=where)
+        return nn.Sequential(embedding, embedding.output_layer(bias=True))
+
+    want, model = built(device), built("meta")
+    with torch.device(device):
+        for layer in model.to_empty(device=device) if to_empty else model:
+            layer.reset_parameters()
+    assert model[1].weight is model[0].weight and model[0].weight.shared_embedding
+    assert torch.equal(model[0].weight, want[0].weight) and not model[1].bias.any()
+
+
 def test_bad_arguments_are_named():
     layer = te.VocabParallelEmbedding(9, 4, device="cpu")
     with pytest.raises(ValueError, match="padding_idx=9"):

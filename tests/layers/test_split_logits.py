@@ -93,6 +93,7 @@ def test_whole_logits_as_wide_as_some_shard_stay_whole(ranks):
 def smoothed(group, device):
     head = te.VocabParallelEmbedding(21, 16, tp_group=group, device=device).output_layer()
     logits, target = head(torch.randn(6, 16, device=device)), torch.randint(21, (6,), device=device)
+    te.Linear(16, 8, parallel_mode="column", tp_group=group, device=device)(torch.randn(6, 16, device=device))
     want = F.cross_entropy(gathered(logits, group)[:, :21], target, label_smoothing=0.1)
     assert error(te.parallel_cross_entropy(logits, target, 0.1, True, group), want) < 1e-6
 
