@@ -47,6 +47,12 @@ def manual() -> tuple[list[bytes], list[bytes]]:
     return [topic.encode() for i, topic in enumerate(topics) if i % 10], [t[:600].encode() for t in topics[::10]]
 
 
+def drop_scales(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    """The checkpoints of version 0.1.0 have delayed scales for routers too, which keep their precision."""
+    for key in [key for key in state if key.startswith(f"{prefix}fp8_")]:
+        del state[key]
+
+
 def load_model(args: argparse.Namespace, mesh: DeviceMesh) -> Any:
     """What is trained is held in FP32, since BF16 would round small updates away."""
     if Path(args.model).exists() and not Path(args.model, "config.json").is_file():
@@ -59,11 +65,15 @@ def load_model(args: argparse.Namespace, mesh: DeviceMesh) -> Any:
         args.model, attn_implementation=te.register_attention(), dtype=dtype, trust_remote_code=False
     )
     model.to(mesh.device_type)
-    linears = {module for module in model.modules() if isinstance(module, nn.Linear)} - {model.get_output_embeddings()}
+    kinds = nn.Linear, transformers.pytorch_utils.Conv1D
+    linears = {module for module in model.modules() if isinstance(module, kinds)} - {model.get_output_embeddings()}
     if not linears:
-        raise ValueError(f"--model {args.model} has no nn.Linear but its head, so nothing would run in FP8.")
+        raise ValueError(f"--model {args.model} has no linear layer but its head, so nothing would run in FP8.")
     if recipe := train.RECIPES[args.recipe]:
-        te.convert(model, recipe, filter=lambda module, _: module in linears, mesh=mesh)
+        te.convert(model, recipe, mesh=mesh)
+        for module in linears:
+            if type(module) is nn.Linear:
+                module.register_load_state_dict_pre_hook(drop_scales)
     if args.recompute:  # older transformers have only the second name, and version 6 only the first
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     if args.lora:
