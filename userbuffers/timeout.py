@@ -13,7 +13,7 @@ _WITHOUT_A_GROUP = 600.0
 
 def _backend_options(group: Any) -> list[Any]:
     """They hold the timeout, which may change later, and do not keep the group alive."""
-    found = []
+    found: list[Any] = []
     for device in group._device_types:
         backend = group._get_backend(device)
         with contextlib.suppress(AttributeError, RuntimeError):  # a third party's backend need have none

@@ -81,7 +81,7 @@ def this_attempt(store: dist.Store, rank: int, world: int) -> dist.Store:
             store.set(f"answer/{answers}", name)
         return store.add(f"{name}/answered", 0) == world - 1
 
-    if not spin(all_answered, seconds := store.timeout.total_seconds()):
+    if not spin(all_answered, seconds := dist.default_pg_timeout.total_seconds()):
         raise ConnectionError(
             f"Not all {world} ranks called init_distributed within {seconds:g} seconds. Call it on every rank."
         )
