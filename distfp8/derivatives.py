@@ -110,7 +110,7 @@ def refuse_transforms(subject: str, *tensors: Tensor | None) -> None:
 
 def refuse_compiled_double_backward() -> None:
     """For an operation that runs with gradients on. torch refuses this itself only where a compiled graph has saved a
-    tensor that requires a gradient, which no FP8 copy does. A checkpoint's recompute has gradients on too, and a hook."""
+    tensor that requires a gradient, which no FP8 copy does. A recompute, known by its hook, has them on too."""
     node = torch._C._current_autograd_node()
     compiled = node is not None and node.name() == "CompiledFunctionBackward"
     if compiled and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:

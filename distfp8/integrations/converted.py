@@ -99,7 +99,7 @@ class Converted(Linear):
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:  # type: ignore[override]
         if (layouts := self._layouts) is None:
             return self._project(input, is_first_microbatch)
-        mesh = self.weight.device_mesh  # type: ignore[union-attr]
+        mesh: Any = self.weight.device_mesh  # type: ignore[union-attr]
         return layouts.leave(self._project(layouts.enter(input, mesh), is_first_microbatch), mesh)
 
     def reset_parameters(self, *args: Any, **kwargs: Any) -> None:

@@ -64,10 +64,10 @@ layers = pytest.mark.parametrize("kind", LAYERS)
 def built(kind, device, **options):
     """The layer, and the same function of the same parameters in plain PyTorch."""
     build, formula = LAYERS[kind]
-    layer = build(device=device, **options)
+    layer = build(device="cpu", **options)
     for parameter in layer.parameters():
         nn.init.normal_(parameter, std=0.3)
-    return layer, lambda x: formula(x, dict(layer.named_parameters()))
+    return layer.to(device), lambda x: formula(x, dict(layer.named_parameters()))
 
 
 def under(recipe, function):
@@ -95,7 +95,7 @@ def assert_near(got, want, limit):
 @layers
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_a_hessian_vector_product_is_pytorchs(device, kind, recipe):
-    (layer, plain), x = built(kind, device), torch.randn(7, 5, 24, device=device, requires_grad=True)
+    (layer, plain), x = built(kind, device), torch.randn(7, 5, 24).to(device).requires_grad_()
     got, want = (derivative(f, x, list(layer.parameters())) for f in (under(recipe, layer), plain))
     assert_near(got, want, 1e-4 if recipe is None else FP8_ERROR)
 
@@ -116,7 +116,7 @@ def test_third_derivatives_with_any_part_frozen(kind, seed):
 @pytest.mark.parametrize("recipe", [None, RECIPES["current"]], ids=["plain", "current"])
 @pytest.mark.parametrize("way", ["directly", "checkpoint", "offloaded"])
 def test_a_gradient_penalty_trains_the_weights_though_its_incoming_gradient_is_constant(device, kind, recipe, way):
-    (layer, plain), x = built(kind, device), torch.randn(40, 24, device=device, requires_grad=True)
+    (layer, plain), x = built(kind, device), torch.randn(40, 24).to(device).requires_grad_()
     weights = [each for each in layer.parameters() if each.dim() == 2]
 
     def gradients(function):
@@ -130,7 +130,7 @@ def test_a_gradient_penalty_trains_the_weights_though_its_incoming_gradient_is_c
 
 
 def test_create_graph_changes_neither_the_gradients_nor_the_scales(device):
-    layer, x = built("mlp", device)[0], torch.randn(40, 24, device=device, requires_grad=True)
+    layer, x = built("mlp", device)[0], torch.randn(40, 24).to(device).requires_grad_()
     results = []
     for each, create_graph in ((copy.deepcopy(layer), False), (layer, True)):
         for _ in range(2):
@@ -141,7 +141,7 @@ def test_create_graph_changes_neither_the_gradients_nor_the_scales(device):
 
 
 def test_main_grad_gets_a_penalty_and_nothing_from_autograd_grad(device):
-    (layer, plain), x = built("linear", device, fuse_wgrad_accumulation=True), torch.randn(9, 24, device=device)
+    (layer, plain), x = built("linear", device, fuse_wgrad_accumulation=True), torch.randn(9, 24).to(device)
     layer.weight.main_grad = torch.zeros_like(layer.weight)
 
     def penalty(function):
@@ -157,7 +157,7 @@ def test_main_grad_gets_a_penalty_and_nothing_from_autograd_grad(device):
 def test_second_derivatives_pass_through_weights_in_fp8(device):
     with te.quantized_model_init():
         stored = te.Linear(24, 20, device=device)
-    plain, x = nn.Linear(24, 20, device=device), torch.randn(9, 24, device=device, requires_grad=True)
+    plain, x = nn.Linear(24, 20, device=device), torch.randn(9, 24).to(device).requires_grad_()
     (twin := te.Linear(24, 20, device=device)).load_state_dict(stored.state_dict())
     plain.load_state_dict(twin.state_dict())
     assert_near(derivative(stored, x, []), derivative(plain, x, []), 1e-4)
@@ -210,14 +210,14 @@ transforms = pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANS
 @pytest.mark.parametrize("kind", ["linear", "mlp", "layer_norm", "rms_norm"])
 @pytest.mark.parametrize("recipe", [None, RECIPES["current"]], ids=["plain", "current"])
 def test_transforms_give_pytorchs_values(device, kind, recipe, transform):
-    (layer, plain), x = built(kind, device), torch.randn(6, 24, device=device)
+    (layer, plain), x = built(kind, device), torch.randn(6, 24).to(device)
     got, want = transform(under(recipe, layer), x.clone()), transform(plain, x.clone())
     assert error(got, want) < (1e-4 if recipe is None else 2 * FP8_ERROR)  # the cube triples the error of y
 
 
 def test_gradients_for_each_sample_and_tangents_of_parameters(device):
     plain = nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 4)).to(device)
-    x, parameters = torch.randn(5, 8, device=device), {k: v.detach() for k, v in plain.named_parameters()}
+    x, parameters = torch.randn(5, 8).to(device), {k: v.detach() for k, v in plain.named_parameters()}
 
     def results(model):
         def loss(parameters, x):
@@ -232,7 +232,7 @@ def test_gradients_for_each_sample_and_tangents_of_parameters(device):
 
 
 def test_a_layer_without_tangents_stays_in_fp8(device):
-    layer, x = te.convert(nn.Linear(8, 8, device=device)), torch.randn(4, 8, device=device)
+    layer, x = te.convert(nn.Linear(8, 8, device=device)), torch.randn(4, 8).to(device)
     with forward_ad.dual_level():
         inside = layer(x)
     assert same_bits(inside, layer(x))
@@ -241,7 +241,7 @@ def test_a_layer_without_tangents_stays_in_fp8(device):
 @pytest.mark.parametrize("name", [name for name in TRANSFORMS if name not in ("batched_gradients", "hessian")])
 def test_rotary_embeddings_have_derivatives(device, name):
     transform = TRANSFORMS[name]
-    x, angles = torch.randn(5, 1, 2, 8, device=device), te.RotaryPositionEmbedding(8)(5).to(device)
+    x, angles = torch.randn(5, 1, 2, 8).to(device), te.RotaryPositionEmbedding(8)(5).to(device)
 
     def plain(x):
         first, second = x.chunk(2, -1)
@@ -256,7 +256,7 @@ def test_dropout_has_derivatives_under_its_mask(device, transform):
         torch.manual_seed(3)
         return drop(x, 0.5, 0, None, x.sin())
 
-    x = torch.randn(6, 8, device=device)
+    x = torch.randn(6, 8).to(device)
     mask = ((dropped(x) - x.sin()) / x).round()
     assert error(transform(dropped, x.clone()), transform(lambda x: x * mask + x.sin(), x)) < 1e-5
 
@@ -285,14 +285,14 @@ FIRST_ORDER_ONLY = {
 @pytest.mark.parametrize("function", FIRST_ORDER_ONLY.values(), ids=FIRST_ORDER_ONLY)
 def test_attention_and_the_loss_refuse_what_they_lack(device, function, transform):
     with pytest.raises(NotImplementedError, match=r"distfp8 has no .* for (attention|parallel_cross_entropy)"):
-        transform(function, torch.randn(4, 1, 1, 16, device=device))
+        transform(function, torch.randn(4, 1, 1, 16).to(device))
 
 
 @pytest.mark.parametrize("function", FIRST_ORDER_ONLY.values(), ids=FIRST_ORDER_ONLY)
 @pytest.mark.parametrize("output_in_16_bits", ["0", "1"])
 def test_they_refuse_a_penalty_beside_a_loss(device, function, output_in_16_bits, monkeypatch):
     monkeypatch.setenv(te.settings.DPA_OUTPUT_IN_F16.name, output_in_16_bits)
-    x = torch.randn(4, 1, 1, 16, device=device, requires_grad=True)
+    x = torch.randn(4, 1, 1, 16).to(device).requires_grad_()
     loss = checkpoint(function, x, use_reentrant=False).sum()
     with pytest.raises(NotImplementedError, match="no second derivative"):
         grad(loss + grad(loss, x, create_graph=True)[0].square().sum(), x)
@@ -300,7 +300,7 @@ def test_they_refuse_a_penalty_beside_a_loss(device, function, output_in_16_bits
 
 def test_create_graph_alone_passes_through_a_transformer_layer(device, monkeypatch):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
-    layer, x = te.TransformerLayer(32, 32, 2, device=device), torch.randn(6, 2, 32, device=device, requires_grad=True)
+    layer, x = te.TransformerLayer(32, 32, 2, device=device), torch.randn(6, 2, 32).to(device).requires_grad_()
     loss, inputs = layer(x).square().sum(), [x, *layer.parameters()]
     torch.testing.assert_close(grad(loss, inputs, create_graph=True), grad(loss, inputs))
 
@@ -309,7 +309,7 @@ def test_create_graph_alone_passes_through_a_transformer_layer(device, monkeypat
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_layer_refuses_a_penalty_as_pytorchs_does(device, backend):
     torch._dynamo.reset()
-    layer, x = te.convert(nn.Linear(16, 16, bias=False, device=device)), torch.randn(8, 16, device=device)
+    layer, x = te.convert(nn.Linear(16, 16, bias=False, device=device)), torch.randn(8, 16).to(device)
     y = torch.compile(layer, backend=backend, fullgraph=True)(x.requires_grad_())
     with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         (y.sum() + grad(y.sum(), x, create_graph=True)[0].square().sum()).backward()
@@ -320,11 +320,11 @@ def parallel_derivatives(group, device, sequence, recipe):
     models = []
     for parallel in ({}, options):
         torch.manual_seed(0)
-        common = parallel | {"device": device, "init_method": partial(nn.init.normal_, std=0.2), "bias": False}
+        common = parallel | {"device": "cpu", "init_method": partial(nn.init.normal_, std=0.2), "bias": False}
         column, row = (te.Linear(24, 24, parallel_mode=mode, **common) for mode in ("column", "row"))
-        embedding = te.VocabParallelEmbedding(12, 24, device=device, **parallel)
-        models.append(nn.Sequential(embedding, column, nn.Tanh(), row))
-    ids, found = torch.randint(12, (6 * size,), device=device), []
+        embedding = te.VocabParallelEmbedding(12, 24, device="cpu", **parallel)
+        models.append(nn.Sequential(embedding, column, nn.Tanh(), row).to(device))
+    ids, found = torch.randint(12, (6 * size,)).to(device), []
     for model, mode in zip(models, (None, recipe)):
         weights = list(model.parameters())
         gradients = grad(under(mode, model)(ids).square().sum(), weights, create_graph=True)
@@ -335,7 +335,7 @@ def parallel_derivatives(group, device, sequence, recipe):
     def mine(whole):
         return whole.chunk(size)[rank] if sequence else whole
 
-    x = torch.randn(6 * size, 24, device=device)
+    x = torch.randn(6 * size, 24).to(device)
     for name in ("forward_ad", "jvp", "forward_over_reverse"):
         assert error(TRANSFORMS[name](models[1][1:], mine(x)), mine(TRANSFORMS[name](models[0][1:], x))) < 1e-4
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 import distfp8 as te
 from distfp8.recipe import DelayedScaling
@@ -171,6 +172,24 @@ def copied_after_a_step(group, device, split):
 @pytest.mark.parametrize("split", ["tensor", "context"])
 def test_a_parallel_layer_can_be_copied_after_a_step(ranks, split):
     ranks.run(2, copied_after_a_step, split)
+
+
+def language_model_copied_after_a_step(group, device):
+    mesh = DeviceMesh.from_group(group, device, mesh_dim_names=("cp",))
+    sizes = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=te.register_attention())
+    te.convert(model.to(device), mesh=mesh)
+
+    def loss_of(model):
+        return model(**te.shard_batch(model, {"input_ids": ids().t()}, mesh)).loss
+
+    (want := loss_of(model)).backward()
+    assert error(loss_of(copy.deepcopy(model)), want) < 1e-5
+
+
+def test_a_transformers_model_can_be_copied_after_a_context_parallel_step(ranks):
+    ranks.run(2, language_model_copied_after_a_step)
 
 
 @pytest.mark.parametrize("build", [te.Linear, lambda *sizes, **rest: te.convert(nn.Linear(*sizes, **rest))])
