@@ -83,8 +83,8 @@ class Weights:
         """The keys to quantize. A loader ties weights again, so a tied one counts only with all its holders."""
         if filter is None:
             roles = roles_of(self.model)
-            converted = {module for module in self.modules.values() if isinstance(module, Converted)}
-            eligible = (converted or set(self.linears.values())) - roles.keys()
+            converted = [module for module in self.modules.values() if isinstance(module, Converted)]
+            eligible = set[nn.Module](converted or self.linears.values()) - roles.keys()
             names = [name for name, module in self.linears.items() if module in eligible]
         else:
             names = [name for name, module in self.linears.items() if filter(module, name)]

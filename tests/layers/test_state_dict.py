@@ -1,10 +1,12 @@
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import distfp8 as te
 from distfp8.recipe import DelayedScaling
@@ -93,9 +95,13 @@ def save_shard(group, device):
 
 
 def test_a_shards_state_dict_is_copied_and_stored_as_plain_tensors():
-    state = te.Linear(4, 4, parallel_mode="column", tp_size=2, device="cpu").state_dict()
-    for stored in (through_torch(state), through_safetensors(state), through_torch(copy.deepcopy(state))):
+    layer = te.VocabParallelEmbedding(4, 4, tp_size=2, device="cpu")
+    state = get_model_state_dict(layer)
+    for store in (through_torch, through_safetensors, lambda state: pickle.loads(pickle.dumps(state))):
+        stored = store(copy.deepcopy(state))
         assert all_same(stored, state) and {type(each) for each in stored.values()} == {torch.Tensor}
+    assert b"distfp8" not in pickle.dumps(state["tp_shard"]) and state["tp_shard"].cpu().numpy().tolist() == [0, 2]
+    assert not any(layer.load_state_dict(state, assign=True)) and not any(set_model_state_dict(layer, state))
 
 
 def load_the_next_shard(group, device, files):
