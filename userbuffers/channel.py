@@ -84,6 +84,7 @@ class HostChannel:
         if self._link is not None:
             self._link.close()
         self._link = None
+        self.timeout.close()
 
     def _raise_if_failed(self) -> None:
         if self._failure is not None:

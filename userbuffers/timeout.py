@@ -12,7 +12,7 @@ _WITHOUT_A_GROUP = 600.0
 
 
 def _backend_options(group: Any) -> list[Any]:
-    """They hold the timeout, which may change later, and do not keep the group alive."""
+    """They hold the timeout, which may change later."""
     found: list[Any] = []
     for device in group._device_types:
         backend = group._get_backend(device)
@@ -43,6 +43,10 @@ class Timeout:
             for options in self._options:
                 seconds = max(seconds, options._timeout.total_seconds())
         return seconds or _WITHOUT_A_GROUP
+
+    def close(self) -> None:
+        """gloo's options keep its socket and thread."""
+        self._options = []
 
     def __str__(self) -> str:
         if settings.TIMEOUT() is not None:
