@@ -44,6 +44,7 @@ class Tied(nn.Module):
         return F.cross_entropy(self.head(x, first), ids.roll(1))
 
 
+ORDERS = {"in turn": iter, "one backward": lambda losses: [sum(losses)], "reversed": lambda losses: [*losses][::-1]}
 CALLS = {
     "eager": {},
     "checkpointed": {"call": lambda *args: checkpoint(*args, use_reentrant=False)},
@@ -52,7 +53,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("order", ["in turn", "one backward", "reversed"])
+@pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("kind", ["fused", "both"])
 def test_main_grad_sums_every_use_in_any_order_of_backwards(device, kind, order, call):
     plain, batches = Tied(device), torch.randint(12, (2, 3, 5), device=device)
@@ -61,9 +62,7 @@ def test_main_grad_sums_every_use_in_any_order_of_backwards(device, kind, order,
         plain.zero_grad(), model.zero_grad()
         sum(map(plain, microbatches)).backward()
         losses = (model(ids, i == 0, **CALLS[call]) for i, ids in enumerate(microbatches))
-        for loss in {"in turn": lambda: losses, "one backward": lambda: [sum(losses)]}.get(
-            order, lambda: [*losses][::-1]
-        )():
+        for loss in ORDERS[order](losses):
             loss.backward()
         with torch.no_grad():
             model(microbatches[0], True)

@@ -11,6 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from distfp8.scaling.agreement import alike, state
 from userbuffers.workspace import Workspace
 
+Members = tuple[int, ...] | frozenset[int]
+
 SAME_MODEL = "Ranks must hold the same model, with the same parameters frozen, and make the same calls."
 _FOLDS = 7  # divides few tensors' rows, so that sums which cancel along a dimension still show
 
@@ -38,7 +40,13 @@ def counted_ranks(mesh: DeviceMesh) -> frozenset[int]:
     return frozenset(mesh.mesh.flatten().tolist())
 
 
-def overlap(one: Iterable[int], other: Iterable[int]) -> bool:
+@functools.lru_cache(maxsize=64)
+def covers(one: Members, other: Members) -> bool:
+    return set(one).issuperset(other)
+
+
+@functools.lru_cache(maxsize=64)
+def overlap(one: Members, other: Members) -> bool:
     """Whether two of this rank's groups have another rank in common."""
     return len(set(one).intersection(other)) > 1
 

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distfp8.integrations.gradients.groups import overlap
+from distfp8.integrations.gradients.groups import covers, overlap
 from distfp8.integrations.gradients.wrappers import Wrapper, Wrappers, note_ddp
 from distfp8.layers.base import Layer
 from distfp8.layers.weight_gradients import fused_entries, fusing_layers
 from distfp8.tensor_parallel.ledger import Entry, entry_of
+from userbuffers.workspace import Workspace
 
 WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # which only some ranks may have
 
@@ -31,7 +32,7 @@ def groups_of(tensor: Tensor, replicated: bool) -> tuple[dist.ProcessGroup, ...]
 
 
 def is_split_over(tensor: Tensor, ranks: tuple[int, ...]) -> bool:
-    return any(overlap(dist.get_process_group_ranks(group), ranks) for group in groups_of(tensor, replicated=False))
+    return any(overlap(Workspace.of(group).ranks, ranks) for group in groups_of(tensor, replicated=False))
 
 
 class Held(NamedTuple):
@@ -68,7 +69,8 @@ def hold(name: str, parameter: nn.Parameter, module: nn.Module, wrappers: Wrappe
         partial = partial if module.sequence_parallel is None else module.sequence_parallel
     managed = frozenset[int]() if wrapper is None else wrapper.ranks
     if (layout := layout_of(parameter)) is not None:
-        managed |= wrappers.ranks_of(layout.device_mesh)
+        ranks = wrappers.ranks_of(layout.device_mesh)
+        managed = ranks if covers(ranks, managed) else ranks | managed
     return Held(name, parameter, module, sharded, False if sharded else partial, wrapper, managed, record)
 
 
@@ -113,5 +115,5 @@ def sum_shares(parameters: list[Held], counted: frozenset[int] | None = None) ->
     for held in parameters:
         if held.wrapper is not None and held.parameter.requires_grad:
             ranks, entry = counted or held.wrapper.noted_count(), held.entry()
-            if not ranks <= entry.counted:
+            if not covers(entry.counted, ranks):
                 held.wrapper.sum_over(ranks, entry)

@@ -44,7 +44,11 @@ def _whole_modules(pairs: Trained, verdicts: bytes) -> set[nn.Module]:
 def classify(pairs: Trained, workspaces: dict[str, Workspace], sequence_parallel: bool) -> None:
     """Collective, on gradients that are not summed yet. It waits for the GPU, until all are known."""
     tp = workspaces["tp"]
-    pairs = [(held, entry) for held, entry in pairs if held.partial is not False and not held.managed >= {*tp.ranks}]
+    pairs = [
+        (held, entry)
+        for held, entry in pairs
+        if held.partial is not False and not groups.covers(held.managed, tp.ranks)
+    ]
     unknown = [entry for held, entry in pairs if held.partial is entry.partial is None and entry.trials < _TRIALS]
     if not unknown or capturing():
         return

@@ -132,19 +132,22 @@ def _filled(held: Held, entry: Entry) -> Tensor:
 
 def _reduce_over(workspace: Workspace, owed: Owed) -> None:
     """Where DDP averages, so does this, for what DDP has missed. A mean can be taken again, and so is not noted."""
-    sums, means, ranks = [], [], set(workspace.ranks)
+    sums, means, ranks = [], [], workspace.ranks
     for held, entry, state in owed:
         done = [each for each in (held.managed, *entry.summed) if groups.overlap(each, ranks)]
-        if not all(ranks.issubset(each) for each in done):
+        if not all(groups.covers(each, ranks) for each in done):
             raise ValueError(
                 f"The gradient of {held.name} is reduced over ranks {sorted(done[0])} already, which are only some of "
                 f"the mesh's group {list(workspace.ranks)}. Give the mesh a dimension for each, such as 'dp_shard' "
                 "and 'dp_replicate', and pass one mesh to every call."
             )
-        by_ddp = isinstance(held.wrapper, Ddp) and ranks <= held.wrapper.ranks
-        if not done or (by_ddp and entry.fused and ranks <= entry.counted and workspace.ranks not in entry.summed):
+        by_ddp = isinstance(held.wrapper, Ddp) and groups.covers(held.wrapper.ranks, ranks)
+        shares = by_ddp and entry.fused and groups.covers(entry.counted, ranks)
+        if ranks in entry.summed:
+            continue
+        if shares or not done:
             sums.append(_filled(held, entry))
-            entry.summed[workspace.ranks] = workspace.rank == 0
+            entry.summed[ranks] = workspace.rank == 0
         elif by_ddp and (entry.fused or state & _SKIPPED):
             means.append(_filled(held, entry))
     _sum_over(sums, workspace)
@@ -159,7 +162,9 @@ def _reduce_tensor_parallel(model: nn.Module, present: Owed, workspaces: dict[st
     _reduce_over(tp, [each for each in present if regions.is_partial(*each[:2], sequence)])
     if apart:
         whole = [each[:2] for each in present if not (each[0].sharded or regions.is_partial(*each[:2], sequence))]
-        _sum_over([_filled(held, entry) for held, entry in whole if not held.managed >= {*tp.ranks}], tp, tp.size)
+        _sum_over(
+            [_filled(held, entry) for held, entry in whole if not groups.covers(held.managed, tp.ranks)], tp, tp.size
+        )
 
 
 def _sum_tied_weight(shared: Held | None, tie: stages.Tie, pp: Workspace) -> None:
