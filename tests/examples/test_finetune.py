@@ -10,7 +10,8 @@ transformers = pytest.importorskip("transformers")
 
 import finetune  # noqa: E402
 
-from tests.examples.test_train import launch  # noqa: E402
+from tests.examples.recording import assert_follows, recording, records  # noqa: E402
+from tests.examples.test_train import launch, run_recorded  # noqa: E402
 from tests.helpers import error  # noqa: E402
 from tests.integrations.tiny_models import saved  # noqa: E402
 
@@ -50,12 +51,18 @@ def held_out(output):
     return before, after
 
 
+@pytest.mark.slow
 def test_two_ranks_follow_one_and_export_what_they_learned(device, run, model, text, tmp_path):
-    want = held_out(run("--eval", text))
+    with recording(tmp_path):
+        run("--recipe", "bf16")
+    (exact,) = records(tmp_path, 1)
+    with recording(tmp_path):
+        want = held_out(run("--eval", text))
+    (serial,) = records(tmp_path, 1)
     options = ["--model", model, "--data", text, "--eval", text, "--steps", 6, "--tokens", 101, "--learning-rate", 5e-3]
-    status, output = launch(device, 2, *options, "--cp", 2, "--export", tmp_path / "fp8", script="finetune.py")
-    assert status == 0, output
-    assert want[1] < 0.8 * want[0] and held_out(output) == pytest.approx(want, rel=0.02)
+    got = run_recorded(tmp_path, device, 2, *options, "--cp", 2, "--export", tmp_path / "fp8", script="finetune.py")
+    assert_follows(got.records, serial, exact)
+    assert want[1] < 0.8 * want[0] and held_out(got.output) == pytest.approx(want, rel=0.02)
     pytest.importorskip("compressed_tensors")
     served = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
     inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "fp8")(TEXT[:101], return_tensors="pt").input_ids

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import sys
+from typing import NamedTuple
 
 import pytest
 import text_data
@@ -12,9 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.profiler import ProfilerActivity, profile
 
 import distfp8 as te
+from tests.examples import recording
 from tests.helpers import error
 from tests.installing import needs_mpi
 from tests.launching import ROOT, TORCHRUN, mpirun, running, together, torchrun
+from tests.scaling.model import all_same
 
 TINY = train.SIZES["tiny"]
 STEPS = 30
@@ -32,23 +35,49 @@ def launch(*arguments, **options):
     return process.returncode, output
 
 
+class Run(NamedTuple):
+    losses: list[float]
+    records: list[recording.Record]
+    output: str
+
+
+def recorded(folder, script, *arguments):
+    """What to give Python, so that the example leaves in `folder` what `finished` reads."""
+    return [recording.__file__, folder, ROOT / "examples" / script, *arguments, "--log", folder / "log.jsonl"]
+
+
+def finished(folder, ranks, status, output):
+    assert status == 0, output
+    lines = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    return Run([line["loss"] for line in lines], recording.records(folder, ranks), output)
+
+
+def run_recorded(folder, device, ranks, *arguments, script="train.py", **options):
+    recorder, *arguments = recorded(folder, script, *arguments)
+    return finished(folder, ranks, *launch(device, ranks, *arguments, script=recorder, **options))
+
+
 @pytest.fixture(scope="module")
-def losses(tmp_path_factory):
+def trained(tmp_path_factory):
     @functools.cache
     def run(device, recipe, dp=1, cp=1, tp=1, transport="auto"):
-        log = tmp_path_factory.mktemp("train") / "log.jsonl"
-        arguments = ["--tp", tp, "--cp", cp, "--recipe", recipe, "--steps", STEPS, "--log", log, "--explain"]
-        status, output = launch(device, dp * cp * tp, *arguments, transport=transport)
-        assert status == 0, output
-        assert f"{device}: DP={dp} x CP={cp} x TP={tp}" in output and "tokens/s" in output
-        assert ("method: atomic" in output) == (tp > 1 and transport == "auto"), output
-        records = [json.loads(line) for line in log.read_text().splitlines()]
-        assert [record["step"] for record in records] == list(range(1, STEPS + 1))
-        return [record["loss"] for record in records]
+        arguments = ["--tp", tp, "--cp", cp, "--recipe", recipe, "--steps", STEPS, "--explain"]
+        run = run_recorded(tmp_path_factory.mktemp("train"), device, dp * cp * tp, *arguments, transport=transport)
+        assert f"{device}: DP={dp} x CP={cp} x TP={tp}" in run.output and "tokens/s" in run.output
+        assert ("method: atomic" in run.output) == (tp > 1 and transport == "auto"), run.output
+        assert len(run.losses) == STEPS
+        return run
 
     return run
 
 
+def assert_follows_one_rank(parallel, serial, exact, tp=1):
+    recording.assert_follows(parallel.records, serial.records[0], exact.records[0], tp)
+    assert parallel.losses == pytest.approx(serial.losses, rel=0.02)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe, dp, cp, tp, over",
     [
@@ -58,29 +87,31 @@ def losses(tmp_path_factory):
         ("current", 3, 1, 1, "auto"),
     ],
 )
-def test_the_loss_falls_and_follows_one_rank(losses, device, recipe, dp, cp, tp, over):
-    parallel, serial = losses(device, recipe, dp, cp, tp, over), losses(device, recipe)
-    assert parallel[-1] <= 0.8 * parallel[0]
-    assert parallel == pytest.approx(serial, rel=0.02)
+def test_the_loss_falls_and_follows_one_rank(trained, device, recipe, dp, cp, tp, over):
+    parallel = trained(device, recipe, dp, cp, tp, over)
+    assert parallel.losses[-1] <= 0.8 * parallel.losses[0]
+    assert_follows_one_rank(parallel, trained(device, recipe), trained(device, "bf16"), tp)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "hosts"),
     [(torchrun, "ab"), pytest.param(mpirun, "a", marks=needs_mpi)],
     ids=["two torchrun nodes", "mpirun"],
 )
-def test_other_launches_give_the_losses_of_one_node(losses, device, launcher, hosts, tmp_path):
-    arguments = ["--tp", 2, "--cp", 2, "--steps", STEPS, "--log", tmp_path / "log", "--explain"]
+def test_other_launches_give_the_losses_of_one_node(trained, device, launcher, hosts, tmp_path):
+    arguments = recorded(tmp_path, "train.py", "--tp", 2, "--cp", 2, "--steps", STEPS, "--explain")
     if device == "cuda" and len(hosts) > 1:
         pytest.skip("two nodes on one machine would both take its first GPUs")
-    status, output = together(launcher(hosts, 4 // len(hosts), ROOT / "examples/train.py", *arguments), device)
-    assert status == 0, output
-    assert "    transport: process_group" not in output and ("p2p transport: process_group" in output) == (
-        hosts == "ab"
-    )
-    got = [json.loads(line)["loss"] for line in (tmp_path / "log").read_text().splitlines()]
-    # A GPU's attention does not repeat its bits.
-    assert got == pytest.approx(losses(device, "current", 1, 2, 2, "auto"), rel=0 if device == "cpu" else 0.02)
+    got = finished(tmp_path, 4, *together(launcher(hosts, 4 // len(hosts), *arguments), device))
+    assert "    transport: process_group" not in got.output
+    assert ("p2p transport: process_group" in got.output) == (hosts == "ab")
+    if device == "cuda":  # where attention does not repeat its bits
+        assert_follows_one_rank(got, trained(device, "current"), trained(device, "bf16"), tp=2)
+    else:
+        want = trained(device, "current", 1, 2, 2, "auto")
+        assert got.losses == want.losses
+        assert all(all_same(ours.last_weights, theirs.last_weights) for ours, theirs in zip(got.records, want.records))
 
 
 def first_windows(device):
@@ -100,12 +131,7 @@ def seeded_model(device, mesh=None):
 
 
 def shard_of(name, full, mesh):
-    tp, rank = mesh["tp"].size(), mesh.get_local_rank("tp")
-    if name.endswith("fc1_weight"):
-        return torch.cat([half.chunk(tp)[rank] for half in full.chunk(2)])
-    if name.endswith("qkv.weight"):
-        return full.chunk(tp)[rank]
-    return full.chunk(tp, dim=1)[rank] if name.endswith(("proj.weight", "fc2_weight")) else full
+    return recording.shard_of(name, full, mesh["tp"].size(), mesh.get_local_rank("tp"))
 
 
 def gradient_errors(group, device, shape):
@@ -123,6 +149,7 @@ def gradient_errors(group, device, shape):
     return errors
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "shape", [(1, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 4), (1, 1, 3), (1, 3, 1), (3, 1, 1)], ids=str
 )
@@ -174,6 +201,7 @@ def story(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_a_short_file_trains_and_an_earlier_log_is_replaced(story, device):
     log = story.with_name("log.jsonl")
     log.write_text('{"step": 1, "loss": 1.0}\n' * 5)
@@ -182,6 +210,7 @@ def test_a_short_file_trains_and_an_earlier_log_is_replaced(story, device):
     assert len(log.read_text().splitlines()) == 3
 
 
+@pytest.mark.slow
 def test_a_missing_file_is_one_line_of_error(tmp_path):
     status, output = launch("cpu", 1, "--data", tmp_path / "absent.txt")
     assert status == 1 and "absent.txt does not exist" in output and "Traceback" not in output
