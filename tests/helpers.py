@@ -1,4 +1,5 @@
 import torch
+from torch.utils._pytree import tree_leaves
 
 GROUPS = [(0, 1), (0, 1, 2), (0, 1, 2, 3), (0, 2)]
 
@@ -21,13 +22,13 @@ def as_bytes(tensor):
 
 def opcheck(operation, args):
     """torch's schema test cannot compare FP8 inputs, so for those it is done here."""
-    operation = getattr(torch.ops.distfp8, operation.__name__.lstrip("_")).default
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    operation = getattr(torch.ops.distfp8, operation.__name__.lstrip("_").removesuffix(".default")).default
+    tensors = [arg for arg in tree_leaves(args) if isinstance(arg, torch.Tensor)]
     if not any(tensor.is_floating_point() and tensor.element_size() == 1 for tensor in tensors):
         return torch.library.opcheck(operation, args)
     before, results = [tensor.clone() for tensor in tensors], operation(*args)
     assert all(same_bits(tensor, old) for tensor, old in zip(tensors, before))
-    for result in results if isinstance(results, tuple) else [results]:
+    for result in tree_leaves(results):
         assert result is None or not any(torch._C._is_alias_of(result, tensor) for tensor in tensors)
     others = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     return torch.library.opcheck(operation, args, test_utils=others)
