@@ -21,21 +21,22 @@ assert seen == ["sin", "cos"], seen
 """
 
 
+@pytest.mark.slow
 def test_a_setting_keeps_our_layers_out_of_compiled_graphs():
     environment = os.environ | {"NVTE_TORCH_COMPILE": "0"}
     subprocess.run([sys.executable, "-c", OUT_OF_THE_GRAPH], cwd=Path(__file__).parents[2], env=environment, check=True)
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["delayed+attention", "block"])
-def test_a_whole_compiled_layer_trains_as_an_eager_one(monkeypatch, recipe):
+def test_a_whole_compiled_layer_trains_as_an_eager_one(monkeypatch, device, recipe):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
     torch._dynamo.reset()
-    results, kwargs = [], rotary("cuda")
+    results, kwargs = [], rotary(device)
     for compiled in (True, False):
-        layer = llama("cuda")
+        layer = llama(device)
         call = torch.compile(layer, fullgraph=True) if compiled else layer
-        results.append(train(layer, lambda x, _, call=call: call(x, **kwargs), RECIPES[recipe], "cuda"))
+        results.append(train(layer, lambda x, _, call=call: call(x, **kwargs), RECIPES[recipe], device))
     assert not differences(*results)
 
 

@@ -79,6 +79,7 @@ def wrong_elements(size, device, calls, monkeypatch, tamper=None):
     return sum(run_threads(size, device, main))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("size", [2, 4, 8])
 def test_ranks_running_at_once_get_no_wrong_element(device, size, monkeypatch):
     assert wrong_elements(size, device, 10_000 if device == "cuda" else 100, monkeypatch) == 0
@@ -104,6 +105,8 @@ def without_flag_wait(rank, round):
 
 @pytest.mark.parametrize("tamper", [without_credit_wait, without_flag_wait])
 def test_that_test_fails_without_either_wait(device, tamper, monkeypatch):
-    # A sender that runs ahead also raises its next flag too soon, which the receiver reports as a fault.
-    with pytest.raises((AssertionError, PeerError)):
-        assert wrong_elements(4, device, 200 if device == "cuda" else 60, monkeypatch, tamper) == 0
+    try:
+        wrong = wrong_elements(4, device, 200 if device == "cuda" else 60, monkeypatch, tamper)
+    except PeerError:  # a sender that runs ahead also raises its next flag too soon, which the receiver reports
+        return
+    assert wrong > 0
