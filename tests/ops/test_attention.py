@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +18,7 @@ from distfp8.ops.attention import (
     attend_backward,
     choose_backend,
 )
+from distfp8.ops.attention.segments import Blocks
 from tests.helpers import error, same_bits
 from tests.ops.attention_reference import TOLERANCE, assert_matches, dense, force, inputs, window_mask
 
@@ -92,8 +94,8 @@ def test_segments_merge_into_whole_attention(monkeypatch, backend, where, dtype,
     recurring |= backend == "cuDNN"  # which has no packed calls
     q, k, v, grad = inputs(where, dtype, 2, 90, 90)
     blocks = [range(50, 90), range(13), range(13, 50)]
-    segments = [Segment(range(90), keys, -keys.start) for keys in blocks]
-    several, softmax = Segments(segments, CAUSAL, recurring), Softmax(0.25)
+    segments = np.array([(0, 0, 90, keys.start, len(keys), -keys.start) for keys in blocks], np.int32)
+    (several,), softmax = Segments.each(Blocks.visible(*segments.T, window=CAUSAL), recurring, [None]), Softmax(0.25)
     merged = attend(q, k, v, several, CAUSAL, softmax)
     sums = attend_backward(grad, q, k, v, Partial(merged.out.to(dtype), merged.lse), several, CAUSAL, softmax)
     want = dense(q, k, v, grad, window_mask(90, 90, *CAUSAL))
