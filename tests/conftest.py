@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "ranks" in item.fixturenames:
             item.add_marker("distributed")
+    # Run first, these find the pool not yet started, and need not start it again.
+    items.sort(key=lambda item: "fresh_workers" not in item.fixturenames)
     for item in tiers.rest_of_grids(items):
         item.add_marker("slow")
     if is_quick(config):

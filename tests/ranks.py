@@ -12,6 +12,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+import distfp8  # noqa: F401  so that the workers freeze its objects too
+
 WORLD = 4
 
 

@@ -37,17 +37,20 @@ def compiled_pair(group, device, recipe):
     return matches_eager(parallel_pair(group, device), whole, recipe, device, seed=10 * group.rank())
 
 
+@pytest.mark.slow
 @recipes
 def test_two_sequence_parallel_layers_compile_whole(ranks, recipe):
     assert all(ranks.run(2, compiled_pair, recipe))
 
 
+@pytest.mark.sampled(1)
 @recipes
 def test_a_transformer_layer_compiles_whole(device, recipe):
     layer = te.TransformerLayer(32, 64, 2, activation="swiglu", device=device)
     assert matches_eager(layer, whole, recipe, device, shape=(8, 2, 32))
 
 
+@pytest.mark.slow
 def test_inductor_matches_eager(device):
     model = torch.nn.Sequential(
         te.Linear(16, 32, bias=False, device=device), te.Linear(32, 16, bias=False, device=device)
@@ -76,6 +79,7 @@ def test_a_compiled_layer_follows_the_autocast_it_is_called_in(device):
         assert all_same(step(twin, x, recipe, call=compiled), step(layer, x, recipe))
 
 
+@pytest.mark.sampled(1)
 @recipes
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_compiled_checkpoint_is_exact(device, recipe, reentrant):
@@ -85,6 +89,7 @@ def test_a_compiled_checkpoint_is_exact(device, recipe, reentrant):
     assert matches_eager(two_layers(device), wrap, recipe, device)
 
 
+@pytest.mark.sampled(1)
 @recipes
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -95,6 +100,7 @@ def test_a_checkpoint_of_a_compiled_layer_is_exact(device, recipe, reentrant):
     assert matches_eager(two_layers(device), wrap, recipe, device)
 
 
+@pytest.mark.sampled(1)
 @recipes
 def test_autocast_inside_compile_works_with_graph_breaks_and_raises_without(device, recipe):
     def forward(model, x):
@@ -109,6 +115,7 @@ def test_autocast_inside_compile_works_with_graph_breaks_and_raises_without(devi
     assert all_same(train(twin, torch.compile(forward, backend="aot_eager"), device), train(model, forward, device))
 
 
+@pytest.mark.slow
 def test_compiled_layers_take_any_token_count(device):
     recipe = RECIPES["delayed"]
     layer = te.TransformerLayer(32, 64, 2, activation="relu", bias=False, device=device)

@@ -84,6 +84,7 @@ def transformer_layers(group, device, precision):
         check(group, device, build, parallel, x, dy, dims, precision, sections, rotary_pos_emb=rotary)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)
 @pytest.mark.parametrize("members", GROUPS, ids=str)
 def test_transformer_layers(ranks, transport, members, precision):

@@ -61,6 +61,7 @@ def methods_match(group, device):
     te.initialize_ub([1, 1], 1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_every_method_matches_no_overlap(ranks, transport, size):
     ranks.run(size, methods_match)

@@ -36,6 +36,7 @@ def changing_counts(group, device):
             assert count or not any(gradient.any() for gradient in got.values())
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_the_token_count_may_change_on_every_call(ranks, transport, size):
     ranks.run(size, changing_counts)
@@ -142,5 +143,6 @@ def check_operations(group, device):
         opcheck(getattr(operations, name), args)
 
 
+@pytest.mark.slow
 def test_opcheck(ranks):
     ranks.run(2, check_operations)
