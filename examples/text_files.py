@@ -2,19 +2,19 @@
 
 import io
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
+import chardet
 
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 # Control characters, less the white space, backspace and escape that text files hold.
 CONTROL = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f]")
+GARBLED = re.compile("\xc3[\xa0-\xbf]|\xe2\u20ac")  # UTF-8's accents and punctuation, read as Windows-1252
 RECORD = 'Write one object on each line, as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
 
 
@@ -38,19 +38,27 @@ def read_documents(path: Path, tell: Callable[[str], None] = print) -> list[Docu
 def decoded(path: Path, tell: Callable[[str], None]) -> str:
     if not path.is_file():  # every rank reads it, so a pipe will not do
         raise ValueError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}. Give a text file.")
-    # With no sample to judge, the first encoding that fits wins. Judging takes some valid UTF-8 for Windows-1252.
-    match = charset_normalizer.from_bytes(
-        path.read_bytes(), steps=1, chunk_size=1, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
-    ).best()
-    text = str(match).replace("\ufeff", "").removesuffix("\x1a")  # the marks of joined files, and DOS's end mark
-    if match is None or len(CONTROL.findall(text)) > max(1, len(text) / 100):
-        raise ValueError(f"{path} is binary, damaged or in an unknown encoding. Unpack it, or save it as UTF-8 text.")
+    raw, options = path.read_bytes(), dict[str, Any](include_encodings=ENCODINGS, no_match_encoding="utf-8")
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, compat_names=False, **options)["encoding"]
+    unreadable = ValueError(
+        f"{path} is binary, damaged or in an unknown encoding. Unpack it, or save it as UTF-8 text."
+    )
+    try:
+        text = raw.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        raise unreadable from None
+    text = text.replace("\ufeff", "").removesuffix("\x1a")  # the marks of joined files, and DOS's end mark
+    if len(CONTROL.findall(text)) > max(1, len(text) / 100):
+        raise unreadable
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"{path} has a NUL character in line {line}. Remove it, or save it as UTF-8 text.")
     if not text.strip():
         raise ValueError(f"{path} is empty. Give a file with text in it.")
-    if match.encoding == "cp1252":
+    if encoding == "cp1252" and not text.isascii():
+        if garbled := GARBLED.search(text):
+            line = text.count("\n", 0, garbled.start()) + 1
+            raise ValueError(f"{path} has UTF-8 in line {line}, but other bytes elsewhere. Save it all as UTF-8 text.")
         tell(f"{path} is not UTF-8, and is read as Windows-1252.")
     return text
 

@@ -8,7 +8,7 @@ from text_data import batches, fingerprint, read_text, standard_library
 TEXT = "Zoë paid 5 € at the café.\n\n\t“Naïve”, she said…\n"
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 SAVED = {
-    **{encoding: TEXT.encode(encoding) for encoding in ["utf-8", "cp1252"]},
+    **{encoding: TEXT.encode(encoding) for encoding in ["utf-8", "cp1252", *WIDE]},
     **{f"marked {encoding}": ("\ufeff" + TEXT).encode(encoding) for encoding in ["utf-8", *WIDE]},
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
@@ -54,19 +54,17 @@ def test_unicode_is_never_taken_for_another_encoding(file, text, encoding):
     assert read_text(file) == f"{text}\n".encode()
 
 
-def test_a_file_in_two_encodings_is_not_read_in_silence(file):
+def test_a_file_in_two_encodings_is_refused(file):
     file.write_bytes(TEXT[:12].encode() + TEXT[12:].encode("cp1252"))
-    told = []
-    read_text(file, told.append)
-    assert told == [f"{file} is not UTF-8, and is read as Windows-1252."]
+    with pytest.raises(ValueError, match="has UTF-8 in line 1, but other bytes elsewhere"):
+        read_text(file)
 
 
 @pytest.mark.parametrize("encoding", WIDE)
-@pytest.mark.parametrize("text", ["hi", "Привет, мир", "你好。\n世界 🌍"])
-def test_wide_text_without_a_mark_is_refused_with_the_cure(file, text, encoding):
+@pytest.mark.parametrize("text", ["hi there", "Привет, мир", "你好。\n世界 🌍"])
+def test_wide_text_without_a_mark_is_recognised(file, text, encoding):
     file.write_bytes(text.encode(encoding))
-    with pytest.raises(ValueError, match="save it as UTF-8"):
-        read_text(file)
+    assert read_text(file) == f"{text}\n".encode()
 
 
 @pytest.mark.parametrize(
