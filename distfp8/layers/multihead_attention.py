@@ -139,7 +139,7 @@ class MultiheadAttention(Layer):
         norm |= {"return_layernorm_output": return_layernorm_output}
         inputs = common | {"init_method": init_method, "parallel_mode": column}
         self._add_inputs(hidden_size, sizes, fuse_qkv_params, inputs, norm)
-        self.core_attention, self._mask_type = core_attention, attn_mask_type
+        self.core_attention = core_attention
         common |= {"init_method": output_layer_init_method, "parallel_mode": row, "ub_name": "proj"}
         common["save_original_input"] = DPA_OUTPUT_IN_F16()  # attention holds it anyway
         self.proj = Linear(
@@ -195,17 +195,27 @@ class MultiheadAttention(Layer):
             raise ValueError("Self-attention reads no encoder_output. Build the layer with attention_type='cross'.")
         if self.attention_type == "cross":
             _check_dims("encoder_output", encoded, qkv_format)
-            kind = attention.get("attn_mask_type") or getattr(self.core_attention, "attn_mask_type", "")
+            kind = attention.get("attn_mask_type") or self.attn_mask_type
             if "padding" in kind and isinstance(mask, Tensor):
                 raise ValueError(
                     f"Cross-attention with the mask type {kind!r} was given one mask. "
                     "Pass a pair: the queries' padding, and the encoder's."
                 )
 
+    @property
+    def attn_mask_type(self) -> str:
+        return getattr(self.core_attention, "attn_mask_type", "")
+
+    @attn_mask_type.setter
+    def attn_mask_type(self, kind: str) -> None:
+        self.core_attention.attn_mask_type = kind
+
     def _complete(self, x: Tensor, encoded: Tensor | None, attention: dict[str, Any]) -> None:
         """Adds what the inputs and the other keywords imply, which the rotation must know as well as attention."""
         parts = self.tp_size if self.sequence_parallel else 1
-        missing_layout.fill(attention, self.qkv_format, self._mask_type, parts, x, x if encoded is None else encoded)
+        missing_layout.fill(
+            attention, self.qkv_format, self.attn_mask_type, parts, x, x if encoded is None else encoded
+        )
         if encoded is None and attention.get("cu_seqlens_kv") is not None:
             if attention.get("cu_seqlens_q") is None:
                 attention["cu_seqlens_q"] = attention["cu_seqlens_kv"]

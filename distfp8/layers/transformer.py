@@ -98,8 +98,7 @@ class TransformerLayer(Layer):
         self.drop_path_rate, self.attn_input_format = drop_path_rate, attn_input_format
         self.hidden_dropout, self.layer_number, self.name = hidden_dropout, layer_number, name
         self.sequence_parallel = sequence_parallel and self.tp_size > 1
-        self.output_layernorm, self._mask_type = output_layernorm, self_attn_mask_type
-        self._token_parts = self.tp_size if self.sequence_parallel else 1
+        self.output_layernorm = output_layernorm
         norm: dict[str, Any] = {
             "zero_centered_gamma": zero_centered_gamma,
             "params_dtype": params_dtype,
@@ -197,7 +196,9 @@ class TransformerLayer(Layer):
             if attention.get("attn_mask_type") not in (None, self_attn_mask_type):
                 raise ValueError("attn_mask_type and self_attn_mask_type differ. Pass self_attn_mask_type alone.")
             attention["attn_mask_type"] = self_attn_mask_type
-        layout = missing_layout.fill(attention, self.attn_input_format, self._mask_type, self._token_parts, x)
+        kind = getattr(self.self_attention, "attn_mask_type", "")
+        parts = self.tp_size if self.sequence_parallel else 1
+        layout = missing_layout.fill(attention, self.attn_input_format, kind, parts, x)
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         own = {key: value for key, value in attention.items() if not (decodes and key in _OF_THE_ENCODER)}
