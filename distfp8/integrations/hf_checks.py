@@ -33,7 +33,8 @@ def checked_model(model: nn.Module, split_positions: int | None) -> Any:
         raise ValueError(f"{name} has {kinds} layers, which know nothing of documents or of other ranks' tokens.")
     if any(hasattr(type(module), "create_position_ids_from_input_ids") for module in inner.get_decoder().modules()):
         raise ValueError(f"{name} counts positions from its padding token's index, and shards count them from 0.")
-    if not _has_causal_loss(type(inner)):
+    kind: Any = type(inner)
+    if not _has_causal_loss(kind):
         raise ValueError(
             f"{name} does not hand shifted labels and a token count to a causal language model's loss, so its loss "
             "would be wrong on a shard. Give shard_batch such a model, or its base model and compute the loss yourself."

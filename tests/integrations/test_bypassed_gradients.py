@@ -149,6 +149,8 @@ def piped(group, device, schedule, kind):
 @pytest.mark.parametrize("kind", OPTIONS)
 @pytest.mark.parametrize("schedule", ["1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble"])
 def test_pipeline_schedules_give_the_mean_losss_gradient(ranks, schedule, kind):
+    if "ZeroBubble" in schedule and torch.__version__ < (2, 12):
+        pytest.skip("torch 2.11's split backward fails on any autograd Function")
     assert max(ranks.run(2, piped, schedule, kind)) < 1e-4
 
 

@@ -57,7 +57,7 @@ def _owners(parameters: Iterable[Tensor]) -> dict[int, tuple[Any, str]]:
 
 def _check_bypassed(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
     """Other optimizers than torch's may well read main_grad."""
-    held, unread = set(map(id, parameters)), []
+    held, unread = set(map(id, parameters)), list[Tensor]()
     reads_grad = type(optimizer).__module__.startswith(("torch.", "transformers."))
     for layer in list(weight_gradients.bypassing):
         weights = [weight for weight in weight_gradients.trained_weights(layer) if id(weight) in held]

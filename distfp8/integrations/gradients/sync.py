@@ -134,7 +134,8 @@ def _reduce_over(workspace: Workspace, owed: Owed) -> None:
     """Where DDP averages, so does this, for what DDP has missed. A mean can be taken again, and so is not noted."""
     sums, means, ranks = [], [], workspace.ranks
     for held, entry, state in owed:
-        done = [each for each in (held.managed, *entry.summed) if groups.overlap(each, ranks)]
+        reduced: list[groups.Members] = [held.managed, *entry.summed]
+        done = [each for each in reduced if groups.overlap(each, ranks)]
         if not all(groups.covers(each, ranks) for each in done):
             raise ValueError(
                 f"The gradient of {held.name} is reduced over ranks {sorted(done[0])} already, which are only some of "
