@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "ranks" in item.fixturenames:
             item.add_marker("distributed")
+        # Under --dist loadgroup one worker has the pool of ranks, and a file's fixtures are made once.
+        item.add_marker(pytest.mark.xdist_group("ranks" if "pools" in item.fixturenames else item.path.name))
     # Run first, these find the pool not yet started, and need not start it again.
     items.sort(key=lambda item: "fresh_workers" not in item.fixturenames)
     for item in tiers.rest_of_grids(items):

@@ -64,11 +64,12 @@ def test_unequal_counts_raise_on_every_rank(ranks, size):
 def gathered_bytes(group, device):
     layer = te.Linear(64, 32, tp_group=group, parallel_mode="column", sequence_parallel=True, device=device)
     x, sizes = torch.randn(10, 64, device=device, dtype=torch.bfloat16), []
+    run(layer.bfloat16(), x, x.new_ones(20, 16))  # a group's first call also tries its transport out
     for recipe in (None, "current"):
         with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
-            run(layer.bfloat16(), x, x.new_ones(20, 16), recipe)
+            run(layer, x, x.new_ones(20, 16), recipe)
         sizes.append([event.input_shapes[1] for event in trace.events() if event.name == "c10d::_allgather_base_"])
-    assert sizes == [[[1280], [1280]], [[640], [640]]]
+    assert sizes == [[[1280], [1280]], [[640], [640]]], sizes
 
 
 def test_the_gather_carries_one_byte_for_each_value_in_fp8(ranks, process_group):

@@ -79,8 +79,7 @@ def wrong_elements(size, device, calls, monkeypatch, tamper=None):
     return sum(run_threads(size, device, main))
 
 
-@pytest.mark.sampled(1)
-@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("size", [2, 4, pytest.param(8, marks=pytest.mark.slow)])
 def test_ranks_running_at_once_get_no_wrong_element(device, size, monkeypatch):
     assert wrong_elements(size, device, 10_000 if device == "cuda" else 100, monkeypatch) == 0
 
