@@ -2,17 +2,21 @@
 
 import pickle
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from userbuffers.timeout import Timeout
+from distfp8.settings import notice
+from userbuffers.timeout import Timeout, _backend_options
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 Decide = Callable[[list[Any]], list[Any]]  # from every rank's report to every rank's answer
+
+_QUIET = 15.0  # seconds of waiting for other ranks before a notice
 
 
 def own_rank() -> int:
@@ -36,13 +40,44 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
         if self.rank < 0:
             raise ValueError(f"Rank {self.name} is not in process_group, so it cannot {task} with it.")
+        self._met = False
 
     def _exchange(self, report: Any, decide: Decide) -> Any:
         reports: Any = None if self.rank else [None] * self.size
-        dist.gather_object(report, reports, group=self.group, group_dst=0)
         answer = [None]
-        dist.scatter_object_list(answer, None if self.rank else decide(reports), group=self.group, group_src=0)
+        with nullcontext() if self._met else self._roll_call():
+            dist.gather_object(report, reports, group=self.group, group_dst=0)
+            dist.scatter_object_list(answer, None if self.rank else decide(reports), group=self.group, group_src=0)
+        self._met = True
         return answer[0]
+
+    @contextmanager
+    def _roll_call(self) -> Iterator[None]:
+        """Waits in the store for as long as a collective would, which could not say who is missing.
+
+        The keys stay until the exchange is over, by when all have seen them. A stale one only ends the wait early.
+        """
+        group: Any = self.group or dist.group.WORLD
+        if not (timeouts := [each._timeout.total_seconds() for each in _backend_options(group)]):
+            yield  # such a backend, as MPI is, need have no store
+            return
+        store, seconds = dist.PrefixStore(f"distfp8/{self.task}", group.get_group_store()), max(timeouts)
+        names = [str(name) for name in dist.get_process_group_ranks(group)]
+        awaited, own = (["all"], [str(self.name)]) if self.rank else (names, [str(self.name), "all"])
+        rule = "Every rank of process_group, by default the whole job, must make this call."
+        store.set(own[0], "")
+        try:
+            if not arrive(lambda: store.check(awaited), min(_QUIET, seconds)):
+                notice(f"rank {self.name} is waiting for other ranks to {self.task}. {rule}")
+                if not arrive(lambda: store.check(awaited), seconds - _QUIET):
+                    absent = listed([name for name in names if not store.check([name])])
+                    raise TimeoutError(f"Ranks [{absent}] did not come to {self.task} in {seconds:g} seconds. {rule}")
+            if self.rank == 0:
+                store.set("all", "")
+            yield
+        finally:
+            for key in own:
+                store.delete_key(key)
 
     def run(self, step: Callable[[], T], decide: Callable[[list[T]], list[U]]) -> U:
         """Every rank takes `step`, and the first then runs `decide`. If either raises, all ranks do."""

@@ -32,12 +32,27 @@ def _state_keys(reader: Reader) -> dict[Any, dict[Any, str]]:
     return keys
 
 
+def _local(optimizer: Optimizer) -> Optimizer:
+    """A ZeroRedundancyOptimizer keeps this rank's state in another, which has a share of each of its groups."""
+    if not hasattr(optimizer, "consolidate_state_dict"):
+        return optimizer
+    if not isinstance(local := getattr(optimizer, "optim", None), Optimizer):
+        raise ValueError(f"{type(optimizer).__name__} has no state to save or load here. Leave out overlap_with_ddp.")
+    _copy_options(optimizer, local)  # as its next step would, since a scheduler changes only the outer groups
+    return local
+
+
+def _copy_options(source: Optimizer, target: Optimizer) -> None:
+    for given, group in zip(source.param_groups, target.param_groups):
+        group.update({key: value for key, value in given.items() if key not in ("params", "param_names")})
+
+
 class OptimizerState:
     def __init__(self, optimizer: Optimizer | Sequence[Optimizer] | None, model: ModelState) -> None:
         given: Any = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         if strays := [type(each).__name__ for each in given if not isinstance(each, Optimizer)]:
             raise ValueError(f"Pass the optimizer itself, not a {strays[0]}.")
-        self.optimizers: list[Optimizer] = list(given)
+        self._given, self.optimizers = list[Optimizer](given), [_local(each) for each in given]
         self._model, self._options = model, dict[int, dict[str, Any]]()
         self._parameters = [p for each in self.optimizers for group in each.param_groups for p in group["params"]]
         if lost := [list(p.shape) for p in self._parameters if p not in model.names]:
@@ -81,17 +96,18 @@ class OptimizerState:
         names = {name for parameter in self._parameters for name in self._model.names[parameter]}
         found = {key for key, entry in reader.under("optimizer").items() if names.intersection(entry.path[2:3])}
         lacking = [self._model.names[p][0] for p in self._parameters if self._name(reader, p) is None]
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                self._options[id(group)] = self._saved_options(reader, type(optimizer).__name__, group)
+        for given, optimizer in zip(self._given, self.optimizers):
+            kinds = [type(optimizer).__name__, type(given).__name__]  # a folder may name either
+            for whole, group in zip(given.param_groups, optimizer.param_groups):
+                self._options[id(group)] = self._saved_options(reader, kinds, whole)
         return found, {f"optimizer.options.{name}" for name in lacking}
 
-    def _saved_options(self, reader: Reader, kind: str, group: dict[str, Any]) -> dict[str, Any]:
+    def _saved_options(self, reader: Reader, kinds: list[str], group: dict[str, Any]) -> dict[str, Any]:
         names = [name for parameter in group["params"] if (name := self._name(reader, parameter)) is not None]
         saved = [reader.value(f"optimizer.options.{name}") for name in names]
         for name, (saved_kind, options) in zip(names, saved):
-            if saved_kind != kind:
-                raise ValueError(f"{name} was trained by {saved_kind}, but this optimizer is {kind}.")
+            if saved_kind not in kinds:
+                raise ValueError(f"{name} was trained by {saved_kind}, but this optimizer is {kinds[0]}.")
             if differing := [key for key, value in options.items() if repr(value) != repr(saved[0][1].get(key))]:
                 raise ValueError(
                     f"{names[0]} and {name} share a parameter group, but were saved with different {differing[0]}. "
@@ -128,7 +144,7 @@ class OptimizerState:
     def load(self, reader: Reader) -> None:
         """The checkpoint says what state there is, so the optimizer need not have stepped."""
         keys = _state_keys(reader)
-        for optimizer in self.optimizers:
+        for given, optimizer in zip(self._given, self.optimizers):
             own = optimizer.state_dict()
             for group, numbered in zip(optimizer.param_groups, own["param_groups"]):
                 numbered.update(self._options[id(group)])
@@ -138,6 +154,7 @@ class OptimizerState:
                         state = {k: self._read(reader, key, parameter, old.get(k)) for k, key in keys[name].items()}
                         own["state"].update({number: state} if state else {})
             optimizer.load_state_dict(own)
+            _copy_options(optimizer, given)
 
     def _read(self, reader: Reader, key: str, parameter: Tensor, old: Any) -> Any:
         entry = reader.entries[key]

@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 import zlib
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
+from torch.torch_version import TorchVersion
 from torch.utils._pytree import tree_any_only
 
 from distfp8.integrations.checksum import checksum
@@ -26,6 +28,7 @@ from distfp8.integrations.sharded.pieces import Held, Pieces
 from distfp8.integrations.sharded.plan import Offer, Plan, Source
 from distfp8.integrations.sharded.reader import decoded
 from distfp8.integrations.together import BackgroundRanks, Ranks
+from distfp8.layers.conventions import plain
 from distfp8.layers.foreign_state import refusal
 
 _background: list[Future[None]] = []  # this process's last asynchronous save
@@ -60,9 +63,22 @@ def _encoded(value: Any) -> bytes:
     return file.getvalue()
 
 
+def _with_plain_scalars(value: Any) -> Any:
+    """NumPy's scalars and torch's version are instances of classes that a load would refuse."""
+    kind = type(value)
+    if kind in (list, tuple, set):
+        return kind(map(_with_plain_scalars, value))
+    if kind in (dict, OrderedDict, Counter):
+        made: Any = kind(dict(map(_with_plain_scalars, value.items())))
+        if hasattr(value, "_metadata"):  # a module's state dict
+            made._metadata = value._metadata
+        return made
+    return str(value) if kind is TorchVersion else plain(value) if kind.__module__ == "numpy" else value
+
+
 def _loadable(key: str, value: Any) -> bytes:
     try:
-        decoded(data := _encoded(value))
+        decoded(data := _encoded(_with_plain_scalars(value)))
     except Exception as error:
         raise ValueError(
             f"{key} holds more than tensors and plain values, so it would not load: {refusal(error)}. "
