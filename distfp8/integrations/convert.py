@@ -1,7 +1,7 @@
 """FP8 for a model that was written with nn.Linear."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,6 +10,7 @@ from distfp8.integrations.converted import Converted, obstacle
 from distfp8.integrations.roles import features_of, is_conv1d, is_linear, roles_of, stacks_experts
 from distfp8.recipe import Recipe
 from distfp8.scaling.binding import Binding
+from distfp8.scaling.slots import STATE_KEYS
 from distfp8.scaling.specs import checked_recipe
 from distfp8.settings import notice
 
@@ -45,6 +46,8 @@ def convert(
     if stacked := [name or type(each).__name__ for name, each in model.named_modules() if stacks_experts(name, each)]:
         notice(f"convert left out these experts, whose weights are stacked in one parameter: {', '.join(stacked)}.")
     for module, reason in reasons.items():
+        if reason is not None and WHY_NOT not in vars(module):
+            module._register_load_state_dict_pre_hook(_drop_scales)
         vars(module)[WHY_NOT] = reason
         if reason is None:
             layer = Converted.of(module)
@@ -52,6 +55,12 @@ def convert(
             if mesh is not None and "cp" in (mesh.mesh_dim_names or ()):
                 layer.set_context_parallel_group(mesh.get_group("cp"))
     return model
+
+
+def _drop_scales(state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A linear that is left out loads what it saved while it was converted. Pickled models name this function."""
+    for key in STATE_KEYS:
+        state_dict.pop(f"{prefix}fp8_{key}", None)
 
 
 def _reasons(model: nn.Module, filter: Callable[[nn.Module, str], bool] | None) -> dict[nn.Module, str | None]:

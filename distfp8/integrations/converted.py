@@ -105,7 +105,9 @@ class Converted(Linear):
     def reset_parameters(self, *args: Any, **kwargs: Any) -> None:
         if hasattr(self._original, "reset_parameters"):
             self._original.reset_parameters(self, *args, **kwargs)
-        self._projections[0].slots.drop_cache()
+        self._projections[0].slots.restart()
+        if self._binding is not None:
+            self._binding.forget_step()
 
     def __repr__(self) -> str:
         return nn.Module.__repr__(self)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from distfp8.blocks.flops import packed_scores
+from distfp8.integrations.converted import OwnForward
 from distfp8.integrations.roles import features_of, is_linear, stacks_experts
 from distfp8.layers.attention import DotProductAttention
 from distfp8.layers.projection_layer import ProjectionLayer
@@ -67,7 +68,9 @@ def _linear_work(layer: ProjectionLayer) -> Work | None:
 def work_of(model: nn.Module, name: str, module: nn.Module) -> Work | None:
     """None for a module that multiplies no matrices, or is known not to have run."""
     if isinstance(module, ProjectionLayer):
-        return _linear_work(module)
+        work = _linear_work(module)
+        if work is not None or not isinstance(module, OwnForward):  # whose forward may multiply in another way
+            return work
     if isinstance(module, DotProductAttention):
         return _attention_work(module)
     if is_linear(module):

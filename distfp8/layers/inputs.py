@@ -1,5 +1,8 @@
 """Checks on what a layer is called with."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -22,3 +25,15 @@ def compute_dtype(layer: nn.Module, inp: Tensor, weight: Tensor, features: int |
             "Cast one of them, or use torch.autocast."
         )
     return inp.dtype
+
+
+def over_jagged(layer: nn.Module, inp: Any, function: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """`function` of a nested tensor's tokens, nested alike. None stands for a call that needs a plain tensor."""
+    if function is None or inp.layout != torch.jagged or inp.lengths() is not None:
+        raise ValueError(
+            f"{type(layer).__name__} cannot take this nested tensor. A linear without tensor parallelism takes one "
+            "with layout=torch.jagged and no holes. Otherwise pass the tokens as one plain tensor."
+        ) from None
+    shortest, longest = inp._maybe_min_seqlen, inp._maybe_max_seqlen
+    out = function(inp.values())
+    return torch.nested.nested_tensor_from_jagged(out, inp.offsets(), None, inp._ragged_idx, shortest, longest)

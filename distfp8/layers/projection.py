@@ -146,7 +146,7 @@ class Projection:
             parts.append(part.chunk(layer.tp_size, dim=1)[rank] if self.mode == "row" else part)
         for weight, part in zip(weights, parts if self.storage is None else self._stored(layer, parts)):
             weight.copy_(_laid_out_as(weight, part))
-        self.slots.drop_cache()
+        self.slots.restart()
         for name in self.biases:
             getattr(layer, name).zero_()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from distfp8.blocks.norm import Norm
 from distfp8.layers import conventions, stored, weight_gradients
 from distfp8.layers.arguments import check_choice, default_device
 from distfp8.layers.foreign_state import take_scaling_states
-from distfp8.layers.inputs import compute_dtype
+from distfp8.layers.inputs import compute_dtype, over_jagged
 from distfp8.layers.projection import Projection, fp8_kernels
 from distfp8.layers.sharded_layer import ShardedLayer
 from distfp8.layers.sharding import Sharding
@@ -169,8 +170,17 @@ class ProjectionLayer(ShardedLayer):
         first, last, mode = self._projections[0], self._projections[-1], self._mode()
         one, second = given or first.parameters(self, first is not last or not self.return_bias), None
         two: Any = _NO_LINEAR
-        dtype, flat = compute_dtype(self, inp, one[0], first.in_features), inp.dim() == 2
-        leading = () if flat and not self.sequence_parallel else self._leading_shape(inp)
+        try:  # which costs a plain tensor nothing
+            dtype, flat = compute_dtype(self, inp, one[0], first.in_features), inp.dim() == 2
+            leading = () if flat and not self.sequence_parallel else self._leading_shape(inp)
+            x = inp if inp.dtype == dtype else inp.to(dtype)
+            x = x if flat else x.reshape(-1, first.in_features)
+        except RuntimeError:
+            if not inp.is_nested:
+                raise
+            alone = addend is None and skip == Skip.NONE and self.tp_size == 1
+            again = partial(self._project, first_microbatch=first_microbatch, given=one)
+            return over_jagged(self, inp, again if alone else None)
         first_microbatch = None if first_microbatch is None else bool(first_microbatch)
         if first is not last:
             two = last.parameters(self, not self.return_bias)
@@ -179,8 +189,6 @@ class ProjectionLayer(ShardedLayer):
         block = Dense(norm, step, self._activation, second, skip, self.save_original_input, first.last_run)
         if last.mode is not None:
             note_output(self, last.out_features if last.mode == "column" else 0)
-        x = inp if inp.dtype == dtype else inp.to(dtype)
-        x = x if flat else x.reshape(-1, first.in_features)
         addend = None if addend is None else addend.reshape(-1, last.out_features)
         run: Any = run_dense_checkpointed if self.checkpoint and torch.is_grad_enabled() else run_dense
         if (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and (
@@ -196,6 +204,13 @@ class ProjectionLayer(ShardedLayer):
         if self._is_fsdp_managed_module:  # a change in place to a view would drop FSDP2's hook on it
             return torch.ops.aten._unsafe_view.default(out, (*leading, last.out_features))
         return out.view(*leading, last.out_features)
+
+    def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """nn.Module calls it in place of `forward` while torch.jit traces."""
+        raise NotImplementedError(
+            f"torch.jit.trace cannot record distfp8's {type(self).__name__}. Use torch.compile, or load the weights "
+            "into a model of PyTorch's own layers and trace that."
+        )
 
     def need_backward_dw(self) -> bool:
         return self.delay_wgrad_compute

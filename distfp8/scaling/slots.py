@@ -169,6 +169,11 @@ class LinearSlots:
     def drop_cache(self) -> None:
         self._slots[WEIGHT].cache = None
 
+    def restart(self) -> None:
+        """For a weight that was drawn anew. Scales that were fitted to the old one would be stale."""
+        self.drop_cache()
+        self.load_state_dict({}, "", reset_if_absent=True)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a layer gets slots of its own."""
         return LinearSlots, (self.label,), (self._slots[INPUT].groups, self.state_dict(""))
@@ -192,11 +197,12 @@ class LinearSlots:
         found = {key: state_dict.pop(prefix + key) for key in STATE_KEYS if prefix + key in state_dict}
         if found:
             states, steps = _checked(found, prefix)
+            fitted = ((states[:, SCALE] != 1) | states[:, HISTORY:].any(1)).tolist()
         elif reset_if_absent and self._slots[INPUT].state is not None:
             states, steps = torch.tensor([[0, 1, 0]] * 3, dtype=torch.float32, device="cpu"), [[0, 0]] * 3
+            fitted = [False] * 3
         else:
             return
-        fitted = ((states[:, SCALE] != 1) | states[:, HISTORY:].any(1)).tolist()
         for slot, state, (count, touched), known in zip(self._slots, states, steps, fitted):
             slot.steps, slot.touched, live = count, bool(touched), slot.state
             slot.fitted, slot.agreed, slot.report = known, known, None
