@@ -80,11 +80,12 @@ def parse(text: str, lines: bool) -> list[Any]:
 
 def records(text: str, path: Path) -> list[tuple[str, Any]]:
     """Each with its place in the file."""
-    if re.match(r"\s*\[" if path.suffix.lower() == ".json" else r"\s*\[\s*\n", text):  # one array of them
+    if re.match(r"\s*(\[|\{\s*\n)" if path.suffix.lower() == ".json" else r"\s*\[\s*\n", text):
+        array = text if text.lstrip().startswith("[") else f"[{text}]"  # or else one record over several lines
         try:
-            return [(f"{path}, record {number}", each) for number, each in enumerate(parse(text, lines=False), 1)]
+            return [(f"{path}, record {number}", each) for number, each in enumerate(parse(array, lines=False), 1)]
         except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON ({error}). {RECORD}.") from None
+            raise ValueError(f"{path} cannot be read as JSON ({error}). {cure(str(error))}.") from None
     lines = enumerate(unix_lines(text).split("\n"), 1)
     return parse_lines([(f"{path}, line {number}", line) for number, line in lines if line.strip()])
 
@@ -100,7 +101,11 @@ def parse_lines(lines: list[tuple[str, str]]) -> list[tuple[str, Any]]:
         cause = str(error)
     if len(lines) > 1:
         return parse_lines(lines[: len(lines) // 2]) + parse_lines(lines[len(lines) // 2 :])
-    raise ValueError(f"{lines[0][0]} cannot be read as one JSON record ({cause}). {RECORD}.")
+    raise ValueError(f"{lines[0][0]} cannot be read as one JSON record ({cause}). {cure(cause)}.")
+
+
+def cure(cause: str) -> str:
+    return "Put integers of more than 64 bits in quotes" if cause.startswith("Value is too") else RECORD
 
 
 def document(record: Any, where: str) -> Document:

@@ -8,6 +8,7 @@ a little for each other, and one that misses the meeting with weights of its own
 import functools
 import hashlib
 import pickle
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +51,12 @@ def _merged(holdings: dict[int, _Holding]) -> _Verdict:
 
 def _check_whole(forms: dict[str, Form], loaded: Loaded) -> None:
     if lacking := loaded.lacking(forms):
+        sources = {re.sub(r"parametrizations\.(\w+)\.original\d*$|_(orig|v)$", r"\1", key) for key in forms}
+        if computed := sources.intersection(lacking):
+            raise ValueError(
+                f"The model computes {listed(computed)} from other tensors, which a loader would not. First call "
+                "torch.nn.utils' prune.remove, parametrize.remove_parametrizations or the like on those layers."
+            )
         raise ValueError(
             f"The model lacks {listed(lacking)}, which its config describes and a loader would draw at random. If it "
             "is a pipeline stage, every rank must call export_fp8_weights with the same folder, and the stages must "

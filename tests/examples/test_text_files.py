@@ -74,6 +74,7 @@ def test_a_conversation_is_written_out_with_its_roles(file):
         ("{'text': 'Python'}", "cannot be read as one JSON record"),
         ('{"text": "a"}, {"text": "b"}', "holds several values"),
         ('{\n"text": "a"\n}', "cannot be read as one JSON record"),
+        (json.dumps({"text": "a", "hash": 2**100}), "64 bits in quotes"),
         ('"a"', "is not a JSON object"),
         ('{"body": "a"}', r"among the fields \['body'\]. Rename the field"),
         ('{"text": 5}', "not a string"),
@@ -135,3 +136,8 @@ def test_a_conversation_that_the_template_refuses_is_named(finetune, tokenizer, 
     tokenizer.chat_template = "{{ raise_exception('Begin with a system message') }}"
     with pytest.raises(ValueError, match=r"data.jsonl, line 2 does not suit .*Begin with a system message"):
         tokens(finetune, tokenizer, file)
+
+
+def test_a_json_file_may_be_one_record_over_several_lines(tmp_path):
+    (tmp_path / "one.json").write_text(json.dumps({"text": TEXTS[0]}, indent=2))
+    assert read_texts([tmp_path / "one.json"]) == WANT[:1]

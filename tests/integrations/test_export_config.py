@@ -9,6 +9,9 @@ import sys
 import pytest
 import torch
 from packaging.version import Version
+from torch.nn.utils import parametrizations, prune
+
+import distfp8 as te
 
 transformers = pytest.importorskip("transformers")
 
@@ -79,3 +82,11 @@ def test_vllm_reads_the_same_values_in_the_same_precision(export, tmp_path):
     on_cpu = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "VLLM_NO_USAGE_STATS": "1"}
     subprocess.run([sys.executable, vllm_loader.__file__, tmp_path], env=os.environ | on_cpu, check=True)
     assert json.loads((tmp_path / "sums.json").read_text()) == pytest.approx(vllm_loader.sums(export[1]), rel=1e-9)
+
+
+@pytest.mark.parametrize("change", [lambda layer: prune.identity(layer, "weight"), parametrizations.weight_norm])
+def test_a_computed_weight_is_refused_with_its_cure(tmp_path, change):
+    model = text_model("llama")()
+    change(model.model.layers[0].mlp.up_proj)
+    with pytest.raises(ValueError, match=r"computes model.layers.0.mlp.up_proj.weight from .* prune.remove"):
+        te.export_fp8_weights(model, tmp_path)
