@@ -40,8 +40,8 @@ def parallel_cross_entropy(
     if dist_process_group is None and vocab_size != words:
         dist_process_group = splitting_group(inp)
     rank, ranks, name = _place_in(dist_process_group)
-    if vocab_size is None and label_smoothing and ranks > 1:
-        vocab_size = vocabulary_of(words)
+    if vocab_size is None and dist_process_group is not None and ranks > 1:
+        vocab_size = vocabulary_of(inp, dist_process_group)
     vocabulary = words * ranks if vocab_size is None else vocab_size
     check_sizes(vocab_size=vocabulary)
     if vocabulary > words * ranks:

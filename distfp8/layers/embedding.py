@@ -132,7 +132,7 @@ class VocabParallelEmbedding(_Tieable):
     def output_layer(
         self, *, tied: bool = True, bias: bool = False, init_method: InitMethod | None = None, **arguments: Any
     ) -> Linear:
-        """A column-parallel `Linear` from the features to this rank's words. The logits of the padding are -inf.
+        """A column-parallel `Linear` from the features to this rank's words. The padding's logits get no probability.
 
         A `tied` one shares this weight, and draws nothing. Other `arguments` go to `Linear`.
         """
@@ -157,6 +157,7 @@ class VocabParallelEmbedding(_Tieable):
             **arguments,
         )
         layer.num_embeddings = self.num_embeddings
+        split_logits.embeddings.add(layer)
         if tied:
             zeros = torch.zeros(self._rows * bias, dtype=self.weight.dtype, device=self.weight.device)
             # Not by assignment, at which a loader that builds on the meta device makes a new parameter.
@@ -192,6 +193,7 @@ class OutputLayer(_Tieable, Linear):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         logits: Any = super().forward(*args, **kwargs)
         words = self.num_embeddings - (0 if self._tp is None else self._tp.rank * self.out_features)
-        if words < self.out_features:
-            logits[..., max(0, words) :].fill_(-torch.inf)
+        split_logits.note_vocabulary(logits, self.num_embeddings)
+        if words < self.out_features:  # not -inf, which would make the gradient of a learned factor NaN
+            logits[..., max(0, words) :].fill_(-1e4 if logits.dtype == torch.float16 else -1e9)
         return logits

@@ -1,4 +1,4 @@
-"""Finds out whether logits that came without a group are one rank's share of the vocabulary.
+"""Finds out whether logits are one rank's share of the vocabulary, and which of their words are padding.
 
 Autograd's graph is proof. Where there is none to follow, the latest tensor-parallel linear is a reason to ask.
 """
@@ -6,13 +6,16 @@ Autograd's graph is proof. Where there is none to follow, the latest tensor-para
 import gc
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as even_in_a_checkpoint
 from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakIdKeyDictionary
 
+import userbuffers
 from distfp8.blocks.dense_plan import Plan
 from userbuffers.workspace import Workspace
 
@@ -25,8 +28,18 @@ _KEEPING = (
 _PRODUCTS = ("Mm", "Addmm", "Bmm")
 _MOST_NODES = 64
 
-embeddings: weakref.WeakSet[Any] = weakref.WeakSet()  # whose weight may serve as a head
+embeddings: weakref.WeakSet[Any] = weakref.WeakSet()  # whose weight may serve as a head, and their output layers
 _heads: weakref.WeakSet[Any] = weakref.WeakSet()  # whose output has been followed to a loss
+_compared = WeakIdKeyDictionary()  # the owners of logits that look whole, but differed among the ranks
+
+
+class _Origin(NamedTuple):
+    """A source of the logits. With neither a group nor `whole`, nothing is known."""
+
+    group: dist.ProcessGroup | None = None  # that splits it
+    vocabulary: int | None = None  # without the padding
+    whole: bool = False  # unless the program has split a plain layer by hand
+    owner: object = None  # of a whole one: its weight or its mesh
 
 
 class _Latest:
@@ -35,7 +48,6 @@ class _Latest:
     words = 0  # its output's width
     vocabulary: int | None = None  # if it knows
     layer: weakref.ref[Any] | None = None  # unknown if it was compiled
-    output_layer = (0, 0)  # the width and the vocabulary of the latest that knew, whatever has run since
 
 
 _latest = _Latest()
@@ -52,15 +64,50 @@ def note_output(layer: Any, words: int) -> None:
 
 def _assign(words: int, vocabulary: int | None, layer: weakref.ref[Any] | None) -> None:
     _latest.words, _latest.vocabulary, _latest.layer = words, vocabulary, layer
-    if vocabulary is not None:
-        _latest.output_layer = (words, vocabulary)
 
 
-def vocabulary_of(words: int) -> int | None:
-    """Without the padding, if an embedding's output layer made the latest logits of this width."""
-    if _latest.words == words:
-        return _latest.vocabulary
-    return _latest.output_layer[1] if _latest.output_layer[0] == words else None
+def note_vocabulary(logits: Tensor, vocabulary: int) -> None:
+    """On the base's node, since a view's is replaced when it is written to."""
+    if not is_dynamo_compiling():
+        node: Any = (logits if logits._base is None else logits._base).grad_fn
+        if node is not None:
+            node.metadata["vocabulary"] = vocabulary
+
+
+@torch.compiler.assume_constant_result
+def _vocabularies(ranks: int) -> tuple[int, ...]:
+    return tuple({each.num_embeddings for each in embeddings if each.tp_size == ranks})
+
+
+def vocabulary_of(logits: Tensor, group: dist.ProcessGroup) -> int | None:
+    """Without the padding, if an embedding or its output layer made these shares. Raises if they are no shares."""
+    words, ranks = logits.shape[-1], group.size()
+    known = [each for each in _vocabularies(ranks) if (each + ranks - 1) // ranks == words]
+    if not is_dynamo_compiling():
+        origins = list(_origins(logits))
+        if split := [each for each in origins if each.group is not None]:
+            return next((each.vocabulary for each in split if each.vocabulary in known), None)
+        if owners := [each.owner for each in origins if each.owner is not None]:
+            _check_shares(logits, group, owners[0])
+            return None
+    if known and _latest.words == words:
+        return _latest.vocabulary if _latest.vocabulary in known else None
+    return known[0] if len(known) == 1 else None
+
+
+def _check_shares(logits: Tensor, group: dist.ProcessGroup, owner: object) -> None:
+    """Only their values tell a head that was split by hand from a whole one. The host reads them once."""
+    if owner in _compared or (logits.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    words = logits.shape[-1]
+    sums = userbuffers.all_gather(logits.detach().reshape(-1, words).sum(0).float()[None], group).cpu()
+    if (sums == sums[0]).all() and (sums != sums[0, 0]).any():
+        raise ValueError(
+            f"All ranks of dist_process_group have the same {words} logits, which no column-parallel layer made, so "
+            "they have every word. Leave dist_process_group out. If they are shares that start equal, say so with "
+            f"vocab_size={words * group.size()}."
+        )
+    _compared[owner] = None
 
 
 def splitting_group(logits: Tensor) -> dist.ProcessGroup | None:
@@ -73,10 +120,10 @@ def splitting_group(logits: Tensor) -> dist.ProcessGroup | None:
         return None
     else:
         origins, head = list(_origins(logits)), _latest_layer(words)
-        if group := next((each for each in origins if isinstance(each, dist.ProcessGroup)), None):
+        if group := next((each.group for each in origins if each.group is not None), None):
             _heads.update([] if head is None else [head])
             return group
-        if _latest.words != words or (origins and all(origins)):
+        if _latest.words != words or (origins and all(each.whole for each in origins)):
             return None
         if head in _heads:
             return head.tp_group
@@ -95,12 +142,11 @@ def _latest_layer(words: int) -> Any:
     return _latest.layer() if _latest.layer is not None and _latest.words == words else None
 
 
-def _origins(logits: Tensor) -> Iterator[dist.ProcessGroup | bool]:
-    """For each source of the logits: the group that splits it, or else whether it is known to be whole."""
+def _origins(logits: Tensor) -> Iterator[_Origin]:
     edges: list[tuple[Any, int]] = [(logits.grad_fn, logits.output_nr)]
     for node, output in edges:
         if node is None or len(edges) > _MOST_NODES:
-            yield False
+            yield _Origin()
         elif tuple(node._input_metadata[output].shape[-1:]) != logits.shape[-1:]:
             continue
         elif node.name().startswith(_KEEPING):
@@ -109,17 +155,32 @@ def _origins(logits: Tensor) -> Iterator[dist.ProcessGroup | bool]:
             yield _origin(node, output)
 
 
-def _origin(node: Any, output: int) -> dist.ProcessGroup | bool:
-    if isinstance(plan := getattr(node, "plan", None), Plan) and output == 0:
-        parallel = (plan.block.second or plan.block.first).parallel
-        return Workspace.from_handle(parallel.group).group if parallel is not None and parallel.column else True
+def _origin(node: Any, output: int) -> _Origin:
     if (spec := getattr(node, "dtensor_spec", None)) is not None:  # a DTensor's local part
         dims = [dim for dim, placement in enumerate(spec.placements) if placement.is_shard(len(spec.shape) - 1)]
-        return spec.mesh.get_group(dims[0]) if len(dims) == 1 else not dims
-    if node.name().startswith(_PRODUCTS):
-        weight = node.next_functions[-1][0]
-        while weight is not None and weight.name().startswith(("TBackward", *_KEEPING)):
-            weight = weight.next_functions[0][0]
-        held = getattr(weight, "variable", None)
-        return next((each.tp_group for each in embeddings if each.weight is held), None) or True
-    return False
+        if not dims:
+            return _Origin(whole=True, owner=spec.mesh)
+        return _Origin(spec.mesh.get_group(dims[0]) if len(dims) == 1 else None)
+    group = None
+    if isinstance(plan := getattr(node, "plan", None), Plan) and output == 0:
+        parallel = (plan.block.second or plan.block.first).parallel
+        group = Workspace.from_handle(parallel.group).group if parallel is not None and parallel.column else None
+        if "vocabulary" in node.metadata:
+            return _Origin(group, node.metadata["vocabulary"], group is None)
+    elif not node.name().startswith(_PRODUCTS):
+        return _Origin()
+    weight = _weight(node)
+    for each in embeddings:
+        if each.weight is weight and each.tp_group is not None:
+            return _Origin(group or each.tp_group, each.num_embeddings)
+    return _Origin(group, None, group is None, weight)
+
+
+def _weight(product: Any) -> Tensor | None:
+    """The last trained matrix that it multiplies by."""
+    for node, _ in reversed(product.next_functions):
+        while node is not None and node.name().startswith(("TBackward", *_KEEPING)):
+            node = node.next_functions[0][0]
+        if isinstance(held := getattr(node, "variable", None), torch.nn.Parameter) and held.dim() == 2:
+            return held
+    return None

@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import parallel
+from torch.distributed.tensor import Replicate, parallel
 
 import distfp8 as te
 from tests.helpers import error
@@ -45,10 +45,11 @@ def in_training(group, device):
             logits = change(head(x))
             whole = gathered(logits, group).requires_grad_()
             got = te.parallel_cross_entropy(logits, target, reduce_loss=True)
-            want = F.cross_entropy(whole.flatten(0, 1), target.flatten())
+            words = 21 if number < 3 else 22  # the embedding's heads have a word of padding
+            want = F.cross_entropy(whole.flatten(0, 1)[:, :words], target.flatten())
             own = torch.autograd.grad(want, whole)[0].chunk(2, -1)[group.rank()]
             assert error(got, want) < 1e-6 > error(torch.autograd.grad(got, logits)[0], own), number
-            assert error(te.parallel_cross_entropy(whole, target, reduce_loss=True), want) < 1e-6
+            assert error(te.parallel_cross_entropy(whole[..., :words], target, reduce_loss=True), want) < 1e-6
 
 
 def test_the_loss_takes_the_group_of_any_column_parallel_head(ranks):
@@ -102,6 +103,48 @@ def test_label_smoothing_leaves_out_an_output_layers_padding(ranks):
     ranks.run(2, smoothed)
 
 
+def padded(group, device):
+    torch.manual_seed(0)
+    embedding, target = te.VocabParallelEmbedding(21, 16, tp_group=group, device=device), torch.arange(6, device=device)
+    x, scale = torch.randn(6, 16, device=device) / 9, torch.tensor(0.5, device=device, requires_grad=True)
+    whole, tied = x @ gathered(embedding.weight.T, group)[:, :21], embedding.output_layer()
+    for head in (tied, lambda x: F.linear(x, embedding.weight), lambda x: x @ embedding.weight.detach().T):
+        for change in (lambda z: z * scale, lambda z: z / scale, lambda z: scale * (z / scale).tanh()):
+            got, want = (
+                te.parallel_cross_entropy(change(head(x)), target, 0, True, group),
+                F.cross_entropy(change(whole), target),
+            )
+            (ours,), (theirs,) = (torch.autograd.grad(loss, scale) for loss in (got, want))
+            dist.all_reduce(ours, group=group)
+            assert error(got, want) < 1e-5 and error(ours, theirs) < 1e-4
+            with torch.no_grad():
+                assert error(te.parallel_cross_entropy(change(head(x)), target, 0, True, group), want) < 1e-5
+        te.Linear(16, 8, parallel_mode="column", tp_group=group, device=device)(x)
+
+
+def test_padding_stays_out_of_the_loss_and_of_a_temperatures_gradient(ranks):
+    ranks.run(2, padded)
+
+
+def whole_with_a_group(group, device):
+    torch.manual_seed(0)
+    x, target = torch.randn(6, 16, device=device), torch.randint(11, (6,), device=device)
+    plain, mesh = nn.Linear(16, 12, device=device), DeviceMesh.from_group(group, device)
+    styles = [style(output_layouts=Replicate()) for style in (te.ColwiseParallel, parallel.ColwiseParallel)]
+    gathering = [parallel.parallelize_module(nn.Linear(16, 12, device=device), mesh, style) for style in styles]
+    for head in (plain, te.Linear(16, 12, device=device), *gathering):
+        with pytest.raises(ValueError, match="Leave dist_process_group out"):
+            te.parallel_cross_entropy(head(x), target, dist_process_group=group)
+    torch.manual_seed(group.rank())
+    for head, said in ((plain, 24), (nn.Linear(16, 12, device=device), None)):  # split by hand
+        got = te.parallel_cross_entropy(head(x), target, 0, True, group, vocab_size=said)
+        assert error(got, F.cross_entropy(gathered(head(x), group), target)) < 1e-6
+
+
+def test_a_group_with_whole_logits_raises(ranks):
+    ranks.run(2, whole_with_a_group)
+
+
 def compiled(group, device):
     torch.compiler.reset()
     x, target = torch.randn(6, 16, device=device), torch.randint(11, (6,), device=device)
@@ -115,6 +158,14 @@ def compiled(group, device):
     with pytest.raises(ValueError, match="dist_process_group is None"):
         te.parallel_cross_entropy(torch.compile(head, fullgraph=True, backend="aot_eager")(x), target)
     assert error(torch.compile(step, fullgraph=True, backend="aot_eager")(group), step()) < 1e-6
+    embedding = te.VocabParallelEmbedding(25, 16, tp_group=group, device=device)
+    for head in (lambda x: F.linear(x, embedding.weight), embedding.output_layer()):
+        want = F.cross_entropy(gathered(head(x), group)[:, :25].tanh(), target, reduction="none")
+
+        def capped(head):
+            return te.parallel_cross_entropy(head(x).tanh(), target, dist_process_group=group)
+
+        assert error(torch.compile(capped, fullgraph=True, backend="aot_eager")(head), want) < 1e-5
 
 
 @pytest.mark.slow
