@@ -59,10 +59,13 @@ class SequenceLayout:
     def shard(self, tensor: Tensor, dim: int = 0, *, fill: float = 0) -> Tensor:
         """This rank's part of a tensor that has all the tokens along `dim`. Padding holds `fill`."""
         part = self._part(tensor, dim, fill)
-        if self._usual or torch.compiler.is_dynamo_compiling():
+        if (self._usual and self._size == 1) or torch.compiler.is_dynamo_compiling():
             return part
         part = part.clone() if part is tensor or part._base is not None else part  # so that only its own views name it
-        shards.note_shard(part, self)
+        if self._usual:
+            shards.usual.put(part, self)
+        else:
+            shards.note_shard(part, self)
         return part
 
     def _part(self, tensor: Tensor, dim: int, fill: float = 0) -> Tensor:
@@ -82,6 +85,7 @@ class SequenceLayout:
             return None, f"an unshard of {self._placement.summary}"
 
         self._groups.agreed(describe)
+        shards.untraced.clear()
         parts = _padded(tensor.movedim(dim, 0), 0, max(self._placement.tokens), 0)[None]
         for workspace in self._groups.workspaces:
             parts = userbuffers.all_gather(parts, workspace.group)

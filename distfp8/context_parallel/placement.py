@@ -65,6 +65,13 @@ class Placement:
         return f"{self.lengths.sum()} tokens in {len(self.lengths)} (layout {checksum:08x})"
 
 
+@functools.lru_cache(32)
+def split_alike(one: Placement, other: Placement) -> bool:
+    """Whether each rank holds the same tokens of the whole in both, wherever the documents end."""
+    pairs, cpu = zip(one.in_whole(slice(None)), other.in_whole(slice(None))), torch.device("cpu")
+    return all(torch.equal(ours.index(cpu), theirs.index(cpu)) for ours, theirs in pairs)
+
+
 def _ranks(size: int) -> Integers:
     return np.arange(size, dtype=np.int32)[:, None]
 

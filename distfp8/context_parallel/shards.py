@@ -24,6 +24,8 @@ class ByIdentity(dict[int, tuple[weakref.ref[Any], Any]]):
 
 held = ByIdentity()  # by tensor, its layout
 waiting = ByIdentity()  # by a layout or one of its shards, a weak reference to the layout
+usual = ByIdentity()  # as `held`, for layouts that attention assumes where it is given none
+untraced = ByIdentity()  # the latest attention's layout, if autograd was off and nothing has been unsharded since
 
 
 def note_shard(shard: Tensor, layout: Any) -> None:
@@ -39,8 +41,8 @@ def note_attention(placement: Placement) -> None:
             waiting.pop(key, None)
 
 
-def layout_of(tensor: Tensor) -> Any:
-    entry = held.get(id(tensor)) or held.get(id(tensor._base))
+def layout_of(tensor: Tensor, among: ByIdentity = held) -> Any:
+    entry = among.get(id(tensor)) or among.get(id(tensor._base))
     return None if entry is None else entry[1]
 
 
@@ -48,8 +50,12 @@ def waiting_layouts() -> list[Any]:
     return [layout for _, reference in list(waiting.values()) if (layout := reference()) is not None]
 
 
-def find_waiting(fits: Callable[[Any], bool]) -> Any:
+def untraced_layouts() -> list[Any]:
+    return [layout for reference, _ in list(untraced.values()) if (layout := reference()) is not None]
+
+
+def find_waiting(fits: Callable[[Any], bool], layouts: Callable[[], list[Any]] = waiting_layouts) -> Any:
     """One that only the garbage collector has yet to free does not count."""
-    if any(map(fits, waiting_layouts())):
+    if any(map(fits, layouts())):
         gc.collect()
-    return next(filter(fits, waiting_layouts()), None)
+    return next(filter(fits, layouts()), None)

@@ -1,4 +1,7 @@
-"""A call without `layout=` on tokens that a SequenceLayout has split: it takes that layout, or else raises."""
+"""A call without `layout=` on tokens that a SequenceLayout has split: it takes that layout, or else raises.
+
+A call with another layout raises too.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +14,7 @@ from distfp8.blocks.attention_call import TWO_CHUNKS, WHOLE, AttentionCall, Atte
 from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.context_parallel.placement import split_alike
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 _MOST_NODES = 256  # more than lie between two attentions
@@ -29,8 +33,11 @@ def fill(
 
     The format and the mask type are the layer's. Sequence parallelism has cut dimension 0 in so many `parts`.
     """
-    if (given := arguments.get("layout")) is not None or is_dynamo_compiling() or not shards.held:
+    if (given := arguments.get("layout")) is not None:
+        check_given(given, *tensors)
         return given
+    if is_dynamo_compiling() or not shards.held:
+        return None
     layout, *others = map(shards.layout_of, tensors)
     if layout is None or any(other is not layout for other in others) or tensors[0].dim() < 2:
         return None
@@ -43,10 +50,28 @@ def fill(
     return arguments.get("layout")
 
 
+def check_given(layout: object, *tensors: Tensor) -> None:
+    """Raises if another layout made one of the tensors. One that was written to may have new tokens."""
+    if is_dynamo_compiling():
+        return
+    for tensor in tensors:
+        maker = shards.layout_of(tensor) or (shards.layout_of(tensor, shards.usual) if shards.usual else None)
+        if maker is None or maker is layout or not isinstance(layout, SequenceLayout):
+            continue
+        ours, theirs = layout._placement, maker._placement
+        comparable = ours is not theirs and layout._size > 1 and ours.tokens == theirs.tokens
+        if comparable and (tensor.is_inference() or not tensor._version) and not split_alike(ours, theirs):
+            layout._groups.refuse(f"layout={layout}, but the tokens were split by another, {maker}. Pass that one.")
+
+
 def pass_on(out: Tensor, layout: SequenceLayout | None) -> Tensor:
     """The next layer may be given `out`, or a view of it, without the layout."""
-    if layout is not None and not is_dynamo_compiling() and not layout._usual:
-        shards.held.put(out if out._base is None else out._base, layout)
+    if layout is not None and not is_dynamo_compiling():
+        shards.untraced.clear()
+        if not layout._usual:
+            shards.held.put(out if out._base is None else out._base, layout)
+            if layout._size > 1 and not torch.is_grad_enabled():
+                shards.untraced.put(layout, None)
     return out
 
 
@@ -64,13 +89,19 @@ def _waiting_lengths(size: int | None) -> tuple[int, ...]:
     return tuple(layout.local_length for layout in shards.waiting_layouts() if size in (None, layout._size))
 
 
-def _waits(tokens: int, size: int | None, differs: Callable[[SequenceLayout], bool] = bool) -> bool:
+def _waits(
+    tokens: int, size: int | None, differs: Callable[[SequenceLayout], bool] = bool, untraced: bool = False
+) -> bool:
+    """With `untraced`, the latest attention's layout counts too, where no graph can show what came from it."""
     if is_dynamo_compiling():
         return any([tokens == length for length in _waiting_lengths(size)])
-    found = shards.find_waiting(
-        lambda each: each.local_length == tokens and size in (None, each._size) and differs(each)
-    )
-    return found is not None
+
+    def fits(layout: SequenceLayout) -> bool:
+        return layout.local_length == tokens and size in (None, layout._size) and differs(layout)
+
+    if untraced and not torch.is_grad_enabled() and shards.find_waiting(fits, shards.untraced_layouts):
+        return True
+    return shards.find_waiting(fits) is not None
 
 
 def for_rotation(t: Tensor, freqs: Tensor, tensor_format: str, cp_size: int) -> SequenceLayout | None:
@@ -99,11 +130,13 @@ def for_rotation(t: Tensor, freqs: Tensor, tensor_format: str, cp_size: int) -> 
 def check_attention(call: AttentionCall, q: Tensor, qkv_format: str, groups: Groups) -> None:
     """For a call without a layout, whose queries were given as `q`. Raises on all ranks."""
     compiling = is_dynamo_compiling()
-    if not (compiling or shards.waiting or shards.held) or call.hidden is not None:
+    if not (compiling or shards.waiting or shards.held or shards.untraced) or call.hidden is not None:
         return
     tokens = _tokens(q, qkv_format)
     if call.cu_queries is None:
-        forgotten = _waits(tokens, groups.size) or (not compiling and _follows_a_layout(q, tokens, groups))
+        forgotten = _waits(tokens, groups.size, untraced=True) or (
+            not compiling and _follows_a_layout(q, tokens, groups)
+        )
     elif compiling or call.config.order == WHOLE:
         return
     else:  # lengths may stand in for a layout, if Transformer Engine's puts each token in the same place
@@ -116,7 +149,7 @@ def check_before_rotation(x: Tensor, arguments: dict[str, Any], qkv_format: str,
     """Otherwise the rotation could refuse an odd number of tokens, and on some ranks alone."""
     if arguments.get("layout") is None and all([arguments.get(name) is None for name in _LENGTHS]):
         tokens = _tokens(x, qkv_format)
-        if (is_dynamo_compiling() or shards.waiting) and _waits(tokens, groups.size):
+        if (is_dynamo_compiling() or shards.waiting or shards.untraced) and _waits(tokens, groups.size, untraced=True):
             _refuse(tokens, groups)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from distfp8.blocks.rope import split
 from distfp8.context_parallel.layout import SequenceLayout
@@ -63,7 +64,7 @@ class RotaryPositionEmbedding(nn.Module):
             positions = positions / (factor if trained is None else max(factor, max_seq_len / trained))
         angles = positions[:, None] * self.inv_freq.float()
         table = torch.stack([angles, angles], -1 if self.interleaved else -2).view(max_seq_len, 1, 1, self.dim)
-        if not torch.compiler.is_dynamo_compiling() and isinstance(offset, int) and not offset:
+        if not is_dynamo_compiling() and isinstance(offset, int) and not offset:
             missing_layout.counting_tables.put(table, None)
         return table
 
@@ -105,6 +106,8 @@ def apply_rotary_pos_emb(
     """
     if layout is None and cu_seqlens is None and start_positions is None:
         layout = missing_layout.for_rotation(t, freqs, tensor_format, cp_size)
+    else:
+        missing_layout.check_given(layout, t)
     angles = angles_for(t, freqs, tensor_format, cu_seqlens, cp_size, cp_rank, layout, start_positions)
     return split(t, Parts(1, token_dim(tensor_format), 1 if interleaved else 0, [t.shape[-2]]), [angles])[0]
 
@@ -131,6 +134,8 @@ def angles_for(
     if layout is not None:
         _check_against(check_layout(layout), cu_seqlens, cp_size, cp_rank)
         positions = _laid_out(t, tokens, rows, layout, starts)
+        if rows == tokens and (is_dynamo_compiling() or id(freqs) not in missing_layout.counting_tables):
+            positions = _rows_of(table, positions)
     elif tensor_format == "thd" or lengths.in_one_row(batch):
         positions = _packed(tokens, check_offsets("cu_seqlens", cu_seqlens, t.device), cp_size, cp_rank, starts)
         starts = None
@@ -189,8 +194,25 @@ def _laid_out(t: Tensor, tokens: int, rows: int, layout: SequenceLayout, starts:
             f"t has shape {list(t.shape)}, but this rank's part of the layout has {layout.local_length} tokens."
         )
     if layout._longest > rows:
-        raise ValueError(f"freqs has {rows} positions, but the longest document has {layout._longest} tokens.")
+        message = (
+            f"freqs has {rows} positions, but the longest document has {layout._longest} tokens. "
+            "Pass the table of whole documents, and leave it to the layout to pick each token's row."
+        )
+        if is_dynamo_compiling() or rows != tokens:
+            raise ValueError(message)
+        layout._groups.refuse(message)  # a rank with one more token may have enough rows
     return layout.positions.to(t.device)
+
+
+def _rows_of(table: Tensor, positions: Tensor) -> Tensor:
+    """Each token's row, in a table with as many rows as there are tokens. The host does not wait for it.
+
+    The angles of `whole[positions]` rise and fall with the positions. A whole table's only rise, and positions that
+    only rise within it are the rows themselves.
+    """
+    steps = table.detach().flatten(1).abs().diff(dim=0).sign()
+    gathered = ((steps == positions.diff().sign()[:, None]) | (steps == 0)).all()
+    return torch.where(gathered, torch.arange(positions.shape[0], device=positions.device), positions)
 
 
 def _positions(place: Tensor, chunk: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:

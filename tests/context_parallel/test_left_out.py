@@ -119,8 +119,74 @@ def compiled(group, device):
     with pytest.raises(Exception, match="Pass that as layout="):
         torch.compile(step, fullgraph=True, backend="aot_eager")(x)
     assert same_bits(torch.compile(step, fullgraph=True, backend="aot_eager")(x, layout=layout), step(x))
+    short, table = te.SequenceLayout([12, 11, 9], group), te.RotaryPositionEmbedding(16)(32).to(device)
+    turn, x = torch.compile(te.apply_rotary_pos_emb, fullgraph=True, backend="aot_eager"), x.clone()
+    for rows in (table[:16], table[short.positions.to(device)]):
+        assert same_bits(turn(x, rows, layout=short), te.apply_rotary_pos_emb(x, table, layout=short))
 
 
 @pytest.mark.slow
 def test_a_compiled_call_raises_without_the_layout(ranks):
     ranks.run(2, compiled)
+
+
+def rows_for_tokens(group, device):
+    layer, rope = te.MultiheadAttention(32, 2, attention_dropout=0.0, device=device), te.RotaryPositionEmbedding(16)
+    layer.set_context_parallel_group(group)
+    for lengths, how in [([5, 6, 5], {}), ([4, 8, 4], {"order": "contiguous"}), ([3, 4, 6], {"multiple_of": 4})]:
+        layout, whole = te.SequenceLayout(lengths, group, **how), rope(32, offset=3).to(device)
+        x = layout.shard(torch.randn(sum(lengths), 1, 32, device=device))
+        q = x.view(-1, 1, 2, 16)
+        want = layer(x, rotary_pos_emb=whole, layout=layout), te.apply_rotary_pos_emb(q, whole, layout=layout)
+        for table in (whole[layout.positions.to(device)], whole[: layout.local_length]):
+            assert same_bits(layer(x, rotary_pos_emb=table, layout=layout), want[0])
+            assert same_bits(layer(x, rotary_pos_emb=table), want[0])
+            assert same_bits(te.apply_rotary_pos_emb(q, table, layout=layout), want[1])
+    layout = te.SequenceLayout([9, 8], group)  # one rank of two has as many rows as the longest document
+    x, table = layout.shard(torch.randn(17, 1, 32, device=device)), whole[layout.positions.to(device)]
+    with pytest.raises(ValueError, match="Pass the table of whole documents"):
+        layer(x, rotary_pos_emb=table, layout=layout)
+
+
+def test_a_rotary_table_with_a_row_for_each_token_is_indexed_once(ranks):
+    ranks.run(2, rows_for_tokens)
+
+
+def another_layout(group, device):
+    layer, other = te.MultiheadAttention(32, 2, attention_dropout=0.0, device=device), te.SequenceLayout([9, 7], group)
+    layer.set_context_parallel_group(group)
+    x, table = torch.randn(16, 1, 32, device=device), te.RotaryPositionEmbedding(16)(16)
+    want = layer(other.shard(x), layout=other)
+    for lengths in ([5, 6, 5], [16]):
+        shard = te.SequenceLayout(lengths, group).shard(x)
+        with pytest.raises(ValueError, match="split by another"):
+            layer(shard, layout=other)
+        with pytest.raises(ValueError, match="split by another"):
+            te.apply_rotary_pos_emb(shard.view(8, 1, 2, 16), table, layout=other)
+        assert same_bits(layer(shard.copy_(other.shard(x)), layout=other), want)
+    one, alike = (te.SequenceLayout(lengths, group, order="contiguous") for lengths in ([16], [9, 7]))
+    assert same_bits(layer(one.shard(x), layout=alike), layer(alike.shard(x), layout=alike))
+
+
+def test_a_shard_raises_with_a_layout_that_splits_otherwise(ranks):
+    ranks.run(2, another_layout)
+
+
+def later_layer(group, device, mode):
+    layer = te.MultiheadAttention(32, 2, attention_dropout=0.0, device=device)
+    layer.set_context_parallel_group(group)
+    by_hand = torch.randn(8, 1, 32, device=device)
+    with getattr(torch, mode)():
+        want = layer(by_hand)
+        for lengths, table in (([7, 3, 9], te.RotaryPositionEmbedding(16)(32)), ([5, 6, 5], None)):
+            layout = te.SequenceLayout(lengths, group)
+            x = 2 * layer(layout.shard(torch.randn(sum(lengths), 1, 32, device=device)), layout=layout)
+            with pytest.raises(ValueError, match="Pass that as layout="):
+                layer(x, rotary_pos_emb=table)
+        layout.unshard(x)
+        assert same_bits(layer(by_hand), want)
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_a_later_layer_raises_without_the_layout_or_a_graph(ranks, mode):
+    ranks.run(2, later_layer, mode)
