@@ -10,6 +10,7 @@ from distfp8.layers.attention_masks import AttentionMask, Lengths, Mask, batch_a
 from distfp8.layers.mask_effect import mask_matters
 
 _ALL_PADDING = "distfp8: attention_mask marks every token. True must mean padding: invert it, or drop it."
+_PADDING = "[b, 1, 1, s] for padding"
 _AMBIGUOUS = (
     "distfp8: cu_seqlens adds up to one entry's tokens, so it may be the entries' lengths, or documents in each entry. "
     "Pass a padding attn_mask_type for the first, or a SequenceLayout as layout for the second."
@@ -84,7 +85,7 @@ def read_visible(mask: Mask, given: AttentionMask, queries: Lengths, keys: Lengt
         return Visible(mask, None, queries, keys)
     visible, parts = Visible(mask, None, queries, keys), _checked(given)
     if not marks_tokens(given):
-        return _with_matrix(visible, parts[0], call)
+        return _with_matrix(visible, parts[0], call, isinstance(given, Tensor) and _is_ambiguous(given, call))
     if call.split or call.qkv_format == "thd" or _in_one_row(queries, call):
         return _with_marked_keys(visible, parts[-1], call)
     return _with_padding(visible, parts, alike, call)
@@ -100,6 +101,11 @@ def _checked(given: AttentionMask) -> list[Tensor]:
                 "attn_mask_type says it all."
             )
     return [part[(None,) * (4 - part.dim())] for part in parts if isinstance(part, Tensor)]
+
+
+def _is_ambiguous(given: Tensor, call: Setting) -> bool:
+    """Whether its first dimension, which broadcasts to the queries or the heads, could as well be the batch."""
+    return given.dim() in (2, 3) and given.shape[0] == call.scores[0] > 1
 
 
 def _counts_positions(mask: Mask, call: Setting) -> bool:
@@ -171,13 +177,15 @@ def _without_padding(hidden: Tensor, lengths: Lengths, dim: int, call: Setting) 
     return hidden & (real[:, None, None] if dim == 3 else real[:, None, :, None])
 
 
-def _with_matrix(visible: Visible, hidden: Tensor, call: Setting) -> Visible:
+def _with_matrix(visible: Visible, hidden: Tensor, call: Setting, ambiguous: bool = False) -> Visible:
     (mask, _, queries, keys), refusal, shape = visible[:4], "", list(hidden.shape)
     packed = call.qkv_format == "thd" or _in_one_row(queries, call)
     if call.split:
         refusal = "a layout or context parallelism takes no such mask. Give the lengths in a layout or in cu_seqlens_q"
     elif not fits(hidden, call.scores):
-        refusal = f"it has shape {shape}. Pass one that broadcasts to {list(call.scores)}"
+        refusal = f"it has shape {shape}. Pass one that broadcasts to {list(call.scores)}, or {_PADDING}"
+    elif ambiguous:
+        refusal = f"its first dimension may or may not be the batch. Pass [b or 1, heads or 1, s, s], or {_PADDING}"
     elif mask.padding and not packed:
         refusal = "cu_seqlens is given too. Hide the padding in the mask, and leave cu_seqlens out"
         if hidden.shape[0] > 1 or call.scores[0] == 1:  # which may repeat what the lengths say

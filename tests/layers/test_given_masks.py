@@ -253,3 +253,13 @@ def test_what_cannot_count_is_refused(call, message):
     call = {name: offsets(value, "cpu") if isinstance(value, list) else value for name, value in call.items()}
     with pytest.raises((ValueError, RuntimeError), match=message):
         through(build(), *inputs("cpu", torch.float32, 2, 9, 9), **call)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (4, 4, 4), (4, 1, 4), (3, 4)])
+def test_a_mask_whose_first_dimension_may_be_the_batch_raises_unless_it_repeats_the_type(device, shape):
+    tensors = inputs(device, torch.float32, shape[0], 4, 4)
+    with pytest.raises(ValueError, match=r"\[b, 1, 1, s\] for padding"):
+        through(build(), *tensors, attention_mask=(torch.arange(4, device=device) == 1).expand(shape))
+    assert same_bits(
+        through(build(), *tensors, attention_mask=future(4, device)[0, 0])[0], through(build(), *tensors)[0]
+    )
