@@ -13,11 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.context_parallel.groups import MODES
 from distfp8.context_parallel.layout import SequenceLayout
-from distfp8.integrations.gradients.groups import counted_ranks, replica_groups, workspaces_of
-from distfp8.integrations.gradients.parameters import parameters_of, sum_shares, trained
+from distfp8.integrations.gradients.counts import counted_over
+from distfp8.integrations.gradients.groups import replica_groups, workspaces_of
+from distfp8.integrations.gradients.parameters import parameters_of, trained
 from distfp8.integrations.gradients.replicas import equalise
-from distfp8.integrations.hf_balancing import Balance, has_balancing_loss
 from distfp8.integrations.hf_checks import checked_model
+from distfp8.integrations.hf_losses import Batch, has_balancing_loss
 from distfp8.integrations.hf_masks import Documents, Shard
 from distfp8.layers.arguments import check_choice
 from distfp8.ops.attention.rows import uploaded
@@ -55,15 +56,13 @@ def _fill(name: str) -> int:
     return IGNORED if name == "shift_labels" else 0
 
 
-def _prepare_gradients(model: nn.Module, mesh: DeviceMesh, workspaces: dict[str, Workspace]) -> None:
+def _prepare_gradients(model: nn.Module, workspaces: dict[str, Workspace]) -> None:
     """This is the first that we see of the model and its mesh together, and it comes before the forward."""
     parameters = parameters_of(model)
     equalise(model, parameters, {name: each for name, each in workspaces.items() if name != "pp"}, _CALL)
-    if model.training or torch.is_grad_enabled():
-        sum_shares(parameters, counted_ranks(mesh))
-        replicas = replica_groups(workspaces)
-        for _, entry in trained(parameters):
-            entry.replicas = replicas
+    replicas = replica_groups(workspaces)
+    for _, entry in trained(parameters):
+        entry.replicas = replicas
 
 
 def _over_replicas(counts: tuple[int, int], workspaces: dict[str, Workspace]) -> tuple[int, int]:
@@ -85,8 +84,8 @@ def shard_batch(
     """This rank's arguments of `model`, from the `batch` of its data-parallel replica. Collective over `mesh`.
 
     Padding is dropped, the labels are shifted inside each document, and the documents are laid in one row and split
-    over "cp". The model's loss is then this rank's share of the mean over all replicas' tokens, so DDP and FSDP2 sum
-    its gradients.
+    over "cp". The model's loss is then this rank's share of the mean over all replicas' tokens, and has the same
+    gradient under DDP and FSDP2.
     """
     check_choice("cp_comm_type", cp_comm_type, [mode for mode in MODES if "+" not in mode])
     workspaces = {} if mesh is None else workspaces_of(mesh)
@@ -100,7 +99,7 @@ def shard_batch(
     own = int((tokens.fields["shift_labels"] != IGNORED).sum()), sum(given.lengths)
     targets, total = _over_replicas(own, workspaces)
     if mesh is not None:
-        _prepare_gradients(model, mesh, workspaces)
+        _prepare_gradients(model, workspaces)
     group, device = None if cp is None else cp.group, inner.device
     layout = SequenceLayout(tokens.lengths, group, order=order, multiple_of=1 if tp is None else tp.size)
 
@@ -111,12 +110,13 @@ def shard_batch(
     shard = Shard(layout, group, cp_comm_type)
     # With no mask, transformers would wait for the GPU to look for documents in the positions.
     mask, labels = shard.mask_for(fields["input_ids"]), fields["shift_labels"]
-    if has_balancing_loss(inner):
-        real = mine(torch.arange(sum(tokens.lengths), device="cpu") < own[1], 0)
-        pooled = [workspace for name, workspace in workspaces.items() if name not in ("tp", "pp")]
-        Balance(real, max(total, 1), targets, pooled).attach(inner, mask, labels)
+    real = mine(torch.arange(sum(tokens.lengths), device="cpu") < own[1], 0) if has_balancing_loss(inner) else None
+    pooled = [workspace for name, workspace in workspaces.items() if name not in ("tp", "pp")]
+    whole = Batch(real, max(total, 1), targets, pooled, None if mesh is None else counted_over(mesh))
+    whole.attach(inner, mask, labels)
     # `labels` only makes the model compute a loss.
-    ours = {"attention_mask": mask, "labels": labels, "num_items_in_batch": max(targets, 1), "use_cache": False}
+    ours: dict[str, Any] = {"attention_mask": mask, "labels": labels, "use_cache": False}
+    ours["num_items_in_batch"] = whole.counting(max(targets, 1))
     return switches | fields | ours | shard._asdict()
 
 

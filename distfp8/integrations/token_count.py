@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from distfp8.integrations.gradients.groups import counted_ranks, workspaces_of
-from distfp8.integrations.gradients.wrappers import note_count
+from distfp8.integrations.gradients.counts import counted_over, marked
+from distfp8.integrations.gradients.groups import workspaces_of
 
 
 def global_token_count(
@@ -16,7 +16,7 @@ def global_token_count(
     """How many targets are not `ignore_idx`, over this rank's microbatches and the "dp" and "cp" ranks of `mesh`.
 
     Collective. Tensor-parallel ranks hold the same targets. The result is on the mesh's device, and is not waited for.
-    A loss that is divided by it is a share of the mean, so from the next sync_gradients on, DDP and FSDP2 sum.
+    A loss that is divided by it is a share of the mean, and has the same gradient under DDP and FSDP2.
     """
     parts = [targets] if isinstance(targets, Tensor) else list(targets)
     if strays := [type(part).__name__ for part in parts if not isinstance(part, Tensor)]:
@@ -30,6 +30,4 @@ def global_token_count(
         if name not in ("tp", "pp"):
             workspace.agree("a call of global_token_count")
             workspace.sum_(count)
-    if torch.is_grad_enabled():
-        note_count(count, counted_ranks(mesh))
-    return count
+    return marked(count, counted_over(mesh))

@@ -9,12 +9,19 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 Ranks = tuple[int, ...]
+
+
+class Mean(NamedTuple):
+    """What DDP or FSDP2 makes of a gradient: the sum over `ranks`, over `divisor`."""
+
+    ranks: frozenset[int]
+    divisor: float
 
 
 class Use:
@@ -55,8 +62,7 @@ class Entry:
         self.synced = False  # nothing has arrived since sync_gradients
         self.stepped = False  # an optimizer has used it since then
         self.replicas: dict[Ranks, bool] = {}  # the groups of the meshes it has met, and which are tensor parallel
-        self.counted: frozenset[int] = frozenset()  # the ranks whose losses are shares of one mean
-        self.gain = 1  # undoes DDP's mean over those
+        self.mean: Mean | None = None  # of a wrapper that it is outside of, but shares a loss with
         self.partial: bool | None = None  # whether tensor-parallel ranks were seen to have only parts of it
         self.trials = 0  # of finding that out
         self.restarts = False  # the next write to main_grad replaces it
@@ -109,14 +115,13 @@ class Entry:
             self._watched[id(leaf)] = leaf._cdata
 
     @torch.utils.hooks.unserializable_hook
-    def _before_autograd(self, arriving: Tensor | None) -> Tensor | None:
+    def _before_autograd(self, arriving: Tensor | None) -> None:
         if arriving is None or (use_of(torch._C._current_autograd_node()) == Use.RETURNS and not in_weight_pass()):
-            return None
+            return
         if self.fused:
             self._divert(arriving)
         else:
             self.reopen()
-        return None if self.gain == 1 else arriving * self.gain
 
     def _divert(self, arriving: Tensor) -> None:
         """Another use of a fused weight, such as a tied embedding's. A trainer that has hooks adds that itself."""

@@ -180,6 +180,23 @@ def test_a_weight_that_is_tied_across_stages_is_summed_and_counted_once(ranks):
     assert max(ranks.run(3, tied_across_stages)) < 1e-5
 
 
+def tied_on_one_rank(group, device):
+    """As under a V schedule, with each stage cut from a copy of the model."""
+    embedding = te.VocabParallelEmbedding(12, 8, device=device)
+    ends = [copy.deepcopy(each) for each in (embedding, embedding.output_layer(tied=True))]
+    chunks = nn.ModuleList([te.Linear(8, 8, device=device)] if group.rank() else ends)
+    mesh = DeviceMesh.from_group(group, device, mesh_dim_names=("pp",))
+    for _ in range(2):
+        sum((i + 1) * each.weight.sum() for i, each in enumerate(chunks)).backward()
+        te.sync_gradients(chunks, mesh)
+    return [each.weight.grad.unique().item() for each in chunks], te.clip_grad_norm_(chunks, 1e9, mesh).square().item()
+
+
+def test_two_copies_of_a_tied_weight_on_one_rank_are_summed(ranks):
+    squares = pytest.approx(96 * 36 + 64 * 4)
+    assert ranks.run(2, tied_on_one_rank) == [([6, 6], squares), ([2], squares)]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("cached", [False, True])
 def test_graphs_sum_microbatches_in_one_backward(cached):

@@ -100,6 +100,7 @@ def random_loops(group, device, tp, cp, wrapper, fused, counted):
     return worst
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("wrapper", "fused", "counted"),
     [(None, False, False), (None, True, True), ("fsdp", False, False), ("fsdp", False, True)]
@@ -267,13 +268,41 @@ def test_a_module_that_sees_all_tokens_under_sequence_parallelism_is_not_summed(
     assert max(ranks.run(2, after_the_gather)) < 1e-4
 
 
+def tagged_before_sharding(group, device):
+    mesh = mesh_of(2, 1)
+    rank, layer = mesh.get_local_rank("tp"), nn.Linear(4, 4, device=device)
+    nn.init.constant_(layer.weight, rank)
+    layer.weight.tensor_model_parallel, layer.bias.sequence_parallel = True, True
+    fully_shard(layer, mesh=mesh["dp"])
+    layer(torch.full((1, 4), 1.0 + rank, device=device)).sum().backward()
+    te.sync_gradients(layer, mesh)
+    return [whole(each).unique().item() for each in (layer.weight, layer.weight.grad, layer.bias.grad)]
+
+
+def test_attributes_outlive_fully_shard(ranks):
+    assert ranks.run(4, tagged_before_sharding) == [[0, 1, 2], [1, 2, 2]] * 2
+
+
+def dropping_apart(group, device):
+    mesh = line(group, device, "tp")
+    model = nn.Sequential(nn.Dropout(0.5), nn.Linear(8, 8, device=device))
+    torch.manual_seed(group.rank())
+    model(torch.ones(4, 8, device=device)).sum().backward()
+    with pytest.raises(ValueError, match="seeded differently and use"):
+        te.sync_gradients(model, mesh)
+
+
+def test_tensor_parallel_ranks_with_their_own_dropout_are_refused(ranks):
+    ranks.run(2, dropping_apart)
+
+
 def forgotten(group, device, kind):
     tp = {"tp_group": group, "set_parallel_mode": True, "sequence_parallel": True} if kind == "tp" else {}
     layer, mesh = (
         te.LayerNormMLP(8, 16, device=device, **tp),
         line(group, device, kind if kind in ("tp", "cp") else "dp"),
     )
-    layer.set_context_parallel_group(group if kind == "cp" else None)
+    layer.set_context_parallel_group(group if kind in ("cp", "closure") else None)
     if kind in ("dp", "no_sync"):
         te.init_distributed()
     model = DistributedDataParallel(layer, process_group=group) if kind == "no_sync" else layer
@@ -282,18 +311,22 @@ def forgotten(group, device, kind):
         layer(x).square().sum().backward()
         te.sync_gradients(layer, mesh)
         optimizer.step()
+    if kind == "no_sync":
+        model(x).square().sum().backward()
+        optimizer.step()
     before = copy.deepcopy(layer.state_dict())
     with model.no_sync() if kind == "no_sync" else nullcontext():
         model(x).square().sum().backward()
     with REFUSED:
-        te.clip_grad_norm_(model, 1.0, mesh) if kind == "clip" else optimizer.step()
+        closure = (lambda: model(x).square().sum().backward()) if kind == "closure" else None
+        te.clip_grad_norm_(model, 1.0, mesh) if kind == "clip" else optimizer.step(closure)
     assert all_same(layer.state_dict(), before)
     te.sync_gradients(model, mesh)
     optimizer.step()
     return agree([layer.layer_norm_weight, layer.fc2_bias], group)
 
 
-@pytest.mark.parametrize("kind", ["tp", "cp", "dp", "no_sync", "later", "clip"])
+@pytest.mark.parametrize("kind", ["tp", "cp", "dp", "no_sync", "later", "clip", "closure"])
 def test_a_forgotten_sync_is_refused_on_every_rank_and_can_be_made_up(ranks, kind):
     assert all(ranks.run(4, forgotten, kind))
 

@@ -39,6 +39,7 @@ def split_step(group, device, batch, family, options):
     return loss, got.numpy()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("size", "mode"), [(2, "p2p"), (4, "p2p"), (3, "all_gather"), (2, "a2a"), (4, "a2a")])
 def test_split_batches_match_their_documents_alone(ranks, size, mode):
     for seed in range(4):
@@ -68,7 +69,7 @@ def without_keywords(group, device, batch, wrapper):
     return model(**te.shard_batch(model, batch, mesh)).loss.item()
 
 
-@pytest.mark.parametrize("wrapper", [None, "compile", "fsdp", "ddp"])
+@pytest.mark.parametrize("wrapper", [None, pytest.param("compile", marks=pytest.mark.slow), "fsdp", "ddp"])
 def test_a_model_that_drops_keywords_still_sees_other_ranks_tokens(ranks, wrapper):
     batch, documents = random_batch(3)
     want = one_by_one(tiny(kind="nemotron", ours=False), documents)[0]
@@ -92,6 +93,7 @@ def alone_between_steps(group, device, recipe):
     assert losses[3:] == pytest.approx(losses[:3], rel=1e-6)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_one_rank_may_generate_between_split_steps(ranks, recipe):
     ranks.run(2, alone_between_steps, recipe)
@@ -151,6 +153,7 @@ def fp8_steps(group, device, recipe, lora):
     return results
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("recipe", "size", "lora"),
     [("current", 2, False), ("block", 4, False), ("delayed", 2, False), ("current", 4, True), ("delayed", 1, True)],
@@ -267,6 +270,7 @@ def wrapped_steps(group, device, batches, wrapper, syncs):
             fully_shard(module, mesh=over)
     shards = [te.shard_batch(model, batch, mesh) for batch in batches[mesh.get_local_rank("dp") :: 2]]
     count, total = sum(shard["num_items_in_batch"] for shard in shards), 0.0
+    count = count if syncs else int(count)  # the caller's own
     for shard in shards:
         (loss := model(**shard | {"num_items_in_batch": count}).loss).backward()
         total += loss.item()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -91,6 +92,10 @@ def parallel_samples(group, device, recipe):
         with te.autocast(recipe is not None, recipe=recipe):
             logits, gathered = head(mlp(embedding(ids)))
         (te.parallel_cross_entropy(logits, ids, dist_process_group=group).sum() + gathered.sum()).backward()
+    count = te.global_token_count(ids, DeviceMesh.from_group(group, device, mesh_dim_names=("dp",)))
+    share = torch.compile(lambda x: x.sum() / count, backend="eager", fullgraph=True)(logits.detach().requires_grad_())
+    with samples:
+        share.backward()
     yield from samples.calls.values()
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.integrations.gradients import groups, guard, stages
-from distfp8.integrations.gradients.parameters import Held, groups_of, parameters_of, sum_shares
+from distfp8.integrations.gradients.parameters import Held, groups_of, parameters_of
 from distfp8.integrations.gradients.sync import finish_partial_sums
 from distfp8.layers.weight_gradients import finish_backlogs
 from distfp8.tensor_parallel.ledger import known_entry, local
@@ -30,12 +30,10 @@ def _compare(split_over: _SplitOver, call: str) -> None:
             groups.compare(Workspace.of(group), call, sums + sorted(whole))
 
 
-def _repeated(model: nn.Module, parameters: list[Held], pp: Workspace | None, call: str) -> str | None:
-    """The name of a tied weight that an earlier stage counts."""
-    if pp is None:
-        return None
-    tie = stages.tie_of(model, shared := stages.shared_weight(model, parameters), pp, call)
-    return shared.name if tie is not None and shared is not None and pp.rank != tie.holders[0] else None
+def _repeated(model: nn.Module, parameters: list[Held], pp: Workspace | None, call: str) -> set[str]:
+    """The names of the copies of a tied weight that another one stands for."""
+    tie = None if pp is None else stages.tie_of(model, parameters, pp, call)
+    return set() if pp is None or tie is None else set(tie.names[pp.rank == tie.first_holder :])
 
 
 @torch.no_grad()
@@ -51,7 +49,6 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
     if tp is None and any(held.sharded for held in parameters):
         raise ValueError("The model is tensor parallel, so clip_grad_norm_ needs the mesh with its 'tp' dimension.")
     finish_backlogs(model.modules())
-    sum_shares(parameters)
     finish_partial_sums(parameters)
     split_over: _SplitOver = {}
     for held in parameters:
@@ -64,7 +61,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
     total = torch.zeros((), dtype=torch.float64, device=next((held.parameter.device for held in parameters), "cpu"))
     for over, named in split_over.items():
         squares = torch.zeros_like(total)
-        if filled := [gradient for name, gradient in named if gradient.numel() and name != repeated]:
+        if filled := [gradient for name, gradient in named if gradient.numel() and name not in repeated]:
             wide = torch.float64 if any(g.dtype == torch.float64 for g in filled) else torch.float32
             squares = torch.stack(torch._foreach_norm(filled, 2, dtype=wide)).double().square().sum()
         for group in over:

@@ -35,11 +35,6 @@ def replica_groups(workspaces: dict[str, Workspace]) -> dict[tuple[int, ...], bo
     return {workspace.ranks: name == "tp" for name, workspace in workspaces.items() if name != "pp"}
 
 
-def counted_ranks(mesh: DeviceMesh) -> frozenset[int]:
-    """Those whose tokens a count over the mesh covers, and some that no wrapper spans."""
-    return frozenset(mesh.mesh.flatten().tolist())
-
-
 @functools.lru_cache(maxsize=64)
 def covers(one: Members, other: Members) -> bool:
     return set(one).issuperset(other)

@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,9 +15,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from distfp8.integrations.gradients.groups import replica_groups
 from distfp8.integrations.gradients.overflow import share_overflow
-from distfp8.integrations.gradients.parameters import Held, hold, sum_shares
+from distfp8.integrations.gradients.parameters import Held, hold, note_parameter
 from distfp8.integrations.gradients.unsynced import Copy, check_copies
-from distfp8.integrations.gradients.wrappers import Wrappers, note_ddp
+from distfp8.integrations.gradients.wrappers import Wrappers, any_ddp_skipped, note_ddp
 from distfp8.layers import weight_gradients
 from distfp8.scaling.slots import capturing
 from distfp8.tensor_parallel.ledger import Ranks, known_entry, local, main_grad_of
@@ -25,7 +25,8 @@ from userbuffers.workspace import Workspace
 
 _TRIALS = 8  # gradients of zeros show nothing
 
-_checked: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # trials, by optimizer or clipped model
+# By optimizer or clipped model, and then by whether DDP was under `no_sync`: how often it has been checked.
+_checked: "weakref.WeakKeyDictionary[Any, Counter[bool]]" = weakref.WeakKeyDictionary()
 _fed: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # those seen to get main_grad's values in `grad`
 _data_parallel: list[Workspace] = []
 
@@ -98,7 +99,7 @@ def _check_unsynced(subject: Any, suspects: list[Held], over: dict[Ranks, bool],
         ]
         if copies and (ranks in over or not _in_pipeline()):
             conclusive &= check_copies(copies, ranks, ranks not in over)
-    _checked[subject] = _TRIALS if conclusive else _checked.get(subject, 0) + 1
+    _checked[subject][any_ddp_skipped()] += _TRIALS if conclusive else 1
 
 
 def _missed_by_ddp(held: Held) -> bool:
@@ -108,7 +109,11 @@ def _missed_by_ddp(held: Held) -> bool:
 
 
 def _needs_check(subject: Any, parameters: Iterable[Tensor]) -> bool:
-    if _checked.get(subject, 0) >= _TRIALS or not dist.is_initialized() or capturing():
+    if (
+        not dist.is_initialized()
+        or _checked.setdefault(subject, Counter())[any_ddp_skipped()] >= _TRIALS
+        or capturing()
+    ):
         return False
     return any(not _is_synced(parameter) and _gradient(parameter) is not None for parameter in parameters)
 
@@ -131,17 +136,30 @@ def _check_replicas(optimizer: Optimizer, parameters: list[nn.Parameter]) -> Non
             over[workspace.ranks] |= workspace is layer._tp
         for ranks, tensor_parallel in getattr(known_entry(parameter), "replicas", {}).items():
             over[ranks] |= tensor_parallel
-    if owners:
-        sum_shares(suspects)
     presumes = owners and len(unsynced) == sum(each.requires_grad for each in parameters)
     presumed = [each.ranks for each in _data_parallel if presumes and not each.ended()]
     if not optimizer._optimizer_step_pre_hooks:  # which run later, and may reduce
         _check_unsynced(optimizer, suspects, over, presumed)
 
 
-def _before_step(optimizer: Optimizer, *_: object) -> None:
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """With a closure, the gradients come only once that has run."""
     if torch.compiler.is_compiling() or not (weight_gradients.bypassing or dist.is_initialized()):
-        return
+        return None
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        _check_step(optimizer)
+        return None
+
+    def checked(*given: Any, **named: Any) -> Any:
+        loss = closure(*given, **named)
+        _check_step(optimizer)
+        return loss
+
+    return (args, kwargs | {"closure": checked}) if "closure" in kwargs else ((args[0], checked, *args[2:]), kwargs)
+
+
+def _check_step(optimizer: Optimizer) -> None:
     parameters = _parameters(optimizer)
     if weight_gradients.bypassing:
         _check_bypassed(optimizer, parameters)
@@ -170,5 +188,6 @@ def _extend_scaler(unscale: Any) -> Any:
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     nn.modules.module.register_module_module_registration_hook(note_ddp)
+    nn.modules.module.register_module_parameter_registration_hook(note_parameter)
     scaler: Any = torch.amp.GradScaler
     scaler._unscale_grads_ = _extend_scaler(scaler._unscale_grads_)

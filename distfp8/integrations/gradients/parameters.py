@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from distfp8.integrations.gradients.groups import covers, overlap
 from distfp8.integrations.gradients.wrappers import Wrapper, Wrappers, note_ddp
@@ -17,6 +18,20 @@ from distfp8.tensor_parallel.ledger import Entry, entry_of
 from userbuffers.workspace import Workspace
 
 WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # which only some ranks may have
+
+
+_attributes = WeakIdKeyDictionary()  # by module, and then by its parameters' names
+
+
+def note_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """A hook on registration. `fully_shard` and `to_empty` bypass it, with new parameters that lack the attributes."""
+    if type(parameter) is nn.Parameter:
+        _attributes.setdefault(module, {})[name] = vars(parameter)
+
+
+def tags_of(module: nn.Module, name: str, parameter: Tensor) -> dict[str, Any]:
+    own = module._tags().get(name, {}) if isinstance(module, Layer) else {}
+    return own | _attributes.get(module, {}).get(name, {}) | vars(parameter)
 
 
 def layout_of(parameter: Tensor) -> Any:
@@ -44,6 +59,7 @@ class Held(NamedTuple):
     wrapper: Wrapper | None
     managed: frozenset[int]  # the ranks over which a wrapper, or DTensor's own rules, look after the gradient
     record: Any  # FSDP2's
+    shared: bool  # with other pipeline stages
 
     def entry(self) -> Entry:
         """Of a parameter that is trained."""
@@ -63,15 +79,17 @@ class Held(NamedTuple):
 def hold(name: str, parameter: nn.Parameter, module: nn.Module, wrappers: Wrappers) -> Held:
     wrapper, record = wrappers.of(parameter)
     parameter = parameter if record is None else record.sharded_param
-    sharded, partial = getattr(parameter, "tensor_model_parallel", False), getattr(parameter, "sequence_parallel", None)
+    tags = tags_of(module, name.rpartition(".")[2], parameter)
+    sharded, partial = tags.get("tensor_model_parallel", False), tags.get("sequence_parallel")
     if isinstance(module, Layer):
         sharded = sharded or name.rpartition(".")[2] in module.sharded_parameters
         partial = partial if module.sequence_parallel is None else module.sequence_parallel
-    managed = frozenset[int]() if wrapper is None else wrapper.ranks
+    managed = frozenset[int]() if wrapper is None else wrapper.mean.ranks
     if (layout := layout_of(parameter)) is not None:
         ranks = wrappers.ranks_of(layout.device_mesh)
         managed = ranks if covers(ranks, managed) else ranks | managed
-    return Held(name, parameter, module, sharded, False if sharded else partial, wrapper, managed, record)
+    partial, shared = False if sharded else partial, bool(tags.get("shared_embedding"))
+    return Held(name, parameter, module, sharded, partial, wrapper, managed, record, shared)
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -108,12 +126,3 @@ def parameters_of(model: nn.Module) -> list[Held]:
 
 def trained(parameters: list[Held]) -> list[tuple[Held, Entry]]:
     return [(held, held.entry()) for held in parameters if held.parameter.requires_grad]
-
-
-def sum_shares(parameters: list[Held], counted: frozenset[int] | None = None) -> None:
-    """Have the wrappers sum over `counted`, by default over the ranks of a `global_token_count`."""
-    for held in parameters:
-        if held.wrapper is not None and held.parameter.requires_grad:
-            ranks, entry = counted or held.wrapper.noted_count(), held.entry()
-            if not covers(entry.counted, ranks):
-                held.wrapper.sum_over(ranks, entry)

@@ -1,6 +1,7 @@
 """A weight that an embedding on one pipeline stage shares with the head on another."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,14 @@ import torch.distributed as dist
 from torch import nn
 
 from distfp8.integrations.gradients import groups
-from distfp8.integrations.gradients.parameters import Held
+from distfp8.integrations.gradients.parameters import Held, named_modules
 from distfp8.tensor_parallel.ledger import local
 from userbuffers.workspace import Workspace
 
 
 class Tie(NamedTuple):
-    holders: list[int]  # ranks of the stages' group
+    names: list[str]  # of this rank's copies: a rank may have several stages
+    first_holder: int
     shape: torch.Size
     dtype: torch.dtype
 
@@ -22,33 +24,37 @@ class Tie(NamedTuple):
 _ties: "weakref.WeakKeyDictionary[nn.Module, dict[Workspace, Tie | None]]" = weakref.WeakKeyDictionary()
 
 
-def _tied_by_config(module: Any) -> list[Any]:
+def _tied_by_config(model: nn.Module) -> Iterator[str]:
     """Of a transformers model, from which a stage may have removed either end."""
-    if not hasattr(module, "get_output_embeddings") or not getattr(module.config, "tie_word_embeddings", False):
-        return []
-    return [getattr(end, "weight", None) for end in (module.get_input_embeddings(), module.get_output_embeddings())]
+    for prefix, module in named_modules(model):
+        if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
+            for pair in (getattr(module, "all_tied_weights_keys", None) or {}).items():
+                yield from (prefix + name for name in pair if name.endswith("weight"))
 
 
-def shared_weight(model: nn.Module, parameters: list[Held]) -> Held | None:
-    ends = {id(weight) for module in model.modules() for weight in _tied_by_config(module)}
-    shared = (each for each in parameters if id(each.parameter) in ends or hasattr(each.parameter, "shared_embedding"))
-    return next((held for held in shared if held.parameter.requires_grad), None)
+def _copies(model: nn.Module, parameters: list[Held]) -> tuple[list[str], Any]:
+    """Their names, and what shows whether another rank's are equal."""
+    tied, found = set(_tied_by_config(model)), dict[str, Any]()
+    for held in parameters:
+        if held.parameter.requires_grad and (held.shared or held.name in tied):
+            weight = local(held.parameter)
+            found[held.name] = weight.shape, weight.dtype, repr(groups.sketches([weight], weight.device).tolist())
+    first = next(iter(found.values()), None)
+    return [name for name, summary in found.items() if summary == first], first
 
 
-def tie_of(model: nn.Module, shared: Held | None, stages: Workspace, call: str) -> Tie | None:
-    """Collective. None unless several stages hold the weight."""
-    known = _ties.setdefault(model, {})
+def tie_of(model: nn.Module, parameters: list[Held], stages: Workspace, call: str) -> Tie | None:
+    """Collective. None unless the weight has several copies."""
+    known = _ties.setdefault(next((held.module for held in parameters), model), {})  # a list of chunks may be new
     if stages.agree(call, groups.SAME_MODEL, stages not in known):
-        weight = None if shared is None else local(shared.parameter)
-        own = (
-            None if weight is None else (weight.shape, weight.dtype, groups.sketches([weight], weight.device).tolist())
-        )
-        dist.all_gather_object(everyones := [own] * stages.size, own, stages.group)
-        held = {rank: each for rank, each in enumerate(everyones) if each is not None}
-        if len({repr(each) for each in held.values()}) > 1:
+        names, summary = _copies(model, parameters)
+        dist.all_gather_object(everyones := [(0, summary)] * stages.size, (len(names), summary), stages.group)
+        held = {rank: each for rank, (count, each) in enumerate(everyones) if count}
+        if len(set(held.values())) > 1:
             raise ValueError(
                 f"Pipeline stages {list(held)} share a tied embedding, but hold different values of it. Seed the "
                 "stages alike before building the model, or load it, or else build it untied."
             )
-        known[stages] = Tie(list(held), *held[min(held)][:2]) if len(held) > 1 else None
+        several = sum(count for count, _ in everyones) > 1
+        known[stages] = Tie(names, min(held), *held[min(held)][:2]) if several else None
     return known[stages]

@@ -1,7 +1,7 @@
 """`sync_gradients`: the sums and means that the ledger says are still owed."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from distfp8.integrations.gradients import groups, regions, stages
 from distfp8.integrations.gradients.overflow import share_overflow
-from distfp8.integrations.gradients.parameters import Held, parameters_of, sum_shares, trained
+from distfp8.integrations.gradients.parameters import Held, parameters_of, trained
 from distfp8.integrations.gradients.regions import Trained
 from distfp8.integrations.gradients.replicas import equalise
 from distfp8.integrations.gradients.wrappers import Ddp, Fsdp
 from distfp8.layers.weight_gradients import finish_backlogs
 from distfp8.scaling.slots import capturing
-from distfp8.tensor_parallel.ledger import Entry, local, main_grad_of
+from distfp8.tensor_parallel.ledger import Entry, Mean, Ranks, local, main_grad_of
 from userbuffers.workspace import Workspace
 
 _BUCKET_ELEMENTS = 1 << 25
@@ -127,12 +127,26 @@ def _filled(held: Held, entry: Entry) -> Tensor:
         held.parameter.grad = torch.zeros_like(held.parameter)
     gradient = entry.gradient()
     assert gradient is not None
+    if gradient.layout != torch.strided:
+        raise ValueError(f"The gradient of {held.name} is sparse, and cannot be summed. Build it with sparse=False.")
     return gradient
 
 
+def _is_averaged(held: Held, means: Iterable[Mean | None], ranks: Ranks) -> bool:
+    """A parameter outside the wrappers of its model goes the way that they do."""
+    mean = next((each for each in means if each is not None and groups.covers(each.ranks, ranks)), None)
+    if mean is not None and mean.divisor not in (1, len(mean.ranks)):
+        raise ValueError(
+            f"FSDP2 divides gradients by {mean.divisor:g}, but does not hold {held.name}. Give it to fully_shard too, "
+            "or leave set_gradient_divide_factor out."
+        )
+    return mean is not None and mean.divisor != 1
+
+
 def _reduce_over(workspace: Workspace, owed: Owed) -> None:
-    """Where DDP averages, so does this, for what DDP has missed. A mean can be taken again, and so is not noted."""
+    """Where a wrapper averages, so does this, for what it has missed. A mean can be taken again, so is not noted."""
     sums, means, ranks = [], [], workspace.ranks
+    wrappers = list({held.wrapper.mean: None for held, _, _ in owed if held.wrapper is not None})
     for held, entry, state in owed:
         reduced: list[groups.Members] = [held.managed, *entry.summed]
         done = [each for each in reduced if groups.overlap(each, ranks)]
@@ -142,15 +156,13 @@ def _reduce_over(workspace: Workspace, owed: Owed) -> None:
                 f"the mesh's group {list(workspace.ranks)}. Give the mesh a dimension for each, such as 'dp_shard' "
                 "and 'dp_replicate', and pass one mesh to every call."
             )
-        by_ddp = isinstance(held.wrapper, Ddp) and groups.covers(held.wrapper.ranks, ranks)
-        shares = by_ddp and entry.fused and groups.covers(entry.counted, ranks)
-        if ranks in entry.summed:
-            continue
-        if shares or not done:
+        by_ddp = isinstance(held.wrapper, Ddp) and groups.covers(held.wrapper.mean.ranks, ranks)
+        missed = by_ddp and (entry.fused or state & _SKIPPED)
+        if missed or (not done and _is_averaged(held, [entry.mean, *wrappers], ranks)):
+            means.append(_filled(held, entry))
+        elif not done:
             sums.append(_filled(held, entry))
             entry.summed[ranks] = workspace.rank == 0
-        elif by_ddp and (entry.fused or state & _SKIPPED):
-            means.append(_filled(held, entry))
     _sum_over(sums, workspace)
     _sum_over(means, workspace, workspace.size)
 
@@ -159,7 +171,7 @@ def _reduce_tensor_parallel(model: nn.Module, present: Owed, workspaces: dict[st
     """If the ranks began `apart`, with unequal weights, their gradients differ wherever a parameter lies."""
     tp, sequence = workspaces["tp"], regions.is_sequence_parallel(model)
     if not apart:
-        regions.classify([each[:2] for each in present if not each[1].summed], workspaces, sequence)
+        regions.classify(model, [each[:2] for each in present if not each[1].summed], workspaces, sequence)
     _reduce_over(tp, [each for each in present if regions.is_partial(*each[:2], sequence)])
     if apart:
         whole = [each[:2] for each in present if not (each[0].sharded or regions.is_partial(*each[:2], sequence))]
@@ -168,19 +180,22 @@ def _reduce_tensor_parallel(model: nn.Module, present: Owed, workspaces: dict[st
         )
 
 
-def _sum_tied_weight(shared: Held | None, tie: stages.Tie, pp: Workspace) -> None:
+def _sum_tied_weight(copies: Trained, tie: stages.Tie, pp: Workspace) -> None:
     """The stages in between add zeros."""
-    if shared is None:
-        return _sum_over([torch.zeros(tie.shape, dtype=tie.dtype, device=groups.device_of(pp))], pp)
-    _sum_over([_filled(shared, entry := shared.entry())], pp)
-    entry.summed[pp.ranks] = pp.rank == tie.holders[0]
+    gradients = [_filled(*each) for each in copies]
+    total = gradients[0] if gradients else torch.zeros(tie.shape, dtype=tie.dtype, device=groups.device_of(pp))
+    for gradient in gradients[1:]:
+        total += gradient
+    _sum_over([total], pp)
+    for i, (gradient, (_, entry)) in enumerate(zip(gradients, copies)):
+        gradient.copy_(total)
+        entry.summed[pp.ranks] = pp.rank == tie.first_holder and i == 0
 
 
-def _tie_is_owed(shared: Held | None, pp: Workspace) -> bool:
+def _tie_is_owed(copies: Trained, pp: Workspace) -> bool:
     """Collective. What has arrived on one stage reopens the gradient on the others too."""
-    entry = None if shared is None else shared.entry()
-    anywhere = groups.merged([0 if entry is None else _news(entry)], [pp])[0]
-    if entry is not None and anywhere & _ARRIVED:
+    anywhere = groups.merged([sum({_news(entry) for _, entry in copies})], [pp])[0]
+    for _, entry in copies if anywhere & _ARRIVED else ():
         entry.reopen()
     return bool(anywhere)
 
@@ -195,11 +210,10 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     parameters, workspaces = parameters_of(model), groups.workspaces_of(mesh)
     pp = workspaces.pop("pp", None)
     finish_backlogs(model.modules())
-    pairs, shared = trained(parameters), None if pp is None else stages.shared_weight(model, parameters)
-    tie = None if pp is None else stages.tie_of(model, shared, pp, _CALL)
-    tie = tie if pp is not None and tie is not None and _tie_is_owed(shared, pp) else None
+    pairs, tie = trained(parameters), None if pp is None else stages.tie_of(model, parameters, pp, _CALL)
+    copies = [(held, entry) for held, entry in pairs if tie is not None and held.name in tie.names]
+    tie = tie if pp is not None and tie is not None and _tie_is_owed(copies, pp) else None
     states = _states(pairs, workspaces)
-    sum_shares(parameters)
     began_apart = equalise(model, parameters, workspaces, _CALL)
     finish_partial_sums(parameters)
     _forget_outdated_sums(pairs, states, workspaces)
@@ -209,7 +223,7 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     for workspace in (each for each in workspaces.values() if each is not tp):
         _reduce_over(workspace, present)
     if pp is not None and tie is not None:
-        _sum_tied_weight(shared, tie, pp)
+        _sum_tied_weight(copies, tie, pp)
     share_overflow((entry.gradient() for _, entry, _ in present), [each for each in (tp, pp) if each is not None])
     replicas = groups.replica_groups(workspaces)
     for _, entry in pairs:

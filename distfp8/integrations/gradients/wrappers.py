@@ -1,8 +1,8 @@
-"""What DDP and FSDP2 do to a gradient, and making them sum where each rank's loss is a share of one mean."""
+"""What DDP and FSDP2 do to a gradient, and which parameters they hold."""
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel import DistributedDataParallel
 
-from distfp8.tensor_parallel.ledger import Entry
+from distfp8.tensor_parallel.ledger import Mean
 
 _ddps: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
-_counted: "weakref.WeakKeyDictionary[Any, frozenset[int]]" = weakref.WeakKeyDictionary()  # by `Wrapper.owner`
-_latest_count: list[tuple[Callable[[], Tensor | None], frozenset[int]]] = []
 
 
 def note_ddp(module: nn.Module, *_: object) -> None:
@@ -30,46 +28,26 @@ def fsdp_groups(state: Any) -> list[Any]:
 
 
 class Wrapper:
-    """It averages its parameters' gradients over `ranks`."""
-
     owner: Any
-    ranks: frozenset[int]
+    mean: Mean
 
     def skipped(self) -> bool:
-        """Whether the latest backward may have gone without that."""
+        """Whether the latest backward may have gone without its reduction."""
         raise NotImplementedError
-
-    def sum_over(self, counted: frozenset[int], entry: Entry) -> None:
-        """From now on, and in the gradient that is there already, sum over those of its ranks that are `counted`."""
-        raise NotImplementedError
-
-    def noted_count(self) -> frozenset[int]:
-        """The ranks of a count that was made while it existed, or that is still in use."""
-        alive = (ranks for count, ranks in _latest_count if count() is not None)
-        return _counted.get(self.owner) or next(alive, frozenset())
-
-
-def _rescale(entry: Entry, factor: float) -> None:
-    if factor != 1 and not entry.fused and (gradient := entry.gradient()) is not None:
-        gradient.detach().mul_(factor)
 
 
 class Ddp(Wrapper):
     def __init__(self, module: DistributedDataParallel) -> None:
-        self.owner, self.ranks = module, frozenset(dist.get_process_group_ranks(module.process_group))
+        ranks = frozenset(dist.get_process_group_ranks(module.process_group))
+        self.owner, self.mean = module, Mean(ranks, len(ranks))
 
     def skipped(self) -> bool:
         return not (self.owner.require_forward_param_sync and self.owner._lazy_init_ran)
 
-    def sum_over(self, counted: frozenset[int], entry: Entry) -> None:
-        gain = len(self.ranks & counted) or 1
-        _rescale(entry, gain / entry.gain)
-        entry.counted, entry.gain = counted, gain
-
 
 class Fsdp(Wrapper):
     def __init__(self, group: Any, ranks: frozenset[int]) -> None:
-        self.owner, self.ranks = group, ranks
+        self.owner, self.mean = group, Mean(ranks, group.gradient_divide_factor or len(ranks))
 
     def skipped(self) -> bool:
         def waits(record: Any) -> bool:
@@ -78,16 +56,6 @@ class Fsdp(Wrapper):
 
         return self.owner._partial_reduce_output is not None or any(map(waits, self.owner.fsdp_params))
 
-    def sum_over(self, counted: frozenset[int], entry: Entry) -> None:
-        """A divisor that the user has set stays."""
-        group, gain = self.owner, len(self.ranks & counted) or 1
-        entry.counted = counted
-        if group.gradient_divide_factor is None and gain > 1:
-            group.gradient_divide_factor, group.force_sum_reduction_for_comms = len(self.ranks) / gain, True
-            for record in group.fsdp_params:
-                if (gradient := record.sharded_param.grad) is not None:
-                    gradient._local_tensor.detach().mul_(gain)
-
 
 class Wrappers:
     """All those of this process, by the parameters that they hold."""
@@ -95,13 +63,19 @@ class Wrappers:
     def __init__(self) -> None:
         self.ranks_of = functools.cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))
         self._found: dict[int, tuple[Wrapper, Any]] = {}
-        for module in _live_ddps():
-            self._found |= dict.fromkeys(map(id, module._module_parameters), (Ddp(module), None))
+        self._trained: list[Wrapper] = []
+        for ddp in map(Ddp, _live_ddps()):
+            self._found |= dict.fromkeys(map(id, ddp.owner._module_parameters), (ddp, None))
+            self._trained.append(ddp)
         for group in _live_fsdp_groups():
             wrapper = Fsdp(group, self.ranks_of(group.mesh_info.mesh))
+            self._trained += [wrapper] * any(record.sharded_param.requires_grad for record in group.fsdp_params)
             for record in group.fsdp_params:
                 for parameter in (record.sharded_param, getattr(record, "_unsharded_param", record.sharded_param)):
                     self._found[id(parameter)] = wrapper, record
+
+    def trained_means(self) -> set[Mean]:
+        return {wrapper.mean for wrapper in self._trained}
 
     def of(self, parameter: Tensor) -> tuple[Wrapper | None, Any]:
         """Also FSDP2's record of the parameter, which may be its shard or its gathered form."""
@@ -119,7 +93,5 @@ def _live_fsdp_groups() -> Iterator[Any]:
     return (group for state in states for group in fsdp_groups(state))
 
 
-def note_count(count: Tensor, ranks: frozenset[int]) -> None:
-    """The tokens of `ranks` have been counted together. Which model's loss that divides shows only at its sync."""
-    _latest_count[:] = [(weakref.ref(count), ranks)]
-    _counted.update(dict.fromkeys([*_live_ddps(), *_live_fsdp_groups()], ranks))
+def any_ddp_skipped() -> bool:
+    return any(not module.require_forward_param_sync for module in _ddps if hasattr(module, "reducer"))

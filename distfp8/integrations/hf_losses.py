@@ -1,7 +1,7 @@
-"""A mixture of experts' load-balancing loss, as one rank's share of the whole batch's.
+"""A transformers model's losses, as one rank's shares of the whole batch's.
 
-That loss is experts x sum(f x p), where f is the fraction of tokens that chose an expert and p its mean probability.
-Only p has a gradient, so the ranks pool f, and each adds its own tokens' part of p.
+The load-balancing loss is experts x sum(f x p), where f is the fraction of tokens that chose an expert and p its mean
+probability. Only p has a gradient, so the ranks pool f, and each adds its own tokens' part of p.
 """
 
 import functools
@@ -14,31 +14,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.integrations.gradients.counts import Counted, marked
 from userbuffers.workspace import Workspace
 
 _FUNCTION, _USUAL = "load_balancing_loss_func", ["gate_logits", "num_experts", "top_k", "attention_mask"]
-_MARK = "_distfp8_balance"
+_MARK = "_distfp8_batch"
 
 
 @dataclass
-class Balance:
-    """It travels with a shard's mask, which is all that transformers gives the loss, and with its labels."""
+class Batch:
+    """It travels with a shard's mask, which is all that the load-balancing loss is given, and with its labels."""
 
-    real: Tensor  # [1, this rank's tokens], False at padding
+    real: Any  # [1, this rank's tokens], False at padding; only for a model with experts
     tokens: int  # of all ranks
     targets: int  # of all ranks
     workspaces: list[Workspace]
-    weight: Any = 1.0  # of this batch among the step's microbatches
+    counted: Counted | None
+    count: Any = None  # the targets of all the step's microbatches
+
+    def counting(self, count: Any) -> Any:
+        """So that what is divided by it is known for a share."""
+        return count if self.counted is None or count is None else marked(count, self.counted)
+
+    def weight(self) -> Any:
+        """Of this batch among the microbatches."""
+        return 1 / self.counting(1) if self.count is None else self.targets / self.count
 
     def attach(self, model: Any, *tensors: Tensor) -> None:
         """transformers has no hook here, and PEFT calls a model's forward past any of torch's."""
         for tensor in tensors:
             vars(tensor)[_MARK] = self
         source = _source_of(model)
-        if not hasattr(original := getattr(source, _FUNCTION), _MARK):
+        if source is not None and not hasattr(original := getattr(source, _FUNCTION), _MARK):
             setattr(source, _FUNCTION, _shared(original))
-        if not isinstance(model.loss_function, _Weighing):
-            model.loss_function = _Weighing(model.loss_function)
+        if model.can_generate() and not isinstance(model.loss_function, _Counting):
+            model.loss_function = _Counting(model.loss_function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Groups cannot be stored."""
+        return type(None), ()
 
     @torch.compiler.disable
     def share(self, gate_logits: Any, experts: int, top_k: int) -> Tensor:
@@ -65,16 +79,15 @@ def has_balancing_loss(model: Any) -> bool:
     return _source_of(model) is not None
 
 
-class _Weighing:
-    """The language-model loss, which runs first, and alone sees whether microbatches share a count."""
+class _Counting:
+    """The language-model loss. It runs first, and alone sees the count, which may be the caller's own."""
 
     def __init__(self, loss_function: Callable[..., Tensor]) -> None:
         self._loss_function = loss_function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if (balance := getattr(kwargs.get("shift_labels"), _MARK, None)) is not None:
-            count = kwargs.get("num_items_in_batch")
-            balance.weight = 1.0 if count is None else balance.targets / count
+        if (batch := getattr(kwargs.get("shift_labels"), _MARK, None)) is not None:
+            batch.count = kwargs["num_items_in_batch"] = batch.counting(kwargs.get("num_items_in_batch"))
         return self._loss_function(*args, **kwargs)
 
 
@@ -85,13 +98,13 @@ def _shared(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def loss(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args)) | kwargs
-        balance = getattr(given.get("attention_mask"), _MARK, None)
-        if balance is None or not isinstance(given.get("gate_logits"), tuple):
+        batch = getattr(given.get("attention_mask"), _MARK, None)
+        if batch is None or not isinstance(given.get("gate_logits"), tuple):
             return original(*args, **kwargs)
         if names == _USUAL:
-            return balance.weight * balance.share(*(given[name] for name in _USUAL[:3]))
-        own = original(**given | {"attention_mask": balance.real}).nan_to_num()  # a formula that we cannot pool
-        return balance.weight * own * balance.real.sum() / balance.tokens
+            return batch.weight() * batch.share(*(given[name] for name in _USUAL[:3]))
+        own = original(**given | {"attention_mask": batch.real}).nan_to_num()  # a formula that we cannot pool
+        return batch.weight() * own * batch.real.sum() / batch.tokens
 
     vars(loss)[_MARK] = None
     return loss

@@ -1,0 +1,97 @@
+"""Gives a loss that is one rank's share of a mean the same gradient under any wrapper.
+
+The ranks' gradients must be summed, and DDP and FSDP2 average them. So the share's backward multiplies by the divisor
+of the wrapper that it leads to. The loss keeps its value, and no other loss is touched.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfp8.integrations.gradients.wrappers import Wrapper, Wrappers
+from distfp8.ops.library import operation
+from distfp8.tensor_parallel.ledger import Mean, entry_of
+
+_counted: list[frozenset[int]] = []  # by handle, the ranks whose losses add up to the mean
+_widest: "weakref.WeakKeyDictionary[Any, Mean]" = weakref.WeakKeyDictionary()  # by wrapper, of the graph it was in
+
+
+def handle_of(ranks: frozenset[int]) -> int:
+    if ranks not in _counted:
+        _counted.append(ranks)
+    return _counted.index(ranks)
+
+
+def _leaves(root: Any) -> Iterator[Tensor | None]:
+    """The parameters that a backward will reach, nearest first. None stands for some that cannot be seen."""
+    nodes, seen = [root], {root}
+    for node in nodes:
+        if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
+            yield leaf
+        elif (function := getattr(node, "run_function", None)) is not None:  # a reentrant checkpoint
+            function = getattr(function, "func", function)
+            module = getattr(function, "__self__", function)
+            yield from module.parameters() if isinstance(module, nn.Module) else [None]
+        fresh = dict.fromkeys(each for each, _ in node.next_functions if each is not None and each not in seen)
+        seen.update(fresh)
+        nodes += fresh
+
+
+def _mean_ahead(wrappers: Wrappers) -> Mean | None:
+    """The first time, this walks the whole graph, and has the parameters outside its wrappers averaged with them."""
+    found: dict[Wrapper, None] = {}
+    outside, hidden = [], False
+    for leaf in _leaves(torch._C._current_autograd_node()):
+        if leaf is None:
+            hidden = True
+        elif (wrapper := wrappers.of(leaf)[0]) is None:
+            outside += [leaf] if leaf.requires_grad and type(leaf) is nn.Parameter else []
+        elif wrapper.owner in _widest and _widest[wrapper.owner].ranks > wrapper.mean.ranks:
+            return _widest[wrapper.owner]
+        elif wrapper.owner in _widest:
+            return wrapper.mean
+        elif leaf.requires_grad:
+            found[wrapper] = None
+    means = {wrapper.mean for wrapper in found} or (wrappers.trained_means() if hidden else set())
+    if not means:
+        return None
+    mean = max(means, key=lambda each: (len(each.ranks), each.divisor))
+    _widest.update({wrapper.owner: mean for wrapper in found})
+    for leaf in outside:
+        entry_of(leaf).mean = mean
+    return mean
+
+
+@operation(lambda gradient, _handle: gradient.new_empty(gradient.shape))
+def undo_mean(gradient: Tensor, handle: int) -> Tensor:
+    """An operation, so that a compiled backward too looks at the graph that it runs in."""
+    wrappers, node = Wrappers(), torch._C._current_autograd_node()
+    mean = _mean_ahead(wrappers) if node is not None and wrappers.trained_means() else None
+    gain = 1.0 if mean is None else mean.divisor * len(mean.ranks & _counted[handle]) / len(mean.ranks)
+    return (gradient * gain).contiguous()
+
+
+def _hook(handle: int, gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else undo_mean.__wrapped__(gradient, handle)  # type: ignore[attr-defined]
+
+
+class _CompiledShare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, handle: int) -> Tensor:
+        ctx.handle = handle
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return undo_mean(gradient, ctx.handle), None
+
+
+def as_share(loss: Tensor, handle: int) -> Any:
+    if torch.compiler.is_compiling():
+        return _CompiledShare.apply(loss, handle)
+    loss.register_hook(functools.partial(_hook, handle))
+    return loss
