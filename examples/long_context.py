@@ -59,7 +59,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=train.positive, help="of each packed sequence; default: a batch of train.py's")
     parser.add_argument("--window", type=train.positive, help="keys that a query sees, its own included; default: all")
     parser.add_argument(
-        "--data", type=Path, nargs="+", default=[], metavar="FILE", help="text or JSONL; default: Python's standard library"
+        "--data",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="text or JSONL; default: Python's standard library",
     )
     args = parser.parse_args()
     args.tokens = args.tokens or train.SIZES[args.size].batch * train.SIZES[args.size].length

@@ -4,6 +4,8 @@ import json
 import os
 import sys
 
+import pytest
+
 import distfp8 as te
 from distfp8 import debug
 from tests.launching import together, torchrun
@@ -39,6 +41,7 @@ def output_of(commands, tmp_path, monkeypatch, device, **variables):
     return [line[line.index("distfp8 [") :] for line in lines if "distfp8 [" in line], ranges
 
 
+@pytest.mark.slow
 def test_ranges_and_the_first_layers_choices_also_with_the_compiler(tmp_path, monkeypatch, device):
     commands = [[sys.executable, "program.py", "compile"]]
     log, ranges = output_of(commands, tmp_path, monkeypatch, device, NVTE_DEBUG="1", NVTE_NVTX_ENABLED="1")
@@ -49,6 +52,7 @@ def test_ranges_and_the_first_layers_choices_also_with_the_compiler(tmp_path, mo
     assert not any("(" in line for line in log)
 
 
+@pytest.mark.slow
 def test_one_rank_logs_one_layer_with_reasons(tmp_path, monkeypatch, device):
     variables = {"NVTE_DEBUG": "1", "NVTE_DEBUG_LEVEL": "2", "NVTE_PRINT_RANK": "1", "NVTE_PRINT_LAYER_NUMBER": "2"}
     log, ranges = output_of(torchrun("a", 2, "program.py"), tmp_path, monkeypatch, device, **variables)

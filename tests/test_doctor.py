@@ -22,11 +22,13 @@ def test_alone_it_describes_the_installation_and_checks_the_layers(device):
     assert {"torch", "kernels", "MPI", "NVSHMEM", "cpu", "FP8 GEMM"} <= set(found)
 
 
+@pytest.mark.slow
 def test_a_bad_variable_fails_it():
     status, output = together([[sys.executable, *DOCTOR]], UB_TIMEOUT="soon")
     assert status == 1 and "FAILED: ValueError: UB_TIMEOUT='soon' is not valid" in output
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_a_bad_variable_on_one_rank_is_printed_and_ends_the_job():
     ranks = [
@@ -46,6 +48,7 @@ def test_a_bad_variable_on_one_rank_is_printed_and_ends_the_job():
     assert status != 0 and "On rank 1:" in output and "USERBUFFERS_TRANSPORT='bad' is not valid" in output
 
 
+@pytest.mark.slow
 def test_on_two_hosts_it_checks_and_times_every_transport_and_method():
     status, output = together(torchrun("ab", 2, *DOCTOR))
     assert status == 0 and output.count("All checks passed") == 1, output
@@ -69,6 +72,7 @@ def test_gpu_ranks_pass():
     assert [outcome[:3] for outcome in checked] == ["ok;"] * (recorded().nvshmem_library is not None), output
 
 
+@pytest.mark.slow
 def test_wrong_data_on_one_rank_fails_it():
     code = """
 import os, runpy, sys

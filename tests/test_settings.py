@@ -48,6 +48,7 @@ def test_architectures_are_read_in_the_usual_spellings(monkeypatch, text):
     assert CUDA_ARCHS() == ["89", "90a"]
 
 
+@pytest.mark.slow
 def test_an_unknown_variable_gets_one_notice_on_import():
     program = "import sys, distfp8; print('imported', file=sys.stderr); distfp8.settings.notice_unknown_variables()"
     result = subprocess.run(

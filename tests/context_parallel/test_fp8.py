@@ -36,6 +36,7 @@ def random_cases(group, device, mode):
         assert (ours > 0.02).all() and (ours < 1.15 * theirs).all() and ours.max() < 0.112, (number, ours, theirs)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("size", "mode"), [(3, mode) for mode in MODES] + [(4, "a2a+p2p")])
 def test_random_cases_are_as_exact_as_on_one_rank(ranks, transport, size, mode):
     ranks.run(size, random_cases, mode)

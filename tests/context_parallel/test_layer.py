@@ -129,6 +129,7 @@ def under_stock_wrappers(group, device, mode):
     opcheck_attention(tensors[3], *call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["p2p", "a2a"])
 def test_it_works_under_compile_recompute_and_opcheck(ranks, mode):
     ranks.run(2, under_stock_wrappers, mode)

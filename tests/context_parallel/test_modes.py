@@ -44,6 +44,7 @@ def random_cases(group, device, modes, count, batched):
         assert_close(got, [layout.shard(t, 1) for t in want], want, dtype, case)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("members", GROUPS)
 @pytest.mark.parametrize(("over", "batched"), [("process_group", "0"), ("process_group", "1"), ("auto", "auto")])
 def test_random_cases_match_one_rank(ranks, device, members, over, batched):
@@ -99,6 +100,7 @@ def eight_ranks_over_one(device, mode, window=CAUSAL):
     return torch.stack(run_threads(8, device, part)).norm(dim=0) / part(None)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("mode", MODES)
 def test_error_at_eight_ranks_is_within_a_fifth_of_that_at_one(device, mode):
     assert eight_ranks_over_one(device, mode).max() < 1.2

@@ -102,6 +102,7 @@ def test_a_save_replaces_the_last_and_leaves_other_files(job, folder):
     assert set(files(folder)) == names(2) | set(foreign) and foreign.items() <= files(folder).items()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("earlier", [0, 2], ids=["the first save", "a later save"])
 @pytest.mark.parametrize(
     "states, survives",

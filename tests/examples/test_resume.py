@@ -51,6 +51,7 @@ def assert_same_state(folder, other, ranks):
         assert all(same_bits(a, b) if torch.is_tensor(a) else a == b for a, b in zip(got, want))
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 @pytest.mark.parametrize(
     "script, ranks, layout, kills",
@@ -76,6 +77,7 @@ def test_a_killed_job_continues_bit_for_bit(device, tmp_path, script, ranks, lay
     assert_same_state(killed, whole, ranks)
 
 
+@pytest.mark.slow
 def test_a_finished_job_says_so_and_changes_nothing(tmp_path):
     arguments = ["--steps", 1, "--batch", 1, "--data", TEXT, "--checkpoint", tmp_path, "--log", tmp_path / "log"]
     assert launch("cpu", 1, *arguments)[0] == 0
@@ -125,6 +127,7 @@ def test_losses_that_are_read_ten_at_a_time_are_all_saved_unless_one_is_nan(rank
     assert [json.loads(line)["loss"] for line in (tmp_path / "log").read_text().splitlines()] == [*range(1, 24)]
 
 
+@pytest.mark.slow
 def test_a_start_with_other_options_is_refused_and_keeps_the_log(ranks, tmp_path):
     arguments = f"--steps 2 --checkpoint {tmp_path} --log {tmp_path / 'log'}"
     ranks.run(4, short_job, arguments)

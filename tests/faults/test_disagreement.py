@@ -225,6 +225,7 @@ def all_reduce_refusals(rank, way, device):
     return found | {"USERBUFFERS_ALLREDUCE=two_shot": with_setting(group, device)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("way", "where"),
     [("hierarchical", "cpu"), ("nvshmem", "cpu"), on_gpu("hierarchical", "cuda"), on_gpu("nvshmem", "cuda")],
@@ -329,6 +330,7 @@ def compiled(group, device):
     return messages
 
 
+@pytest.mark.slow
 def test_compiled_layers_are_told_apart(ranks):
     linears, cores = zip(*ranks.run(2, compiled))
     assert_named(linears, r"linear \d+.* but .*linear \d+")

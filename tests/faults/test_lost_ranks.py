@@ -120,6 +120,7 @@ def survivors(way, call, *args):
     return values(run_job(hosts, lose_a_rank, CALLS[call], *args, lost=[VICTIM], **variables))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stalled"])
 @pytest.mark.parametrize(
@@ -156,6 +157,7 @@ def test_a_replayed_graph_does_not_wait_for_nccl_for_ever():
     lose_a_gpu("process_group", replay, "between calls", signal.SIGSTOP)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stalled"])
 def test_no_other_rank_is_blamed_for_one_that_never_joins(way, number):

@@ -162,6 +162,7 @@ def export_shards(group, device, folder, lora):
     assert torch.equal(model(INPUTS.to(device)).logits, before)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("size", "lora"), [(3, False), (2, True)])
 def test_fsdp2_shards_export_as_the_whole_and_fail_together(ranks, size, lora, tmp_path):
     if lora:

@@ -70,6 +70,7 @@ def both_ways(group, device, tp, recipe, policy=MIXED, rate=0.01):
     return all_same(*(train(model, device, tp, recipe, rate=rate) for model in models))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "case",
     [
@@ -117,6 +118,7 @@ def recomputed_and_compiled(group, device):
     return all_same(recomputed, want) and max(map(error, compiled[:10], want)) < 0.015
 
 
+@pytest.mark.slow
 def test_checkpointed_and_compiled_modules_take_gathered_weights(ranks):
     assert all(ranks.run(4, recomputed_and_compiled))
 
@@ -138,6 +140,7 @@ def reloaded(group, device, folder):
     )
 
 
+@pytest.mark.slow
 def test_checkpoints_are_plain_and_load_into_a_meta_model(ranks, tmp_path):
     assert all(ranks.run(4, reloaded, tmp_path))
 
@@ -147,7 +150,7 @@ def tied_and_filtered(group, device):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(24, 16), nn.Linear(16, 16), nn.Linear(16, 24)).to(device)
         model[2].weight = model[0].weight
-        fully_shard(te.convert(model), mesh=mesh_of(1, 1)["dp"])
+        fully_shard(te.convert(model, filter=lambda module, name: True), mesh=mesh_of(1, 1)["dp"])
         if in_fp8:
             te.enable_fp8_all_gather(model, filter=lambda _, name: name != "1")
         with te.autocast(enabled=False):

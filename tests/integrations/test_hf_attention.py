@@ -22,6 +22,7 @@ def on(device, batch):
     return {name: values.to(device) for name, values in batch.items()}
 
 
+@pytest.mark.slow
 def test_importing_distfp8_imports_none_of_the_extra():
     check = "import sys, distfp8; sys.exit(bool({'transformers', 'safetensors', 'peft'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
@@ -143,6 +144,7 @@ def test_a_model_that_ran_keeps_its_state_dict_and_can_be_copied(tmp_path):
     assert torch.equal(loaded(inputs).logits, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [{}, {"kind": "nemotron"}], ids=["llama", "nemotron"])
 def test_compiled_layers_match_eager_ones(family):
     model, (batch, _) = te.convert(tiny(**family), filter=in_decoder), random_batch(0)

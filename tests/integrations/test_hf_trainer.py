@@ -23,6 +23,7 @@ def trained(recipe, folder, resume=None):
     return model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_trainer_trains_a_converted_model_and_resumes_it_exactly(recipe, tmp_path):
     want, losses = trained(recipe, tmp_path / "unbroken")

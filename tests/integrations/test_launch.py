@@ -27,6 +27,7 @@ def program(text):
     return "-c", "import json, os, sys, torch, torch.distributed as dist, userbuffers\n" + textwrap.dedent(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_two_hosts_share_memory_inside_and_use_the_process_group_between(launcher, tmp_path):
     code = program("""
@@ -50,6 +51,7 @@ def test_two_hosts_share_memory_inside_and_use_the_process_group_between(launche
         }
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_two_jobs_on_one_host_do_not_collide():
     code = program("""
@@ -62,6 +64,7 @@ def test_two_jobs_on_one_host_do_not_collide():
     assert status == 0, output
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_an_exception_on_one_rank_ends_an_mpi_job():
     code = program("""
@@ -73,6 +76,7 @@ def test_an_exception_on_one_rank_ends_an_mpi_job():
     assert status != 0 and "KeyError: 'a mistake'" in output
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_userbuffers_starts_from_a_communicator_with_no_torch_distributed():
     code = program("""
@@ -113,6 +117,7 @@ def test_userbuffers_starts_from_a_communicator_with_no_torch_distributed():
     assert status == 0, output
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_mpirun_on_a_build_without_mpi_gives_the_command_to_rebuild(tmp_path):
     for package in ("distfp8", "userbuffers"):

@@ -76,6 +76,7 @@ def second_half(group, device, folder, recipe, options):
     return scaling_of(model), train(model, optimizer, range(3, 6), device, recipe)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("qkv", QKV)
 def test_a_run_saved_at_tp2_continues_at_tp1_and_tp4(ranks, tmp_path, qkv):
     _, want = ranks.run(2, first_half, tmp_path, None, QKV[qkv])[0]
@@ -112,6 +113,7 @@ def warmed_up(group, device, folder, recipe, saves):
         return train(model, optimizer, range(3, 6), device, recipe)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "recipe",
     [Float8CurrentScaling(), DELAYED, DelayedScaling(warmup_steps=1), Float8BlockScaling()],
@@ -159,6 +161,7 @@ def last_steps(group, device, folder):
     return train(model, optimizer, range(4, 6), device)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("how", ["fsdp", "hsdp", "ddp"])
 def test_a_run_passes_through_data_parallel_wrappers(ranks, tmp_path, how):
     _, want = ranks.run(1, first_half, tmp_path / "a", None, QKV["fused"])[0]
@@ -214,6 +217,7 @@ def whole(folder):
     return {key: value for key, value in state.items() if not key.startswith("distfp8")}
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("stages, cp", [(1, False), (2, True)])
 def test_pipeline_stages_can_be_cut_anew(ranks, tmp_path, stages, cp):

@@ -56,6 +56,7 @@ def assert_same(got, want):
     assert got.keys() == want.keys() and all(same_bits(got[key], want[key]) for key in want)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("stager", STAGERS)
 @pytest.mark.parametrize("how", ["fsdp", "ddp"])
 def test_steps_taken_during_the_save_are_not_in_it(ranks, tmp_path, how, stager):

@@ -49,6 +49,7 @@ def after(group, device, folder, conventions):
     return outputs(model, optimizer, device, range(3, 6))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("saver", "saved"), [(save, (True, False)), (save_atomically, (False, True))])
 def test_training_goes_on_under_another_qkv_order_and_gamma(ranks, tmp_path, saver, saved):
     want = ranks.run(2, before, tmp_path, saver, saved)[0]

@@ -129,6 +129,7 @@ def saved_during_training(group, device, folder, how):
     assert scales and all(same_bits(value, scales[key]) for key, value in scaling_of(model).items())
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("how", ["fsdp", "hsdp", "ddp"])
 def test_steps_taken_during_the_save_are_not_in_it_and_pytorch_reads_it(ranks, tmp_path, how):
     ranks.run(4, saved_during_training, tmp_path, how)

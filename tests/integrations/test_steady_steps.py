@@ -72,6 +72,7 @@ def growth(step, device):
         gc.enable()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("recipe", ["delayed+attention", "current", "block"])
 def test_memory_is_flat_without_the_garbage_collector(device, recipe):
     grown = growth(under_way(RECIPES[recipe], device, tokens=4), device)

@@ -98,6 +98,7 @@ def against_one_rank(group, device, tp, cp, sequence, wrapper, recipe=None):
     return error(ours, wide), error(serial, wide)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "layout",
     [
@@ -114,6 +115,7 @@ def test_gradients_and_their_norm_match_one_ranks(ranks, layout):
     assert max(ranks.run(4, against_one_rank, *layout)) < 1e-4
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("layout", "recipe"),
     [((2, 1, True, "fsdp"), name) for name in RECIPES]
@@ -165,6 +167,7 @@ def layouts_of_one_linear(group, device):
     return max(errors)
 
 
+@pytest.mark.slow
 def test_every_pair_of_layouts_matches_nn_linear(ranks):
     assert max(ranks.run(3, layouts_of_one_linear)) < 1e-4
 
@@ -209,6 +212,7 @@ def wrapped_calls(group, device):
     return all_same(results[0], results[1]) and max(map(error, results[0], results[2])) < 1e-6
 
 
+@pytest.mark.slow
 def test_the_meta_device_checkpointing_copying_and_compiling_change_nothing(ranks):
     assert all(ranks.run(4, wrapped_calls))
 
@@ -236,6 +240,7 @@ def resharded(group, device, folder):
     return scaled and all(all_same(values(*each), values(model, optimizer)) for each in (stock, ours))
 
 
+@pytest.mark.slow
 def test_checkpoints_load_at_another_size(ranks, tmp_path):
     assert all(ranks.run(4, resharded, tmp_path))
 

@@ -16,6 +16,7 @@ if SWEEP["DEVICE"] == "cpu":
     SWEEP["DTYPES"]["fp32"] = torch.float64
 
 
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("seed", RECORD)
 def test_outputs_and_gradients_match_transformer_engines(seed):
     got, want = SWEEP["run"](SWEEP["case_of"](int(seed)), exact=True), RECORD[seed]

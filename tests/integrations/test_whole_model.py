@@ -50,6 +50,7 @@ def check(results, sizes, recipe, device, tp):
     assert recipe == "fp32" or 0.04 < ours < 1.15 * theirs
 
 
+@pytest.mark.slow
 def test_eight_ranks_match_one(tmp_path):
     """TP=2 x CP=2 x FSDP2=2."""
     status, output = together(torchrun("a", 8, "-m", "tests.integrations.whole_model", tmp_path))
@@ -64,6 +65,7 @@ def on_four(group, device, tp, cp, sizes, recipe, folder):
     return pickle.dumps(train(sizes, recipe, device, mesh_of(tp, cp), folder))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("sizes, recipe", [("even", "current"), ("uneven", "fp32"), ("uneven", "delayed")])
 @pytest.mark.parametrize("tp, cp", [(2, 1), (1, 2), (2, 2)], ids=["tp-fsdp", "cp-fsdp", "tp-cp"])
 def test_four_ranks_match_one(ranks, process_group, device, tmp_path, tp, cp, sizes, recipe):

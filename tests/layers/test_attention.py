@@ -141,6 +141,7 @@ def test_recompute_repeats_dropout(device, dtype, reentrant):
     assert_matches(results[1], results[0], dtype)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("case", ["dense", "dropout", "padding", "packed"])
 def test_compiles_to_one_graph_for_any_length(device, case):
     torch.compiler.reset()

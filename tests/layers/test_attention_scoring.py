@@ -178,6 +178,7 @@ def test_the_backend_is_chosen_with_the_bias_in_mind(device):
     assert device == "cpu" or "ALiBi" in choice.reasons
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["post_scale_bias", "alibi"])
 def test_it_works_under_compile_and_recompute(device, kind):
     torch.compiler.reset()

@@ -60,6 +60,7 @@ def test_backend_2_forces_fp8_inside_an_fp8_autocast_only(attend, recipe):
     assert same(attend(None, NVTE_FUSED_ATTN_BACKEND="2"), wide)
 
 
+@pytest.mark.slow
 def test_a_compiled_layer_follows_the_variables(attend):
     torch.compiler.reset()
     settings.notice.cache_clear()

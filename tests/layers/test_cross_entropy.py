@@ -59,6 +59,7 @@ def test_loss_gradient_and_argmax_match_pytorch(device):
     sweep(None, device)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("members", [(0, 2), 3, 4])
 def test_any_group_matches_pytorch_with_the_same_bits_on_each_rank(ranks, transport, members):
     first, *others = ranks.run(members, sweep)

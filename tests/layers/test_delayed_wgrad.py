@@ -62,6 +62,7 @@ def test_it_works_inside_a_checkpoint(device, reentrant):
     compare(LAYERS["mlp"], "delayed", device, call=functools.partial(checkpoint, use_reentrant=reentrant))
 
 
+@pytest.mark.slow
 def test_it_works_with_the_mlps_own_checkpoint_and_compiled(device):
     compiled = torch.compile(lambda layer, x: layer(2 * x), backend="eager", dynamic=False)
     compare(functools.partial(LAYERS["mlp"], checkpoint=True), "current", device, call=compiled)

@@ -109,6 +109,7 @@ def trained(group, device, folder, tied, saves):
     return torch.stack(losses[-3:]).detach().cpu()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 def test_a_checkpoint_loads_under_other_padding(ranks, tmp_path, tied):
     want = ranks.run(2, trained, tmp_path, tied, True)[0]
@@ -216,6 +217,7 @@ def compiled(group, device):
         assert all(error(*pair) < 1e-5 for pair in zip(stepped(model, run, batch), stepped(model, model, batch)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("members", [1, 2])
 def test_both_ends_compile_as_one_graph(ranks, members):
     ranks.run(members, compiled)

@@ -183,6 +183,7 @@ def test_what_fp8_does_not_cover_runs_wide_and_says_so_once(device, caplog, chan
     assert caplog.text.count(reason) == 1 and same_bits(got[0], in_fp8(*tensors, recipe=Float8CurrentScaling())[0])
 
 
+@pytest.mark.slow
 def test_it_works_under_compile_recompute_and_opcheck(device):
     torch.compiler.reset()
     layer = te.DotProductAttention(4, 16, num_gqa_groups=2)

@@ -149,6 +149,7 @@ def test_otherwise_attention_is_given_turned_heads(device, splits, reason):
     assert same_bits(got, want), error(got, want)
 
 
+@pytest.mark.slow
 def test_it_works_under_compile_and_recompute():
     torch.compiler.reset()
     layer = layer_on("cpu", qkv_format="thd", params_dtype=torch.bfloat16)

@@ -79,6 +79,7 @@ def live_storages():
     return {id(storage): storage for storage in storages}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "recipe"), [("default", None), ("default", "block"), ("llama", "attention")])
 def test_nothing_large_is_held_but_through_the_hooks(device, kind, recipe):
     layer, packed = LAYERS[kind](device), []

@@ -68,6 +68,7 @@ def test_the_projections_output_is_not_saved(device, by_group, tables):
     assert saved and outputs[0].data_ptr() not in [t.untyped_storage().data_ptr() for t in saved]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("qkv_format", "by_group", "tables"), [("sbhd", False, 0), ("bshd", True, 1), ("thd", False, 2)]
 )

@@ -85,6 +85,7 @@ def deterministic(group, device, function):
         return function(group, device)
 
 
+@pytest.mark.sampled(1)
 @sizes
 def test_ranks_resume_bit_for_bit(ranks, size):
     assert all(ranks.run(size, deterministic, parallel_resume))

@@ -207,6 +207,7 @@ def around_all(recipe, wrap, layers, x):
         return wrap(layers, x)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_recompute_is_exact_under_sequence_parallelism(ranks, size):
     assert ranks.run(size, parallel_recompute) == [[True] * 6] * size
@@ -283,6 +284,7 @@ def test_a_graph_may_be_run_backward_twice(device, recipe):
     assert same_bits(*(torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2)))
 
 
+@pytest.mark.slow
 @modes
 def test_a_recompute_long_after_its_forward_is_exact_or_raises(reentrant):
     layer, x = te.Linear(16, 16, device="cpu"), torch.randn(2, 16, requires_grad=True)

@@ -178,6 +178,7 @@ def test_a_decoder_with_qk_norms_trains_in_fp8(device, recipe):
         assert 0.02 < error(got[name], want[name]) < 0.06 * 8**0.5, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [EVERYTHING, {"parallel_attention_mlp": True, "qk_norm_type": "L2Normalization"}])
 def test_compiled_layers_match_eager_ones(device, options):
     torch.compiler.reset()
@@ -282,6 +283,7 @@ def overlapped_and_compiled(group, device):
     assert_same_results(decoder_results(compiled, tensors), decoder_results(layer, tensors), "compiled")
 
 
+@pytest.mark.slow
 def test_a_tensor_parallel_decoder_overlaps_and_compiles(ranks):
     ranks.run(2, overlapped_and_compiled)
 

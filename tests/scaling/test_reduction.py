@@ -57,6 +57,7 @@ def every_rank_runs(group, device):
     return counts, newest(layers), newest(layers, 2)
 
 
+@pytest.mark.sampled(1)
 @sizes
 def test_one_all_reduce_serves_all_layers_and_both_directions(ranks, process_group, size):
     assert ranks.run(size, every_rank_runs) == [([1, 1, 0], [size, 8, 4], [2 * size, 16, 8])] * size
@@ -164,6 +165,7 @@ def uneven(group, device, case):
     return newest(layers[1:]), set(newest(extras)) <= {None}
 
 
+@pytest.mark.sampled(1)
 @sizes
 @pytest.mark.parametrize("case", ["garbage before", "extras after", "freed on one rank"])
 def test_ranks_may_differ_in_layers_that_do_not_run(ranks, size, case):
@@ -190,6 +192,7 @@ def parallel_evaluation(group, device):
     return all(evaluation_leaves_no_trace(parallel_pair(group, device), x, named) for named in (None, group))
 
 
+@pytest.mark.sampled(1)
 @sizes
 def test_evaluation_leaves_no_trace_on_ranks_and_one_may_do_it_alone(ranks, size):
     assert all(ranks.run(size, parallel_evaluation))

@@ -210,6 +210,7 @@ def sharded(group, device, kind):
     return [follows(layer, change, device) for change in (in_place, through_the_shards, CHANGES["step"])]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["linear", "split", "tensor parallel"])
 def test_a_weight_that_is_made_from_shards_follows_them(ranks, kind):
     assert ranks.run(2, sharded, kind) == [[True] * 3] * 2

@@ -86,6 +86,7 @@ def sums(rank):
     return transport.name, transport.levels and [(each.name, each.size) for each in transport.levels]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("hosts", "inside", "between"), [("aabb", 2, 2), ("abbaba", 3, 2), ("aaaabb", 2, 3), ("aab", None, None)]
 )

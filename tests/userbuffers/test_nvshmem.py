@@ -17,6 +17,8 @@ from userbuffers import build
 from userbuffers.transports import BESIDE
 from userbuffers.workspace import Workspace
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def own_pools():

@@ -88,6 +88,7 @@ def test_a_part_of_the_job_cannot_start_it_and_the_arenas_must_be_equal():
     assert values(run_job("aaaa", start_from_a_part)) == ["refused"] * 4
 
 
+@pytest.mark.slow
 def test_a_build_without_it_gives_every_rank_the_command_to_rebuild(tmp_path):
     shutil.copytree(ROOT / "userbuffers", tmp_path / "userbuffers", ignore=shutil.ignore_patterns("build.json"))
     _, code = program("""

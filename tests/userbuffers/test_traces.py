@@ -53,6 +53,7 @@ def open_and_close(rank, by_destroying, turns):
     return (allocated_bytes() - allocated) / turns
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("way", "by_destroying", "turns"),
     [
