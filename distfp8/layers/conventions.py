@@ -10,7 +10,7 @@ from torch import nn
 
 Conventions = dict[str, Any]  # plain values, by the name of the layer's argument
 
-_KEY = "distfp8_conventions"
+_KEY = "conventions"
 _ATTRIBUTES = (
     *("normalization", "eps", "zero_centered_gamma", "activation", "parallel_attention_mlp"),
     *("qkv_weight_interleaved", "rotary_pos_interleaved"),

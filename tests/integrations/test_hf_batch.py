@@ -261,6 +261,8 @@ def wrapped_steps(group, device, batches, wrapper, syncs):
     """Unseeded replicas, and two microbatches on each."""
     mesh, model = mesh_of(1, 2), tiny(device)
     model.model.norm.weight.data += dist.get_rank()
+    if wrapper == "one layer":  # which the graph does not show
+        model.train().gradient_checkpointing_enable({"use_reentrant": True})
     over = mesh["dp"] if syncs else DeviceMesh.from_group(group, device)
     if wrapper == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model, process_group=over.get_group())

@@ -1,6 +1,7 @@
 """A loss that is divided by a global count has one rank's gradient under any wrapper, and no other loss changes."""
 
 import copy
+import functools
 import io
 import json
 
@@ -96,6 +97,40 @@ def partly_wrapped(group, device, wrapper, loss, apart):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_parameters_outside_the_wrapper_go_the_same_way(ranks, wrapper, loss, apart):
     assert max(ranks.run(2, partly_wrapped, wrapper, loss, apart)) < 1e-5
+
+
+def behind_a_checkpoint(group, device, wrapper, recompute):
+    """The graph shows no parameter. Another model is wrapped in any case."""
+    mesh, serial, x = line(group, device, "dp"), nn.Linear(4, 4, device=device), randn(6, 4, device=device, seed=0)
+    layer, _other = copy.deepcopy(serial), wrapped(copy.deepcopy(serial), mesh, "ddp")
+    model = wrapped(Calling(layer, RECOMPUTES[recompute]), mesh, wrapper)
+    serial(x).square().sum(1).mean().backward()
+    y = model(x.chunk(2)[group.rank()].requires_grad_())
+    (y.square().sum() / te.global_token_count(torch.zeros(3), mesh)).backward()
+    te.sync_gradients(model, mesh)
+    return worst_error(model, serial)
+
+
+class Calling(nn.Module):
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        return self.call(self.layer, x)
+
+
+RECOMPUTES = {
+    "closure": lambda layer, x: checkpoint(lambda x: layer(x), x, use_reentrant=True),
+    "partial": lambda layer, x: checkpoint(functools.partial(layer.__call__), x, use_reentrant=True),
+    "ours": te.checkpoint,
+}
+
+
+@pytest.mark.parametrize("recompute", RECOMPUTES)
+@pytest.mark.parametrize("wrapper", [None, "ddp", "fsdp"])
+def test_a_reentrant_checkpoint_hides_no_wrapper(ranks, wrapper, recompute):
+    assert max(ranks.run(2, behind_a_checkpoint, wrapper, recompute)) < 1e-5
 
 
 def as_a_number(group, device):

@@ -55,7 +55,7 @@ LAYERS = {
     "layer_norm": (partial(te.LayerNorm, 24), partial(normed, prefix="")),
     "rms_norm": (
         partial(te.RMSNorm, 24, zero_centered_gamma=True),
-        lambda x, p: functional.rms_norm(x, (24,), 1 + p["weight"], 1e-5),
+        lambda x, p: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * (1 + p["weight"]),
     ),
 }
 layers = pytest.mark.parametrize("kind", LAYERS)

@@ -122,7 +122,7 @@ def on_a_mesh(group, device):
     for layer in model:
         layer.set_context_parallel_group(mesh.get_group("cp"))
     for _ in range(2):  # until a gathered tensor has a history, its ranks share its amax before each cast
-        step(model, x, DELAYED)
+        step(model, x, DELAYED)[0].cpu()  # the host hears of that once the GPU has got there
     counts = [all_reduces(lambda: step(model, x, DELAYED)) for _ in range(2)]
     return counts, newest(model)[0], [layer.state_dict()["fp8_scale"].tolist() for layer in model]
 

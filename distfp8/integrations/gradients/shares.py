@@ -4,9 +4,11 @@ The ranks' gradients must be summed, and DDP and FSDP2 average them. So the shar
 of the wrapper that it leads to. The loss keeps its value, and no other loss is touched.
 """
 
+import contextlib
 import functools
+import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,16 +28,33 @@ def handle_of(ranks: frozenset[int]) -> int:
     return _counted.index(ranks)
 
 
-def _leaves(root: Any) -> Iterator[Tensor | None]:
-    """The parameters that a backward will reach, nearest first. None stands for some that cannot be seen."""
+def _modules_behind(value: Any, depth: int = 6) -> Iterator[nn.Module]:
+    """Those that a callable is bound to, or names."""
+    parts: Iterable[Any] = ()
+    if isinstance(value, nn.Module):
+        yield value
+    elif isinstance(value, functools.partial):
+        parts = value.func, *value.args
+    elif inspect.ismethod(value):
+        parts = (value.__self__,)
+    elif inspect.isfunction(value):
+        with contextlib.suppress(ValueError):  # a variable of its closure is not assigned yet
+            named = inspect.getclosurevars(value)
+            parts = *named.nonlocals.values(), *named.globals.values(), *(value.__defaults__ or ())
+    elif isinstance(value, list | tuple):
+        parts = value
+    for part in parts if depth else ():
+        yield from _modules_behind(part, depth - 1)
+
+
+def _leaves(root: Any) -> Iterator[Tensor]:
+    """The parameters that a backward will reach, nearest first."""
     nodes, seen = [root], {root}
     for node in nodes:
         if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
             yield leaf
         elif (function := getattr(node, "run_function", None)) is not None:  # a reentrant checkpoint
-            function = getattr(function, "func", function)
-            module = getattr(function, "__self__", function)
-            yield from module.parameters() if isinstance(module, nn.Module) else [None]
+            yield from (each for module in _modules_behind(function) for each in module.parameters())
         fresh = dict.fromkeys(each for each, _ in node.next_functions if each is not None and each not in seen)
         seen.update(fresh)
         nodes += fresh
@@ -44,24 +63,21 @@ def _leaves(root: Any) -> Iterator[Tensor | None]:
 def _mean_ahead(wrappers: Wrappers) -> Mean | None:
     """The first time, this walks the whole graph, and has the parameters outside its wrappers averaged with them."""
     found: dict[Wrapper, None] = {}
-    outside, hidden = [], False
+    outside = []
     for leaf in _leaves(torch._C._current_autograd_node()):
-        if leaf is None:
-            hidden = True
-        elif (wrapper := wrappers.of(leaf)[0]) is None:
-            outside += [leaf] if leaf.requires_grad and type(leaf) is nn.Parameter else []
-        elif wrapper.owner in _widest and _widest[wrapper.owner].ranks > wrapper.mean.ranks:
-            return _widest[wrapper.owner]
-        elif wrapper.owner in _widest:
-            return wrapper.mean
-        elif leaf.requires_grad:
+        if not leaf.requires_grad:
+            continue
+        if (wrapper := wrappers.of(leaf)[0]) is None:
+            outside.append(leaf)
+        elif wrapper.owner not in _widest:
             found[wrapper] = None
-    means = {wrapper.mean for wrapper in found} or (wrappers.trained_means() if hidden else set())
-    if not means:
+        else:
+            return _widest[wrapper.owner] if _widest[wrapper.owner].ranks > wrapper.mean.ranks else wrapper.mean
+    if not found:
         return None
-    mean = max(means, key=lambda each: (len(each.ranks), each.divisor))
+    mean = max((wrapper.mean for wrapper in found), key=lambda each: (len(each.ranks), each.divisor))
     _widest.update({wrapper.owner: mean for wrapper in found})
-    for leaf in outside:
+    for leaf in (each for each in outside if type(each) is nn.Parameter):
         entry_of(leaf).mean = mean
     return mean
 
@@ -70,7 +86,7 @@ def _mean_ahead(wrappers: Wrappers) -> Mean | None:
 def undo_mean(gradient: Tensor, handle: int) -> Tensor:
     """An operation, so that a compiled backward too looks at the graph that it runs in."""
     wrappers, node = Wrappers(), torch._C._current_autograd_node()
-    mean = _mean_ahead(wrappers) if node is not None and wrappers.trained_means() else None
+    mean = _mean_ahead(wrappers) if node is not None and wrappers.any_trained else None
     gain = 1.0 if mean is None else mean.divisor * len(mean.ranks & _counted[handle]) / len(mean.ranks)
     return (gradient * gain).contiguous()
 

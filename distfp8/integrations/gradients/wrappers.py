@@ -63,19 +63,16 @@ class Wrappers:
     def __init__(self) -> None:
         self.ranks_of = functools.cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))
         self._found: dict[int, tuple[Wrapper, Any]] = {}
-        self._trained: list[Wrapper] = []
+        self.any_trained = False
         for ddp in map(Ddp, _live_ddps()):
             self._found |= dict.fromkeys(map(id, ddp.owner._module_parameters), (ddp, None))
-            self._trained.append(ddp)
+            self.any_trained = True
         for group in _live_fsdp_groups():
             wrapper = Fsdp(group, self.ranks_of(group.mesh_info.mesh))
-            self._trained += [wrapper] * any(record.sharded_param.requires_grad for record in group.fsdp_params)
+            self.any_trained |= any(record.sharded_param.requires_grad for record in group.fsdp_params)
             for record in group.fsdp_params:
                 for parameter in (record.sharded_param, getattr(record, "_unsharded_param", record.sharded_param)):
                     self._found[id(parameter)] = wrapper, record
-
-    def trained_means(self) -> set[Mean]:
-        return {wrapper.mean for wrapper in self._trained}
 
     def of(self, parameter: Tensor) -> tuple[Wrapper | None, Any]:
         """Also FSDP2's record of the parameter, which may be its shard or its gathered form."""
