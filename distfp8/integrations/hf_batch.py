@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.context_parallel.groups import MODES
 from distfp8.context_parallel.layout import SequenceLayout
-from distfp8.integrations.gradients.counts import counted_over
+from distfp8.integrations.gradients.counts import counted_over, marked
 from distfp8.integrations.gradients.groups import replica_groups, workspaces_of
 from distfp8.integrations.gradients.parameters import parameters_of, trained
 from distfp8.integrations.gradients.replicas import equalise
@@ -116,7 +116,8 @@ def shard_batch(
     whole.attach(inner, mask, labels)
     # `labels` only makes the model compute a loss.
     ours: dict[str, Any] = {"attention_mask": mask, "labels": labels, "use_cache": False}
-    ours["num_items_in_batch"] = whole.counting(max(targets, 1))
+    count = uploaded(torch.tensor([max(targets, 1)], device="cpu"), device)[0]
+    ours["num_items_in_batch"] = count if whole.counted is None else marked(count, whole.counted)
     return switches | fields | ours | shard._asdict()
 
 

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.integrations.gradients.counts import Counted, marked
+from distfp8.integrations.gradients.counts import Counted, plain
+from distfp8.integrations.gradients.shares import as_share
 from userbuffers.workspace import Workspace
 
 _FUNCTION, _USUAL = "load_balancing_loss_func", ["gate_logits", "num_experts", "top_k", "attention_mask"]
@@ -32,13 +33,12 @@ class Batch:
     counted: Counted | None
     count: Any = None  # the targets of all the step's microbatches
 
-    def counting(self, count: Any) -> Any:
-        """So that what is divided by it is known for a share."""
-        return count if self.counted is None or count is None else marked(count, self.counted)
+    def shared(self, loss: Tensor) -> Any:
+        return loss if self.counted is None else as_share(loss, self.counted.handle)
 
-    def weight(self) -> Any:
-        """Of this batch among the microbatches."""
-        return 1 / self.counting(1) if self.count is None else self.targets / self.count
+    def weighed(self, loss: Tensor) -> Any:
+        """As this batch's part among the microbatches."""
+        return self.shared(loss if self.count is None else loss * self.targets / self.count)
 
     def attach(self, model: Any, *tensors: Tensor) -> None:
         """transformers has no hook here, and PEFT calls a model's forward past any of torch's."""
@@ -86,9 +86,10 @@ class _Counting:
         self._loss_function = loss_function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if (batch := getattr(kwargs.get("shift_labels"), _MARK, None)) is not None:
-            batch.count = kwargs["num_items_in_batch"] = batch.counting(kwargs.get("num_items_in_batch"))
-        return self._loss_function(*args, **kwargs)
+        if (batch := getattr(kwargs.get("shift_labels"), _MARK, None)) is None:
+            return self._loss_function(*args, **kwargs)
+        batch.count = kwargs["num_items_in_batch"] = plain(kwargs.get("num_items_in_batch"))
+        return batch.shared(self._loss_function(*args, **kwargs))  # type: ignore[no-any-return]
 
 
 def _shared(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,9 +103,9 @@ def _shared(original: Callable[..., Any]) -> Callable[..., Any]:
         if batch is None or not isinstance(given.get("gate_logits"), tuple):
             return original(*args, **kwargs)
         if names == _USUAL:
-            return batch.weight() * batch.share(*(given[name] for name in _USUAL[:3]))
+            return batch.weighed(batch.share(*(given[name] for name in _USUAL[:3])))
         own = original(**given | {"attention_mask": batch.real}).nan_to_num()  # a formula that we cannot pool
-        return batch.weight() * own * batch.real.sum() / batch.tokens
+        return batch.weighed(own * batch.real.sum() / batch.tokens)
 
     vars(loss)[_MARK] = None
     return loss

@@ -29,7 +29,7 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _running_functions(method: str) -> list[Any]:
+def running_functions(method: str) -> list[Any]:
     """The contexts of the autograd Functions whose `method` is on this thread's stack, outermost first."""
     contexts = []
     frame: FrameType | None = sys._getframe(1)
@@ -51,7 +51,7 @@ def in_shape_inference() -> bool:
 
 def first_running_number() -> int:
     """That of the outermost autograd Function whose forward is running, or else of the next node."""
-    contexts: list[Any] = _running_functions("forward")
+    contexts: list[Any] = running_functions("forward")
     return contexts[0]._sequence_nr() if contexts and contexts[0].next_functions else sequence_number()
 
 
@@ -59,7 +59,7 @@ def in_reentrant_forward() -> bool:
     """Whether gradients are off only because a Function will run this code again in its backward."""
     if torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return False
-    contexts = _running_functions("forward")
+    contexts = running_functions("forward")
     if not contexts or not contexts[0].next_functions:
         return False
     vars(contexts[0]).setdefault(_MARK, [])
@@ -86,7 +86,7 @@ def origin() -> Origin:
     """Call inside a backward."""
     node = torch._C._current_autograd_node()
     number = -1 if node is None else node._sequence_nr()
-    for context in _running_functions("backward"):
+    for context in running_functions("backward"):
         if _MARK in vars(context):
             return Origin(context._sequence_nr(), True, vars(context)[_MARK], None if node is context else number)
     return Origin(number, False, [], None)

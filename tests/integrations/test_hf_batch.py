@@ -257,6 +257,17 @@ def test_other_fields_are_split_kept_or_left_out():
         te.shard_batch(tiny(), batch | {"logits_to_keep": 1})
 
 
+def compiled_steps(group, device):
+    model, mesh = torch.compile(tiny(device), backend="aot_eager"), cp_mesh(group, device)
+    batches = [random_batch(seed, width=8 + 4 * seed)[0] for seed in range(3)]
+    return [error(step(model, batch, mesh)[1], step(tiny(device), batch, mesh)[1]) for batch in batches]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_takes_batches_of_changing_size(ranks):
+    assert max(ranks.run(1, compiled_steps)[0]) < 1e-4
+
+
 def wrapped_steps(group, device, batches, wrapper, syncs):
     """Unseeded replicas, and two microbatches on each."""
     mesh, model = mesh_of(1, 2), tiny(device)

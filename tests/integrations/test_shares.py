@@ -34,10 +34,15 @@ SHARES = {
     "divided": lambda losses, count: losses.sum() / count,
     "the loss's own": lambda losses, count: losses.sum() / count.reshape(()).clamp(min=1),
     "in place": lambda losses, count: in_place(losses.sum(), count),
-    "on the host": lambda losses, count: losses.sum() / max(count.item(), 1),
     "times the inverse": lambda losses, count: (1 / count.float().clamp(min=1)) * losses.sum(),
-    "weighted mean": lambda losses, count: losses.mean() * (len(losses) / count.item()),
-    "each token": lambda losses, count: (losses * (torch.ones_like(losses) / count)).sum(),
+    "weighted mean": lambda losses, count: losses.mean() * (len(losses) / count),
+    "each token": lambda losses, count: (losses * (torch.ones_like(losses, dtype=torch.bool) / count)).sum(),
+    "stacked": lambda losses, count: 2 * losses.sum() / (torch.stack([count, count]).sum().type_as(losses) + 1e-9),
+    "weighed anew": lambda losses, count: 2 * (losses.sum() / count) * count / (count + count),
+    "beside a schedule": lambda losses, count: 7 * (losses / (1 + count)).sum() / count,
+    "recomputed": lambda losses, count: sum(
+        checkpoint(lambda part: part.sum() / count, part, use_reentrant=True) for part in losses.chunk(2)
+    ),
     "two counts": lambda losses, count: 2 * losses.sum() / sum([count, count]),
     "broken graph": lambda losses, count: torch.compile(with_a_break, backend="aot_eager")(losses, count),
     "compiled": lambda losses, count: torch.compile(SHARES["the loss's own"], backend="aot_eager", fullgraph=True)(
@@ -137,11 +142,11 @@ def as_a_number(group, device):
     count, stored = te.global_token_count(torch.zeros(3), line(group, device, "dp")), io.BytesIO()
     gradient = torch.ones(2, device=device)
     gradient /= count
-    torch.save([count, count.item(), torch.ones(()) / count.item()], stored)
+    torch.save([count, count.item(), torch.ones(()) / count], stored)
     stored.seek(0)
     kinds = [type(each) for each in (*torch.load(stored, weights_only=True), gradient)]
     return kinds, f"{count:,} {count.item()}", json.dumps(count.item()), copy.deepcopy(count).item(), int(count)
 
 
 def test_a_count_prints_as_a_number_and_is_stored_as_a_plain_tensor(ranks):
-    assert ranks.run(2, as_a_number) == [([torch.Tensor] * 4, "6 6", "6", 6, 6)] * 2
+    assert ranks.run(2, as_a_number) == [([torch.Tensor, int, torch.Tensor, torch.Tensor], "6 6", "6", 6, 6)] * 2

@@ -7,6 +7,7 @@ of the wrapper that it leads to. The loss keeps its value, and no other loss is 
 import contextlib
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,7 +17,10 @@ from torch import Tensor, nn
 
 from distfp8.integrations.gradients.wrappers import Wrapper, Wrappers
 from distfp8.ops.library import operation
+from distfp8.scaling.recompute import running_functions
 from distfp8.tensor_parallel.ledger import Mean, entry_of
+
+_MARK, _NEAR = "distfp8 share", 8
 
 _counted: list[frozenset[int]] = []  # by handle, the ranks whose losses add up to the mean
 _widest: "weakref.WeakKeyDictionary[Any, Mean]" = weakref.WeakKeyDictionary()  # by wrapper, of the graph it was in
@@ -47,24 +51,30 @@ def _modules_behind(value: Any, depth: int = 6) -> Iterator[nn.Module]:
         yield from _modules_behind(part, depth - 1)
 
 
-def _leaves(root: Any) -> Iterator[Tensor]:
-    """The parameters that a backward will reach, nearest first."""
-    nodes, seen = [root], {root}
+def _nodes(roots: list[Any]) -> Iterator[Any]:
+    """Autograd's, nearest first."""
+    nodes, seen = list(roots), set(roots)
     for node in nodes:
+        yield node
+        fresh = dict.fromkeys(each for each, _ in node.next_functions if each is not None and each not in seen)
+        seen.update(fresh)
+        nodes += fresh
+
+
+def _leaves() -> Iterator[Tensor]:
+    """The parameters that the running backward will reach, with those of any backward around it."""
+    for node in _nodes([torch._C._current_autograd_node(), *running_functions("backward")]):
         if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
             yield leaf
         elif (function := getattr(node, "run_function", None)) is not None:  # a reentrant checkpoint
             yield from (each for module in _modules_behind(function) for each in module.parameters())
-        fresh = dict.fromkeys(each for each, _ in node.next_functions if each is not None and each not in seen)
-        seen.update(fresh)
-        nodes += fresh
 
 
 def _mean_ahead(wrappers: Wrappers) -> Mean | None:
     """The first time, this walks the whole graph, and has the parameters outside its wrappers averaged with them."""
     found: dict[Wrapper, None] = {}
     outside = []
-    for leaf in _leaves(torch._C._current_autograd_node()):
+    for leaf in _leaves():
         if not leaf.requires_grad:
             continue
         if (wrapper := wrappers.of(leaf)[0]) is None:
@@ -87,7 +97,7 @@ def undo_mean(gradient: Tensor, handle: int) -> Tensor:
     """An operation, so that a compiled backward too looks at the graph that it runs in."""
     wrappers, node = Wrappers(), torch._C._current_autograd_node()
     mean = _mean_ahead(wrappers) if node is not None and wrappers.any_trained else None
-    gain = 1.0 if mean is None else mean.divisor * len(mean.ranks & _counted[handle]) / len(mean.ranks)
+    gain = 1.0 if mean is None else min(mean.divisor / len(mean.ranks), 1) * len(mean.ranks & _counted[handle])
     return (gradient * gain).contiguous()
 
 
@@ -107,7 +117,12 @@ class _CompiledShare(torch.autograd.Function):
 
 
 def as_share(loss: Tensor, handle: int) -> Any:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() and loss.requires_grad:
         return _CompiledShare.apply(loss, handle)
-    loss.register_hook(functools.partial(_hook, handle))
+    node: Any = loss.grad_fn if loss.requires_grad else None
+    if node is not None:
+        # A share that is weighed anew, as for the count of all microbatches, is one already.
+        if not any(_MARK in each.metadata for each in itertools.islice(_nodes([node]), _NEAR)):
+            loss.register_hook(functools.partial(_hook, handle))
+        node.metadata[_MARK] = True
     return loss
