@@ -11,7 +11,7 @@ from userbuffers import settings
 _WITHOUT_A_GROUP = 600.0
 
 
-def _backend_options(group: Any) -> list[Any]:
+def backend_options(group: Any) -> list[Any]:
     """They hold the timeout, which may change later."""
     found: list[Any] = []
     for device in group._device_types:
@@ -31,10 +31,10 @@ class Timeout:
     """UB_TIMEOUT if it is set, and otherwise the process group's. Calling it gives the seconds in force."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._options = [] if group is None else _backend_options(group)
+        self._options = [] if group is None else backend_options(group)
         # torch does not hand the timeout of init_process_group on to the groups that are made after it.
         if self._options and group is not dist.group.WORLD and all(map(_is_default, self._options)):
-            self._options += _backend_options(dist.group.WORLD)
+            self._options += backend_options(dist.group.WORLD)
 
     def __call__(self) -> float:
         seconds = settings.TIMEOUT()

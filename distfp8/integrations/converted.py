@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 from distfp8.integrations.layouts import Layouts, local_parameters
 from distfp8.integrations.own_forward import Products
-from distfp8.integrations.roles import features_of
+from distfp8.integrations.roles import features_of, is_conv1d_class
 from distfp8.layers.arguments import workspace_of
 from distfp8.layers.base import Layer
 from distfp8.layers.linear import Linear
@@ -159,7 +159,7 @@ class OwnForward(Converted):
 
 def _has_own_forward(kind: type) -> bool:
     owner = next(each for each in kind.__mro__ if "forward" in vars(each))
-    return owner is not nn.Linear and not (owner.__name__ == "Conv1D" and owner.__module__.startswith("transformers"))
+    return owner is not nn.Linear and not is_conv1d_class(owner)
 
 
 @functools.cache

@@ -23,11 +23,13 @@ _ADAPTER = re.compile(r"(\w+_)?(lora|dora|adapter)(s|[ab]|_\w+)?", re.IGNORECASE
 _ADAPTED = re.compile(r"base\w*|linear|orig\w*|frozen\w*|pretrained\w*")
 
 
-def is_conv1d(module: nn.Module) -> bool:
+def is_conv1d_class(kind: type) -> bool:
     """transformers' linear with a transposed weight, as in GPT-2."""
-    return any(
-        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers") for kind in type(module).__mro__
-    )
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers")
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    return any(map(is_conv1d_class, type(module).__mro__))
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -85,6 +85,17 @@ def _check_boolean(attention_mask: object, shape: tuple[int, ...], meaning: str)
     raise ValueError(f"attention_mask is {given}. Pass a bool tensor that broadcasts to {list(shape)}, {meaning}.")
 
 
+def token_dim(tensor_format: str) -> int:
+    return 1 if tensor_format == "bshd" else 0
+
+
+def whole_positions(place: Tensor, chunk: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:
+    """From places in chunks `cp_rank` and `2 * cp_size - 1 - cp_rank`, laid end to end, to the whole sequence."""
+    if cp_size == 1:
+        return place
+    return place + chunk * torch.where(place < chunk, cp_rank, 2 * cp_size - 2 - cp_rank)
+
+
 def batch_and_tokens(tensor: Tensor, qkv_format: str) -> tuple[int, int]:
     if qkv_format == "thd":
         return 1, tensor.shape[0]

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from distfp8.context_parallel.groups import Groups
-from distfp8.layers.attention_masks import AttentionMask, Lengths, Mask, batch_and_tokens, entry_lengths, fits
+from distfp8.layers.attention_masks import (
+    AttentionMask,
+    Lengths,
+    Mask,
+    batch_and_tokens,
+    entry_lengths,
+    fits,
+    whole_positions,
+)
 from distfp8.layers.mask_effect import mask_matters
 
 _ALL_PADDING = "distfp8: attention_mask marks every token. True must mean padding: invert it, or drop it."
@@ -166,8 +174,7 @@ def _without_padding(hidden: Tensor, lengths: Lengths, dim: int, call: Setting) 
         return hidden
     positions = torch.arange(count, device=hidden.device)
     if size > 1 and count == call.scores[dim]:
-        rank, chunk = call.groups.rank, count // 2
-        positions = positions + chunk * torch.where(positions < chunk, rank, 2 * size - 2 - rank)
+        positions = whole_positions(positions, count // 2, size, call.groups.rank)
     real = (
         positions
         < entry_lengths(lengths, batch, call.scores[dim] * size, None).to(hidden.device, non_blocking=hidden.is_cuda)[

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfp8.tensor_parallel.ledger import local
+
 
 def _was_loaded(tensor: Tensor) -> bool:
     return getattr(tensor, "_is_hf_initialized", False)
@@ -18,7 +20,7 @@ def _was_loaded(tensor: Tensor) -> bool:
 def _taken_for_a_norm(layer: nn.Module, name: str, tensor: Any) -> bool:
     if name != "weight" or "Norm" not in type(layer).__name__:
         return False
-    return bool((getattr(tensor, "_local_tensor", tensor).float() == 1).all())
+    return bool((local(tensor).float() == 1).all())
 
 
 @torch.no_grad()

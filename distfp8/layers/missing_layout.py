@@ -15,6 +15,7 @@ from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.context_parallel.placement import split_alike
+from distfp8.layers.attention_masks import token_dim
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 _MOST_NODES = 256  # more than lie between two attentions
@@ -23,7 +24,7 @@ counting_tables = shards.ByIdentity()  # rotary tables that count positions from
 
 
 def _tokens(tensor: Tensor, qkv_format: str) -> int:
-    return tensor.shape[1 if qkv_format == "bshd" else 0]
+    return tensor.shape[token_dim(qkv_format)]
 
 
 def fill(

@@ -9,9 +9,9 @@ from distfp8.blocks.attention_call import PendingTurn
 from distfp8.blocks.rope import are_learned, flattened, split, split_unturned
 from distfp8.context_parallel.groups import Groups
 from distfp8.layers.attention import DotProductAttention
-from distfp8.layers.attention_masks import AttentionMask
+from distfp8.layers.attention_masks import AttentionMask, token_dim
 from distfp8.layers.base import untouched
-from distfp8.layers.rope import angles_for, token_dim
+from distfp8.layers.rope import angles_for
 from distfp8.ops.attention.quantized import can_turn
 from distfp8.ops.rope import Angles, Parts
 

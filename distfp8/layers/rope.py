@@ -11,7 +11,15 @@ from distfp8.blocks.rope import split
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.layers import missing_layout
 from distfp8.layers.arguments import check_choice, check_sizes, default_device
-from distfp8.layers.attention_masks import FORMATS, Lengths, batch_and_tokens, check_offsets, entry_lengths
+from distfp8.layers.attention_masks import (
+    FORMATS,
+    Lengths,
+    batch_and_tokens,
+    check_offsets,
+    entry_lengths,
+    token_dim,
+    whole_positions,
+)
 from distfp8.layers.attention_split import check_layout
 from distfp8.ops.attention.padding import locate
 from distfp8.ops.rope import Angles, Parts
@@ -112,10 +120,6 @@ def apply_rotary_pos_emb(
     return split(t, Parts(1, token_dim(tensor_format), 1 if interleaved else 0, [t.shape[-2]]), [angles])[0]
 
 
-def token_dim(tensor_format: str) -> int:
-    return 1 if tensor_format == "bshd" else 0
-
-
 def angles_for(
     t: Tensor,
     freqs: Tensor,
@@ -145,7 +149,7 @@ def angles_for(
         _check_dense(tokens, rows, cp_size)
         if cp_size == 1 and starts is None:
             return Angles(table, None)
-        positions = _positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)
+        positions = whole_positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)
     if tensor_format == "thd":
         return Angles(table, positions)
     positions = positions[:, None]
@@ -160,7 +164,7 @@ def _packed(tokens: int, offsets: Tensor, cp_size: int, cp_rank: int, starts: Te
         offsets = offsets // cp_size
     document, place = locate(offsets, tokens)
     lengths = offsets.diff()[document]
-    positions = place if cp_size == 1 else _positions(place, lengths // 2, cp_size, cp_rank)
+    positions = place if cp_size == 1 else whole_positions(place, lengths // 2, cp_size, cp_rank)
     if starts is not None:
         positions = positions + _starts(starts, offsets.shape[0] - 1, offsets.device)[document]
     return positions * (place < lengths)
@@ -213,13 +217,6 @@ def _rows_of(table: Tensor, positions: Tensor) -> Tensor:
     steps = table.detach().flatten(1).abs().diff(dim=0).sign()
     gathered = ((steps == positions.diff().sign()[:, None]) | (steps == 0)).all()
     return torch.where(gathered, torch.arange(positions.shape[0], device=positions.device), positions)
-
-
-def _positions(place: Tensor, chunk: Tensor | int, cp_size: int, cp_rank: int) -> Tensor:
-    """From places in chunks `cp_rank` and `2 * cp_size - 1 - cp_rank`, laid end to end, to the whole sequence."""
-    if cp_size == 1:
-        return place
-    return place + chunk * torch.where(place < chunk, cp_rank, 2 * cp_size - 2 - cp_rank)
 
 
 def _starts(start_positions: Tensor, batch: int, device: torch.device) -> Tensor:

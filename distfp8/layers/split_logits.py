@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as even_in_a_checkpoint
 from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
 import userbuffers
 from distfp8.blocks.dense_plan import Plan
+from distfp8.blocks.last_run import even_in_a_checkpoint
 from userbuffers.workspace import Workspace
 
 # The beginnings of the names of autograd's nodes. The first keep each word in its column, if the width stays.

@@ -4,7 +4,7 @@ import bisect
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,24 @@ def alike(texts: list[str], largest: Callable[[int], int]) -> bool:
     """Whether all ranks have the same texts. `largest` is the collective that gives a number's maximum."""
     checksum = zlib.crc32(repr(texts).encode())
     return largest(checksum) == -largest(-checksum)
+
+
+def _either(ours: bytes, theirs: bytes) -> bytes:
+    return (int.from_bytes(ours, "little") | int.from_bytes(theirs, "little")).to_bytes(len(ours), "little")
+
+
+def merged(flags: Iterable[int], workspaces: Iterable[Workspace]) -> bytes:
+    """Collective, on the hosts: each byte's bits that any rank of the grid has set."""
+    value = bytes(flags)
+    for workspace in workspaces if value else ():
+        value = workspace.channel.merge(value, _either)
+    return value
+
+
+def device_of(workspace: Workspace) -> torch.device:
+    """One that its backend serves."""
+    on_gpu = "nccl" in dist.get_backend_config(workspace.group)
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 class Roster:

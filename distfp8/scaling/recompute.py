@@ -41,12 +41,17 @@ def running_functions(method: str) -> list[Any]:
     return [context for context in reversed(contexts) if isinstance(context, BackwardCFunction)]
 
 
-def in_shape_inference() -> bool:
-    """Whether a pipeline schedule is running its stage only to learn the shapes, on uninitialised memory."""
+def in_pipeline_call(*names: str) -> bool:
+    """Whether one of these functions of torch's pipelining is among the callers."""
     frame: FrameType | None = sys._getframe(1) if "torch.distributed.pipelining" in sys.modules else None
-    while frame is not None and frame.f_code.co_name not in _SHAPE_INFERENCE:
+    while frame is not None and frame.f_code.co_name not in names:
         frame = frame.f_back
     return frame is not None
+
+
+def in_shape_inference() -> bool:
+    """Whether a pipeline schedule is running its stage only to learn the shapes, on uninitialised memory."""
+    return in_pipeline_call(*_SHAPE_INFERENCE)
 
 
 def first_running_number() -> int:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distfp8.recipe import DelayedScaling
-from distfp8.scaling.agreement import alike, state
+from distfp8.scaling.agreement import alike, device_of, merged, state
 from distfp8.scaling.slots import Slot, table
 from distfp8.scaling.specs import described
 from userbuffers.workspace import Workspace
@@ -35,10 +35,6 @@ _joint: dict[tuple[int, ...], int] = {}
 def declare_joint_group(parts: list[dist.ProcessGroup], whole: dist.ProcessGroup) -> None:
     """Let one reduction over `whole` stand for one over each of `parts`, which are the dimensions of its grid."""
     _joint[tuple(Workspace.of(part).handle for part in parts)] = Workspace.of(whole).handle
-
-
-def _either(ours: bytes, theirs: bytes) -> bytes:
-    return (int.from_bytes(ours, "little") | int.from_bytes(theirs, "little")).to_bytes(len(ours), "little")
 
 
 class Segment:
@@ -78,10 +74,8 @@ class Segment:
         bits = bytearray(len(self._numbered) // 8 + 1)
         for number in numbers:
             bits[number // 8] |= 1 << number % 8
-        merged = bytes(bits)
-        for workspace in self.workspaces:
-            merged = workspace.channel.merge(merged, _either)
-        return [one.start() for one in re.finditer("1", f"{int.from_bytes(merged, 'little'):b}"[::-1])]
+        anywhere = int.from_bytes(merged(bits, self.workspaces), "little")
+        return [one.start() for one in re.finditer("1", f"{anywhere:b}"[::-1])]
 
     def _number(self, news: set[Slot], largest: Callable[[int], int]) -> None:
         """Pair the ranks' new slots. Where ranks built different ones, only the reachable count, as far as any ran."""
@@ -109,11 +103,7 @@ class Segment:
 
     def device(self) -> torch.device:
         """Where the vector is kept, even by a rank that has run nothing."""
-        if self._device is not None:
-            return self._device
-        if "nccl" in dist.get_backend_config(self.workspaces[0].group):
-            return torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu")
+        return device_of(self.workspaces[0]) if self._device is None else self._device
 
     def reduce_(self, amaxes: Tensor) -> None:
         for workspace in self.workspaces:

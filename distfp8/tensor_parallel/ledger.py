@@ -5,14 +5,14 @@ group keeps the sum and the others clear theirs. The ranks' parts then add up to
 the gradient in between.
 """
 
-import sys
 import weakref
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from distfp8.scaling.recompute import in_pipeline_call
 
 Ranks = tuple[int, ...]
 
@@ -39,10 +39,7 @@ def use_of(node: Any) -> int:
 
 def in_weight_pass() -> bool:
     """Whether a zero-bubble schedule is asking for the weights' gradients, which it then adds to `grad` itself."""
-    frame: FrameType | None = sys._getframe(1) if "torch.distributed.pipelining" in sys.modules else None
-    while frame is not None and frame.f_code.co_name != "stage_backward_weight":
-        frame = frame.f_back
-    return frame is not None
+    return in_pipeline_call("stage_backward_weight")
 
 
 def main_grad_of(weight: Any) -> Tensor | None:
@@ -145,6 +142,13 @@ _entries: "weakref.WeakValueDictionary[int, Entry]" = weakref.WeakValueDictionar
 def known_entry(parameter: Tensor) -> Entry | None:
     entry = _entries.get(id(parameter))
     return entry if entry is not None and entry.find() is parameter else None
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """This rank's memory of it, whether or not the parameter has an entry."""
+    if (entry := known_entry(parameter)) is not None:
+        return entry.gradient()
+    return None if parameter.grad is None else local(parameter.grad)
 
 
 def entry_of(parameter: Tensor, find: Callable[[], Any] | None = None) -> Entry:

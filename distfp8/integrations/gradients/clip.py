@@ -9,16 +9,10 @@ from distfp8.integrations.gradients import groups, guard, stages
 from distfp8.integrations.gradients.parameters import Held, groups_of, parameters_of
 from distfp8.integrations.gradients.sync import finish_partial_sums
 from distfp8.layers.weight_gradients import finish_backlogs
-from distfp8.tensor_parallel.ledger import known_entry, local
+from distfp8.tensor_parallel.ledger import gradient_of
 from userbuffers.workspace import Workspace
 
 _SplitOver = dict[tuple[dist.ProcessGroup, ...], list[tuple[str, Tensor]]]  # named gradients, by their groups
-
-
-def _gradient(held: Held) -> Tensor | None:
-    if (entry := known_entry(held.parameter)) is not None:
-        return entry.gradient()
-    return None if held.parameter.grad is None else local(held.parameter.grad)
 
 
 def _compare(split_over: _SplitOver, call: str) -> None:
@@ -53,7 +47,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
     split_over: _SplitOver = {}
     for held in parameters:
         over = groups_of(held.parameter, replicated=False) + ((tp.group,) if tp is not None and held.sharded else ())
-        gradient = _gradient(held)
+        gradient = gradient_of(held.parameter)
         split_over.setdefault(over, []).extend(() if gradient is None else [(held.name, gradient)])
     _compare(split_over, call)
     guard.check_before_clipping(model, parameters, workspaces)

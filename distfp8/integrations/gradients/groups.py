@@ -1,14 +1,14 @@
 """A mesh's groups, and how their ranks check that they hold the same tensors."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from distfp8.scaling.agreement import alike, state
+from distfp8.scaling.agreement import alike, device_of, state
 from userbuffers.workspace import Workspace
 
 Members = tuple[int, ...] | frozenset[int]
@@ -56,20 +56,6 @@ def compare(workspace: Workspace, call: str, items: list[str]) -> None:
     if not same_lists(workspace, call, items):
         for item in (*items, "no further gradient"):
             state(workspace, f"{item} in {call}", SAME_MODEL)
-
-
-def merged(flags: Iterable[int], workspaces: Iterable[Workspace]) -> bytes:
-    """Collective, on the hosts: each byte's bits that any rank of the grid has set."""
-    value = bytes(flags)
-    for workspace in workspaces if value else ():
-        value = workspace.channel.merge(value, lambda ours, theirs: bytes(a | b for a, b in zip(ours, theirs)))
-    return value
-
-
-def device_of(workspace: Workspace) -> torch.device:
-    """One that its backend serves."""
-    on_gpu = "nccl" in dist.get_backend_config(workspace.group)
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
 def _sketch(tensor: Tensor) -> Tensor:

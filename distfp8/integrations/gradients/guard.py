@@ -20,7 +20,7 @@ from distfp8.integrations.gradients.unsynced import Copy, check_copies
 from distfp8.integrations.gradients.wrappers import Wrappers, any_ddp_skipped, note_ddp
 from distfp8.layers import weight_gradients
 from distfp8.scaling.slots import capturing
-from distfp8.tensor_parallel.ledger import Ranks, known_entry, local, main_grad_of
+from distfp8.tensor_parallel.ledger import Ranks, gradient_of, known_entry, local, main_grad_of
 from userbuffers.workspace import Workspace
 
 _TRIALS = 8  # gradients of zeros show nothing
@@ -41,9 +41,8 @@ def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
 
 
 def _gradient(parameter: Tensor) -> Tensor | None:
-    entry = known_entry(parameter)
-    gradient = parameter.grad if entry is None else entry.gradient()
-    return None if gradient is None or gradient.layout != torch.strided else local(gradient)
+    gradient = gradient_of(parameter)
+    return None if gradient is None or gradient.layout != torch.strided else gradient
 
 
 def _is_synced(parameter: Tensor) -> bool:
@@ -138,8 +137,7 @@ def _check_replicas(optimizer: Optimizer, parameters: list[nn.Parameter]) -> Non
             over[ranks] |= tensor_parallel
     presumes = owners and len(unsynced) == sum(each.requires_grad for each in parameters)
     presumed = [each.ranks for each in _data_parallel if presumes and not each.ended()]
-    if not optimizer._optimizer_step_pre_hooks:  # which run later, and may reduce
-        _check_unsynced(optimizer, suspects, over, presumed)
+    _check_unsynced(optimizer, suspects, over, presumed)
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -163,7 +161,8 @@ def _check_step(optimizer: Optimizer) -> None:
     parameters = _parameters(optimizer)
     if weight_gradients.bypassing:
         _check_bypassed(optimizer, parameters)
-    if _needs_check(optimizer, parameters):
+    # The optimizer's own hooks run later, and may reduce.
+    if not optimizer._optimizer_step_pre_hooks and _needs_check(optimizer, parameters):
         _check_replicas(optimizer, parameters)
     for entry in filter(None, map(known_entry, parameters)):
         entry.stepped = entry.synced

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from distfp8.integrations.gradients.groups import device_of
+from distfp8.scaling.agreement import device_of
 from userbuffers.workspace import Workspace
 
 

@@ -13,6 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from distfp8.integrations.gradients import groups
 from distfp8.integrations.gradients.parameters import Held
 from distfp8.layers.base import Layer
+from distfp8.scaling.agreement import merged
 from distfp8.scaling.slots import capturing
 from distfp8.tensor_parallel.ledger import Entry
 from userbuffers.workspace import Workspace
@@ -63,7 +64,7 @@ def classify(model: nn.Module, pairs: Trained, workspaces: dict[str, Workspace],
     gradients = [entry.gradient() for _, entry in pairs]
     spreads = zip(gradients, groups.spreads_over(gradients, tp))
     own = (0 if math.isnan(spread) else _AGREE if _agree(each, spread) else _DIFFER for each, spread in spreads)
-    verdicts = groups.merged(own, (each for each in workspaces.values() if each is not tp))
+    verdicts = merged(own, (each for each in workspaces.values() if each is not tp))
     differing = [held for (held, _), verdict in zip(pairs, verdicts) if verdict & _DIFFER]
     if not sequence_parallel and (suspect := next((held for held in differing if held.partial is None), None)):
         _check_dropout(model, suspect, tp)

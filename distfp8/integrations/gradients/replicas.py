@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distfp8.integrations.gradients import groups
 from distfp8.integrations.gradients.parameters import Held, groups_of, is_split_over, named_modules
 from distfp8.layers.base import Layer
-from distfp8.scaling.agreement import state
+from distfp8.scaling.agreement import device_of, state
 from distfp8.scaling.slots import capturing
 from distfp8.settings import notice
 from distfp8.tensor_parallel.ledger import local
@@ -44,7 +44,7 @@ def _take_first_ranks(model: nn.Module, copies: list[Held], workspace: Workspace
     spreads = groups.spreads_over([local(tensor) for _, tensor in named], workspace)
     unequal = [each for each, spread in zip(named, spreads) if spread > 0]
     for _, tensor in unequal:
-        values = local(tensor).detach().to(groups.device_of(workspace), copy=True).contiguous()
+        values = local(tensor).detach().to(device_of(workspace), copy=True).contiguous()
         dist.broadcast(values.view(-1).view(torch.uint8), group=workspace.group, group_src=0)
         local(tensor).copy_(values)
     return [name for name, tensor in unequal if isinstance(tensor, nn.Parameter)]

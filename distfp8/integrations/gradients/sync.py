@@ -16,6 +16,7 @@ from distfp8.integrations.gradients.regions import Trained
 from distfp8.integrations.gradients.replicas import equalise
 from distfp8.integrations.gradients.wrappers import Ddp, Fsdp
 from distfp8.layers.weight_gradients import finish_backlogs
+from distfp8.scaling.agreement import device_of, merged
 from distfp8.scaling.slots import capturing
 from distfp8.tensor_parallel.ledger import Entry, Mean, Ranks, local, main_grad_of
 from userbuffers.workspace import Workspace
@@ -90,7 +91,7 @@ def _states(pairs: Trained, workspaces: dict[str, Workspace]) -> bytes:
         unreduced = held.wrapper is not None and skipped[held.wrapper]
         return _news(entry) | _PRESENT * (entry.gradient() is not None) | _SKIPPED * unreduced
 
-    states = groups.merged((own(*pair) for pair in pairs), workspaces.values())
+    states = merged((own(*pair) for pair in pairs), workspaces.values())
     for (held, _), state in zip(pairs, states):
         if state & _SKIPPED and isinstance(held.wrapper, Fsdp):
             raise ValueError(
@@ -116,7 +117,7 @@ def _forget_outdated_sums(pairs: Trained, states: bytes, workspaces: dict[str, W
         sums = {i: entry.gradient() for i, entry in enumerate(doubtful) if workspace.ranks in entry.summed}
         for i, spread in zip(sums, groups.spreads_over(list(sums.values()), workspace)):
             changed[i] |= spread > 0
-    for entry, anywhere in zip(doubtful, groups.merged(changed, workspaces.values())):
+    for entry, anywhere in zip(doubtful, merged(changed, workspaces.values())):
         if anywhere:
             entry.summed = {}
 
@@ -183,7 +184,7 @@ def _reduce_tensor_parallel(model: nn.Module, present: Owed, workspaces: dict[st
 def _sum_tied_weight(copies: Trained, tie: stages.Tie, pp: Workspace) -> None:
     """The stages in between add zeros."""
     gradients = [_filled(*each) for each in copies]
-    total = gradients[0] if gradients else torch.zeros(tie.shape, dtype=tie.dtype, device=groups.device_of(pp))
+    total = gradients[0] if gradients else torch.zeros(tie.shape, dtype=tie.dtype, device=device_of(pp))
     for gradient in gradients[1:]:
         total += gradient
     _sum_over([total], pp)
@@ -194,7 +195,7 @@ def _sum_tied_weight(copies: Trained, tie: stages.Tie, pp: Workspace) -> None:
 
 def _tie_is_owed(copies: Trained, pp: Workspace) -> bool:
     """Collective. What has arrived on one stage reopens the gradient on the others too."""
-    anywhere = groups.merged([sum({_news(entry) for _, entry in copies})], [pp])[0]
+    anywhere = merged([sum({_news(entry) for _, entry in copies})], [pp])[0]
     for _, entry in copies if anywhere & _ARRIVED else ():
         entry.reopen()
     return bool(anywhere)

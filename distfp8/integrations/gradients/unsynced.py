@@ -6,7 +6,6 @@ sketches in the store, and one that finds no answer goes on.
 
 import json
 import math
-import time
 import zlib
 from collections import Counter
 from typing import NamedTuple
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distfp8.integrations.gradients import groups
+from distfp8.integrations.together import arrive
 from distfp8.tensor_parallel.ledger import Ranks, local
 
 _NOISE = 1e-2
@@ -37,12 +37,9 @@ def _exchange(subject: str, ranks: Ranks, own: Tensor, seconds: float) -> Tensor
     ours, theirs = (f"{subject}/{_exchanges[subject]}/{each}" for each in (rank, ranks[rank == ranks[0]]))
     if rank in ranks[:2]:
         store.set(ours, json.dumps(own.tolist()))
-    deadline = time.monotonic() + seconds
-    while not store.check([theirs]):
-        if time.monotonic() > deadline:
-            store.delete_key(ours)
-            return None
-        time.sleep(0.01)
+    if not arrive(lambda: store.check([theirs]), seconds):
+        store.delete_key(ours)
+        return None
     _exchanges[subject] += 1
     return torch.tensor(json.loads(store.get(theirs)), dtype=own.dtype, device=own.device)
 
