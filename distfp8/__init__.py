@@ -1,18 +1,29 @@
 """FP8 transformer training across GPUs, with Transformer Engine's layers."""
 
 from distfp8 import attention, context_parallel, distributed, fp8, module, quantization, recipe, settings, utils
+from distfp8.attention.dot_product import DotProductAttention
+from distfp8.attention.multihead import MultiheadAttention
+from distfp8.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from distfp8.context_parallel.layout import SequenceLayout
-from distfp8.integrations.checkpoint import checkpoint
-from distfp8.integrations.convert import convert
-from distfp8.integrations.explain import explain
-from distfp8.integrations.export import export_fp8_weights
-from distfp8.integrations.fsdp import enable_fp8_all_gather
-from distfp8.integrations.gradients import clip_grad_norm_, sync_gradients
-from distfp8.integrations.graphs import make_graphed_callables
-from distfp8.integrations.hf_attention import register_attention
-from distfp8.integrations.hf_batch import shard_batch
-from distfp8.integrations.launch import init_distributed
-from distfp8.integrations.queries import (
+from distfp8.distributed.fsdp import enable_fp8_all_gather
+from distfp8.distributed.gradients import clip_grad_norm_, sync_gradients
+from distfp8.distributed.launch import init_distributed
+from distfp8.distributed.recompute import checkpoint
+from distfp8.distributed.rng import CudaRNGStatesTracker
+from distfp8.distributed.styles import ColwiseParallel, RowwiseParallel
+from distfp8.distributed.token_count import global_token_count
+from distfp8.doctor.report import explain
+from distfp8.graph.callables import make_graphed_callables
+from distfp8.huggingface.attention import register_attention
+from distfp8.huggingface.batches import shard_batch
+from distfp8.huggingface.export import export_fp8_weights
+from distfp8.module.conversion import convert
+from distfp8.module.cross_entropy import parallel_cross_entropy
+from distfp8.module.embedding import VocabParallelEmbedding
+from distfp8.module.linear import LayerNormLinear, Linear
+from distfp8.module.mlp import LayerNormMLP
+from distfp8.module.norm import LayerNorm, RMSNorm
+from distfp8.quantization.queries import (
     get_cudnn_version,
     get_default_recipe,
     get_device_compute_capability,
@@ -22,23 +33,12 @@ from distfp8.integrations.queries import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
-from distfp8.integrations.sharded import load_sharded_checkpoint, save_sharded_checkpoint, sharded_state_dict
-from distfp8.integrations.styles import ColwiseParallel, RowwiseParallel
-from distfp8.integrations.te_checkpoint import load_te_checkpoint
-from distfp8.integrations.token_count import global_token_count
-from distfp8.layers.attention import DotProductAttention
-from distfp8.layers.cross_entropy import parallel_cross_entropy
-from distfp8.layers.embedding import VocabParallelEmbedding
-from distfp8.layers.linear import LayerNormLinear, Linear
-from distfp8.layers.mlp import LayerNormMLP
-from distfp8.layers.multihead_attention import MultiheadAttention
-from distfp8.layers.norm import LayerNorm, RMSNorm
-from distfp8.layers.rng import CudaRNGStatesTracker
-from distfp8.layers.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
-from distfp8.layers.stored import fp8_model_init, quantized_model_init
-from distfp8.layers.transformer import TransformerLayer
-from distfp8.scaling.autocast import autocast, fp8_autocast
+from distfp8.quantization.stack import autocast, fp8_autocast
+from distfp8.quantization.stored import fp8_model_init, quantized_model_init
+from distfp8.serialization import load_sharded_checkpoint, save_sharded_checkpoint, sharded_state_dict
+from distfp8.serialization.te_checkpoint import load_te_checkpoint
 from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from distfp8.transformer import TransformerLayer
 
 __all__ = [
     "ColwiseParallel",

@@ -10,8 +10,8 @@ import torch
 from bench_linear import LLAMA_8B, LLAMA_70B_ON_ONE_OF_8_RANKS, TOKENS
 from emulation import mirrored_rank, random_operand, require_close
 
-from distfp8.ops.gemm import Gate, gemm, gemm_kernel, gemm_library, has_kernel, ours_is_as_fast
-from distfp8.ops.plane import BLOCK, Plane, blocks_in, dequantized
+from distfp8.kernels.gemm import Gate, gemm, gemm_kernel, gemm_library, has_kernel, ours_is_as_fast
+from distfp8.kernels.matrix import BLOCK, QuantizedMatrix, blocks_in, dequantized
 from userbuffers.transports import BESIDE, ranks_after
 
 RANKS = 8
@@ -28,7 +28,7 @@ def microseconds(steps: Steps, operations: int) -> dict[str, float]:
     return {name: 1e3 * time for name, time in times.items()}
 
 
-def problem(m: int, n: int, k: int) -> tuple[torch.Tensor, Plane, Plane]:
+def problem(m: int, n: int, k: int) -> tuple[torch.Tensor, QuantizedMatrix, QuantizedMatrix]:
     return torch.empty(m, n, dtype=torch.bfloat16, device="cuda"), random_operand(m, k), random_operand(n, k)
 
 
@@ -39,7 +39,7 @@ def check(steps: Steps, out: torch.Tensor, want: torch.Tensor) -> None:
         require_close(f"{name} at {tuple(out.shape)}", out, want, 2e-3)
 
 
-def both_kernels(out: torch.Tensor, a: Plane, b: Plane, fast: bool) -> Steps:
+def both_kernels(out: torch.Tensor, a: QuantizedMatrix, b: QuantizedMatrix, fast: bool) -> Steps:
     steps: Steps = {"cuBLASLt": partial(gemm_library, out, a, b, None, fast)}
     steps["ours"] = partial(gemm_kernel, out, a, b, None, fast)
     steps["cuBLASLt"]()
@@ -47,11 +47,11 @@ def both_kernels(out: torch.Tensor, a: Plane, b: Plane, fast: bool) -> Steps:
     return steps
 
 
-def in_blocks(plane: Plane, height: int) -> tuple[Plane, torch.Tensor]:
+def in_blocks(plane: QuantizedMatrix, height: int) -> tuple[QuantizedMatrix, torch.Tensor]:
     """With powers of two for block scales, and its values."""
     rows, depth = plane.data.shape
     scales = torch.randint(-8, -5, (blocks_in(depth), blocks_in(rows, height)), device="cuda").exp2()
-    return Plane(plane.data, scales), dequantized(plane.data, scales).bfloat16()
+    return QuantizedMatrix(plane.data, scales), dequantized(plane.data, scales).bfloat16()
 
 
 def one_product(kind: str, m: int, n: int, k: int) -> dict[str, float]:

@@ -13,9 +13,10 @@ import timing
 import torch
 from torch import Tensor
 
-from distfp8.ops import activation, norm
-from distfp8.ops.plane import Plane
-from distfp8.ops.quantize import (
+from distfp8.kernels import activation, norm
+from distfp8.kernels.matrix import QuantizedMatrix
+from distfp8.kernels.prologue import ACTIVATION, ACTIVATION_BACKWARD, NORM, Source
+from distfp8.kernels.quantize import (
     Recomputed,
     amax,
     amax_reference,
@@ -24,8 +25,7 @@ from distfp8.ops.quantize import (
     transpose,
     transpose_reference,
 )
-from distfp8.ops.scales import Blocks, FromAmax, FromInverse, Scaling
-from distfp8.ops.source import ACTIVATION, ACTIVATION_BACKWARD, NORM, Source
+from distfp8.kernels.scales import Blocks, FromAmax, FromInverse, Scaling
 
 TOKENS, HIDDEN, FFN = 8192, 4096, 14336
 E4M3, E5M2, SWIGLU = torch.float8_e4m3fn, torch.float8_e5m2, activation.NAMES["swiglu"]
@@ -99,7 +99,7 @@ def cases() -> Iterator[Case]:
     yield pair("RMSNorm backward, with a residual", 8 * N, norm, "normalize_backward", backward)
     yield pair("SwiGLU", 6 * F, activation, "activate", [(wide, SWIGLU)])
     yield pair("SwiGLU backward", 10 * F, activation, "activate_backward", [(grad, wide, SWIGLU)])
-    planes = [Plane(grad.to(E4M3), statistics[0, 0])]
+    planes = [QuantizedMatrix(grad.to(E4M3), statistics[0, 0])]
     yield Case(
         "FP8 transpose", 2 * F, lambda p: transpose(p, FFN).data, lambda p: transpose_reference(p.data, FFN), planes
     )

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import distfp8
-from distfp8.ops.gemm import gemm_kernel, has_kernel
-from distfp8.ops.plane import Plane
-from distfp8.tensor_parallel.plans import ATOMIC, NONE, RING, Method
+from distfp8.kernels.gemm import gemm_kernel, has_kernel
+from distfp8.kernels.matrix import QuantizedMatrix
+from distfp8.tensor_parallel.methods import ATOMIC, NONE, RING, OverlapMethod
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
 from userbuffers.transports import BESIDE, Transport, ranks_after
 from userbuffers.transports.peer_memory import PeerTransport
@@ -32,7 +32,7 @@ METHODS = {"no overlap": NONE, "chunked": RING, "atomic": ATOMIC}
 
 class Case(NamedTuple):
     gathers: bool  # FP8 rows; otherwise it scatters BF16 partial sums
-    a: Plane  # every rank's rows
+    a: QuantizedMatrix  # every rank's rows
     product: Product
     transport: Transport
 
@@ -42,13 +42,17 @@ class Case(NamedTuple):
 
     def run(self, method: str) -> Tensor:
         if self.gathers:
-            shard = Plane(self.a.data[: len(self.a.data) // self.transport.size], self.a.scale_inv)
-            return gather_then_multiply(shard, self.product, self.transport, Method(method))
-        return multiply_then_scatter(self.a, self.product, self.transport, Method(method)).wait()
+            shard = QuantizedMatrix(self.a.data[: len(self.a.data) // self.transport.size], self.a.scale_inv)
+            return gather_then_multiply(shard, self.product, self.transport, OverlapMethod(method))
+        return multiply_then_scatter(self.a, self.product, self.transport, OverlapMethod(method)).wait()
 
     def message(self) -> Tensor:
         rows = len(self.a.data) // self.transport.size
-        return self.a.data[:rows] if self.gathers else self.product.of(Plane(self.a.data[:rows], self.a.scale_inv))
+        return (
+            self.a.data[:rows]
+            if self.gathers
+            else self.product.of(QuantizedMatrix(self.a.data[:rows], self.a.scale_inv))
+        )
 
     def link_alone(self, message: Tensor) -> None:
         round, peers = self.transport.open(message.shape, message.dtype, BESIDE), ranks_after(self.transport)

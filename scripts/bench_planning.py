@@ -18,7 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import distfp8
 from distfp8.context_parallel.placement import pool
 from distfp8.context_parallel.schedule import Problem, Schedule, schedule
-from distfp8.ops.attention import Rows, Window
+from distfp8.kernels.attention import Rows, Window
 
 TEAM = 4  # of a2a+p2p
 MODES = ("p2p", "all_gather", "a2a", "a2a+p2p")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from distfp8.ops.plane import Plane
+from distfp8.kernels.matrix import QuantizedMatrix
 from userbuffers.peer.cuda import CudaEngine
 from userbuffers.peer.layout import Region
 from userbuffers.transports import BESIDE, Messages, Pending
@@ -80,10 +80,10 @@ class AmongPeers:
         return Pending(finish)
 
 
-def random_operand(rows: int, depth: int) -> Plane:
+def random_operand(rows: int, depth: int) -> QuantizedMatrix:
     """Normal values, scaled as a recipe would."""
     data = (torch.randn(rows, depth, device="cuda") * 80).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return Plane(data, torch.tensor(1 / 80, device="cuda"))
+    return QuantizedMatrix(data, torch.tensor(1 / 80, device="cuda"))
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from distfp8 import RotaryPositionEmbedding
-from distfp8.ops.attention import Softmax
-from distfp8.ops.attention.quantized import from_bytes, quantize_inputs
-from distfp8.ops.dropout import dropout, dropout_reference
-from distfp8.ops.rope import Angles, Parts, Turns, join_heads, join_reference, split_heads, split_reference
+from distfp8.kernels.attention import Softmax
+from distfp8.kernels.attention.quantized import from_bytes, quantize_inputs
+from distfp8.kernels.dropout import dropout, dropout_reference
+from distfp8.kernels.rope import Angles, Parts, Turns, join_heads, join_reference, split_heads, split_reference
 
 TOKENS, HEADS, CHANNELS, HIDDEN = 8192, (32, 8, 8), 128, 4096
 

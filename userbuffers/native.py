@@ -8,21 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from userbuffers import build
+from userbuffers import _torch, build
 
 # A library that is present but does not load is an error, not a reason to fall back.
 kernels: Any = importlib.import_module("userbuffers._C") if importlib.util.find_spec("userbuffers._C") else None
 
-FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as `Type` in csrc/common/types.h
+# In the order of `Type` in csrc/common/types.h.
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+TYPES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 
-def queue(device: int) -> tuple[int, int]:
-    return device, torch._C._cuda_getCurrentRawStream(device)
+def stream(device: int) -> tuple[int, int]:
+    return device, _torch.raw_stream(device)
 
 
 def serves(tensor: Tensor) -> bool:
     return (
-        tensor.is_cuda and tensor.dtype in FLOAT_TYPES and tensor.numel() > 0 and missing(tensor.get_device()) is None
+        tensor.is_cuda and tensor.dtype in _DTYPES[:3] and tensor.numel() > 0 and missing(tensor.get_device()) is None
     )
 
 

@@ -13,7 +13,7 @@ _FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
 def _rows(tensor: Tensor) -> tuple[int, ...]:
     """As a matrix with a row for each index of dimension 0. Each is contiguous."""
     rows, length = len(tensor), tensor.numel() // len(tensor)
-    return tensor.data_ptr(), native.FLOAT_TYPES[tensor.dtype], rows, length, tensor.stride(0) if rows > 1 else length
+    return tensor.data_ptr(), native.TYPES[tensor.dtype], rows, length, tensor.stride(0) if rows > 1 else length
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -42,7 +42,7 @@ def sum_slots(
     stand_in = (0, 0) if own is None else (own[1].data_ptr(), own[0])
     target = _rows(out.view(-1, out.shape[-1] if out.dim() else 1))
     addend = 0 if bias is None else bias.data_ptr()
-    native.kernels.sum_rows(_rows(slots), *stand_in, addend, target, native.queue(slots.get_device()))
+    native.kernels.sum_rows(_rows(slots), *stand_in, addend, 0, target, native.stream(slots.get_device()))
     return out
 
 
@@ -66,7 +66,7 @@ def encode(rows: Tensor) -> Tensor:
     if not native.serves(rows):
         return encode_reference(rows)
     messages = rows.new_empty((len(rows), message_bytes(rows[0].numel())), dtype=torch.uint8)
-    native.kernels.encode_rows(_rows(rows), messages.data_ptr(), messages.shape[1], native.queue(rows.get_device()))
+    native.kernels.encode_rows(_rows(rows), messages.data_ptr(), messages.shape[1], native.stream(rows.get_device()))
     return messages
 
 
@@ -85,6 +85,6 @@ def decode(messages: Tensor, out: Tensor) -> Tensor:
         return decode_reference(messages, out) if out.numel() else out
     sources = len(messages) // len(out)
     native.kernels.decode_rows(
-        messages.data_ptr(), messages.shape[1], sources, _rows(out), native.queue(out.get_device())
+        messages.data_ptr(), messages.shape[1], sources, _rows(out), native.stream(out.get_device())
     )
     return out

@@ -54,6 +54,10 @@ REGISTRY: dict[str, "Setting[Any]"] = {}
 _ENCODED = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
 
 
+# Each is told of every read, with the function that reads again. A plan depends on those that its build made.
+observers: list[Callable[[Callable[[], Any], Any], None]] = []
+
+
 class Setting(Generic[T]):
     """One variable. Calling it reads the environment, so a change takes effect at the next use."""
 
@@ -65,6 +69,12 @@ class Setting(Generic[T]):
         REGISTRY[name] = self
 
     def __call__(self) -> T:
+        value = self._read()
+        for observe in observers:
+            observe(self._read, value)
+        return value
+
+    def _read(self) -> T:
         if _ENCODED is not None and self._key not in _ENCODED:
             return self.default
         text = os.environ.get(self.name, "").strip()

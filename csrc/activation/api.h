@@ -7,25 +7,25 @@
 namespace distfp8 {
 
 // The results are dense, and of x's type, as `grad` is.
-void activate(Matrix x, int activation, Address out, Queue queue);
-void activate_backward(Matrix x, Matrix grad, int activation, Address out, Queue queue);
+void activate(Matrix x, int activation, Address out, Stream stream);
+void activate_backward(Matrix x, Matrix grad, int activation, Address out, Stream stream);
 
-void quantize_activation(Matrix x, int activation, CastJob job, Queue queue);
+void quantize_activation(Matrix x, int activation, CastJob job, Stream stream);
 
 // `recomputed` may ask for the columns of the activation itself, in blocks if and only if the job is.
 // The halves of a gated row must be multiples of 16 wide, or for blocks of 128, unless they are only measured.
 void quantize_activation_backward(Matrix x, Matrix grad, int activation, CastTarget recomputed, CastJob job,
-                                  Queue queue);
+                                  Stream stream);
 
 // These two run SwiGLU in the epilogue of `gemm`. Its input `y` is dense BF16, with halves that are multiples of 128
 // wide, and each operand has one scale. The job either measures, or casts under a stored scale.
 
 // y = a @ b.T + bias, all from E4M3. The job's target is the activation's rows, in E4M3.
-void gemm_swiglu(Operand a, Operand b, Matrix y, Address bias, bool fast, int sm_margin, CastJob job, Queue queue);
+void gemm_swiglu(Operand a, Operand b, Matrix y, Address bias, bool fast, int sm_margin, CastJob job, Stream stream);
 
 // a @ b.T is the gradient of the activation. Measuring writes it to `product`. Casting gives the rows and the columns
 // of y's gradient in a's format, and the activation's columns in E4M3.
 void gemm_swiglu_backward(Operand a, Operand b, Matrix y, Address product, int sm_margin, CastTarget recomputed,
-                          CastJob job, Queue queue);
+                          CastJob job, Stream stream);
 
 }  // namespace distfp8

@@ -1,18 +1,18 @@
-#include "activation/producers.cuh"
+#include "activation/prologues.cuh"
 
 namespace distfp8 {
 
-void activate_backward(Matrix x, Matrix grad, int activation, Address out, Queue queue) {
-  const OnQueue on(queue);
-  const auto write = [&](const auto& producer) { write_values(producer, out, on); };
-  with_activation<ActivationGradientProducer>(activation, write, x, grad);
+void activate_backward(Matrix x, Matrix grad, int activation, Address out, Stream stream) {
+  const OnStream on(stream);
+  const auto write = [&](const auto& prologue) { write_values(prologue, out, on); };
+  with_activation<ActivationGradientPrologue>(activation, write, x, grad);
 }
 
 void quantize_activation_backward(Matrix x, Matrix grad, int activation, CastTarget recomputed, CastJob job,
-                                  Queue queue) {
-  const OnQueue on(queue);
-  const auto cast = [&](const auto& producer) { run_quantizer(producer, job, on, recomputed); };
-  with_activation<ActivationGradientProducer>(activation, cast, x, grad);
+                                  Stream stream) {
+  const OnStream on(stream);
+  const auto cast = [&](const auto& prologue) { run_quantizer(prologue, job, on, recomputed); };
+  with_activation<ActivationGradientPrologue>(activation, cast, x, grad);
 }
 
 }  // namespace distfp8

@@ -5,7 +5,7 @@
 
 namespace distfp8 {
 
-enum class Curve { gelu, quick_gelu, relu, squared_relu, silu, sigmoid };  // as in distfp8/ops/activation.py
+enum class Curve { gelu, quick_gelu, relu, squared_relu, silu, sigmoid };  // as in distfp8/kernels/activation.py
 
 // Of x times `factor()`.
 struct Sigmoid {

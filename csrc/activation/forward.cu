@@ -1,15 +1,15 @@
-#include "activation/producers.cuh"
+#include "activation/prologues.cuh"
 
 namespace distfp8 {
 
-void activate(Matrix x, int activation, Address out, Queue queue) {
-  const OnQueue on(queue);
-  with_activation<ActivationProducer>(activation, [&](const auto& producer) { write_values(producer, out, on); }, x);
+void activate(Matrix x, int activation, Address out, Stream stream) {
+  const OnStream on(stream);
+  with_activation<ActivationPrologue>(activation, [&](const auto& prologue) { write_values(prologue, out, on); }, x);
 }
 
-void quantize_activation(Matrix x, int activation, CastJob job, Queue queue) {
-  const OnQueue on(queue);
-  with_activation<ActivationProducer>(activation, [&](const auto& producer) { run_quantizer(producer, job, on); }, x);
+void quantize_activation(Matrix x, int activation, CastJob job, Stream stream) {
+  const OnStream on(stream);
+  with_activation<ActivationPrologue>(activation, [&](const auto& prologue) { run_quantizer(prologue, job, on); }, x);
 }
 
 }  // namespace distfp8

@@ -8,7 +8,7 @@ namespace {
 using namespace matmul;
 
 SwigluProblem swiglu_problem(const Operand& a, const Operand& b, const Matrix& y, const CastJob& job,
-                             const OnQueue& on) {
+                             const OnStream& on) {
   if (y.type != Type::bfloat16 || y.columns % kTileColumns || a.block_rows || b.block_rows ||
       b.values.type != Type::float8_e4m3fn) {
     throw std::invalid_argument("SwiGLU in the GEMM needs BF16 halves that are multiples of 128 wide, an E4M3 weight "
@@ -27,8 +27,8 @@ CUtensorMap halves_of(Address data, Type type, const Matrix& y, int box_rows) {
 
 }  // namespace
 
-void gemm_swiglu(Operand a, Operand b, Matrix y, Address bias, bool fast, int sm_margin, CastJob job, Queue queue) {
-  const OnQueue on(queue);
+void gemm_swiglu(Operand a, Operand b, Matrix y, Address bias, bool fast, int sm_margin, CastJob job, Stream stream) {
+  const OnStream on(stream);
   SwigluProblem p = swiglu_problem(a, b, y, job, on);
   const int64_t width = y.columns / 2;
   p.out = tensor_map(with_usable_stride(y), kWarpRows, 1), p.bias = reinterpret_cast<const void*>(bias);
@@ -40,8 +40,8 @@ void gemm_swiglu(Operand a, Operand b, Matrix y, Address bias, bool fast, int sm
 }
 
 void gemm_swiglu_backward(Operand a, Operand b, Matrix y, Address product, int sm_margin, CastTarget recomputed,
-                          CastJob job, Queue queue) {
-  const OnQueue on(queue);
+                          CastJob job, Stream stream) {
+  const OnStream on(stream);
   SwigluProblem p = swiglu_problem(a, b, y, job, on);
   const int64_t width = y.columns / 2, height = round_up(y.rows, kRowAlignment);
   p.addend = halves_of(y.data, y.type, y, kGroupRows), p.addend_boxes = 4, p.addend_pairs = 1;

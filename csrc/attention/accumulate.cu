@@ -35,8 +35,8 @@ __global__ void __launch_bounds__(kAccumulateThreads)
 }
 
 void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse,
-                Queue queue) {
-  const OnQueue on(queue);
+                Stream stream) {
+  const OnStream on(stream);
   unsigned lanes = 1;
   while (lanes < 32 && lanes * kPack < part.channels) lanes *= 2;
   const dim3 grid(ceil_div(part.tokens * part.heads, kAccumulateThreads / lanes), part.batch);

@@ -16,9 +16,9 @@ struct Heads {
 // Adds `part` to rows of `total`, which is FP32: those that the int64 `index` lists, each at most once, or else
 // those from `first` on. Given their log-sum-exps, each dense FP32 [batch, heads, tokens], it merges two softmaxes.
 void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse,
-                Queue queue);
+                Stream stream);
 
-// The rest is attention on bytes; distfp8/ops/attention/quantized.py explains its numbers. As bytes, heads have 64 or
+// The rest is attention on bytes; distfp8/kernels/attention/quantized.py explains its numbers. As bytes, heads have 64 or
 // 128 channels.
 
 enum class Role { query, key, value, gradient, output };
@@ -41,23 +41,23 @@ struct Side {
 };
 
 // The `Ranges` of all their heads, with NaN counted as +Inf. `scratch` has room for 2 x `chunks` times as many.
-void measure_heads(std::vector<Side> sides, int chunks, Address scratch, Address ranges, Queue queue);
+void measure_heads(std::vector<Side> sides, int chunks, Address scratch, Address ranges, Stream stream);
 
 // The forward's `Factors` from the ranges of q, k and v or, given those as `known`, the backward's from the gradient's.
 void derive_factors(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
-                    float dropout, Queue queue);
+                    float dropout, Stream stream);
 
 // To dense bytes, `width` to a head, with zeros for absent tokens and channels.
 void quantize_heads(std::vector<Side> sides, Address factors, int heads, std::vector<Address> outs, int width,
-                    Queue queue);
+                    Stream stream);
 
 // E4M3 [batch, heads, channels, tokens rounded up to 16], with each 16 tokens in the order that wgmma needs.
-void transpose_heads(Heads x, bool integers, Address out, Queue queue);
+void transpose_heads(Heads x, bool integers, Address out, Stream stream);
 
 // [batch, heads, 2, `length`]: the int32 that the backward adds to a query's scores, and the FP32 for their gradients.
 // The same pass transposes `grad`.
 void summarize_queries(Heads grad, Heads out, Address lse, Address factors, Address transposed, Address summaries,
-                       int64_t length, Queue queue);
+                       int64_t length, Stream stream);
 
 // Query row i sees key row j if low <= j - i <= high. With `documents`, that is within each, from its top-left or
 // bottom-right corner, and the two addresses hold their int32 bounds. Rows after the last see nothing.
@@ -93,6 +93,6 @@ struct AttentionPass {
 };
 
 int64_t attention_scratch_bytes(int device);
-void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, int sm_margin, Queue queue);
+void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, int sm_margin, Stream stream);
 
 }  // namespace distfp8

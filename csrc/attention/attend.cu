@@ -74,7 +74,7 @@ Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout)
 
 template <Pass P>
 void launch(const AttentionPass& tensors, const Visibility& visibility, Dropout dropout, int sm_margin,
-            const OnQueue& on) {
+            const OnStream& on) {
   const Problem p = problem_of<P>(tensors, visibility, dropout);
   const int channels = tensors.own[0].channels;
   const bool drops = p.dropout.threshold != 0;
@@ -91,12 +91,12 @@ void launch(const AttentionPass& tensors, const Visibility& visibility, Dropout 
 
 int64_t attention_scratch_bytes(int device) {
   return attention::kScratchHeader +
-         OnQueue({device, 0}).attribute(cudaDevAttrMultiProcessorCount) * attention::kScratchFloats * sizeof(float);
+         OnStream({device, 0}).attribute(cudaDevAttrMultiProcessorCount) * attention::kScratchFloats * sizeof(float);
 }
 
-void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, int sm_margin, Queue queue) {
+void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, int sm_margin, Stream stream) {
   using namespace attention;
-  const OnQueue on(queue);
+  const OnStream on(stream);
   check(cudaMemsetAsync(reinterpret_cast<void*>(tensors.scratch), 0, kScratchHeader, on.stream), "attention");
   const auto run = Pass(pass) == Pass::forward   ? launch<Pass::forward>
                    : Pass(pass) == Pass::queries ? launch<Pass::queries>

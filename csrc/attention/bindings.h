@@ -28,12 +28,12 @@ struct pybind11::detail::type_caster<AttentionPass>
                   Address, Address, int64_t, Address, bool> {};
 
 inline void bind_attention(pybind11::module_& module) {
-  module.def("accumulate", accumulate);
-  module.def("measure_heads", measure_heads);
-  module.def("derive_factors", derive_factors);
-  module.def("quantize_heads", quantize_heads);
-  module.def("transpose_heads", transpose_heads);
-  module.def("summarize_queries", summarize_queries);
+  def_launcher(module, "accumulate", accumulate);
+  def_launcher(module, "measure_heads", measure_heads);
+  def_launcher(module, "derive_factors", derive_factors);
+  def_launcher(module, "quantize_heads", quantize_heads);
+  def_launcher(module, "transpose_heads", transpose_heads);
+  def_launcher(module, "summarize_queries", summarize_queries);
   module.def("attention_scratch_bytes", attention_scratch_bytes);
-  module.def("attend", attend);
+  def_launcher(module, "attend", attend);
 }

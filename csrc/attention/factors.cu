@@ -1,4 +1,4 @@
-// From ranges to factors; distfp8/ops/attention/factors.py is the reference, and gives the reasons.
+// From ranges to factors; distfp8/kernels/attention/factors.py is the reference, and gives the reasons.
 // A block takes one query head, and a thread one channel.
 #include "attention/heads.cuh"
 #include "common/grid.cuh"
@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kWidest) backward_factors_kernel(const Ranges*
 }  // namespace
 
 void derive_factors(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
-                    float dropout, Queue queue) {
-  const OnQueue on(queue);
+                    float dropout, Stream stream) {
+  const OnStream on(stream);
   const auto from = reinterpret_cast<const Ranges*>(ranges);
   const auto to = reinterpret_cast<Factors*>(table);
   if (known) {

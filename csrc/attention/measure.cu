@@ -141,8 +141,8 @@ __global__ void __launch_bounds__(kWidest, kPassBlocks)
 
 }  // namespace
 
-void measure_heads(std::vector<Side> given, int chunks, Address scratch, Address ranges, Queue queue) {
-  const OnQueue on(queue);
+void measure_heads(std::vector<Side> given, int chunks, Address scratch, Address ranges, Stream stream) {
+  const OnStream on(stream);
   const Sides sides(given);
   Share* shares = reinterpret_cast<Share*>(scratch);
   chunks = std::clamp<int>(sides.passes, 1, chunks);

@@ -161,8 +161,8 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
 }  // namespace
 
 void quantize_heads(std::vector<Side> given, Address factors, int heads, std::vector<Address> outs, int width,
-                    Queue queue) {
-  const OnQueue on(queue);
+                    Stream stream) {
+  const OnStream on(stream);
   Sides sides(given);
   if (sides.passes == 0 || sides.heads == 0) return;
   for (size_t i = 0; i < given.size(); ++i) sides.each[i].out = outs.at(i);
@@ -175,15 +175,15 @@ void quantize_heads(std::vector<Side> given, Address factors, int heads, std::ve
   });
 }
 
-void transpose_heads(Heads x, bool integers, Address out, Queue queue) {
-  const OnQueue on(queue);
+void transpose_heads(Heads x, bool integers, Address out, Stream stream) {
+  const OnStream on(stream);
   const auto kernel = integers ? transpose_heads_kernel<true> : transpose_heads_kernel<false>;
   FittedKernel(kernel, kTileThreads, 0, on).launch(blocks(x, x.tokens), x, reinterpret_cast<uint8_t*>(out));
 }
 
 void summarize_queries(Heads grad, Heads out, Address lse, Address factors, Address transposed, Address summaries,
-                       int64_t length, Queue queue) {
-  const OnQueue on(queue);
+                       int64_t length, Stream stream) {
+  const OnStream on(stream);
   with_float_type(out.type, [&](auto element) {
     FittedKernel(summarize_kernel<decltype(element)>, kTileThreads, 0, on)
         .launch(blocks(grad, length), grad, out, reinterpret_cast<const float*>(lse),

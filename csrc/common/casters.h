@@ -5,9 +5,12 @@
 
 #include <tuple>
 
+#include "common/plan.h"
 #include "common/tensors.h"
 
 namespace distfp8 {
+
+using plan::def_launcher;
 
 template <class Struct, class... Fields>
 struct TupleCaster {
@@ -36,11 +39,11 @@ struct type_caster<distfp8::Type> {
 };
 
 template <>
-struct type_caster<distfp8::Queue> : distfp8::TupleCaster<distfp8::Queue, int, distfp8::Address> {
+struct type_caster<distfp8::Stream> : distfp8::TupleCaster<distfp8::Stream, int, distfp8::Address> {
   // A tensor stands for the current stream of its device.
   bool load(handle source, bool convert) {
     if (PyTuple_Check(source.ptr())) return TupleCaster::load(source, convert);
-    value = distfp8::tensors::queue(source);
+    value = distfp8::tensors::stream(source);
     return true;
   }
 };

@@ -15,7 +15,7 @@ struct KernelFit {
 };
 
 // `blocks_per_sm` holds only if a kernel's shared memory follows from its threads.
-inline KernelFit fit_of(const void* kernel, int threads, int shared_bytes, const OnQueue& on) {
+inline KernelFit fit_of(const void* kernel, int threads, int shared_bytes, const OnStream& on) {
   thread_local std::map<std::tuple<const void*, int, int>, KernelFit> known;
   if (const auto found = known.find({kernel, threads, on.device}); found != known.end()) return found->second;
   cudaFuncAttributes attributes;
@@ -30,7 +30,7 @@ inline KernelFit fit_of(const void* kernel, int threads, int shared_bytes, const
 template <class... Parameters>
 class FittedKernel {
  public:
-  FittedKernel(void (*kernel)(Parameters...), dim3 block, int shared_bytes, const OnQueue& on)
+  FittedKernel(void (*kernel)(Parameters...), dim3 block, int shared_bytes, const OnStream& on)
       : kernel_(kernel), block_(block), shared_bytes_(shared_bytes), stream_(on.stream),
         fit_(fit_of(reinterpret_cast<const void*>(kernel), block.x * block.y * block.z, shared_bytes, on)) {}
 

@@ -48,11 +48,11 @@ inline bool has_primary_context(int device) {
   return state(device, &flags, &active) == CUDA_SUCCESS && active;
 }
 
-// Makes a queue's device current for one launch. A thread's first launch sets it even if it seems current,
+// Makes a stream's device current for one launch. A thread's first launch sets it even if it seems current,
 // since a thread that has made no CUDA call yet, such as autograd's, has no context.
-class OnQueue {
+class OnStream {
  public:
-  explicit OnQueue(Queue queue) : stream(reinterpret_cast<cudaStream_t>(queue.stream)), device(queue.device) {
+  explicit OnStream(Stream given) : stream(reinterpret_cast<cudaStream_t>(given.handle)), device(given.device) {
     check(cudaGetDevice(&previous_), "cudaGetDevice");
     thread_local bool has_context = false;
     if (!has_context || previous_ != device) check(cudaSetDevice(device), "cudaSetDevice");
@@ -60,10 +60,10 @@ class OnQueue {
     // A thread that never chose a device reports 0, and going back there would make a context on another rank's GPU.
     if (previous_ != device && !has_primary_context(previous_)) previous_ = device;
   }
-  ~OnQueue() {
+  ~OnStream() {
     if (previous_ != device) cudaSetDevice(previous_);
   }
-  OnQueue(const OnQueue&) = delete;
+  OnStream(const OnStream&) = delete;
 
   int attribute(cudaDeviceAttr which) const {
     int value;

@@ -9,9 +9,9 @@ using Address = uintptr_t;  // of device memory; 0 for none
 
 enum class Type { float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 };
 
-struct Queue {
+struct Stream {
   int device;
-  Address stream;
+  Address handle;
 };
 
 // Elements of one row are adjacent; rows are `stride` elements apart.

@@ -6,5 +6,5 @@
 using namespace distfp8;
 
 inline void bind_dropout(pybind11::module_& module) {
-  module.def("dropout", dropout);
+  def_launcher(module, "dropout", dropout);
 }

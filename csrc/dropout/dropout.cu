@@ -18,7 +18,7 @@ __device__ inline uint64_t random_bits(uint64_t key, uint64_t index) {
 // Without a residual, that reader has no data.
 template <class T>
 __global__ void __launch_bounds__(kDropoutThreads) dropout_kernel(Reader<T> x, Reader<T> residual, T* out,
-                                                                  const uint64_t* seed, uint64_t stream,
+                                                                  const uint64_t* seed, uint64_t subsequence,
                                                                   uint32_t threshold, float gain) {
   const int64_t start = int64_t(blockIdx.x) * kDropoutBlock + threadIdx.x * kPack;
   const int64_t end = int64_t(blockIdx.x + 1) * kDropoutBlock;
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kDropoutThreads) dropout_kernel(Reader<T> x, R
       if (residual.data) added[r] = residual.clipped(0, start + r * kDropoutStep);
     }
   }
-  const uint64_t key = random_bits(drawn, stream);
+  const uint64_t key = random_bits(drawn, subsequence);
 #pragma unroll
   for (int r = 0; r < kDropoutPacks; ++r) {
     const uint64_t first = start + r * kDropoutStep;
@@ -53,15 +53,15 @@ __global__ void __launch_bounds__(kDropoutThreads) dropout_kernel(Reader<T> x, R
   }
 }
 
-void dropout(Matrix x, Address residual, Address out, Address seed, int64_t stream, uint32_t threshold, float gain,
-             Queue queue) {
+void dropout(Matrix x, Address residual, Address out, Address seed, int64_t subsequence, uint32_t threshold, float gain,
+             Stream stream) {
   if (x.columns == 0) return;
-  const OnQueue on(queue);
+  const OnStream on(stream);
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
     FittedKernel(dropout_kernel<T>, kDropoutThreads, 0, on)
         .launch(ceil_div(x.columns, kDropoutBlock), Reader<T>(x), Reader<T>({residual, x.type, 1, x.columns, 0}),
-                reinterpret_cast<T*>(out), reinterpret_cast<const uint64_t*>(seed), stream, threshold, gain);
+                reinterpret_cast<T*>(out), reinterpret_cast<const uint64_t*>(seed), subsequence, threshold, gain);
   });
 }
 

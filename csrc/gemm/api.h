@@ -31,6 +31,6 @@ bool has_gemm(int device);
 // layout too, and may be `out` itself. `fast` keeps the sums in the tensor cores' short accumulator; block scales never
 // do.
 void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool fast, int sm_margin, Gate gate,
-          Queue queue);
+          Stream stream);
 
 }  // namespace distfp8

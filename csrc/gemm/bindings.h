@@ -11,14 +11,11 @@ struct pybind11::detail::type_caster<Operand> {
   PYBIND11_TYPE_CASTER(Operand, const_name("Plane"));
 
   bool load(handle source, bool) {
-    if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != 2) return false;
-    const handle data = PyTuple_GET_ITEM(source.ptr(), 0), scale_inv = PyTuple_GET_ITEM(source.ptr(), 1);
-    const tensors::View scales = tensors::view(scale_inv);
-    value = {tensors::matrix(data), scales.address(), 0, 0, 0};
-    if (scales.dimensions == 2) {
-      value.block_rows = scales.shape[1] == value.values.rows ? 1 : 128;
-      value.step_stride = scales.strides[0], value.block_stride = scales.strides[1];
-    }
+    if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != 3) return false;
+    const tuple fields = reinterpret_borrow<tuple>(source);
+    const tensors::View scales = tensors::view(fields[1]);
+    value = {tensors::matrix(fields[0]), scales.address, fields[2].cast<int>(), 0, 0};
+    if (value.block_rows) value.step_stride = scales.strides[0], value.block_stride = scales.strides[1];
     return true;
   }
 };
@@ -32,9 +29,10 @@ struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int,
 };
 
 inline void bind_gemm(pybind11::module_& module) {
-  module.def("gemm", [](Operand a, Operand b, Matrix out, tensors::Pointer bias, tensors::Pointer addend, bool fast,
-                        int sm_margin, Gate gate, Queue queue) {
-    gemm(a, b, out, bias, addend, fast, sm_margin, gate, queue);
-  });
+  def_launcher(module, "gemm",
+               +[](Operand a, Operand b, Matrix out, tensors::Pointer bias, tensors::Pointer addend, bool fast,
+                   int sm_margin, Gate gate, Stream stream) {
+                 gemm(a, b, out, bias, addend, fast, sm_margin, gate, stream);
+               });
   module.def("has_gemm", has_gemm);
 }

@@ -64,11 +64,11 @@ __device__ void to_words(const float* sums, float scale, Words& words) {
 
 // Each moves one place forward. Registers cannot be indexed, so a loop takes them from the front.
 template <int Count, int Width>
-__device__ void move_up(Words (&queue)[Count][Width]) {
+__device__ void move_up(Words (&stream)[Count][Width]) {
 #pragma unroll
   for (int i = 0; i < (Count - 1) * Width; ++i) {
 #pragma unroll
-    for (int j = 0; j < kBoxWords; ++j) queue[i / Width][i % Width][j] = queue[i / Width + 1][i % Width][j];
+    for (int j = 0; j < kBoxWords; ++j) stream[i / Width][i % Width][j] = stream[i / Width + 1][i % Width][j];
   }
 }
 

@@ -21,18 +21,18 @@ auto launcher(Sums sums) {
 // Code that the driver compiles from the PTX of an older target has no wgmma.
 bool has_gemm(int device) {
   using namespace matmul;
-  const OnQueue on({device, 0});
+  const OnStream on({device, 0});
   cudaFuncAttributes built;
   check(cudaFuncGetAttributes(&built, gemm_kernel<Formats::e4m3_e4m3, Sums::fast, Storing<Sums::fast>>), "gemm");
   return built.binaryVersion == 90 && built.ptxVersion == 90;
 }
 
 void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool fast, int sm_margin, Gate gate,
-          Queue queue) {
+          Stream stream) {
   using namespace matmul;
   const bool a_e5m2 = a.values.type == Type::float8_e5m2, b_e5m2 = b.values.type == Type::float8_e5m2;
   if (a_e5m2 && b_e5m2) throw std::invalid_argument("gemm: at most one operand may be E5M2");
-  const OnQueue on(queue);
+  const OnStream on(stream);
   out = with_usable_stride(out);
   Problem problem = problem_of(a, b, out.type);
   problem.m = out.rows;

@@ -55,7 +55,7 @@ inline Problem problem_of(const Operand& a, const Operand& b, Type out_type) {
 }
 
 template <Formats F, Sums Mode, class Epilogue>
-void launch(typename Epilogue::Job& p, const Gate& gate, int sm_margin, const OnQueue& on) {
+void launch(typename Epilogue::Job& p, const Gate& gate, int sm_margin, const OnStream& on) {
   const auto kernel = gemm_kernel<F, Mode, Epilogue>;
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};

@@ -13,8 +13,8 @@ struct Logits {
   Address target;
 };
 
-// Writes FP64 [5, tokens]: the fields of `Summary` in ops/cross_entropy.py.
-void summarize_logits(Logits in, Address summary, Queue queue);
+// Writes FP64 [5, tokens]: the fields of `Summary` in kernels/cross_entropy.py.
+void summarize_logits(Logits in, Address summary, Stream stream);
 
 // Every rank's summary, FP64 [5, ranks, tokens] with adjacent tokens.
 struct Summaries {
@@ -25,12 +25,12 @@ struct Summaries {
 // Writes each token's FP32 loss, its `softmax` and its likeliest word, an int64. A target that is neither in the
 // vocabulary nor `ignored` fails an assertion.
 void conclude_loss(Summaries in, Address target, int64_t vocabulary, double smoothing, int64_t ignored, Address loss,
-                   Address softmax, Address best, Queue queue);
+                   Address softmax, Address best, Stream stream);
 
 // out = (probability - spread - peak at the target) * dy, and 0 for padding and where the target is `ignored`.
 // `softmax` is FP32 [2, tokens], the whole vocabulary's top and mass, and dy is FP32. `out` is contiguous, and may
 // be the logits.
 void logit_gradient(Logits in, Address softmax, Address dy, float spread, float peak, int64_t ignored, Address out,
-                    Queue queue);
+                    Stream stream);
 
 }  // namespace distfp8

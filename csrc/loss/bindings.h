@@ -13,7 +13,7 @@ struct pybind11::detail::type_caster<Summaries>
     : TupleCaster<Summaries, Address, int64_t, int64_t, int64_t, int64_t> {};
 
 inline void bind_loss(pybind11::module_& module) {
-  module.def("summarize_logits", summarize_logits);
-  module.def("conclude_loss", conclude_loss);
-  module.def("logit_gradient", logit_gradient);
+  def_launcher(module, "summarize_logits", summarize_logits);
+  def_launcher(module, "conclude_loss", conclude_loss);
+  def_launcher(module, "logit_gradient", logit_gradient);
 }

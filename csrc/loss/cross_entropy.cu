@@ -164,9 +164,9 @@ __global__ void __launch_bounds__(kLossThreads) logit_gradient_kernel(Logits in,
   for (int column = words + threadIdx.x; column < in.logits.columns; column += kLossThreads) out[column] = T(0.f);
 }
 
-void summarize_logits(Logits in, Address summary, Queue queue) {
+void summarize_logits(Logits in, Address summary, Stream stream) {
   if (in.logits.rows == 0) return;
-  const OnQueue on(queue);
+  const OnStream on(stream);
   with_float_type(in.logits.type, [&](auto element) {
     FittedKernel(summary_kernel<decltype(element)>, kLossThreads, 0, on)
         .launch(in.logits.rows, in, reinterpret_cast<double*>(summary));
@@ -174,9 +174,9 @@ void summarize_logits(Logits in, Address summary, Queue queue) {
 }
 
 void conclude_loss(Summaries in, Address target, int64_t vocabulary, double smoothing, int64_t ignored, Address loss,
-                   Address softmax, Address best, Queue queue) {
+                   Address softmax, Address best, Stream stream) {
   if (in.tokens == 0) return;
-  const OnQueue on(queue);
+  const OnStream on(stream);
   FittedKernel(conclusion_kernel, kLossThreads, 0, on)
       .launch(ceil_div(in.tokens, kLossThreads), in, reinterpret_cast<const int64_t*>(target), vocabulary, smoothing,
               ignored, reinterpret_cast<float*>(loss), reinterpret_cast<float*>(softmax),
@@ -184,9 +184,9 @@ void conclude_loss(Summaries in, Address target, int64_t vocabulary, double smoo
 }
 
 void logit_gradient(Logits in, Address softmax, Address dy, float spread, float peak, int64_t ignored, Address out,
-                    Queue queue) {
+                    Stream stream) {
   if (in.logits.rows == 0) return;
-  const OnQueue on(queue);
+  const OnStream on(stream);
   with_float_type(in.logits.type, [&](auto element) {
     using T = decltype(element);
     FittedKernel(logit_gradient_kernel<T>, kLossThreads, 0, on)

@@ -20,16 +20,16 @@ struct NormSpec {
 };
 
 // The result is dense, and of x's type.
-void normalize(Matrix x, NormSpec norm, Address out, Queue queue);
+void normalize(Matrix x, NormSpec norm, Address out, Stream stream);
 
-void quantize_norm(Matrix x, NormSpec norm, CastJob job, Queue queue);
+void quantize_norm(Matrix x, NormSpec norm, CastJob job, Stream stream);
 
 // The floats of `scratch` that the backward needs.
-int64_t normalize_backward_scratch(Matrix x, bool centered, Queue queue);
+int64_t normalize_backward_scratch(Matrix x, bool centered, Stream stream);
 
 // `grad`, `skip` and the dense `dx` have x's type, and `skip` may have no data. `dweight` and `dbias` have the weight's
 // type. It is `dbias` that tells LayerNorm from RMSNorm here.
 void normalize_backward(Matrix x, Matrix grad, Matrix skip, NormSpec norm, Address dx, Address dweight, Address dbias,
-                        Address scratch, Queue queue);
+                        Address scratch, Stream stream);
 
 }  // namespace distfp8

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) norm_backward_kernel(const
   if constexpr (Centered) share.store(given.partial_sums, gridDim.x + blockIdx.x, dbias);
 }
 
-int64_t blocks_for(const Matrix& x, int margin, const OnQueue& on) {
+int64_t blocks_for(const Matrix& x, int margin, const OnStream& on) {
   const Shape shape(x.columns);
   const int sms = std::max(1, on.attribute(cudaDevAttrMultiProcessorCount) - margin);
   const int64_t resident = sms * std::max(1, kThreadsPerSm / shape.threads);
@@ -107,16 +107,16 @@ int64_t blocks_for(const Matrix& x, int margin, const OnQueue& on) {
 
 }  // namespace
 
-int64_t normalize_backward_scratch(Matrix x, bool centered, Queue queue) {
-  const OnQueue on(queue);
+int64_t normalize_backward_scratch(Matrix x, bool centered, Stream stream) {
+  const OnStream on(stream);
   const int chunks = Shape(x.columns).chunks;
   return (1 + centered) * blocks_for(x, 0, on) * x.columns + (chunks > 1 ? x.rows * chunks * 2 : 0);
 }
 
 void normalize_backward(Matrix x, Matrix grad, Matrix skip, NormSpec norm, Address dx, Address dweight, Address dbias,
-                        Address scratch, Queue queue) {
+                        Address scratch, Stream stream) {
   if (x.columns == 0) return;
-  const OnQueue on(queue);
+  const OnStream on(stream);
   const Shape shape(x.columns);
   const dim3 grid(blocks_for(x, norm.margin, on), shape.chunks);
   with_float_type(x.type, [&](auto element) {

@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kMostRowThreads) wide_statistics_kernel(Reader
 }  // namespace
 
 int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const CastJob& job, bool second_pass,
-                     const OnQueue& on) {
+                     const OnStream& on) {
   const Shape shape(x.columns);
   int64_t blocks;
   with_float_type(x.type, [&](auto element) {
@@ -182,7 +182,7 @@ int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const C
   return blocks;
 }
 
-void launch_wide_statistics(const Matrix& x, const NormSpec& norm, const OnQueue& on) {
+void launch_wide_statistics(const Matrix& x, const NormSpec& norm, const OnStream& on) {
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
     const FittedKernel kernel(wide_statistics_kernel<T>, kMostRowThreads, 0, on);
@@ -190,8 +190,8 @@ void launch_wide_statistics(const Matrix& x, const NormSpec& norm, const OnQueue
   });
 }
 
-void normalize(Matrix x, NormSpec norm, Address out, Queue queue) {
-  const OnQueue on(queue);
+void normalize(Matrix x, NormSpec norm, Address out, Stream stream) {
+  const OnStream on(stream);
   if (x.columns > Shape::kChunk) launch_wide_statistics(x, norm, on), norm.has_statistics = true;
   launch_norm_rows(x, norm, out, {}, false, on);
 }

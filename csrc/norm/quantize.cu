@@ -1,4 +1,4 @@
-// The norm as the quantizer's producer, and the choice of passes.
+// The norm as the quantizer's prologue, and the choice of passes.
 #include "norm/row.cuh"
 #include "quantize/quantizer.cuh"
 
@@ -6,7 +6,7 @@ namespace distfp8 {
 
 // Of known statistics.
 template <class T, bool Centered>
-struct NormProducer : ProducerOf<T, 1> {
+struct NormPrologue : PrologueOf<T, 1> {
   static constexpr bool kYieldsSms = true, kShort = true;
   static constexpr int kMostBlocksPerSm = Centered ? 3 : 4;  // the bias takes registers
   NormSpec norm;
@@ -42,8 +42,8 @@ struct NormProducer : ProducerOf<T, 1> {
   }
 };
 
-void quantize_norm(Matrix x, NormSpec norm, CastJob job, Queue queue) {
-  const OnQueue on(queue);
+void quantize_norm(Matrix x, NormSpec norm, CastJob job, Stream stream) {
+  const OnStream on(stream);
   const ScaleRule rule = job.target.rule;
   if (!norm.has_statistics && x.columns > RowShape<kForwardPacks>::kChunk) {
     launch_wide_statistics(x, norm, on);
@@ -58,14 +58,14 @@ void quantize_norm(Matrix x, NormSpec norm, CastJob job, Queue queue) {
     // A second pass by rows finds the same statistics again sooner than it could load them.
     if (by_rows) return void(launch_norm_rows(x, norm, 0, job, two_passes, on));
   }
-  const auto by_tiles = [&](const auto& producer) {
-    if (measures) launch_cast(producer, job, {}, Measured::before, norm.margin, on);
-    else run_quantizer(producer, job, on, {}, norm.margin);
+  const auto by_tiles = [&](const auto& prologue) {
+    if (measures) launch_cast(prologue, job, {}, Measured::before, norm.margin, on);
+    else run_quantizer(prologue, job, on, {}, norm.margin);
   };
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
-    if (norm.bias) by_tiles(NormProducer<T, true>{{{Reader<T>(x)}}, norm});
-    else by_tiles(NormProducer<T, false>{{{Reader<T>(x)}}, norm});
+    if (norm.bias) by_tiles(NormPrologue<T, true>{{{Reader<T>(x)}}, norm});
+    else by_tiles(NormPrologue<T, false>{{{Reader<T>(x)}}, norm});
   });
 }
 

@@ -228,10 +228,10 @@ class RowRing {
 // Finds the statistics if they are missing. Then writes the values to `out`, or else does the job, which is to measure
 // or to cast rows alone. Returns the number of blocks. A `second_pass` directly follows a first over the same rows.
 int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const CastJob& job, bool second_pass,
-                     const OnQueue& on);
+                     const OnStream& on);
 
 // For rows too wide for a block's registers.
-void launch_wide_statistics(const Matrix& x, const NormSpec& norm, const OnQueue& on);
+void launch_wide_statistics(const Matrix& x, const NormSpec& norm, const OnStream& on);
 
 constexpr int kForwardPacks = 4;
 

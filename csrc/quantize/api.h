@@ -17,7 +17,7 @@ enum class ScaleRule {
 constexpr int kMostShares = 2048;
 
 // A matrix in FP8, as [rows, columns] and as [columns, rows], each with its rows zero-padded to 16 bytes. Either may be
-// left out. distfp8/ops/plane.py has the layouts of the scales.
+// left out. distfp8/kernels/matrix.py has the layouts of the scales.
 struct CastTarget {
   Type type;
   ScaleRule rule;
@@ -35,21 +35,21 @@ struct CastJob {
   Address record, sums, partial_sums;
 };
 
-void quantize(Matrix x, CastJob job, Queue queue);
+void quantize(Matrix x, CastJob job, Stream stream);
 
 // Of FP8 values times their scale_inv, whose blocks have 1 or 128 rows, or 0 for one scale.
-void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Queue queue);
+void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Stream stream);
 
 // The transpose of an FP8 matrix, with its rows zero-padded to 16 bytes.
-void transpose(Matrix x, Address columns, Queue queue);
+void transpose(Matrix x, Address columns, Stream stream);
 
 // To dense E4M3, with a power of two for each row's scale_inv; and back, saturating at `largest`.
-void quantize_rows(Matrix x, Address out, Address scale_inv, Queue queue);
-void dequantize_rows(Matrix x, Address scale_inv, float largest, Address out, Type type, Queue queue);
+void quantize_rows(Matrix x, Address out, Address scale_inv, Stream stream);
+void dequantize_rows(Matrix x, Address scale_inv, float largest, Address out, Type type, Stream stream);
 
 // Delayed scaling's update. `table` holds three int64 per slot: the address of its state (pending amax, scale,
 // history with the newest first), its position in `amaxes` and `old_scales`, and whether it scales a gradient.
 void update_scales(Address table, int slots, Address amaxes, Address old_scales, int history_length, bool most_recent,
-                   float forward_limit, float gradient_limit, Queue queue);
+                   float forward_limit, float gradient_limit, Stream stream);
 
 }  // namespace distfp8

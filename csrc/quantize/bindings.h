@@ -25,10 +25,10 @@ struct pybind11::detail::type_caster<CastJob> : TupleCaster<CastJob, CastTarget,
 
 inline void bind_quantize(pybind11::module_& module) {
   module.attr("MOST_SHARES") = kMostShares;
-  module.def("quantize", quantize);
-  module.def("quantize_again", quantize_again);
-  module.def("transpose", transpose);
-  module.def("quantize_rows", quantize_rows);
-  module.def("dequantize_rows", dequantize_rows);
-  module.def("update_scales", update_scales);
+  def_launcher(module, "quantize", quantize);
+  def_launcher(module, "quantize_again", quantize_again);
+  def_launcher(module, "transpose", transpose);
+  def_launcher(module, "quantize_rows", quantize_rows);
+  def_launcher(module, "dequantize_rows", dequantize_rows);
+  def_launcher(module, "update_scales", update_scales);
 }

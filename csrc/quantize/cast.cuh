@@ -181,7 +181,7 @@ __device__ void store_values(T* to, int count, const Values& values) {
 }
 
 // The job of the pass that finds an amax or a norm's statistics.
-inline CastJob begin_measuring(const CastJob& job, const OnQueue& on) {
+inline CastJob begin_measuring(const CastJob& job, const OnStream& on) {
   CastJob first = job;
   first.target.rule = ScaleRule::measure;
   first.target.value = job.target.rule == ScaleRule::own_amax ? job.target.value : 0;

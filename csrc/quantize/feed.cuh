@@ -1,4 +1,4 @@
-// Running a producer over the tiles of a matrix.
+// Running a prologue over the tiles of a matrix.
 #pragma once
 
 #include "quantize/cast.cuh"
@@ -7,13 +7,13 @@
 
 namespace distfp8 {
 
-// A producer makes `Outputs` matrices from `Inputs`, all of one shape. The first `Parts` outputs lie side by side in
+// A prologue makes `Outputs` matrices from `Inputs`, all of one shape. The first `Parts` outputs lie side by side in
 // the result, and one more is the recomputed one.
 //
 // Its `at(tile)` gives a function of (a row among the thread's 8, a pack of each input, the Values of each output),
 // which all lanes call together. Outside the matrix the inputs are zeros, and the outputs must be too.
 template <class T, int Inputs, int Outputs = 1, int Parts = 1>
-struct ProducerOf {
+struct PrologueOf {
   using Element = T;
   static constexpr int kInputs = Inputs, kOutputs = Outputs, kParts = Parts;
   static constexpr bool kYieldsSms = false;  // whether a cast's blocks can take several tiles, to honour a margin
@@ -31,9 +31,9 @@ struct TileOrder {
   bool backwards;
 
   // An empty matrix still gets a tile, whose block writes the scale.
-  template <class Producer>
-  TileOrder(const Producer& producer, bool transposes, bool backwards)
-      : rows(producer.inputs[0].rows), columns(producer.inputs[0].columns),
+  template <class Prologue>
+  TileOrder(const Prologue& prologue, bool transposes, bool backwards)
+      : rows(prologue.inputs[0].rows), columns(prologue.inputs[0].columns),
         down(std::max<int64_t>(1, ceil_div(rows, kTile))), across(std::max<int64_t>(1, ceil_div(columns, kTile))),
         count(down * across), band(transposes ? kBand : 1),
         per_two_bands(UINT64_MAX / (2 * band * across) + 1), backwards(backwards) {}
@@ -48,26 +48,26 @@ struct TileOrder {
 };
 
 // A tile's inputs. Once a row of them has been read for the last time, its slots can hold the row's FP8 bytes.
-template <class Producer>
+template <class Prologue>
 class Feed {
-  using T = typename Producer::Element;
-  static constexpr int kInputs = Producer::kInputs;
+  using T = typename Prologue::Element;
+  static constexpr int kInputs = Prologue::kInputs;
   // Several FP32 tiles would not fit every GPU's shared memory, so those are read where they lie.
   static constexpr bool kStaged = kInputs * sizeof(T) <= 6;
   using Store = Slots<std::conditional_t<kStaged, T, uint8_t>, kInputs * kPack>;
-  static_assert(Producer::kOutputs <= kInputs);
+  static_assert(Prologue::kOutputs <= kInputs);
 
  public:
   static constexpr int kSharedBytes = Store::kBytesPerThread * kTileThreads;
-  static constexpr int kBlocksPerSm = std::min(Producer::kMostBlocksPerSm, kStaged ? 200 * 1024 / kSharedBytes : 2);
+  static constexpr int kBlocksPerSm = std::min(Prologue::kMostBlocksPerSm, kStaged ? 200 * 1024 / kSharedBytes : 2);
 
   // Starts all the loads, as one group for each row.
-  __device__ Feed(const Producer& producer, const Tile& tile)
-      : producer_(producer), tile_(tile), slots_(place(tile.x, tile.y)) {
+  __device__ Feed(const Prologue& prologue, const Tile& tile)
+      : prologue_(prologue), tile_(tile), slots_(place(tile.x, tile.y)) {
     if constexpr (kStaged) {
       bool whole = true;
 #pragma unroll
-      for (int n = 0; n < kInputs; ++n) whole &= producer.inputs[n].covers(tile.top + kTile, tile.left + kTile);
+      for (int n = 0; n < kInputs; ++n) whole &= prologue.inputs[n].covers(tile.top + kTile, tile.left + kTile);
       whole ? fetch_whole() : fetch_clipped();
     }
   }
@@ -82,10 +82,10 @@ class Feed {
 #pragma unroll
       for (int n = 0; n < kInputs; ++n) {
         if constexpr (kStaged) packs[n] = slots_.get(n * kPack + i);
-        else packs[n] = producer_.inputs[n].clipped(tile_.row(i), tile_.column());
+        else packs[n] = prologue_.inputs[n].clipped(tile_.row(i), tile_.column());
       }
       close_copies();  // makes the next row the one awaited, and keeps these reads ahead of `keep`
-      Values outputs[Producer::kOutputs];
+      Values outputs[Prologue::kOutputs];
       produce(i, packs, outputs);
       use(i, outputs);
     }
@@ -108,11 +108,11 @@ class Feed {
     const T* from[kInputs];
 #pragma unroll
     for (int n = 0; n < kInputs; ++n)
-      from[n] = producer_.inputs[n].data + tile_.row(0) * producer_.inputs[n].stride + tile_.column();
+      from[n] = prologue_.inputs[n].data + tile_.row(0) * prologue_.inputs[n].stride + tile_.column();
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
 #pragma unroll
-      for (int n = 0; n < kInputs; ++n) slots_.fetch(n * kPack + i, from[n]), from[n] += producer_.inputs[n].stride;
+      for (int n = 0; n < kInputs; ++n) slots_.fetch(n * kPack + i, from[n]), from[n] += prologue_.inputs[n].stride;
       close_copies();
     }
   }
@@ -122,12 +122,12 @@ class Feed {
     for (int i = 0; i < kPack; ++i) {
 #pragma unroll
       for (int n = 0; n < kInputs; ++n)
-        slots_.fetch_clipped(n * kPack + i, producer_.inputs[n], tile_.row(i), tile_.column());
+        slots_.fetch_clipped(n * kPack + i, prologue_.inputs[n], tile_.row(i), tile_.column());
       close_copies();
     }
   }
 
-  const Producer& producer_;
+  const Prologue& prologue_;
   const Tile& tile_;
   const Store slots_;
 };

@@ -1,10 +1,10 @@
-// The quantizer's plain producers, and the FP8 transpose.
+// The quantizer's plain prologues, and the FP8 transpose.
 #include "quantize/quantizer.cuh"
 
 namespace distfp8 {
 
 template <class T>
-struct PlainProducer : ProducerOf<T, 1> {
+struct PlainPrologue : PrologueOf<T, 1> {
   static constexpr bool kShort = true;
 
   __device__ auto at(const Tile&) const {
@@ -12,7 +12,7 @@ struct PlainProducer : ProducerOf<T, 1> {
   }
 };
 
-struct DequantizingProducer : ProducerOf<uint8_t, 1> {
+struct DequantizingPrologue : PrologueOf<uint8_t, 1> {
   Type type;
   const float* scale_inv;
   int block_height;
@@ -58,22 +58,22 @@ __global__ void __launch_bounds__(kTileThreads) transpose_kernel(Reader<uint8_t>
   tile.store_columns(out, bytes);
 }
 
-void quantize(Matrix x, CastJob job, Queue queue) {
-  const OnQueue on(queue);
+void quantize(Matrix x, CastJob job, Stream stream) {
+  const OnStream on(stream);
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
-    run_quantizer(PlainProducer<T>{{{Reader<T>(x)}}}, job, on);
+    run_quantizer(PlainPrologue<T>{{{Reader<T>(x)}}}, job, on);
   });
 }
 
-void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Queue queue) {
-  const OnQueue on(queue);
+void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Stream stream) {
+  const OnStream on(stream);
   const float* scales = reinterpret_cast<const float*>(scale_inv);
-  run_quantizer(DequantizingProducer{{{Reader<uint8_t>(x)}}, x.type, scales, block_height}, job, on);
+  run_quantizer(DequantizingPrologue{{{Reader<uint8_t>(x)}}, x.type, scales, block_height}, job, on);
 }
 
-void transpose(Matrix x, Address columns, Queue queue) {
-  const OnQueue on(queue);
+void transpose(Matrix x, Address columns, Stream stream) {
+  const OnStream on(stream);
   FittedKernel(transpose_kernel, kTileThreads, 0, on)
       .launch(tile_count(x.rows, x.columns), Reader<uint8_t>(x), reinterpret_cast<uint8_t*>(columns));
 }

@@ -1,4 +1,4 @@
-// The quantizer: cast, transpose, amax and column sums in one pass over whatever a producer makes (see feed.cuh).
+// The quantizer: cast, transpose, amax and column sums in one pass over whatever a prologue makes (see feed.cuh).
 #pragma once
 
 #include "common/grid.cuh"
@@ -35,20 +35,20 @@ inline bool wants_only_columns(const CastJob& job) {
          to.rule != ScaleRule::squares;
 }
 
-// What a block does with one tile. With blocks of scales, the producer runs twice: three tiles of FP32 results fit
+// What a block does with one tile. With blocks of scales, the prologue runs twice: three tiles of FP32 results fit
 // nowhere, and the columns' scales need all of the tile first.
-template <class Producer, bool Blocked, bool OnlyColumns>
+template <class Prologue, bool Blocked, bool OnlyColumns>
 class TileCast {
-  static constexpr int kOutputs = Producer::kOutputs, kParts = Producer::kParts;
+  static constexpr int kOutputs = Prologue::kOutputs, kParts = Prologue::kParts;
   using Outputs = Values[kOutputs];
 
  public:
-  __device__ TileCast(const Producer& producer, const CastJob& job, const CastTarget& recomputed, const Tile& tile)
-      : producer_(producer), job_(job), recomputed_(recomputed), tile_(tile), feed_(producer, tile) {}
+  __device__ TileCast(const Prologue& prologue, const CastJob& job, const CastTarget& recomputed, const Tile& tile)
+      : prologue_(prologue), job_(job), recomputed_(recomputed), tile_(tile), feed_(prologue, tile) {}
 
   // Raises `largest` to this thread's amax, if that is recorded.
   __device__ void run(float& largest) {
-    const auto produce = producer_.at(tile_);
+    const auto produce = prologue_.at(tile_);
     if constexpr (Blocked) find_block_scales(produce);
     else find_whole_scales();
 
@@ -234,37 +234,37 @@ class TileCast {
     in_global<float>(job_.partial_sums)[tile_.top / kTile * width(0) + left(o) + column] = sum;
   }
 
-  const Producer& producer_;
+  const Prologue& prologue_;
   const CastJob& job_;
   const CastTarget& recomputed_;
   const Tile& tile_;
-  const Feed<Producer> feed_;
+  const Feed<Prologue> feed_;
   float scales_[kOutputs][Blocked ? kPack : 1] = {};
   float strip_inverses_[kParts] = {};  // lane x has that of the thread's row x
 };
 
 // This thread's amax, in every `step`th tile.
-template <class Producer>
-__device__ float measure_tiles(const Producer& producer, const TileOrder& order, unsigned first, unsigned step) {
-  float largest[Producer::kParts] = {};
+template <class Prologue>
+__device__ float measure_tiles(const Prologue& prologue, const TileOrder& order, unsigned first, unsigned step) {
+  float largest[Prologue::kParts] = {};
 #pragma unroll 1
   for (unsigned turn = first; turn < order.count; turn += step) {
     const Tile tile = order[turn];
-    const Feed<Producer> feed(producer, tile);
-    feed.each_row(producer.at(tile), [&](int, const auto& outputs) {
+    const Feed<Prologue> feed(prologue, tile);
+    feed.each_row(prologue.at(tile), [&](int, const auto& outputs) {
 #pragma unroll
-      for (int o = 0; o < Producer::kParts; ++o) largest[o] = largest_of(outputs[o], largest[o]);
+      for (int o = 0; o < Prologue::kParts; ++o) largest[o] = largest_of(outputs[o], largest[o]);
     });
   }
-  return max_keeping_nan(largest[0], largest[Producer::kParts - 1]);
+  return max_keeping_nan(largest[0], largest[Prologue::kParts - 1]);
 }
 
-template <class Producer>
-__global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
-    measure_kernel(const __grid_constant__ Producer producer, const __grid_constant__ CastJob job,
+template <class Prologue>
+__global__ void __launch_bounds__(kTileThreads, Feed<Prologue>::kBlocksPerSm)
+    measure_kernel(const __grid_constant__ Prologue prologue, const __grid_constant__ CastJob job,
                    const TileOrder order) {
   follow_previous_kernel();
-  report_amax(job, measure_tiles(producer, order, blockIdx.x, gridDim.x));
+  report_amax(job, measure_tiles(prologue, order, blockIdx.x, gridDim.x));
 }
 
 // Where a cast's source is measured. The kernel just `before` does not write the source, so loads need not await it.
@@ -272,22 +272,22 @@ enum class Measured { nowhere, before, in_each_block };
 
 constexpr unsigned kFewTiles = 4;  // a block measures so many in the time of a launch
 
-template <class Producer, bool Blocked, bool OnlyColumns>
-__global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
-    cast_kernel(const __grid_constant__ Producer producer, const __grid_constant__ CastJob job,
+template <class Prologue, bool Blocked, bool OnlyColumns>
+__global__ void __launch_bounds__(kTileThreads, Feed<Prologue>::kBlocksPerSm)
+    cast_kernel(const __grid_constant__ Prologue prologue, const __grid_constant__ CastJob job,
                 const __grid_constant__ CastTarget recomputed, const TileOrder order, const Measured measured) {
   if (measured != Measured::before) await_previous_kernel();
   if (!Blocked && measured == Measured::in_each_block) {
     // Every block writes the same bits, to the only share.
-    const uint32_t bits = __float_as_uint(largest_in_block(measure_tiles(producer, order, 0, 1)));
+    const uint32_t bits = __float_as_uint(largest_in_block(measure_tiles(prologue, order, 0, 1)));
     if (threadIdx.x == 0) *in_global<uint32_t>(job.target.value) = min(bits, kInfinityBits);
     __syncthreads();  // that write comes before `whole_scale`
   }
   float largest = 0;
   for (unsigned turn = blockIdx.x;; turn += gridDim.x) {
     const Tile tile = order[turn];
-    const bool last = !Producer::kYieldsSms || turn + gridDim.x >= order.count;
-    TileCast<Producer, Blocked, OnlyColumns> cast(producer, job, recomputed, tile);
+    const bool last = !Prologue::kYieldsSms || turn + gridDim.x >= order.count;
+    TileCast<Prologue, Blocked, OnlyColumns> cast(prologue, job, recomputed, tile);
     await_previous_kernel();
     if (last) admit_next_kernel();  // any sooner, and it would fill the margin
     cast.run(largest);
@@ -297,45 +297,45 @@ __global__ void __launch_bounds__(kTileThreads, Feed<Producer>::kBlocksPerSm)
   if (!OnlyColumns) report_amax(job, largest);
 }
 
-template <class Producer, bool Blocked>
+template <class Prologue, bool Blocked>
 auto cast_kernel_for(const CastJob& job) {
-  constexpr bool kUnrolls = Producer::kShort && sizeof(typename Producer::Element) <= 2;
-  return wants_only_columns(job) ? cast_kernel<Producer, Blocked, kUnrolls> : cast_kernel<Producer, Blocked, false>;
+  constexpr bool kUnrolls = Prologue::kShort && sizeof(typename Prologue::Element) <= 2;
+  return wants_only_columns(job) ? cast_kernel<Prologue, Blocked, kUnrolls> : cast_kernel<Prologue, Blocked, false>;
 }
 
-template <class Producer>
-void launch_cast(const Producer& producer, const CastJob& job, const CastTarget& recomputed, Measured measured,
-                 int margin, const OnQueue& on) {
+template <class Prologue>
+void launch_cast(const Prologue& prologue, const CastJob& job, const CastTarget& recomputed, Measured measured,
+                 int margin, const OnStream& on) {
   const bool blocked = in_blocks(job.target.rule);
-  const auto chosen = blocked ? cast_kernel_for<Producer, true>(job) : cast_kernel_for<Producer, false>(job);
-  const FittedKernel kernel(chosen, kTileThreads, Feed<Producer>::kSharedBytes, on);
+  const auto chosen = blocked ? cast_kernel_for<Prologue, true>(job) : cast_kernel_for<Prologue, false>(job);
+  const FittedKernel kernel(chosen, kTileThreads, Feed<Prologue>::kSharedBytes, on);
   const bool backwards = measured == Measured::nowhere && runs_backwards(job.target.rule);
-  const TileOrder order(producer, job.target.columns || recomputed.columns, backwards);
-  const bool yields = Producer::kYieldsSms && margin;
+  const TileOrder order(prologue, job.target.columns || recomputed.columns, backwards);
+  const bool yields = Prologue::kYieldsSms && margin;
   const int64_t blocks = yields ? std::min<int64_t>(order.count, kernel.resident(margin)) : order.count;
-  kernel.launch(dim3(blocks), producer, job, recomputed, order, measured);
+  kernel.launch(dim3(blocks), prologue, job, recomputed, order, measured);
   if (job.sums) {
-    add_up_rows(job.partial_sums, ceil_div(order.rows, kTile), Producer::kParts * order.columns, job.sums, 0,
+    add_up_rows(job.partial_sums, ceil_div(order.rows, kTile), Prologue::kParts * order.columns, job.sums, 0,
                 Type::float32, on);
   }
 }
 
 // Every pass that a job needs.
-template <class Producer>
-void run_quantizer(const Producer& producer, CastJob job, const OnQueue& on, const CastTarget& recomputed = {},
+template <class Prologue>
+void run_quantizer(const Prologue& prologue, CastJob job, const OnStream& on, const CastTarget& recomputed = {},
                    int margin = 0) {
   const ScaleRule rule = job.target.rule;
   if (rule != ScaleRule::measure && rule != ScaleRule::own_amax)
-    return launch_cast(producer, job, recomputed, Measured::nowhere, margin, on);
-  const TileOrder order(producer, job.target.columns || recomputed.columns, true);
+    return launch_cast(prologue, job, recomputed, Measured::nowhere, margin, on);
+  const TileOrder order(prologue, job.target.columns || recomputed.columns, true);
   if (rule == ScaleRule::own_amax && order.count <= kFewTiles) {
     job.target.shares = 1;
-    return launch_cast(producer, job, recomputed, Measured::in_each_block, margin, on);
+    return launch_cast(prologue, job, recomputed, Measured::in_each_block, margin, on);
   }
-  const FittedKernel kernel(measure_kernel<Producer>, kTileThreads, Feed<Producer>::kSharedBytes, on);
+  const FittedKernel kernel(measure_kernel<Prologue>, kTileThreads, Feed<Prologue>::kSharedBytes, on);
   job.target.shares = std::min<int64_t>({order.count, kernel.resident(margin), kMostShares});
-  kernel.launch(dim3(job.target.shares), producer, begin_measuring(job, on), order);
-  if (rule == ScaleRule::own_amax) launch_cast(producer, job, recomputed, Measured::before, margin, on);
+  kernel.launch(dim3(job.target.shares), prologue, begin_measuring(job, on), order);
+  if (rule == ScaleRule::own_amax) launch_cast(prologue, job, recomputed, Measured::before, margin, on);
 }
 
 }  // namespace distfp8

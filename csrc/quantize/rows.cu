@@ -54,8 +54,8 @@ __global__ void __launch_bounds__(32 * kRowsPerBlock)
   }
 }
 
-void quantize_rows(Matrix x, Address out, Address scale_inv, Queue queue) {
-  const OnQueue on(queue);
+void quantize_rows(Matrix x, Address out, Address scale_inv, Stream stream) {
+  const OnStream on(stream);
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
     FittedKernel(quantize_rows_kernel<T>, 32 * kRowsPerBlock, 0, on)
@@ -64,8 +64,8 @@ void quantize_rows(Matrix x, Address out, Address scale_inv, Queue queue) {
   });
 }
 
-void dequantize_rows(Matrix x, Address scale_inv, float largest, Address out, Type type, Queue queue) {
-  const OnQueue on(queue);
+void dequantize_rows(Matrix x, Address scale_inv, float largest, Address out, Type type, Stream stream) {
+  const OnStream on(stream);
   with_float_type(type, [&](auto element) {
     using T = decltype(element);
     FittedKernel(dequantize_rows_kernel<T>, 32 * kRowsPerBlock, 0, on)

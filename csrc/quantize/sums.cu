@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(32 * kAddingWarps)
 }
 
 void add_up_rows(Address partial_sums, int64_t count, int64_t width, Address out, Address second_out, Type type,
-                 const OnQueue& on) {
+                 const OnStream& on) {
   if (width == 0) return;
   with_float_type(type, [&](auto element) {
     using T = decltype(element);
@@ -45,7 +45,7 @@ __global__ void clear_total_kernel(float* total) {
   *total = 0;
 }
 
-void clear_total(Address total, const OnQueue& on) {
+void clear_total(Address total, const OnStream& on) {
   FittedKernel(clear_total_kernel, 32, 0, on).launch(1, reinterpret_cast<float*>(total));
 }
 

@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(kUpdateThreads)
 }
 
 void update_scales(Address table, int slots, Address amaxes, Address old_scales, int history_length, bool most_recent,
-                   float forward_limit, float gradient_limit, Queue queue) {
-  const OnQueue on(queue);
+                   float forward_limit, float gradient_limit, Stream stream) {
+  const OnStream on(stream);
   FittedKernel(update_scales_kernel, kUpdateThreads, 0, on)
       .launch(slots, reinterpret_cast<const SlotEntry*>(table), reinterpret_cast<const float*>(amaxes),
               reinterpret_cast<float*>(old_scales), history_length, most_recent, forward_limit, gradient_limit);

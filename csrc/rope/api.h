@@ -35,9 +35,9 @@ struct Angles {
 // heads, each with its share of every part in turn. The first two parts turn on the way: not at all, by one table, or
 // each by its own. A join applies the transpose of the split's turn.
 void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<StridedHeads> parts,
-                std::vector<Angles> angles, bool interleaved, bool join, Queue queue);
+                std::vector<Angles> angles, bool interleaved, bool join, Stream stream);
 
 // Dense FP16 [outer, inner, 2, width]: each token's cosines, then its sines.
-void tabulate_turns(Angles angles, int64_t outer, int64_t inner, Address out, Queue queue);
+void tabulate_turns(Angles angles, int64_t outer, int64_t inner, Address out, Stream stream);
 
 }  // namespace distfp8

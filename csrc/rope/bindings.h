@@ -17,6 +17,6 @@ struct pybind11::detail::type_caster<Angles>
     : TupleCaster<Angles, Address, int64_t, int, int64_t, int64_t, Address, int64_t, int64_t> {};
 
 inline void bind_rope(pybind11::module_& module) {
-  module.def("move_heads", move_heads);
-  module.def("tabulate_turns", tabulate_turns);
+  def_launcher(module, "move_heads", move_heads);
+  def_launcher(module, "tabulate_turns", tabulate_turns);
 }

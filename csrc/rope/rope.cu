@@ -208,7 +208,7 @@ bool moves_in_packs(const Job& job) {
 }
 
 template <class T, int N>
-void launch(Job job, unsigned heads, const OnQueue& on) {
+void launch(Job job, unsigned heads, const OnStream& on) {
   job.units = ceil_div(job.channels, 2 * N);
   const unsigned x = std::min(job.units, 32u), rows = ceil_div(heads, kHeadsInFlight);
   const unsigned layers = ceil_div(rows, kThreads / x), y = ceil_div(rows, layers);
@@ -221,7 +221,7 @@ void launch(Job job, unsigned heads, const OnQueue& on) {
 }  // namespace
 
 void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<StridedHeads> parts,
-                std::vector<Angles> angles, bool interleaved, bool join, Queue queue) {
+                std::vector<Angles> angles, bool interleaved, bool join, Stream stream) {
   const int64_t tokens = shape.outer * shape.inner;
   if (tokens == 0 || mixed.heads == 0 || shape.channels == 0) return;
   if (parts.size() > 3 || angles.size() > 2 || tokens > INT32_MAX) {
@@ -231,7 +231,7 @@ void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<St
   }
   Job job = {{}, {}, unsigned(tokens), unsigned(shape.inner), 0, int(angles.size()), shape.channels, interleaved, join};
   std::copy(angles.begin(), angles.end(), job.angles);
-  const OnQueue on(queue);
+  const OnStream on(stream);
   with_float_type(shape.type, [&](auto element) {
     using T = decltype(element);
     unsigned begin = 0;

@@ -31,14 +31,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void tabulate_turns(Angles angles, int64_t outer, int64_t inner, Address out, Queue queue) {
+void tabulate_turns(Angles angles, int64_t outer, int64_t inner, Address out, Stream stream) {
   const int64_t tokens = outer * inner;
   if (tokens == 0 || angles.width == 0) return;
   if (angles.width % kChannels || angles.width > kChannels * kThreads || tokens > INT32_MAX) {
     throw std::invalid_argument("cannot tabulate " + std::to_string(tokens) + " tokens of " +
                                 std::to_string(angles.width) + " angles");
   }
-  const OnQueue on(queue);
+  const OnStream on(stream);
   const dim3 block(angles.width / kChannels, kThreads / (angles.width / kChannels));
   FittedKernel(tabulate_kernel, block, 0, on)
       .launch(ceil_div(tokens, block.y), angles, tokens, inner, reinterpret_cast<Halves*>(out));

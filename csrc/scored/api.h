@@ -1,4 +1,4 @@
-// 16-bit attention with the terms of distfp8/ops/attention/scores.py, and with arbitrary masks.
+// 16-bit attention with the terms of distfp8/kernels/attention/scores.py, and with arbitrary masks.
 #pragma once
 
 #include "attention/api.h"
@@ -37,6 +37,6 @@ struct ScoredPass {
   Address lse, statistics;
 };
 
-void attend_scored(int pass, ScoredPass tensors, Visibility visibility, Dropout dropout, Terms terms, Queue queue);
+void attend_scored(int pass, ScoredPass tensors, Visibility visibility, Dropout dropout, Terms terms, Stream stream);
 
 }  // namespace distfp8

@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(B::kThreads) scored_kernel(const __grid_consta
 }
 
 template <class B>
-void launch(Problem p, const OnQueue& on) {
+void launch(Problem p, const OnStream& on) {
   static_assert(sizeof(typename B::Shared) <= 227 * 1024);
   p.tiles = p.extent.tiles(B::kRows);
   FittedKernel(scored_kernel<B>, B::kThreads, sizeof(typename B::Shared), on)
@@ -156,13 +156,13 @@ void launch(Problem p, const OnQueue& on) {
 }
 
 template <class T, Pass P>
-void launch(const Problem& p, const OnQueue& on) {
+void launch(const Problem& p, const OnStream& on) {
   const int channels = p.own[0].channels;
   (channels <= 64 ? launch<Block<T, P, 1>> : channels <= 128 ? launch<Block<T, P, 2>> : launch<Block<T, P, 4>>)(p, on);
 }
 
 template <Pass P>
-void launch(const ScoredPass& t, const Visibility& visibility, Dropout dropout, const Terms& terms, const OnQueue& on) {
+void launch(const ScoredPass& t, const Visibility& visibility, Dropout dropout, const Terms& terms, const OnStream& on) {
   const Heads &own = t.own.at(0), &other = t.other.at(0);
   Problem p = {};
   std::copy(t.own.begin(), t.own.end(), p.own), std::copy(t.other.begin(), t.other.end(), p.other);
@@ -176,8 +176,8 @@ void launch(const ScoredPass& t, const Visibility& visibility, Dropout dropout, 
 
 }  // namespace scored
 
-void attend_scored(int pass, ScoredPass tensors, Visibility visibility, Dropout dropout, Terms terms, Queue queue) {
-  const OnQueue on(queue);
+void attend_scored(int pass, ScoredPass tensors, Visibility visibility, Dropout dropout, Terms terms, Stream stream) {
+  const OnStream on(stream);
   switch (Pass(pass)) {
     case Pass::forward: return scored::launch<Pass::forward>(tensors, visibility, dropout, terms, on);
     case Pass::queries: return scored::launch<Pass::queries>(tensors, visibility, dropout, terms, on);

@@ -18,4 +18,4 @@ template <>
 struct pybind11::detail::type_caster<ScoredPass>
     : TupleCaster<ScoredPass, std::vector<Heads>, std::vector<Heads>, std::vector<Heads>, Address, Address> {};
 
-inline void bind_scored(pybind11::module_& module) { module.def("attend_scored", attend_scored); }
+inline void bind_scored(pybind11::module_& module) { def_launcher(module, "attend_scored", attend_scored); }

@@ -10,8 +10,8 @@ __global__ void announce_kernel(Flags flags, int peer, int64_t awaited) {
   flags.lane->stamp = ready ? flags.stamp(1) : 0;
 }
 
-void announce(Lease lease, int peer, int64_t awaited, Queue queue) {
-  const OnQueue on(queue);
+void announce(Lease lease, int peer, int64_t awaited, Stream stream) {
+  const OnStream on(stream);
   announce_kernel<<<1, 1, 0, on.stream>>>(Flags(lease), peer, awaited);
   check(cudaGetLastError(), "announce");
 }

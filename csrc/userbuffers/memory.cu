@@ -4,7 +4,7 @@
 namespace distfp8 {
 
 Address allocate(int64_t bytes, int device) {
-  const OnQueue on({device, 0});
+  const OnStream on({device, 0});
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
@@ -18,19 +18,19 @@ Address allocate(int64_t bytes, int device) {
 }
 
 void deallocate(Address memory, int device) {
-  const OnQueue on({device, 0});
+  const OnStream on({device, 0});
   check(cudaFree(reinterpret_cast<void*>(memory)), "cudaFree");
 }
 
 std::string export_memory(Address memory, int device) {
-  const OnQueue on({device, 0});
+  const OnStream on({device, 0});
   cudaIpcMemHandle_t handle;
   check(cudaIpcGetMemHandle(&handle, reinterpret_cast<void*>(memory)), "cudaIpcGetMemHandle");
   return {handle.reserved, sizeof(handle)};
 }
 
 Address map_memory(const std::string& bytes, int device) {
-  const OnQueue on({device, 0});
+  const OnStream on({device, 0});
   cudaIpcMemHandle_t handle = {};
   bytes.copy(handle.reserved, sizeof(handle));
   void* memory = nullptr;
@@ -39,12 +39,12 @@ Address map_memory(const std::string& bytes, int device) {
 }
 
 void unmap_memory(Address memory, int device) {
-  const OnQueue on({device, 0});
+  const OnStream on({device, 0});
   check(cudaIpcCloseMemHandle(reinterpret_cast<void*>(memory)), "cudaIpcCloseMemHandle");
 }
 
 bool has_peer_atomics(int device, int peer) {
-  const OnQueue on({device, 0});
+  const OnStream on({device, 0});
   int supported = 0;
   check(cudaDeviceGetP2PAttribute(&supported, cudaDevP2PAttrNativeAtomicSupported, device, peer),
         "cudaDeviceGetP2PAttribute");

@@ -3,6 +3,7 @@
 
 #include "common/flags.cuh"
 #include "userbuffers/api.h"
+#include "userbuffers/lease.cuh"
 
 namespace distfp8 {
 
@@ -10,16 +11,6 @@ constexpr int kCopyWarps = 16;
 constexpr int kPushThreads = 32 * (kCopyWarps + 2);
 constexpr int kLoadsInFlight = 8;
 constexpr int64_t kBytesPerPass = 32 * kCopyWarps * kLoadsInFlight * sizeof(uint4);
-
-struct Transfers {
-  Transfer at[kMaxRanks];
-  int count;
-
-  explicit Transfers(const std::vector<Transfer>& list) : count(list.size()) {
-    if (count > kMaxRanks) throw std::invalid_argument(std::to_string(count) + " transfers are too many for one push");
-    std::copy(list.begin(), list.end(), at);
-  }
-};
 
 // A warp's share of a copy. Loads go to L2, since a running GEMM may have just written the source.
 template <class Word>
@@ -133,8 +124,8 @@ __global__ void __maxnreg__(64) push_kernel(const __grid_constant__ Push push) {
 }
 
 void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int parts, int64_t part_stride, int blocks,
-                    bool together, float bytes_per_ns, Queue queue) {
-  const OnQueue on(queue);
+                    bool together, float bytes_per_ns, Stream stream) {
+  const OnStream on(stream);
   const int teams = together ? transfers.size() : 1;
   int64_t longest = 0;
   for (const Transfer& t : transfers) longest = std::max(longest, t.bytes);
@@ -171,8 +162,8 @@ __global__ void await_chunk_kernel(Flags flags, int chunk, int64_t elements) {
 }
 
 // The flag is a copy too, so that a kernel which holds every SM cannot stall the sequence once it has begun.
-void push_by_copy_engine(Lease lease, std::vector<Transfer> transfers, Queue queue) {
-  const OnQueue on(queue);
+void push_by_copy_engine(Lease lease, std::vector<Transfer> transfers, Stream stream) {
+  const OnStream on(stream);
   const Flags flags(lease);
   const auto copy = [&](Address to, Address from, int64_t bytes) {
     check(cudaMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes, cudaMemcpyDeviceToDevice,

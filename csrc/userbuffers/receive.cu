@@ -1,10 +1,9 @@
 // The receiver's half of the protocol. Each kernel is one warp, so that waiting never keeps a sender off the GPU.
 #include <cuda.h>
 
-#include <algorithm>
-
 #include "common/flags.cuh"
 #include "userbuffers/api.h"
+#include "userbuffers/lease.cuh"
 
 namespace distfp8 {
 
@@ -17,43 +16,28 @@ __global__ void await_messages_kernel(Flags flags, uint32_t sources, Part part, 
   for (int64_t i = threadIdx.x; i < words; i += kMaxRanks) buffer[i] = {~0u, ~0u, ~0u, ~0u};
 }
 
-void await_messages(Lease lease, uint32_t sources, Part part, Address buffer, int64_t bytes, Queue queue) {
-  const OnQueue on(queue);
+void await_messages(Lease lease, uint32_t sources, Part part, Address buffer, int64_t bytes, Stream stream) {
+  const OnStream on(stream);
   await_messages_kernel<<<1, kMaxRanks, 0, on.stream>>>(
       Flags(lease), sources, part, reinterpret_cast<uint4*>(buffer), ceil_div(bytes, sizeof(uint4)));
   check(cudaGetLastError(), "await_messages");
 }
 
 // Needs no deadline: a GEMM that counts waits for nothing.
-void await_counting(Lease lease, int chunk, Queue queue) {
+void await_counting(Lease lease, int chunk, Stream stream) {
   static const auto wait = driver_function<decltype(cuStreamWaitValue64)>("cuStreamWaitValue64");
-  const OnQueue on(queue);
+  const OnStream on(stream);
   const Address count = lease.lane + offsetof(Lane, produced) + chunk * sizeof(uint64_t);
   if (wait(on.stream, count, 1, CU_STREAM_WAIT_VALUE_GEQ) != CUDA_SUCCESS)
     throw std::runtime_error("cuStreamWaitValue64 failed");
 }
 
-struct Credits {
-  Address at[kMaxRanks];
-};
+// The stream orders every reader of the buffer before this kernel.
+__global__ void release_kernel(Flags flags, const __grid_constant__ Credits credits) { release_lease(flags, credits); }
 
-// The stream orders every reader of the buffer before this kernel, and the release orders them before the credit.
-__global__ void release_kernel(Flags flags, const __grid_constant__ Credits credits) {
-  const uint64_t epoch = flags.lane->epoch + 1;
-  for (auto& part : flags.lane->produced) part[threadIdx.x] = 0;
-  if (credits.at[threadIdx.x]) store_release(reinterpret_cast<uint64_t*>(credits.at[threadIdx.x]), epoch);
-  __syncwarp();  // every thread has read the old epoch
-  if (threadIdx.x == 0) {
-    flags.lane->epoch = epoch;
-    if (const uint64_t fault = load_relaxed(&flags.health->fault)) store_release(flags.health->host_copy, fault);
-  }
-}
-
-void release(Lease lease, std::vector<Address> credits, Queue queue) {
-  const OnQueue on(queue);
-  Credits table = {};
-  std::copy_n(credits.begin(), std::min<size_t>(credits.size(), kMaxRanks), table.at);
-  release_kernel<<<1, kMaxRanks, 0, on.stream>>>(Flags(lease), table);
+void release(Lease lease, std::vector<Address> credits, Stream stream) {
+  const OnStream on(stream);
+  release_kernel<<<1, kMaxRanks, 0, on.stream>>>(Flags(lease), Credits(credits));
   check(cudaGetLastError(), "release");
 }
 

@@ -16,7 +16,7 @@ inline dim3 grid_for(int64_t elements, int64_t rows) { return dim3(ceil_div(elem
 
 template <class T>
 __global__ void __launch_bounds__(kReduceThreads)
-    sum_rows_kernel(Reader<T> slots, Reader<T> own, int own_row, const T* bias, Matrix out) {
+    sum_rows_kernel(Reader<T> slots, Reader<T> own, int own_row, const T* bias, const T* addend, Matrix out) {
   const int64_t first = first_element();
   const bool whole = slots.covers(slots.rows, first + kPack) && own.aligned;
   float sums[kPack] = {};
@@ -42,16 +42,22 @@ __global__ void __launch_bounds__(kReduceThreads)
 #pragma unroll
     for (float& sum : sums) sum += float(bias[column]), column = column + 1 == out.columns ? 0 : column + 1;
   }
-  store_clipped(reinterpret_cast<T*>(out.data) + row * (out.stride - out.columns), first, slots.columns, sums);
+  const int64_t gaps = row * (out.stride - out.columns);
+  if (addend) {
+    const Pack<T> pack = Reader<T>({Address(addend + gaps), out.type, 1, slots.columns, 0}).clipped(0, first);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) sums[i] += pack[i];
+  }
+  store_clipped(reinterpret_cast<T*>(out.data) + gaps, first, slots.columns, sums);
 }
 
-void sum_rows(Matrix slots, Address own, int own_row, Address bias, Matrix out, Queue queue) {
-  const OnQueue on(queue);
+void sum_rows(Matrix slots, Address own, int own_row, Address bias, Address addend, Matrix out, Stream stream) {
+  const OnStream on(stream);
   with_float_type(slots.type, [&](auto element) {
     using T = decltype(element);
     sum_rows_kernel<<<grid_for(slots.columns, 1), kReduceThreads, 0, on.stream>>>(
         Reader<T>(slots), Reader<T>({own, slots.type, 1, slots.columns, 0}), own ? own_row : -1,
-        reinterpret_cast<const T*>(bias), out);
+        reinterpret_cast<const T*>(bias), reinterpret_cast<const T*>(addend), out);
   });
   check(cudaGetLastError(), "sum_rows");
 }
@@ -78,8 +84,8 @@ __global__ void __launch_bounds__(kReduceThreads)
   if (first % kWireBlock == 0) reinterpret_cast<float*>(message + padded)[first / kWireBlock] = __fdiv_rn(amax, 448.f);
 }
 
-void encode_rows(Matrix rows, Address messages, int64_t message_bytes, Queue queue) {
-  const OnQueue on(queue);
+void encode_rows(Matrix rows, Address messages, int64_t message_bytes, Stream stream) {
+  const OnStream on(stream);
   with_float_type(rows.type, [&](auto element) {
     encode_rows_kernel<<<grid_for(rows.columns, rows.rows), kReduceThreads, 0, on.stream>>>(
         Reader<decltype(element)>(rows), reinterpret_cast<uint8_t*>(messages), message_bytes);
@@ -104,8 +110,8 @@ __global__ void __launch_bounds__(kReduceThreads)
   store_clipped(out + blockIdx.y * length, first, length, sums);
 }
 
-void decode_rows(Address messages, int64_t message_bytes, int sources, Matrix out, Queue queue) {
-  const OnQueue on(queue);
+void decode_rows(Address messages, int64_t message_bytes, int sources, Matrix out, Stream stream) {
+  const OnStream on(stream);
   with_float_type(out.type, [&](auto element) {
     decode_rows_kernel<<<grid_for(out.columns, out.rows), kReduceThreads, 0, on.stream>>>(
         reinterpret_cast<const uint8_t*>(messages), message_bytes, sources,

@@ -11,7 +11,7 @@ struct Watch {
 };
 
 Address new_watch(int device) {
-  const OnQueue on({device, 0});
+  const OnStream on({device, 0});
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // a group's first transfer may be in a capture
   check(cudaThreadExchangeStreamCaptureMode(&mode), "new_watch");
   void* memory = nullptr;
@@ -31,14 +31,14 @@ __global__ void end_wait_kernel(Watch* watch, uint8_t* output, int64_t bytes, bo
   for (int64_t i = threadIdx.x; i < bytes; i += blockDim.x) output[i] = 0xff;
 }
 
-void begin_wait(Address watch, Queue queue) {
-  const OnQueue on(queue);
+void begin_wait(Address watch, Stream stream) {
+  const OnStream on(stream);
   begin_wait_kernel<<<1, 1, 0, on.stream>>>(reinterpret_cast<Watch*>(watch));
   check(cudaGetLastError(), "begin_wait");
 }
 
-void end_wait(Address watch, std::vector<std::pair<Address, int64_t>> outputs, Queue queue) {
-  const OnQueue on(queue);
+void end_wait(Address watch, std::vector<std::pair<Address, int64_t>> outputs, Stream stream) {
+  const OnStream on(stream);
   if (outputs.empty()) outputs.emplace_back(0, 0);
   for (const auto& output : outputs) {
     end_wait_kernel<<<1, 32, 0, on.stream>>>(reinterpret_cast<Watch*>(watch), reinterpret_cast<uint8_t*>(output.first),

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from distfp8.context_parallel.link import Link, blank
-from distfp8.ops.attention import Rows
-from distfp8.ops.attention.task import rows as as_slice
-from distfp8.ops.plane import E4M3
-from distfp8.ops.quantize_rows import dequantize_rows, quantize_rows
+from distfp8.kernels.attention import Rows
+from distfp8.kernels.attention.task import rows as as_slice
+from distfp8.kernels.matrix import E4M3
+from distfp8.kernels.quantize_rows import dequantize_rows, quantize_rows
 from userbuffers.transports import Pending
 
 

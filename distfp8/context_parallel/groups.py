@@ -14,7 +14,7 @@ from distfp8.context_parallel.placement import pool
 from distfp8.context_parallel.ring import Ring
 from distfp8.context_parallel.schedule import Problem, schedule
 from distfp8.context_parallel.ulysses import Ulysses
-from distfp8.scaling.agreement import attentions, state
+from distfp8.quantization.agreement import attentions, state
 from userbuffers.transports import Transport
 from userbuffers.workspace import Workspace
 

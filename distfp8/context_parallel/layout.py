@@ -14,7 +14,7 @@ from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.context_parallel.placement import ORDERS, place
 from distfp8.derivatives import higher_order, linear_map
-from distfp8.ops.attention.rows import counting, uploaded
+from distfp8.kernels.attention.rows import counting, uploaded
 
 
 class SequenceLayout:

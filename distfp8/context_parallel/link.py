@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distfp8 import settings
-from distfp8.ops.native import capability
+from distfp8.kernels.native import capability
 from userbuffers.transports import Messages, Pending, Transport
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distfp8.context_parallel.runs import Runs, before, rows_at
-from distfp8.ops.attention.rows import Integers, Rows
+from distfp8.kernels.attention.rows import Integers, Rows
 
 ORDERS = ("balanced", "contiguous")
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from distfp8.context_parallel.link import Link, blank
-from distfp8.context_parallel.schedule import Schedule, Step
-from distfp8.ops.attention import (
+from distfp8.context_parallel.schedule import RingStep, Schedule
+from distfp8.kernels.attention import (
     Gradients,
     Partial,
     Softmax,
@@ -64,7 +64,7 @@ class Ring(NamedTuple):
             block = arriving.wait()
         yield block
 
-    def _fetch(self, step: Step, own: list[Tensor]) -> Pending[Sequence[Tensor]]:
+    def _fetch(self, step: RingStep, own: list[Tensor]) -> Pending[Sequence[Tensor]]:
         """What the tensors hold is no concern of the exchange. Dimension 1 is their tokens."""
         assert self.link is not None
         incoming = [[blank(tensor, rows.count) for tensor in own] for _, rows in step.receives]
@@ -86,7 +86,12 @@ class Ring(NamedTuple):
         return Pending(finish)
 
     def _send_home(
-        self, step: Step, shares: list[Tensor | None], sums: list[Tensor | None], own: list[Tensor], dtype: torch.dtype
+        self,
+        step: RingStep,
+        shares: list[Tensor | None],
+        sums: list[Tensor | None],
+        own: list[Tensor],
+        dtype: torch.dtype,
     ) -> Pending[list[Tensor | None]]:
         assert self.link is not None
         incoming = [(peer, i, rows, blank(own[i], rows.count, dtype)) for peer, rows in step.sends for i in range(2)]

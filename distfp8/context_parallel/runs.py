@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distfp8.ops.attention.rows import Integers, Rows
+from distfp8.kernels.attention.rows import Integers, Rows
 
 
 def before(lengths: Integers, axis: int = -1) -> Integers:

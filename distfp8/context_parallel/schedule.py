@@ -10,10 +10,10 @@ from torch import Tensor
 from distfp8.context_parallel.cover import cover
 from distfp8.context_parallel.placement import Placement
 from distfp8.context_parallel.runs import Runs, rows_at
-from distfp8.ops.attention import Rows, Segments, Window
-from distfp8.ops.attention.rows import Integers, counting
-from distfp8.ops.attention.scores import DOCUMENT, INDEX, POSITION
-from distfp8.ops.attention.segments import FAR
+from distfp8.kernels.attention import Rows, Segments, Window
+from distfp8.kernels.attention.rows import Integers, counting
+from distfp8.kernels.attention.scores import DOCUMENT, INDEX, POSITION
+from distfp8.kernels.attention.segments import FAR
 
 
 class Problem(NamedTuple):
@@ -34,7 +34,7 @@ class Problem(NamedTuple):
         return Window(*(-1 if side >= longest else side for side in self.window))
 
 
-class Step(NamedTuple):
+class RingStep(NamedTuple):
     sends: list[tuple[int, Rows]]  # peers, and those of this rank's keys that they see
     receives: list[tuple[int, Rows]]  # peers, and where their keys go in the step's block
     segments: Segments  # this rank's queries against that block
@@ -43,7 +43,7 @@ class Step(NamedTuple):
 class Schedule(NamedTuple):
     window: Window
     own: Segments  # this rank's queries against its keys
-    steps: list[Step]
+    steps: list[RingStep]
     at_once: bool
 
 
@@ -105,7 +105,7 @@ def own_segments(problem: Problem, rank: int) -> Segments:
 
 @functools.lru_cache(32)
 def schedule(problem: Problem, rank: int, at_once: bool) -> Schedule:
-    """Step i brings the keys of rank `rank - i`, or else a single step brings everyone's.
+    """RingStep i brings the keys of rank `rank - i`, or else a single step brings everyone's.
 
     Keys go straight from their owner to each rank that sees them. No rank relays any, so none receives a key that
     its mask hides, and each gradient comes home in one hop.
@@ -114,7 +114,7 @@ def schedule(problem: Problem, rank: int, at_once: bool) -> Schedule:
     return Schedule(problem.window, own_segments(problem, rank), steps, at_once)
 
 
-def _steps(problem: Problem, rank: int, at_once: bool) -> list[Step]:
+def _steps(problem: Problem, rank: int, at_once: bool) -> list[RingStep]:
     size, window, own = len(problem.keys.tokens), problem.reach(), problem.keys.runs.at([rank])
     targets, sources = ([(rank + sign * distance) % size for distance in range(1, size)] for sign in (1, -1))
     positions, lengths = _seen(_in_sight(problem.asking(targets), window), own.positions, own.stops)
@@ -129,6 +129,6 @@ def _steps(problem: Problem, rank: int, at_once: bool) -> list[Step]:
         counts = blocks.row[:, -1] + lengths[:, :, -1].sum(0)
         transfers = [([send], [(peer, Rows([range(n)]))]) for send, peer, n in zip(sends, sources, counts.tolist())]
     return [
-        Step([pair for pair in sent if pair[1].count], [pair for pair in received if pair[1].count], segments)
+        RingStep([pair for pair in sent if pair[1].count], [pair for pair in received if pair[1].count], segments)
         for (sent, received), segments in zip(transfers, _segments(problem, rank, blocks))
     ]

@@ -5,10 +5,10 @@ import os
 import torch
 import torch.distributed as dist
 
+from distfp8.distributed.launch import init_distributed
+from distfp8.distributed.launchers import abort_at_exit, find_place
 from distfp8.doctor import installation, links, numerics
 from distfp8.doctor.tables import FAILED, Table
-from distfp8.integrations.launch import init_distributed
-from distfp8.integrations.launchers import abort_at_exit, find_place
 from userbuffers.settings import TIMEOUT
 
 

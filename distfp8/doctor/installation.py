@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 import userbuffers.native
 from distfp8.doctor.tables import Row, Table, failure
-from distfp8.ops import native
-from distfp8.ops.attention.backends import BACKENDS
-from distfp8.ops.attention.task import Band, Softmax, Task
-from distfp8.ops.gemm import plain_kernel
+from distfp8.kernels import native
+from distfp8.kernels.attention.backends import BACKENDS
+from distfp8.kernels.attention.task import Band, Softmax, Task
+from distfp8.kernels.gemm import plain_kernel
 from userbuffers import build
 from userbuffers.settings import REGISTRY
 

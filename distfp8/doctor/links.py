@@ -14,9 +14,9 @@ from torch import Tensor
 import userbuffers
 from distfp8.doctor.numerics import relative_error
 from distfp8.doctor.tables import FAILED, PASSED, Row, Table, failed, failure
-from distfp8.ops.gemm import has_kernel
-from distfp8.ops.plane import Plane
-from distfp8.tensor_parallel.plans import ATOMIC, NONE, RING, Method
+from distfp8.kernels.gemm import has_kernel
+from distfp8.kernels.matrix import QuantizedMatrix
+from distfp8.tensor_parallel.methods import ATOMIC, NONE, RING, OverlapMethod
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
 from distfp8.tensor_parallel.tuning import measure
 from userbuffers import build
@@ -182,10 +182,10 @@ def _overlap_rows(title: str, group: dist.ProcessGroup, device: torch.device) ->
     rank, size, (rows, width), workspace = group.rank(), group.size(), _GEMM[device.type], Workspace.of(group)
     a, b = _integers(rank, size * rows, width, device=device), _integers(size + rank, width, width, device=device)
     shard, whole, weight = (
-        Plane(each.to(torch.float8_e4m3fn), torch.ones((), device=device)) for each in (a[:rows], a, b)
+        QuantizedMatrix(each.to(torch.float8_e4m3fn), torch.ones((), device=device)) for each in (a[:rows], a, b)
     )
     transport, product = workspace.transport(device), Product(weight, None, torch.bfloat16, True)
-    cases: dict[str, tuple[Callable[[Method], Tensor], Tensor]] = {
+    cases: dict[str, tuple[Callable[[OverlapMethod], Tensor], Tensor]] = {
         "all-gather + GEMM": (
             partial(gather_then_multiply, shard, product, transport),
             _gathered(a[:rows], group) @ b.T,
@@ -197,7 +197,7 @@ def _overlap_rows(title: str, group: dist.ProcessGroup, device: torch.device) ->
     }
     atomic = isinstance(transport, PeerTransport) and (device.type == "cpu" or has_kernel(a))
     for kind, (run, want) in cases.items():
-        runs = {name: partial(run, Method(name)) for name in [NONE, RING] + [ATOMIC] * atomic}
+        runs = {name: partial(run, OverlapMethod(name)) for name in [NONE, RING] + [ATOMIC] * atomic}
         wrong = [name for name, each in runs.items() if not relative_error(each(), want) < 0.01]
         times = measure({"alone": partial(product.of, whole), **runs}, workspace, device)
         cells = [f"{times[name]:,}" if name in times else "-" for name in ("alone", NONE, RING, ATOMIC)]

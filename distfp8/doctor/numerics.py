@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distfp8.attention.dot_product import DotProductAttention
 from distfp8.doctor.tables import FAILED, PASSED, Row, Table, failure
-from distfp8.layers.attention import DotProductAttention
-from distfp8.layers.mlp import LayerNormMLP
+from distfp8.module.mlp import LayerNormMLP
+from distfp8.quantization.stack import autocast
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Recipe
-from distfp8.scaling.autocast import autocast
 
 _WIDTH = 256
 _LIMITS = {False: 0.02, True: 0.15}  # in BF16 and in FP8: above what rounding gives, and far below a wrong result

@@ -1,3 +1,169 @@
-from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
+"""What every layer shares."""
 
-__all__ = ["UserBufferQuantizationMode", "destroy_ub", "initialize_ub"]
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+
+from distfp8 import debug, settings
+from distfp8.context_parallel.groups import Group, Groups
+from distfp8.kernels.matrix import E4M3
+from distfp8.module import conventions, frozen, hf_init
+from distfp8.module.arguments import default_device, tensor_parallel_size, workspace_of
+from distfp8.module.foreign_state import take_scaling_states
+from distfp8.module.sharding import Sharding
+from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from userbuffers.workspace import Workspace
+
+# Transformer Engine's scripts look for the last three here.
+__all__ = ["Layer", "UserBufferQuantizationMode", "destroy_ub", "initialize_ub", "untouched"]
+
+
+def untouched(module: nn.Module, kind: type) -> bool:
+    """Whether calling `module` would run `kind.forward` and nothing else, so that its parent may fuse with it."""
+    if type(module) is not kind or "forward" in module.__dict__ or module._compiled_call_impl is not None:
+        return False
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return not (own or forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
+class Layer(nn.Module):
+    """A module that knows its tensor- and context-parallel groups, and loads Transformer Engine's state dicts."""
+
+    sequence_parallel: bool | None = None  # whether the ranks hold different tokens; None where the layer cannot know
+    _awaits_values = False  # it was on the meta device, and has been neither reset nor loaded since
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls):
+            forward = debug.layer_call(cls.forward)
+            cls.forward = forward if settings.TORCH_COMPILE() else torch._disable_dynamo(forward)
+
+    def __init__(self, tp_group: dist.ProcessGroup | None = None, tp_size: int = 1) -> None:
+        super().__init__()
+        self.tp_size = tensor_parallel_size(tp_group, tp_size)
+        self._tp = workspace_of(tp_group)
+        self._cp = Groups()
+        self.sharded_parameters: set[str] = set()  # those of which each tensor-parallel rank holds a different part
+
+    @property
+    def tp_group(self) -> dist.ProcessGroup | None:
+        return None if self._tp is None else self._tp.group
+
+    def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
+        """Give the group to a layer, and to those inside it, that was built with `tp_size` alone."""
+        size = tensor_parallel_size(tp_group, 1)
+        if size != self.tp_size:
+            raise ValueError(f"tp_group has {size} ranks, but the layer was built with tp_size={self.tp_size}.")
+        for layer in self._layers():
+            if layer.tp_size == size:
+                layer._tp = workspace_of(tp_group)
+                layer._groups_changed()
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Group,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: object = None,
+        cp_comm_type: str | None = "p2p",
+    ) -> None:
+        """Split sequences over `cp_group`; None turns that off. The ranks and the stream are not needed.
+
+        `cp_comm_type` is "p2p", "all_gather", "a2a", or "a2a+p2p" with `cp_group=[a2a_group, p2p_group]`.
+        """
+        groups = Groups.of(cp_group, cp_comm_type)
+        for layer in self._layers():
+            layer._cp = groups
+            layer._groups_changed()
+
+    def _sharding(self, name: str) -> Sharding:
+        """Of one of `sharded_parameters`, once the group is set. Unless a layer knows better, an even split of rows."""
+        assert self._tp is not None
+        return Sharding(0, (len(getattr(self, name)) * self.tp_size,), self._tp.rank, self.tp_size)
+
+    def _workspaces(self, tensor_parallel: bool = True) -> list[Workspace]:
+        return [self._tp, *self._cp.workspaces] if tensor_parallel and self._tp is not None else self._cp.workspaces
+
+    def _own_stream(self) -> int:
+        """Of random numbers: it differs among the ranks of this layer's groups."""
+        workspaces = self._workspaces()
+        return workspaces[0].ranks[workspaces[0].rank] if workspaces else 0
+
+    def _layers(self) -> list["Layer"]:
+        return [module for module in self.modules() if isinstance(module, Layer)]
+
+    def _groups_changed(self) -> None:
+        """For layers that derive something from `_tp` or `_cp`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy is a new member of its groups."""
+        super().__setstate__(state)
+        self._groups_changed()
+        self._tag_parameters()
+        if any(parameter.dtype == E4M3 for parameter in self.parameters(recurse=False)):
+            frozen.watch(self)
+
+    def _tags(self) -> dict[str, dict[str, Any]]:
+        """By parameter, the attributes that trainers read. Ours asks the layer, since a new parameter lacks them."""
+        return {}
+
+    def _tag_parameters(self) -> None:
+        for name, tags in self._tags().items():
+            # accelerate's init_empty_weights cannot register a parameter that has attributes, as tying it does.
+            tells = self.tp_size > 1 or any(value is True for value in tags.values())
+            if (parameter := self._parameters.get(name)) is not None and (tells or not parameter.is_meta):
+                vars(parameter).update(tags | vars(parameter))
+        if any(parameter.is_meta for parameter in self.parameters(recurse=False)):
+            self._awaits_values = True
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        return vars(self).get("_is_hf_initialized", False)
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, done: bool) -> None:
+        """transformers sets it once the model's `_init_weights` has seen the layer."""
+        if done:
+            hf_init.complete(self)
+            self._tag_parameters()
+        vars(self)["_is_hf_initialized"] = done
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Behind `to`, `to_empty` and the like, which may replace the parameters."""
+        super()._apply(fn, recurse)
+        self._tag_parameters()
+        return self
+
+    def _leave_meta(self) -> None:
+        """Give memory to the layer's own parameters if they have none, on their mesh's device or else the default."""
+        self._awaits_values = False
+        for parameter in self.parameters(recurse=False):
+            if parameter.is_meta:
+                mesh = getattr(parameter, "device_mesh", None)
+                self.to_empty(device=default_device(None if mesh is None else mesh.device_type), recurse=False)
+                return
+
+    def _require_tp_group(self) -> None:
+        if self.tp_size > 1 and self._tp is None:
+            raise ValueError(
+                f"{type(self).__name__} was built with tp_size={self.tp_size} and no tp_group. "
+                "Call set_tensor_parallel_group(group) before the first forward."
+            )
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        conventions.record(self, destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        conventions.check(self, args[0] if args else kwargs["local_metadata"], prefix)
+        # Transformer Engine gives every layer the first key, and once gave attention the second.
+        for key in ("_extra_state", "fused_attention._extra_state"):
+            take_scaling_states(state_dict, prefix + key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if all(prefix + name in state_dict for name, _ in self.named_parameters(recurse=False)):
+            self._awaits_values = False
+        self._tag_parameters()

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from distfp8 import debug, settings
-from distfp8.ops.gemm import has_kernel, plain_kernel
-from distfp8.scaling.agreement import linears
-from distfp8.scaling.autocast import stated_recipe
-from distfp8.scaling.recompute import in_backward
+from distfp8.kernels.gemm import has_kernel, plain_kernel
+from distfp8.quantization.agreement import linears
+from distfp8.quantization.recompute import in_backward
+from distfp8.quantization.stack import stated_recipe
 from distfp8.tensor_parallel import tuning
 from distfp8.tensor_parallel.configuration import Request, configuration
-from distfp8.tensor_parallel.plans import ATOMIC, BULK, NONE, PIPELINE, RING, Method
+from distfp8.tensor_parallel.methods import ATOMIC, BULK, NONE, PIPELINE, RING, OverlapMethod
 from userbuffers.settings import ALLREDUCE, PUSH_BY_KERNEL
 from userbuffers.transports.choice import Chosen
 from userbuffers.transports.peer_memory import PeerTransport
@@ -43,7 +43,7 @@ class Site(NamedTuple):
 
 class Decision(NamedTuple):
     kind: str
-    method: Method
+    method: OverlapMethod
     kernel: str
     transport: str
     why: str
@@ -103,7 +103,7 @@ def _decide(
     untimed: str | None,
     workspace: Workspace,
     like: Tensor,
-    run: Callable[[Method], object],
+    run: Callable[[OverlapMethod], object],
 ) -> Decision:
     chosen = workspace.chosen(like.device)
     no_atomic = _no_atomic(site, chosen, like, request)
@@ -157,9 +157,9 @@ def choose(
     like: Tensor,
     layer: int,
     backward: bool,
-    run: Callable[[Method], object],
+    run: Callable[[OverlapMethod], object],
     also: str = "",
-) -> Method:
+) -> OverlapMethod:
     """Collective. The ranks must agree on the layer, its recipe, `site` and `also`. It may time candidates by `run`."""
     request = configuration.requests.get((site.name, site.operands.itemsize == 1), _NO_REQUEST)
     untimed = _no_timing(like, site.tokens)

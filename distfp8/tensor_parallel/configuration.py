@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import userbuffers
-from distfp8.tensor_parallel.plans import ATOMIC, BULK, PIPELINE, RING, Method
+from distfp8.tensor_parallel.methods import ATOMIC, BULK, PIPELINE, RING, OverlapMethod
 
 Options = Mapping[str, Mapping[str, Any]]
 
@@ -42,7 +42,7 @@ class Request:
     """What `ub_cfgs` asks of one GEMM."""
 
     names: tuple[str, ...] = ()  # the first of these methods that can run is taken
-    options: Method = field(default_factory=Method)
+    options: OverlapMethod = field(default_factory=OverlapMethod)
 
 
 @dataclass
@@ -70,7 +70,9 @@ def _request(name: str, options: Mapping[str, Any]) -> Request:
             raise ValueError(f"ub_cfgs[{name!r}] has {key}={value!r}, which must be an integer above 0.")
     atomic = (ATOMIC,) if options.get("atomic_gemm") and method != BULK else ()
     names = (*atomic, method) if method in (RING, PIPELINE, BULK) else atomic
-    return Request(names, Method(**{ours: options[theirs] for theirs, ours in _FIELDS.items() if theirs in options}))
+    return Request(
+        names, OverlapMethod(**{ours: options[theirs] for theirs, ours in _FIELDS.items() if theirs in options})
+    )
 
 
 def initialize_ub(

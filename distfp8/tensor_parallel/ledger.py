@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.scaling.recompute import in_pipeline_call
+from distfp8.quantization.recompute import in_pipeline_call
 
 Ranks = tuple[int, ...]
 

@@ -16,17 +16,17 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from distfp8.ops.gemm import gemm, gemm_into
-from distfp8.ops.gemm_quantize import Deferred
-from distfp8.ops.library import unwatched
-from distfp8.ops.plane import Pair
-from distfp8.ops.source import Source
-from distfp8.scaling.caster import AfterGemm, Caster, Operand
-from distfp8.scaling.slots import INPUT
-from distfp8.tensor_parallel.backlog import Postponed
+from distfp8.kernels.gemm import gemm, gemm_into
+from distfp8.kernels.gemm_quantize import Deferred
+from distfp8.kernels.library import unwatched
+from distfp8.kernels.matrix import Pair
+from distfp8.kernels.prologue import Source
+from distfp8.quantization.caster import AfterGemm, Caster, Operand
+from distfp8.quantization.slots import INPUT
 from distfp8.tensor_parallel.ledger import Use, in_weight_pass, use_of
 from distfp8.tensor_parallel.main_grad import MainGrad
 from distfp8.tensor_parallel.operations import column_backward, gather_gemm, gemm_reduce, row_backward
+from distfp8.tensor_parallel.wgrad_queue import Postponed
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -156,7 +156,7 @@ class LinearStep(NamedTuple):
         if use != Use.RETURNS:
             return None if use == Use.NONE else self._replace(bypassed=())
         if self.postponed is not None:
-            self.postponed.backlog.ahead += 1
+            self.postponed.wgrad_queue.ahead += 1
         main_grad = self.main_grad and self.main_grad._replace(returns_zeros=in_weight_pass())
         return self._replace(bypassed=(), postponed=None, main_grad=main_grad)
 
@@ -171,7 +171,7 @@ class LinearStep(NamedTuple):
             # With no dx to find, the rows only say which device this is.
             return step.backward(Operand(dy_columns, dy_columns), (None, None), x, Needs(False, True, False))[1]
 
-        self.postponed.backlog.put(compute, self.postponed.weights, (*dy_columns, *x))
+        self.postponed.wgrad_queue.put(compute, self.postponed.weights, (*dy_columns, *x))
 
     def weight_gradient(self, dy_columns: Pair, x_columns: Pair) -> Tensor | None:
         if self.bypassed:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 import userbuffers
-from distfp8.ops.gemm import gemm_into
-from distfp8.ops.library import operation
-from distfp8.ops.plane import Plane, aligned, blocks_in
-from distfp8.ops.quantize import transpose
-from distfp8.scaling.agreement import linears
+from distfp8.kernels.gemm import gemm_into
+from distfp8.kernels.library import operation
+from distfp8.kernels.matrix import QuantizedMatrix, aligned, blocks_in
+from distfp8.kernels.quantize import transpose
+from distfp8.quantization.agreement import linears
 from distfp8.tensor_parallel.choosing import ALL_REDUCE, GATHER, SCATTER, Site, choose
-from distfp8.tensor_parallel.plans import BULK, Method
+from distfp8.tensor_parallel.methods import BULK, OverlapMethod
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, gathered_scales, multiply_then_scatter
 from userbuffers.collectives import start_all_reduce, start_sharing
 from userbuffers.peer.layout import Push
@@ -48,26 +48,34 @@ def _laid_out(inner: Sequence[int]) -> str:
     return f" as [*, {', '.join(map(str, inner))}]" if inner else ""
 
 
-def _agree_without_dx(workspace: Workspace, layer: Tensor, weight_shape: list[int], gathered: Plane | None) -> None:
+def _agree_without_dx(
+    workspace: Workspace, layer: Tensor, weight_shape: list[int], gathered: QuantizedMatrix | None
+) -> None:
     doing = f"a backward with no gradient for the input{_gathering(gathered)} for a {weight_shape} weight"
     linears(workspace).agree(int(layer), doing)
 
 
-def _gathering(shard: Plane | None) -> str:
+def _gathering(shard: QuantizedMatrix | None) -> str:
     if shard is None:
         return ""
     return f", gathering {len(shard.data)} tokens of {shard.data.dtype}{' in blocks' * shard.in_blocks}"
 
 
-def _reduced(a: Plane, product: Product, transport: Transport, method: Method, scatter: bool) -> Pending[Tensor]:
+def _reduced(
+    a: QuantizedMatrix, product: Product, transport: Transport, method: OverlapMethod, scatter: bool
+) -> Pending[Tensor]:
     if scatter:
         return multiply_then_scatter(a, product, transport, method)
     return start_all_reduce(product._replace(bias=None).of(a), transport, method.push, product.bias, method.fp8_wire)
 
 
-def _start_gather(shard: Plane, transport: Transport, how: Push, read: Callable[[Plane], Tensor]) -> Pending[Tensor]:
+def _start_gather(
+    shard: QuantizedMatrix, transport: Transport, how: Push, read: Callable[[QuantizedMatrix], Tensor]
+) -> Pending[Tensor]:
     scale_inv = gathered_scales(shard, transport)
-    return start_sharing(shard.data, transport, how, lambda slots: read(Plane(slots.flatten(0, 1), scale_inv)))
+    return start_sharing(
+        shard.data, transport, how, lambda slots: read(QuantizedMatrix(slots.flatten(0, 1), scale_inv))
+    )
 
 
 @operation(lambda shard, group: shard.new_empty(_size(group) * shard.shape[0], *shard.shape[1:]))
@@ -102,10 +110,10 @@ def gather_gemm(
     inner: Sequence[int],
 ) -> Tensor:
     """The forward of a column layer under sequence parallelism."""
-    workspace, product = Workspace.from_handle(group), Product(Plane(b, b_scale), bias, dtype, fast)
+    workspace, product = Workspace.from_handle(group), Product(QuantizedMatrix(b, b_scale), bias, dtype, fast)
 
-    def run(method: Method) -> Tensor:
-        return gather_then_multiply(Plane(a, a_scale), product, workspace.transport(a.device), method)
+    def run(method: OverlapMethod) -> Tensor:
+        return gather_then_multiply(QuantizedMatrix(a, a_scale), product, workspace.transport(a.device), method)
 
     site = _site(GATHER, f"{name}_fprop", a, product, workspace.size, overlap)
     return run(choose(site, workspace, a, int(layer), False, run, _laid_out(inner)))
@@ -134,10 +142,10 @@ def gemm_reduce(
     scatter: bool,
 ) -> Tensor:
     """The forward of a row layer."""
-    workspace, product = Workspace.from_handle(group), Product(Plane(b, b_scale), bias, dtype, fast)
+    workspace, product = Workspace.from_handle(group), Product(QuantizedMatrix(b, b_scale), bias, dtype, fast)
 
-    def run(method: Method) -> Tensor:
-        return _reduced(Plane(a, a_scale), product, workspace.transport(a.device), method, scatter).wait()
+    def run(method: OverlapMethod) -> Tensor:
+        return _reduced(QuantizedMatrix(a, a_scale), product, workspace.transport(a.device), method, scatter).wait()
 
     site = _site(SCATTER if scatter else ALL_REDUCE, f"{name}_fprop", a, product, workspace.size, overlap)
     return run(choose(site, workspace, a, int(layer), False, run, _laid_out(inner)))
@@ -173,10 +181,10 @@ def row_backward(
     overlap: bool | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """dx of a row layer under sequence parallelism, and from the same gather dy's columns, with any block scales."""
-    workspace, shard = Workspace.from_handle(group), Plane(dy_rows, dy_scale)
+    workspace, shard = Workspace.from_handle(group), QuantizedMatrix(dy_rows, dy_scale)
     kept: list[Tensor | None] = [None, None]
 
-    def keep_columns(full: Plane) -> Tensor:
+    def keep_columns(full: QuantizedMatrix) -> Tensor:
         data, scale_inv = transpose(
             full._replace(data=full.data.clone()) if dy_scale is None else full, weight_shape[0]
         )
@@ -187,9 +195,9 @@ def row_backward(
         _agree_without_dx(workspace, layer, weight_shape, shard)
         _start_gather(shard, workspace.transport(dy_rows.device), AT_ONCE, keep_columns).wait()
         return None, kept[0], kept[1]
-    product = Product(Plane(w_columns, w_scale), None, dtype, fast)
+    product = Product(QuantizedMatrix(w_columns, w_scale), None, dtype, fast)
 
-    def run(method: Method, also: Any = None) -> Tensor:
+    def run(method: OverlapMethod, also: Any = None) -> Tensor:
         return gather_then_multiply(shard, product, workspace.transport(dy_rows.device), method, also)
 
     site = _site(GATHER, f"{name}_dgrad", dy_rows, product, workspace.size, overlap)
@@ -234,14 +242,16 @@ def column_backward(
     `into` is where dw is written, and what is added to it.
     """
     workspace = Workspace.from_handle(group)
-    shard = Plane(x, x_scale) if sequence_parallel and x is not None else None
-    product = None if w_columns is None else Product(Plane(w_columns, w_scale), None, dtype, fast[0])
+    shard = QuantizedMatrix(x, x_scale) if sequence_parallel and x is not None else None
+    product = None if w_columns is None else Product(QuantizedMatrix(w_columns, w_scale), None, dtype, fast[0])
 
-    def run(method: Method, into: tuple[Tensor, Tensor | None] | None = None) -> tuple[Tensor | None, Tensor | None]:
-        def weight_gradient(x_columns: Plane) -> Tensor:
+    def run(
+        method: OverlapMethod, into: tuple[Tensor, Tensor | None] | None = None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        def weight_gradient(x_columns: QuantizedMatrix) -> Tensor:
             assert dy_columns is not None
             out, addend = into or (dy_rows.new_empty(weight_shape, dtype=weight_dtype), None)
-            return gemm_into(out, Plane(dy_columns, dy_column_scale), x_columns, None, fast[1], addend=addend)
+            return gemm_into(out, QuantizedMatrix(dy_columns, dy_column_scale), x_columns, None, fast[1], addend=addend)
 
         dx, dw, transport = None, None, workspace.transport(dy_rows.device)
         if shard is not None:
@@ -250,16 +260,16 @@ def column_backward(
             if not gather_beside_dgrad:
                 dw.wait()
         elif x is not None:
-            dw = Pending(lambda: weight_gradient(Plane(x, x_scale)))
+            dw = Pending(lambda: weight_gradient(QuantizedMatrix(x, x_scale)))
         if product is not None:
-            dx = _reduced(Plane(dy_rows, dy_scale), product, transport, method, sequence_parallel)
+            dx = _reduced(QuantizedMatrix(dy_rows, dy_scale), product, transport, method, sequence_parallel)
         if dw is not None and method.name == BULK:
             dw.wait()
         return None if dx is None else dx.wait(), None if dw is None else dw.wait()
 
     if product is None:
         _agree_without_dx(workspace, layer, weight_shape, shard)
-        return run(Method(), into)
+        return run(OverlapMethod(), into)
     bulk = x is not None and reduce_beside_wgrad
     site = _site(
         SCATTER if sequence_parallel else ALL_REDUCE, f"{name}_dgrad", dy_rows, product, workspace.size, overlap, bulk

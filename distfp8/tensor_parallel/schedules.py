@@ -7,9 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.ops.gemm import Gate, gemm_into, widened
-from distfp8.ops.plane import Plane
-from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, Step, atomic_parts, feature_parts, plan
+from distfp8.kernels.gemm import Gate, gemm_into, widened
+from distfp8.kernels.matrix import QuantizedMatrix
+from distfp8.tensor_parallel.methods import (
+    ATOMIC,
+    RING,
+    GemmChunk,
+    OverlapMethod,
+    atomic_parts,
+    feature_parts,
+    gemm_chunks,
+)
 from userbuffers.collectives import Scatter, start_sharing
 from userbuffers.peer.layout import Part
 from userbuffers.reduce import sum_slots
@@ -22,7 +30,7 @@ _STREAMS = 3  # a chunk's GEMM seldom fills its last wave, so the next ones star
 class Product(NamedTuple):
     """The part of a @ b.T + bias that stays on this rank."""
 
-    b: Plane
+    b: QuantizedMatrix
     bias: Tensor | None
     dtype: torch.dtype
     fast: bool
@@ -30,14 +38,14 @@ class Product(NamedTuple):
     def empty(self, rows: int) -> Tensor:
         return self.b.data.new_empty((rows, len(self.b.data)), dtype=self.dtype)
 
-    def of(self, a: Plane, out: Tensor | None = None, gate: Gate | None = None, sm_margin: int = 0) -> Tensor:
+    def of(self, a: QuantizedMatrix, out: Tensor | None = None, gate: Gate | None = None, sm_margin: int = 0) -> Tensor:
         out = self.empty(len(a.data)) if out is None else out
         return gemm_into(out, a, self.b, self.bias, self.fast, gate=gate, sm_margin=sm_margin)
 
     def features(self, part: slice) -> "Product":
         return Product(self.b.part(part), None if self.bias is None else self.bias[part], *self[2:])
 
-    def fit_for(self, method: Method) -> "Product":
+    def fit_for(self, method: OverlapMethod) -> "Product":
         return Product(*widened(self.b, self.bias), *self[2:]) if method.name == ATOMIC else self
 
     def trimmed(self, out: Tensor) -> Tensor:
@@ -50,7 +58,7 @@ def _side_streams(stream: torch.cuda.Stream) -> list[torch.cuda.Stream]:
     return [torch.cuda.Stream(stream.device) for _ in range(_STREAMS - 1)]
 
 
-def _each_on_its_stream(steps: list[Step], spread: bool, device: torch.device) -> Iterator[Step]:
+def _each_on_its_stream(steps: list[GemmChunk], spread: bool, device: torch.device) -> Iterator[GemmChunk]:
     if not (spread and device.type == "cuda"):
         yield from steps
         return
@@ -69,24 +77,24 @@ def _each_on_its_stream(steps: list[Step], spread: bool, device: torch.device) -
 
 
 def _run_plan(
-    method: Method,
+    method: OverlapMethod,
     first: int,
     size: int,
-    a: Plane,
+    a: QuantizedMatrix,
     parts: list[tuple[Product, Tensor]],
-    before: Callable[[Step], None] = lambda _: None,
-    after: Callable[[Step], None] = lambda _: None,
+    before: Callable[[GemmChunk], None] = lambda _: None,
+    after: Callable[[GemmChunk], None] = lambda _: None,
 ) -> None:
     """The one loop of the chunked methods. `parts` are the products and their outputs."""
     rows = len(a.data) // size
-    for step in _each_on_its_stream(plan(method, first, size, len(parts)), method.name == RING, a.data.device):
+    for step in _each_on_its_stream(gemm_chunks(method, first, size, len(parts)), method.name == RING, a.data.device):
         (product, out), span = parts[step.part], slice(step.chunks.start * rows, step.chunks.stop * rows)
         before(step)
         product.of(a.part(span), out[span])
         after(step)
 
 
-def gathered_scales(shard: Plane, transport: Transport) -> Tensor | None:
+def gathered_scales(shard: QuantizedMatrix, transport: Transport) -> Tensor | None:
     """Ranks share a whole tensor's scale already. Those of blocks are 3% of the bytes, and travel ahead of them."""
     if shard.scale_inv is None or not shard.in_blocks:
         return shard.scale_inv
@@ -94,17 +102,17 @@ def gathered_scales(shard: Plane, transport: Transport) -> Tensor | None:
 
 
 def gather_then_multiply(
-    shard: Plane,
+    shard: QuantizedMatrix,
     product: Product,
     transport: Transport,
-    method: Method,
-    also: Callable[[Plane], object] | None = None,
+    method: OverlapMethod,
+    also: Callable[[QuantizedMatrix], object] | None = None,
 ) -> Tensor:
     """product(all ranks' rows). `also` may read those rows before they are given up."""
     rank, size, rows, scale_inv = transport.rank, transport.size, len(shard.data), gathered_scales(shard, transport)
     round = transport.open(shard.data.shape, shard.data.dtype, method.push)
     round.share(shard.data.contiguous(), in_order=method.name == RING)
-    full, fitted = Plane(round.slots.flatten(0, 1), scale_inv), product.fit_for(method)
+    full, fitted = QuantizedMatrix(round.slots.flatten(0, 1), scale_inv), product.fit_for(method)
     out = fitted.empty(size * rows)
     if method.name == ATOMIC:
         assert isinstance(round, PeerRound)
@@ -119,7 +127,9 @@ def gather_then_multiply(
     return product.trimmed(out)
 
 
-def multiply_then_scatter(a: Plane, product: Product, transport: Transport, method: Method) -> Pending[Tensor]:
+def multiply_then_scatter(
+    a: QuantizedMatrix, product: Product, transport: Transport, method: OverlapMethod
+) -> Pending[Tensor]:
     """This rank's rows of the sum of all ranks' products, with the bias added once. Its own rows are computed last."""
     a = a.by_row()
     if method.name == ATOMIC:
@@ -139,7 +149,9 @@ def multiply_then_scatter(a: Plane, product: Product, transport: Transport, meth
     return Pending(finish)
 
 
-def _scatter_atomically(a: Plane, product: Product, transport: PeerTransport, method: Method) -> Pending[Tensor]:
+def _scatter_atomically(
+    a: QuantizedMatrix, product: Product, transport: PeerTransport, method: OverlapMethod
+) -> Pending[Tensor]:
     """The GEMM finishes one part of the features for all owners, then the next. So the link starts early, and all
     but the last part are summed beside the GEMM, on the SMs that it leaves free."""
     engine, rank, owners = transport.engine, transport.rank, ranks_after(transport)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import userbuffers
-from distfp8.ops.cross_entropy import Objective, Share, conclude, logit_gradient, summarize, wide
-from distfp8.ops.library import operation
-from distfp8.ops.vocabulary import own_embeddings, refuse_where
-from distfp8.scaling.agreement import state
+from distfp8.kernels.cross_entropy import Objective, Share, conclude, logit_gradient, summarize, wide
+from distfp8.kernels.library import operation
+from distfp8.kernels.vocabulary import own_embeddings, refuse_where
+from distfp8.quantization.agreement import state
 from userbuffers.collectives import start_all_gather
 from userbuffers.workspace import Workspace
 

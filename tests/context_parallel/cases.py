@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 import distfp8 as te
 from tests.helpers import error
-from tests.ops.attention_reference import TOLERANCE, window_mask
+from tests.kernels.attention_reference import TOLERANCE, window_mask
 
 MODES = ["p2p", "all_gather", "a2a"]
 _levels = []

@@ -10,7 +10,7 @@ from distfp8.context_parallel import ulysses
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 from tests.context_parallel.cases import MODES, build, documents_mask, errors, group_for, mask_arguments
 from tests.context_parallel.test_modes import HEADS, sent_forward
-from tests.ops.attention_reference import dense, inputs, through
+from tests.kernels.attention_reference import dense, inputs, through
 
 RECIPES = [Float8CurrentScaling(fp8_dpa=True), DelayedScaling(fp8_dpa=True)]
 

@@ -11,7 +11,7 @@ import distfp8 as te
 from distfp8.context_parallel import generate_positional_ids_for_cp, get_batch_on_this_cp_rank, pad_thd_sequences_for_cp
 from tests.context_parallel.cases import MODES, assert_close, build, documents_mask, group_for, mask_arguments
 from tests.helpers import error, same_bits
-from tests.ops.attention_reference import (
+from tests.kernels.attention_reference import (
     TOLERANCE,
     assert_matches,
     dense,
@@ -20,7 +20,7 @@ from tests.ops.attention_reference import (
     through,
     window_mask,
 )
-from tests.scaling.model import mesh_of
+from tests.quantization.model import mesh_of
 from tests.tensor_parallel.compare import RECIPES, run, seeded
 
 each_mode = pytest.mark.parametrize("mode", [*MODES, "a2a+p2p"])

@@ -8,7 +8,7 @@ import distfp8 as te
 from tests.context_parallel.cases import assert_close, build, documents_mask
 from tests.context_parallel.test_layer import shards
 from tests.helpers import error, same_bits
-from tests.ops.attention_reference import dense, inputs, through, window_mask
+from tests.kernels.attention_reference import dense, inputs, through, window_mask
 
 
 def lengths_alone(group, device, mode):

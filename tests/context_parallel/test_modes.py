@@ -11,11 +11,11 @@ from distfp8.context_parallel import ulysses
 from distfp8.context_parallel.groups import Groups, runner
 from distfp8.context_parallel.placement import place
 from distfp8.context_parallel.schedule import Problem
-from distfp8.ops.attention import CAUSAL, Partial, Softmax
+from distfp8.kernels.attention import CAUSAL, Partial, Softmax
 from tests.context_parallel.cases import MODES, assert_close, build, documents_mask, errors, group_for, mask_arguments
 from tests.context_parallel.test_schedule import token_ids
 from tests.helpers import GROUPS
-from tests.ops.attention_reference import dense, inputs, through, window_mask
+from tests.kernels.attention_reference import dense, inputs, through, window_mask
 from tests.tensor_parallel.threads import run_threads
 
 HEADS = [(4, 2), (30, 6), (30, 30), (9, 3), (8, 1), (1, 1), (6, 2)]

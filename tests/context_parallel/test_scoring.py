@@ -11,9 +11,9 @@ import userbuffers
 from tests.context_parallel.cases import MODES, group_for
 from tests.context_parallel.test_layer import shards
 from tests.helpers import error
-from tests.layers import test_transformer as transformer
-from tests.layers.test_attention_scoring import HEADS, assert_all_close, computed, drawn_layer
-from tests.ops.attention_reference import TOLERANCE, inputs
+from tests.kernels.attention_reference import TOLERANCE, inputs
+from tests.module import test_transformer as transformer
+from tests.module.test_attention_scoring import HEADS, assert_all_close, computed, drawn_layer
 
 OPTIONS = {"softmax_type": "learnable", "softcap": 2.0, "return_max_logit": True}
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])

@@ -17,7 +17,7 @@ from tests.examples import recording
 from tests.helpers import error
 from tests.installing import needs_mpi
 from tests.launching import ROOT, TORCHRUN, mpirun, running, together, torchrun
-from tests.scaling.model import all_same
+from tests.quantization.model import all_same
 
 TINY = train.SIZES["tiny"]
 STEPS = 30

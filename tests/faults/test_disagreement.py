@@ -17,7 +17,7 @@ from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScal
 from tests.context_parallel.cases import group_for
 from tests.helpers import error, same_bits
 from tests.jobs import GPU_WAYS, on_gpu, run_job, values
-from tests.scaling.model import randn, step
+from tests.quantization.model import randn, step
 from tests.userbuffers.arenas import transport_of
 
 CURRENT, DELAYED = Float8CurrentScaling(), DelayedScaling()

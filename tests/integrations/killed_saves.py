@@ -19,7 +19,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import distfp8 as te
-import distfp8.integrations.sharded.save  # before the forks
+import distfp8.serialization.save  # before the forks
 
 STEPS = {"open", "mkdir", "write", "flush", "fsync", "lockf", "replace", "unlink"}
 MESSAGES = {"gather_object", "scatter_object_list", "_take", "arrive"}

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import distfp8 as te
 from tests.helpers import error
 from tests.integrations.test_gradient_syncs import gradient_of
-from tests.scaling.model import all_same, randn
+from tests.quantization.model import all_same, randn
 
 OPTIONS = {"fused": (True, False), "delayed": (False, True), "both": (True, True)}
 
@@ -79,7 +79,7 @@ def test_asking_for_the_inputs_gradient_leaves_the_weights_alone(device, kind):
         layer(x).sum().backward(inputs=[x])
         layer(x).square().sum().backward()
     model.backward_dw()
-    assert worst_error(model, plain) < 1e-5 and not model._projections[0].backlog
+    assert worst_error(model, plain) < 1e-5 and not model._projections[0].wgrad_queue
 
 
 def test_a_delayed_gradient_that_is_asked_for_is_given_at_once(device):

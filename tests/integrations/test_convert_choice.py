@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
-from distfp8.integrations.roles import is_linear
+from distfp8.module.roles import is_linear
 from distfp8.recipe import DelayedScaling
 from tests.helpers import error, same_bits
 

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 transformers = pytest.importorskip("transformers")
 
 import distfp8 as te  # noqa: E402
-from distfp8.integrations import export_stages  # noqa: E402
+from distfp8.huggingface import export_stages  # noqa: E402
 from tests.helpers import error  # noqa: E402
 from tests.integrations.test_export import INPUTS, exported, loaded, read, same  # noqa: E402
 from tests.integrations.test_sharded import grid  # noqa: E402

@@ -14,13 +14,13 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
-from distfp8.ops.gathered import GatheredWeight
+from distfp8.kernels.gathered import GatheredWeight
+from distfp8.quantization.specs import cast_specs
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
-from distfp8.scaling.specs import cast_specs
 from tests.helpers import error
 from tests.integrations.test_gradients import whole
 from tests.integrations.test_styles import WIDTH, block, plan
-from tests.scaling.model import all_same, mesh_of, randn
+from tests.quantization.model import all_same, mesh_of, randn
 
 MIXED = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 CURRENT = Float8CurrentScaling()

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import distfp8 as te
 from tests.helpers import error
 from tests.integrations.test_gradients import Model, whole
-from tests.scaling.model import all_same, mesh_of, randn
+from tests.quantization.model import all_same, mesh_of, randn
 
 SHARDED = {"mlp.fc1_weight": 0, "mlp.fc1_bias": 0, "mlp.fc2_weight": 1}
 REFUSED = pytest.raises(RuntimeError, match="sync_gradients")

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 import distfp8 as te
 from tests.helpers import error
-from tests.scaling.model import RECIPES, all_same, mesh_of, randn
+from tests.quantization.model import RECIPES, all_same, mesh_of, randn
 
 TOKENS = 24
 

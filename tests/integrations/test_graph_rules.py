@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import distfp8 as te
-from distfp8.integrations.graph_capture import HOOK_KINDS, Options, Rehearsal, Target
-from distfp8.integrations.graph_inputs import Arguments, Bindings, slots_of, stand_ins
-from distfp8.integrations.graph_order import Pool, schedule_of
+from distfp8.graph.capture import HOOK_KINDS, Options, Rehearsal, Target
+from distfp8.graph.inputs import Arguments, Bindings, slots_of, stand_ins
+from distfp8.graph.order import Pool, schedule_of
+from distfp8.quantization.replay import rehearsing
 from distfp8.recipe import DelayedScaling
-from distfp8.scaling.replay import rehearsing
 from tests.helpers import error
 from tests.integrations.training import DELAYED, batch, differences, fp8, llama, rotary, train
-from tests.scaling.model import all_same, randn, snapshot, step
+from tests.quantization.model import all_same, randn, snapshot, step
 
 CPU = torch.device("cpu")
 X = randn(8, 16, device=CPU, seed=0)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
 import userbuffers
-from distfp8.integrations.graph_capture import Capture
+from distfp8.graph.capture import Capture
 from distfp8.recipe import DelayedScaling
 from tests.helpers import error
 from tests.integrations.training import (
@@ -28,7 +28,7 @@ from tests.integrations.training import (
     rotary,
     train,
 )
-from tests.scaling.model import snapshot
+from tests.quantization.model import snapshot
 from tests.tensor_parallel.test_methods import CONFIGS, GEMMS, explained
 
 pytestmark = pytest.mark.gpu

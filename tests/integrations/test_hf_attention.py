@@ -8,7 +8,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 import distfp8 as te  # noqa: E402
-from distfp8.integrations.hf_masks import Visible  # noqa: E402
+from distfp8.huggingface.masks import Visible  # noqa: E402
 from distfp8.recipe import Float8CurrentScaling  # noqa: E402
 from tests.helpers import error  # noqa: E402
 from tests.integrations.tiny_models import SINKS, gradients, in_decoder, one_by_one, random_batch, tiny  # noqa: E402

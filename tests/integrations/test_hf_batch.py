@@ -11,7 +11,7 @@ from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScal
 from tests.helpers import error  # noqa: E402
 from tests.integrations.test_gradients import whole  # noqa: E402
 from tests.integrations.tiny_models import SINKS, gradients, in_decoder, one_by_one, random_batch, tiny  # noqa: E402
-from tests.scaling.model import mesh_of  # noqa: E402
+from tests.quantization.model import mesh_of  # noqa: E402
 
 RECIPES = {"current": Float8CurrentScaling(), "block": Float8BlockScaling(), "delayed": DelayedScaling(warmup_steps=1)}
 

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 import distfp8 as te
-from distfp8.integrations import launch
-from distfp8.integrations.launch import any_shared
-from distfp8.integrations.launchers import find_place, first_host, this_attempt
+from distfp8.distributed import launch
+from distfp8.distributed.launch import any_shared
+from distfp8.distributed.launchers import find_place, first_host, this_attempt
 from tests.installing import needs_mpi
 from tests.jobs import run_job, values
 from tests.launching import ROOT, free_port, mpirun, srun, together, torchrun

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import distfp8 as te
 from distfp8.recipe import DelayedScaling
 from tests.helpers import error
-from tests.scaling.model import all_same, randn, snapshot
+from tests.quantization.model import all_same, randn, snapshot
 
 MICROBATCHES = 4
 

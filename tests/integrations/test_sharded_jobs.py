@@ -13,7 +13,7 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.fsdp import fully_shard
 
 import distfp8 as te
-from distfp8.integrations import together
+from distfp8.distributed import together
 from tests.helpers import same_bits
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import distfp8 as te
-from distfp8.integrations.sharded import save as saving
+from distfp8.serialization import save as saving
 from tests.helpers import same_bits
 from tests.integrations import killed_saves
 from tests.integrations.killed_saves import job, step_in
@@ -164,7 +164,7 @@ def test_asynchronous_saves_land_in_order(tmp_path):
 def test_a_script_that_ends_during_a_save_finishes_it(tmp_path):
     script = f"""
 import sys, time, distfp8 as te, torch.distributed as dist
-from distfp8.integrations.sharded import save
+from distfp8.serialization import save
 from tests.integrations.killed_saves import job
 dist.init_process_group("gloo", "file://{tmp_path}/store", rank=int(sys.argv[1]), world_size=2)
 write, save.write_part = save.write_part, lambda *arguments: time.sleep(1) or write(*arguments)

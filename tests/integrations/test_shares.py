@@ -16,7 +16,7 @@ import distfp8 as te
 from tests.helpers import error
 from tests.integrations.test_gradient_syncs import line
 from tests.integrations.test_gradients import whole
-from tests.scaling.model import randn
+from tests.quantization.model import randn
 
 
 def in_place(loss, count):

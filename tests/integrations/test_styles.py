@@ -20,7 +20,7 @@ from distfp8 import ColwiseParallel, RowwiseParallel
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from tests.helpers import error
 from tests.integrations.test_gradients import whole
-from tests.scaling.model import all_same, mesh_of, randn
+from tests.quantization.model import all_same, mesh_of, randn
 
 WIDTH, INNER, WORDS = 19, 36, 24  # FSDP2 divides neither the width, nor a quarter or a half of INNER by four
 RECIPES = {"current": Float8CurrentScaling(), "delayed": DelayedScaling(warmup_steps=1), "block": Float8BlockScaling()}

@@ -5,7 +5,7 @@ import torch
 import distfp8 as te
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from tests.helpers import error, same_bits
-from tests.scaling.model import randn, snapshot
+from tests.quantization.model import randn, snapshot
 
 TOKENS, HIDDEN, HEAD = 96, 128, 64
 DELAYED = DelayedScaling(amax_history_len=4)

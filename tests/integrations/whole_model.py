@@ -14,9 +14,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import distfp8 as te
-from distfp8.integrations.sharded.model import ModelState
-from distfp8.integrations.sharded.pieces import Held
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
+from distfp8.serialization.model import ModelState
+from distfp8.serialization.pieces import Held
 
 RECIPES = {"fp32": None, "current": Float8CurrentScaling(), "delayed": DelayedScaling(margin=2, warmup_steps=1)}
 SIZES = {"even": (64, 40), "uneven": (63, 37)}  # features and words; FSDP2 cuts the odd ones unevenly

@@ -10,9 +10,9 @@ import torch
 
 import distfp8 as te
 import userbuffers
-from distfp8.ops.plane import Plane
+from distfp8.kernels.matrix import QuantizedMatrix
 from distfp8.tensor_parallel import tuning
-from distfp8.tensor_parallel.plans import ATOMIC, RING, Method, atomic_parts
+from distfp8.tensor_parallel.methods import ATOMIC, RING, OverlapMethod, atomic_parts
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
 from tests.helpers import error
 from tests.tensor_parallel.compare import run, seeded
@@ -72,9 +72,9 @@ def scatter_in_parts(group, device):
     assert atomic_parts(4 * rows, features) == 4
     a, b = (torch.randint(-2, 3, (3, n, 32), device=device).float() for n in (3 * rows, features))
     bias, rank = torch.arange(features, device=device).float(), group.rank()
-    product = Product(Plane(b[rank].to(torch.float8_e4m3fn), one), bias, torch.float32, True)
-    mine, transport = Plane(a[rank].to(torch.float8_e4m3fn), one), Workspace.of(group).transport(a.device)
-    got = multiply_then_scatter(mine, product, transport, Method(ATOMIC, copy_engine=False)).wait()
+    product = Product(QuantizedMatrix(b[rank].to(torch.float8_e4m3fn), one), bias, torch.float32, True)
+    mine, transport = QuantizedMatrix(a[rank].to(torch.float8_e4m3fn), one), Workspace.of(group).transport(a.device)
+    got = multiply_then_scatter(mine, product, transport, OverlapMethod(ATOMIC, copy_engine=False)).wait()
     assert torch.equal(got, (a.chunk(3, 1)[rank] @ b.mT).sum(0) + bias)
 
 
@@ -199,13 +199,15 @@ def faulty_peer(group, device, method, gathers, fault):
     scale, rank = torch.ones((), device=device), group.rank()
     transport, product = (
         Workspace.of(group).transport(ones.device),
-        Product(Plane(ones, scale), None, torch.float32, True),
+        Product(QuantizedMatrix(ones, scale), None, torch.float32, True),
     )
 
     def call(rows):
         if gathers:
-            return gather_then_multiply(Plane(ones[:rows], scale), product, transport, Method(method))
-        return multiply_then_scatter(Plane(ones[: 3 * rows], scale), product, transport, Method(method)).wait()
+            return gather_then_multiply(QuantizedMatrix(ones[:rows], scale), product, transport, OverlapMethod(method))
+        return multiply_then_scatter(
+            QuantizedMatrix(ones[: 3 * rows], scale), product, transport, OverlapMethod(method)
+        ).wait()
 
     assert call(64).eq(32 if gathers else 96).all()
     userbuffers.check(group)

@@ -9,9 +9,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import distfp8 as te
 import userbuffers
-from distfp8.ops.quantize import quantize
-from distfp8.ops.scales import FromAmax
-from distfp8.ops.source import Source
+from distfp8.kernels.prologue import Source
+from distfp8.kernels.quantize import quantize
+from distfp8.kernels.scales import FromAmax
 from distfp8.tensor_parallel import operations
 from tests.helpers import error, opcheck
 from tests.tensor_parallel.compare import part, run, seeded

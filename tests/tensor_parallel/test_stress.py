@@ -6,9 +6,9 @@ import time
 import pytest
 import torch
 
-from distfp8.ops.plane import Plane
-from distfp8.tensor_parallel import plans
-from distfp8.tensor_parallel.plans import ATOMIC, NONE, PIPELINE, RING, Method
+from distfp8.kernels.matrix import QuantizedMatrix
+from distfp8.tensor_parallel import methods as plans
+from distfp8.tensor_parallel.methods import ATOMIC, NONE, PIPELINE, RING, OverlapMethod
 from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
 from tests.tensor_parallel.threads import run_threads
 from userbuffers import PeerError
@@ -34,13 +34,13 @@ class Problem:
             slice(start, start + rank.size * rows),
             slice(start + rank.rank * rows, start + (rank.rank + 1) * rows),
         )
-        product = Product(Plane(self.b[rank.rank], self.one), None, torch.float32, rng.random() < 0.5)
+        product = Product(QuantizedMatrix(self.b[rank.rank], self.one), None, torch.float32, rng.random() < 0.5)
         name = rng.choices([ATOMIC, NONE, RING, PIPELINE], [16, 2, 1, 1])[0]
-        method, kind = Method(name, 2, rng.random() < 0.5, copy_engine=rng.random() < 0.5), rng.random()
+        method, kind = OverlapMethod(name, 2, rng.random() < 0.5, copy_engine=rng.random() < 0.5), rng.random()
         if kind < 0.47 and name != PIPELINE:
-            got = gather_then_multiply(Plane(self.a[0, own], self.one), product, rank, method)
+            got = gather_then_multiply(QuantizedMatrix(self.a[0, own], self.one), product, rank, method)
             return got, self.gathered[rank.rank, whole]
-        a = Plane(self.a[rank.rank, whole], self.one)
+        a = QuantizedMatrix(self.a[rank.rank, whole], self.one)
         if kind < 0.94:
             return multiply_then_scatter(a, product, rank, method).wait(), self.summed[own]
         return start_all_reduce(product.of(a), rank, method.push).wait(), self.summed[whole]

@@ -92,7 +92,7 @@ class CudaEngine:
         if torch.cuda.is_current_stream_capturing():
             return True
         last = self._streams.get(lane)
-        if last is None or last.cuda_stream != native.queue(self.device.index)[1]:
+        if last is None or last.cuda_stream != native.stream(self.device.index)[1]:
             current = self._streams[lane] = torch.cuda.current_stream(self.device)
             if last is not None:
                 current.wait_stream(last)
@@ -116,7 +116,7 @@ class CudaEngine:
             yield
 
     def announce(self, lease: Lease, peer: int, awaited: int) -> None:
-        native.kernels.announce(lease, peer, awaited, native.queue(self.device.index))
+        native.kernels.announce(lease, peer, awaited, native.stream(self.device.index))
 
     @contextlib.contextmanager
     def beside_gemm(self, lease: Lease, chunk: int, after: Any) -> Iterator[None]:
@@ -135,7 +135,7 @@ class CudaEngine:
     ) -> torch.cuda.Event | None:
         blocks, kernels, message = how.blocks or self._blocks, native.kernels, (lease, transfers, parts, part_stride)
         if not how.beside:
-            kernels.push_by_kernel(*message, 6 * blocks, True, self._bytes_per_ns, native.queue(self.device.index))
+            kernels.push_by_kernel(*message, 6 * blocks, True, self._bytes_per_ns, native.stream(self.device.index))
             return None
         self._link.wait_event(after or self.mark())
         link = (self.device.index, self._link.cuda_stream)
@@ -151,7 +151,7 @@ class CudaEngine:
         return (how.blocks or self._blocks) if self.by_kernel(how) else 2
 
     def await_messages(self, lease: Lease, sources: int, part: Part, buffer: int, nbytes: int) -> None:
-        native.kernels.await_messages(lease, sources, part, buffer, nbytes, native.queue(self.device.index))
+        native.kernels.await_messages(lease, sources, part, buffer, nbytes, native.stream(self.device.index))
 
     def add_produced(self, lease: Lease, part: int, chunk: int, elements: int) -> None:
         raise AssertionError("on a GPU only the kernel may pass a gate")
@@ -161,7 +161,7 @@ class CudaEngine:
             torch.cuda.current_stream(self.device).wait_event(push)
 
     def release(self, lease: Lease, credits: list[int]) -> None:
-        native.kernels.release(lease, credits, native.queue(self.device.index))
+        native.kernels.release(lease, credits, native.stream(self.device.index))
 
     def idle(self) -> bool:
         streams = [torch.cuda.current_stream(self.device), self._link, *self._streams.values()]

@@ -24,7 +24,7 @@ class NvshmemHeap:
         return self._base + offset, pe
 
     def _stream(self) -> int:
-        return native.queue(self.device.index)[1]
+        return native.stream(self.device.index)[1]
 
     def zeroed(self, offset: int, nbytes: int) -> Tensor:
         local = bytes_at(self._base + offset, nbytes, self.device).zero_()

@@ -49,12 +49,12 @@ class Watch:
         """Call it before queueing the transfers that fill `outputs`, and enter it around the stream's wait for them."""
         # A graph may run its branches in turn, and a count beside a kernel that never ends would then never be made.
         if capturing := torch.cuda.is_current_stream_capturing():
-            native.kernels.begin_wait(self._address, native.queue(self._device.index))
+            native.kernels.begin_wait(self._address, native.stream(self._device.index))
         return self._waiting(outputs, begun=capturing)
 
     @contextlib.contextmanager
     def _waiting(self, outputs: Sequence[Tensor], begun: bool) -> Iterator[None]:
-        queue = native.queue(self._device.index)
+        queue = native.stream(self._device.index)
         if not begun:
             native.kernels.begin_wait(self._address, queue)
         try:

@@ -1,0 +1,156 @@
+"""FP8 for the weights that FSDP2 gathers.
+
+FSDP2 asks each shard's local tensor for two hooks. They are set on the tensor itself, so the parameter stays a plain
+DTensor for optimizers and checkpoints, and only the gathered weight is a subclass.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+
+from distfp8.distributed.gradients.wrappers import fsdp_groups
+from distfp8.kernels.gathered import GatheredWeight
+from distfp8.kernels.prologue import Source
+from distfp8.kernels.quantize import amax, quantize
+from distfp8.kernels.scales import FromAmax
+from distfp8.module.projection_layer import ProjectionLayer
+from distfp8.quantization.slots import WEIGHT
+from distfp8.quantization.specs import cast_specs, checked_recipe, parse_spec
+from distfp8.recipe import Float8BlockScaling, Recipe
+
+
+class _Weight:
+    """One GEMM's weight. Its `parts`, which are FSDP2's records of the parameters, share a scale."""
+
+    def __init__(self, parts: list[Any], spec: str) -> None:
+        self.parts, self.spec = parts, spec
+        # It is written in place on FSDP2's stream. A new one could be freed while the compute stream still reads it.
+        with torch.inference_mode(False):
+            self.scale_inv = torch.ones((), dtype=torch.float32, device=parts[0].device)
+
+    def shards(self) -> list[Tensor]:
+        """As FSDP2 would send them: padded with zeros, in the dtype of the computation."""
+        return [
+            part._sharded_param_data.view(part.padded_sharded_param_size).to(part.param_dtype or part.orig_dtype)
+            for part in self.parts
+        ]
+
+    def cast(self, shard: Tensor, largest: Tensor) -> Tensor:
+        dtype, scaling = parse_spec(self.spec)
+        assert isinstance(scaling, FromAmax)
+        made: Any = quantize(Source(shard), dtype, scaling._replace(amax=largest), True, False)
+        self.scale_inv.data.copy_(made.scale_inv)  # the backward's gather must not look like a change to autograd
+        return made.rows.view(torch.uint8)[:, : shard.shape[1]].contiguous()
+
+
+class _Gather:
+    """The weights of one all-gather. FSDP2 asks for them in order, so the first casts them all, after one all-reduce
+    of their amaxes. Nothing is kept from one gather to the next."""
+
+    def __init__(self, weights: list[_Weight], order: list[Any]) -> None:
+        self._weights, self._ready = weights, dict[Any, Tensor]()
+        self._first = min((part for weight in weights for part in weight.parts), key=order.index)
+
+    @torch.no_grad()
+    def octets_of(self, part: Any, mesh: DeviceMesh) -> Tensor:
+        if part is self._first:
+            shards = [weight.shards() for weight in self._weights]
+            amaxes = torch.stack([amax(Source(shard)) for parts in shards for shard in parts])
+            dist.all_reduce(amaxes, dist.ReduceOp.MAX, mesh.get_group())
+            for weight, parts, own in zip(self._weights, shards, amaxes.split([len(parts) for parts in shards])):
+                largest = own.amax()
+                self._ready.update(zip(weight.parts, (weight.cast(shard, largest) for shard in parts)))
+        return self._ready.pop(part)
+
+
+class _Hooks:
+    def __init__(self, part: Any, weight: _Weight, gather: _Gather) -> None:
+        self._part, self._weight, self._gather, self._reset = part, weight, gather, part.reset_sharded_param
+        part.reset_sharded_param = self._attach  # FSDP2 calls it whenever the local tensor may have been replaced
+        self._attach()
+        part._init_extensions()
+
+    def _attach(self) -> None:
+        self._reset()
+        local = self._part.sharded_param._local_tensor
+        local.fsdp_pre_all_gather, local.fsdp_post_all_gather = self._before, self._after
+
+    def _before(self, mesh: DeviceMesh, shape: torch.Size, _stride: Any, _module: Any, _policy: Any) -> Any:
+        return (self._gather.octets_of(self._part, mesh),), shape
+
+    def _after(self, gathered: tuple[Tensor], shape: torch.Size, dtype: torch.dtype, *, out: Any = None) -> Any:
+        if out is not None:  # FSDP2 has refilled the memory that it views
+            return None
+        octets = gathered[0].view(-1)[: shape.numel()].view(shape)
+        return GatheredWeight(octets, self._weight.scale_inv, self._weight.spec, dtype), []
+
+
+def _all_gathers(model: nn.Module) -> list[list[Any]]:
+    """For each, FSDP2's records of its parameters."""
+    states = (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    return [group.fsdp_params for group in dict.fromkeys(group for state in states for group in fsdp_groups(state))]
+
+
+def _spec(layer: nn.Module, recipe: Recipe | None) -> str:
+    binding = getattr(layer, "_binding", None)
+    recipe = checked_recipe(binding.recipe if recipe is None and binding is not None else recipe)
+    if isinstance(recipe, Float8BlockScaling):
+        raise ValueError("An FP8 all-gather has one scale for each weight, so it cannot serve Float8BlockScaling.")
+    if recipe.backward_override == "high_precision":
+        raise ValueError("backward_override='high_precision' needs the weights that an FP8 all-gather would round.")
+    return cast_specs(recipe)[WEIGHT]
+
+
+def _check(name: str, part: Any) -> None:
+    if hasattr(part, "_unsharded_param") or hasattr(part.sharded_param._local_tensor, "fsdp_pre_all_gather"):
+        raise ValueError(f"{name} has been gathered or has hooks. Call enable_fp8_all_gather once, before any forward.")
+    if part.offload_to_cpu:
+        raise ValueError(f"{name} has a CPUOffloadPolicy, which an FP8 all-gather does not support. Use one of them.")
+    if (smaller := part.post_forward_mesh_info) is not None and smaller != part.mesh_info:
+        raise ValueError(f"{name} has reshard_after_forward={smaller.shard_mesh_size}. FP8 needs True or False.")
+
+
+def _weights(layers: dict[ProjectionLayer, str], records: list[Any], recipe: Recipe | None) -> Iterator[_Weight]:
+    """A tied weight is left out, since its other holder may need every bit."""
+    found = {(each._module_info.module, each._module_info.param_name): each for each in records}
+    for layer in dict.fromkeys(module for module, _ in found if module in layers):
+        for projection in layer._projections:
+            parts: list[Any] = [found.get((layer, name)) for name in projection.weights]
+            if projection.storage is not None or any(p is None or p._module_info.shared_modules for p in parts):
+                continue
+            for name, part in zip(projection.weights, parts):
+                _check(f"{layers[layer]}.{name}".lstrip("."), part)
+            spec = _spec(layer, recipe)
+            if getattr(parts[0].mesh_info, "shard_mesh_size", 1) > 1:
+                yield _Weight(parts, spec)
+
+
+def enable_fp8_all_gather(
+    model: nn.Module, recipe: Recipe | None = None, *, filter: Callable[[nn.Module, str], bool] | None = None
+) -> None:
+    """Have FSDP2 gather in FP8 the GEMM weights of each of our layers for which `filter(module, name)` holds.
+
+    Call it after `fully_shard` and before the first forward. `recipe` is the one that the layers will run under: by
+    default a converted layer's own, or else `Float8CurrentScaling()`. A gathered weight is scaled by its present amax,
+    even under delayed scaling.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"enable_fp8_all_gather takes an nn.Module, not a {type(model).__name__}.")
+    if filter is not None and not callable(filter):
+        raise ValueError(f"filter={filter!r} must be a function of (module, name) that says whether to gather in FP8.")
+    ours = {module: name for name, module in model.named_modules() if isinstance(module, ProjectionLayer)}
+    layers = {layer: name for layer, name in ours.items() if filter is None or filter(layer, name)}
+    if not (gathers := _all_gathers(model)) or not layers:
+        lack = "no module under FSDP2. Call fully_shard" if layers else "no layer of ours to gather. Call convert"
+        raise ValueError(f"{type(model).__name__} has {lack} first.")
+    for records, weights in [(records, list(_weights(layers, records, recipe))) for records in gathers]:
+        if weights:
+            gather = _Gather(weights, records)
+            for weight in weights:
+                for part in weight.parts:
+                    _Hooks(part, weight, gather)

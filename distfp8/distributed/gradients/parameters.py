@@ -1,0 +1,128 @@
+"""A model's parameters, each with how it lies on the ranks."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distfp8.distributed.gradients.groups import covers, overlap
+from distfp8.distributed.gradients.wrappers import Wrapper, Wrappers, note_ddp
+from distfp8.module.base import Layer
+from distfp8.module.weight_gradients import fused_entries, fusing_layers
+from distfp8.tensor_parallel.ledger import Entry, entry_of
+from userbuffers.workspace import Workspace
+
+WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # which only some ranks may have
+
+
+_attributes = WeakIdKeyDictionary()  # by module, and then by its parameters' names
+
+
+def note_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """A hook on registration. `fully_shard` and `to_empty` bypass it, with new parameters that lack the attributes."""
+    if type(parameter) is nn.Parameter:
+        _attributes.setdefault(module, {})[name] = vars(parameter)
+
+
+def tags_of(module: nn.Module, name: str, parameter: Tensor) -> dict[str, Any]:
+    own = module._tags().get(name, {}) if isinstance(module, Layer) else {}
+    return own | _attributes.get(module, {}).get(name, {}) | vars(parameter)
+
+
+def layout_of(parameter: Tensor) -> Any:
+    """What has the mesh and the placements of a parameter that is or was a DTensor; for any other, None."""
+    return parameter if isinstance(parameter, DTensor) else getattr(parameter, "_st_info", None)
+
+
+def groups_of(tensor: Tensor, replicated: bool) -> tuple[dist.ProcessGroup, ...]:
+    """Those over which a DTensor is replicated, or else those over which it is split."""
+    layout = layout_of(tensor)
+    placements = enumerate(() if layout is None else layout.placements)
+    return tuple(layout.device_mesh.get_group(i) for i, each in placements if each.is_replicate() == replicated)
+
+
+def is_split_over(tensor: Tensor, ranks: tuple[int, ...]) -> bool:
+    return any(overlap(Workspace.of(group).ranks, ranks) for group in groups_of(tensor, replicated=False))
+
+
+class Held(NamedTuple):
+    name: str
+    parameter: nn.Parameter
+    module: nn.Module
+    sharded: bool  # among the tensor-parallel ranks
+    partial: bool | None  # replicated on those, each with a part of the gradient; None if nobody has said
+    wrapper: Wrapper | None
+    managed: frozenset[int]  # the ranks over which a wrapper, or DTensor's own rules, look after the gradient
+    record: Any  # FSDP2's
+    shared: bool  # with other pipeline stages
+
+    def entry(self) -> Entry:
+        """Of a parameter that is trained."""
+        entry = entry_of(self.parameter, self._finder() if isinstance(self.parameter, DTensor) else None)
+        if (whole := getattr(self.record, "_unsharded_param", None)) is not None and whole.requires_grad:
+            entry.watch(whole)
+        return entry
+
+    def _finder(self) -> Callable[[], Any]:
+        if self.record is not None:
+            record = weakref.ref(self.record)
+            return lambda: getattr(record(), "sharded_param", None)
+        module, name = weakref.ref(self.module), self.name.rpartition(".")[2]
+        return lambda: getattr(module(), "_parameters", {}).get(name)
+
+
+def hold(name: str, parameter: nn.Parameter, module: nn.Module, wrappers: Wrappers) -> Held:
+    wrapper, record = wrappers.of(parameter)
+    parameter = parameter if record is None else record.sharded_param
+    tags = tags_of(module, name.rpartition(".")[2], parameter)
+    sharded, partial = tags.get("tensor_model_parallel", False), tags.get("sequence_parallel")
+    if isinstance(module, Layer):
+        sharded = sharded or name.rpartition(".")[2] in module.sharded_parameters
+        partial = partial if module.sequence_parallel is None else module.sequence_parallel
+    managed = frozenset[int]() if wrapper is None else wrapper.mean.ranks
+    if (layout := layout_of(parameter)) is not None:
+        ranks = wrappers.ranks_of(layout.device_mesh)
+        managed = ranks if covers(ranks, managed) else ranks | managed
+    partial, shared = False if sharded else partial, bool(tags.get("shared_embedding"))
+    return Held(name, parameter, module, sharded, partial, wrapper, managed, record, shared)
+
+
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Each with the prefix of its parameters' names."""
+    return ((WRAPPERS.sub("", f"{path}.").lstrip("."), module) for path, module in model.named_modules())
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    yield from ((name, parameter) for name, parameter in module._parameters.items() if parameter is not None)
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        # With a `device_mesh` it trains the local tensors of DTensors, and hides them from `parameters()`.
+        hidden = (parameter for parameter in module._module_parameters if hasattr(parameter, "_st_info"))
+        yield from ((f"parameter {i}", parameter) for i, parameter in enumerate(hidden))
+
+
+def parameters_of(model: nn.Module) -> list[Held]:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"Pass the model itself, not a {type(model).__name__}: its layers know what is sharded.")
+    modules = list(named_modules(model))
+    for _, module in modules:
+        note_ddp(module)  # one that was copied, or made before our import
+        if type(module).__name__ == "FullyShardedDataParallel":
+            raise ValueError("FullyShardedDataParallel hides which part of a parameter a rank holds. Use fully_shard.")
+    for layer in fusing_layers(model):
+        fused_entries(layer)  # of one that has not run on this rank too
+    wrappers, found = Wrappers(), dict[int, Held]()
+    for prefix, module in modules:
+        for name, parameter in _own_parameters(module):
+            held = hold(prefix + name, parameter, module, wrappers)
+            if id(held.parameter) not in found or held.sharded:
+                found[id(held.parameter)] = held
+    return list(found.values())
+
+
+def trained(parameters: list[Held]) -> list[tuple[Held, Entry]]:
+    return [(held, held.entry()) for held in parameters if held.parameter.requires_grad]

@@ -1,0 +1,123 @@
+"""Reports what each layer ran in and on, and why."""
+
+from collections.abc import Iterator
+from typing import TextIO
+
+import torch
+from torch import nn
+
+from distfp8.attention.dot_product import DotProductAttention
+from distfp8.doctor.flops import fp8_share, holds_matrices, work_of
+from distfp8.functional.last_run import LastRun
+from distfp8.kernels.activation import in_kernels
+from distfp8.kernels.attention import backends
+from distfp8.module.conversion import WHY_NOT
+from distfp8.module.converted import OwnForward, obstacle
+from distfp8.module.projection import Projection, fp8_kernels
+from distfp8.module.projection_layer import ProjectionLayer
+from distfp8.module.roles import features_of, is_linear, roles_of, stacks_experts
+from distfp8.quantization.specs import Attention, Precision
+from distfp8.tensor_parallel import choosing
+
+_DTYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32", torch.float64: "FP64"}
+_NEVER = "  never ran"
+
+
+def _wide(run: LastRun) -> str:
+    return _DTYPES.get(run.dtype, str(run.dtype))  # type: ignore[arg-type]
+
+
+def _recipe(precision: Precision, run: LastRun) -> str:
+    name = "DelayedScaling" if precision.delayed else f"Float8{'Block' if precision.blocks else 'Current'}Scaling"
+    gradients = precision.casts[2].split()[0].upper() if precision.override is None else _wide(run)
+    return f"{name}, with gradients in {gradients}"
+
+
+def _linear(layer: ProjectionLayer, projection: Projection) -> Iterator[str]:
+    run = layer._projections[0].last_run
+    if run.dtype is None:
+        yield _NEVER + " a product with its weight by linear, matmul or addmm" * isinstance(layer, OwnForward)
+        return
+    if run.precision is not None:
+        yield f"  ran {fp8_kernels(next(layer.parameters()))}"
+        yield f"  recipe: {_recipe(run.precision, run)}"
+    else:
+        why = "torch.func or forward-mode differentiation was active" if run.transformed else "no autocast was enabled"
+        yield f"  ran in {_wide(run)}, since {why}"
+    if projection is layer._projections[-1] and layer._activation is not None and not in_kernels(layer._activation):
+        yield f"  {layer.activation} by PyTorch reference"
+    decisions = [(backward, choosing.taken.get((projection.slots.index, backward))) for backward in (False, True)]
+    for backward, decision in decisions:
+        if decision is not None:
+            yield f"  {'backward' if backward else 'forward'}: {decision.kind}"
+            yield f"    method: {decision.method.name} ({decision.why})"
+            yield f"    kernel: {decision.kernel}"
+            yield f"    transport: {decision.transport}"
+    if not any(decision for _, decision in decisions):
+        yield "  no communication" + ("" if projection.mode is None else " yet")
+
+
+def _attention(layer: DotProductAttention) -> Iterator[str]:
+    run = layer._last_run
+    if run.dtype is None:
+        yield _NEVER
+        return
+    quantized = run.attention != Attention.WIDE
+    backward = f", and its backward in {_wide(run)}" if run.attention == Attention.FP8_FORWARD else ""
+    yield f"  ran in FP8, with Q and K in INT8{backward}" if quantized else f"  ran in {_wide(run)}"
+    taken = backends.taken.get((layer._heads, layer._groups, layer._key_channels), {})
+    kinds = {quantized, run.attention == Attention.FP8}  # of the forward and of the backward
+    if choices := [str(choice) for name, choice in taken.items() if backends.BACKENDS[name].quantized in kinds]:
+        yield f"  kernel for these heads: {' and '.join(choices)}"
+    levels = {"a2a": layer._cp.team, "all_gather" if layer._cp.at_once else "p2p": layer._cp.ring}
+    for mode, workspace in levels.items():
+        for chosen in [] if workspace is None else workspace.choices():
+            yield f"  {mode} transport: {chosen.transport.name} ({chosen.why})"
+
+
+def _why_not(name: str, module: nn.Module, roles: dict[nn.Module, str]) -> str:
+    if not is_linear(module):
+        stacked = stacks_experts(name, module)
+        return "its experts are stacked in one parameter" if stacked else "it holds its weight in no linear layer"
+    role = f"it is {roles[module]}" if module in roles else None
+    return vars(module).get(WHY_NOT) or role or obstacle(module) or "convert has not seen it"
+
+
+def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """With the attention layers that `register_attention` keeps beside a transformers model's modules."""
+    for name, module in model.named_modules():
+        yield name, module
+        kept = [each for held in vars(module).values() if isinstance(held, tuple) for each in held]
+        for layer in [each for each in kept if isinstance(each, DotProductAttention)][-1:]:
+            yield name, layer
+
+
+def _lines(model: nn.Module) -> Iterator[str]:
+    roles = roles_of(model)
+    for name, module in _modules(model):
+        title = name or type(module).__name__
+        if isinstance(module, ProjectionLayer):
+            for projection in module._projections:
+                shape = f"{projection.out_features} x {projection.in_features}"
+                yield f"{title}.{projection.weights[0]}: {shape}, {projection.mode or 'not'} parallel"
+                yield from _linear(module, projection)
+        elif isinstance(module, DotProductAttention):
+            yield f"{title}: attention"
+            yield from _attention(module)
+        elif is_linear(module) or holds_matrices(name, module):
+            width, count = features_of(module)
+            yield f"{title}.weight: {count} x {width}" if is_linear(module) else f"{title}: {type(module).__name__}"
+            yield f"  not converted: {_why_not(name, module, roles)}"
+
+
+def explain(model: nn.Module, file: TextIO | None = None) -> None:
+    """Print what each layer last ran in, or why it is not converted, and the share of the matrix FLOPs in FP8.
+
+    Our layers also name their kernels, transport and overlap method, and why they took them. Call it after a step.
+    It does not communicate, so one rank may call it alone. The wording may change.
+    """
+    if not (lines := list(_lines(model))):
+        print("The model has no linear or attention layers.", file=file)
+        return
+    works = [(name, work) for name, module in _modules(model) if (work := work_of(model, name, module)) is not None]
+    print(*lines, f"FP8 share of the forward's matrix FLOPs: {fp8_share(works):.1%}", sep="\n", file=file)

@@ -1,0 +1,74 @@
+"""Tells torch's FlopCounterMode what our blocks multiply.
+
+Our operations see padded operands, and some GEMMs pass no dispatcher at all. So while a dispatch mode watches, each
+block also calls an operation that does nothing but carry its count.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils.flop_counter import register_flop_formula
+
+from distfp8.functional.attention_call import WHOLE, AttentionCall
+from distfp8.functional.dense_plan import Plan, token_shares
+
+_library = torch.library.Library("distfp8_flops", "DEF")
+
+
+def _carrier(name: str) -> Callable[[int], None]:
+    _library.define(f"{name}(SymInt flops) -> ()")
+    _library.impl(name, lambda _flops: None, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"distfp8_flops::{name}", lambda _flops: None, lib=_library)
+    packet = getattr(torch.ops.distfp8_flops, name)
+    register_flop_formula(packet)(lambda flops, **_: flops)
+    return packet.default
+
+
+_linear, _attention = _carrier("linear"), _carrier("attention")
+
+
+def watched() -> bool:
+    return not is_dynamo_compiling() and _len_torch_dispatch_stack() > 0 and not is_compiling()
+
+
+def count_dense_forward(plan: Plan, x: Tensor) -> None:
+    steps = [step for step in (plan.block.first, plan.block.second) if step is not None and step.multiplies]
+    tokens = x.shape[0] * token_shares(plan.block.first, True)
+    _linear(sum(2 * tokens * step.weight_shape[0] * step.weight_shape[1] for step in steps))
+
+
+def count_dense_backward(plan: Plan, dy: Tensor) -> None:
+    steps = [step for step in (plan.block.first, plan.block.second) if step is not None]
+    tokens = dy.shape[0] * token_shares(steps[-1], False)
+    for step, needs in zip(steps, (plan.first, plan.second)):
+        _linear(2 * tokens * step.weight_shape[0] * step.weight_shape[1] * (needs.input + needs.weight))
+
+
+def packed_scores(queries: Tensor, keys: Tensor | None) -> int:
+    """Of one head, from the documents' offsets. It waits for the device."""
+    return int((queries.diff().long() * (queries if keys is None else keys).diff()).sum())
+
+
+def attention_flops(call: AttentionCall) -> tuple[int, int]:
+    """Forward and backward, as torch counts its own attention on this device: masked scores are included, and only
+    the fused kernels of a GPU compute the scores a second time. Under context parallelism it is this rank's share."""
+    (q, k, v), offsets = call.config.batch_first(call.q, call.k, call.v), call.cu_queries
+    ranks = 1 if call.config.order == WHOLE else call.config.groups.size
+    if offsets is None or offsets.is_meta or type(offsets) is not Tensor:
+        scores = q.shape[0] * q.shape[1] * k.shape[1] * ranks
+    else:
+        with torch._C._DisableTorchDispatch():
+            scores = packed_scores(offsets, call.cu_keys) * q.shape[0] // ranks
+    scoring, weighting = (2 * scores * q.shape[2] * channels for channels in (q.shape[3], v.shape[3]))
+    return scoring + weighting, (3 if q.is_cuda else 2) * scoring + 2 * weighting
+
+
+def count_attention(call: AttentionCall, out: Tensor) -> None:
+    """Now for the forward, and for each backward when it comes."""
+    forward, backward = attention_flops(call)
+    _attention(forward)
+    if out.grad_fn is not None:
+        out.grad_fn.register_prehook(lambda _grads: _attention(backward))

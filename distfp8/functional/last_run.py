@@ -1,0 +1,49 @@
+"""What a layer's latest forward ran in, for `explain`."""
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as even_in_a_checkpoint
+from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from distfp8.functional.attention_call import AttentionCall
+from distfp8.quantization.specs import Precision
+
+
+class LastRun:
+    """The compiler repeats these assignments after each call of a graph. It cannot do so for a symbolic size or a
+    tensor from inside a checkpoint, so the sizes are those of the latest call in which they were constants."""
+
+    dtype: torch.dtype | None = None  # None until it has run
+    precision: Precision | None = None  # of linears; None outside FP8
+    attention: int = 0  # an `Attention`
+    tokens: int | None = None  # of the input, on this rank
+    keys: int | None = None  # that each query meets, at most
+    offsets: tuple[Tensor | None, Tensor | None] = (None, None)  # of packed queries and keys
+    transformed: bool = False  # it ran as PyTorch's operations, under torch.func or forward-mode differentiation
+
+    def note_linear(self, precision: Precision | None, x: Tensor, transformed: bool) -> None:
+        if is_dynamo_compiling():
+            even_in_a_checkpoint(_assign, self, precision, x, transformed)
+        else:
+            self.precision, self.dtype, self.tokens, self.transformed = precision, x.dtype, x.shape[0], transformed
+
+    def note_attention(self, call: AttentionCall, precision: int) -> None:
+        if is_dynamo_compiling():
+            even_in_a_checkpoint(_assign_attention, self, call, precision)
+        else:
+            self.attention, self.dtype, self.offsets = precision, call.q.dtype, (call.cu_queries, call.cu_keys)
+            self.tokens, self.keys = call.q.shape[0] * call.q.shape[1], call.tokens(call.k)
+
+
+def _assign(run: LastRun, precision: Precision | None, x: Tensor, transformed: bool) -> None:
+    run.precision, run.dtype, run.transformed = precision, x.dtype, transformed
+    if has_static_value(x.shape[0]):
+        run.tokens = int(x.shape[0])
+
+
+def _assign_attention(run: LastRun, call: AttentionCall, precision: int) -> None:
+    run.attention, run.dtype = precision, call.q.dtype
+    tokens, keys = call.q.shape[0] * call.q.shape[1], call.config.longest_key or call.tokens(call.k)
+    if has_static_value(tokens) and has_static_value(keys):
+        run.tokens, run.keys, run.offsets = int(tokens), int(keys), (None, None)

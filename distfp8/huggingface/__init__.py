@@ -1,0 +1,1 @@
+"""Hugging Face models: attention, masks, batches, adapters and export."""

@@ -1,1 +1,0 @@
-"""Launching, and working with the rest of PyTorch."""

@@ -1,0 +1,103 @@
+"""Our Hopper kernels for attention on bytes. `quantized` describes their operands."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from distfp8.kernels import native
+from distfp8.kernels.attention.merge import Partial
+from distfp8.kernels.attention.padding import check_bounds
+from distfp8.kernels.attention.passes import FORWARD, KEYS, QUERIES, visibility_and_dropout
+from distfp8.kernels.attention.task import Gradients, Quantized, Task
+from distfp8.kernels.matrix import aligned
+from distfp8.settings import EXT_MARGIN_SM
+
+_TILE = 128
+
+
+def _empty_transposed(x: Tensor) -> Tensor:
+    batch, tokens, heads, channels = x.shape
+    return x.new_empty((batch, heads, channels, aligned(tokens)))
+
+
+def transposed(x: Tensor, integers: bool) -> Tensor:
+    """E4M3 [batch, heads, channels, tokens], for the products that sum over tokens."""
+    out = _empty_transposed(x)
+    native.kernels.transpose_heads(native.heads(x), integers, out.data_ptr(), native.stream(x))
+    return out
+
+
+@functools.cache
+def _scratch_bytes(device: int) -> int:
+    return native.kernels.attention_scratch_bytes(device)
+
+
+def _result(like: Tensor, task: Task) -> Tensor:
+    return like.new_empty(like.shape, dtype=task.softmax.dtype_of(like))
+
+
+def _run(
+    kind: int,
+    own: list[Tensor],
+    early: list[Tensor],
+    late: list[Tensor],
+    results: list[Tensor],
+    statistics: Tensor,
+    task: Task,
+    adds: bool = False,
+) -> None:
+    assert task.softmax.quantized is not None
+    scratch = own[0].new_empty(_TILE if kind == FORWARD else _scratch_bytes(own[0].get_device()))
+    tensors = (
+        *([native.heads(x) for x in side] for side in (own, early)),
+        [x.data_ptr() for x in late],
+        [native.heads(x) for x in results],
+        task.softmax.quantized.factors.data_ptr(),
+        statistics.data_ptr(),
+        statistics.stride(-2) if statistics.shape[-2] > 1 else statistics.stride(0),
+        scratch.data_ptr(),
+        adds,
+    )
+    native.kernels.attend(kind, tensors, *visibility_and_dropout(task), EXT_MARGIN_SM(), native.stream(own[0]))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = None) -> Partial:
+    """`into` is a span of the rows of a contiguous FP32 result, with which this one is merged."""
+    if task.packed and not task.packed.exact:
+        check_bounds(task.packed, q.shape[1], k.shape[1])
+    out, lse = into or (_result(q, task), q.new_empty((len(q), q.shape[2], q.shape[1]), dtype=torch.float32))
+    _run(FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task, into is not None)
+    return Partial(out, lse)
+
+
+def _query_side(grad: Tensor, q: Tensor, result: Partial, quantized: Quantized) -> list[Tensor]:
+    """The queries' summaries, and q and grad transposed. The steps of a ring mostly share them."""
+    # The cache holds these tensors, so that no others can take their addresses.
+    sources = [grad, q, *result, quantized.factors]
+    key = [(x.data_ptr(), x.shape, x.stride()) for x in sources]
+    if quantized.cache and quantized.cache[0] == key:
+        return quantized.cache[1]
+    if quantized.cache:
+        quantized.cache.clear()
+    out, lse = native.with_dense_channels(result.out), result.lse.contiguous()
+    summaries = lse.new_empty((*lse.shape[:2], 2, aligned(q.shape[1]) + _TILE))  # a tile may start at any query
+    inputs = native.heads(grad), native.heads(out), lse.data_ptr(), quantized.factors.data_ptr()
+    made = [summaries, transposed(q, integers=True), _empty_transposed(grad)]
+    outputs = made[2].data_ptr(), summaries.data_ptr(), summaries.shape[-1]
+    native.kernels.summarize_queries(*inputs, *outputs, native.stream(q))
+    if quantized.cache is not None:
+        quantized.cache.extend([key, made, sources])
+    return made
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task, into: Tensor | None = None
+) -> Gradients:
+    """dq is added to `into`, which is FP32."""
+    assert task.softmax.quantized is not None
+    summaries, *columns = _query_side(grad, q, result, task.softmax.quantized)
+    dq, dk, dv = _result(q, task) if into is None else into, _result(k, task), _result(v, task)
+    _run(QUERIES, [q, grad], [k, v], [transposed(k, integers=True)], [dq], summaries, task, into is not None)
+    _run(KEYS, [k, v], [q, grad], columns, [dk, dv], summaries, task)
+    return dq, dk, dv

@@ -1,0 +1,70 @@
+"""Attention on bytes in PyTorch's operations, rounding where the kernels do: their specification, and the CPU path."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from distfp8.kernels.attention import plain
+from distfp8.kernels.attention.factors import BACKWARD_BITS, Factors
+from distfp8.kernels.attention.merge import Partial
+from distfp8.kernels.attention.task import Gradients, Task
+from distfp8.kernels.matrix import E4M3
+
+E5M2 = torch.float8_e5m2
+CHORD_EXCESS = 0.0572  # in bits, on average; csrc/attention/heads.cuh explains it
+FORWARD_BITS = 15.7  # that E4M3's bytes span
+
+
+def _e4m3_power(logits: Tensor) -> Tensor:
+    """Eighths of a bit, counted from a whole bit below the row's maximum, and read as E4M3."""
+    base = (logits.amax(-1, keepdim=True) - FORWARD_BITS).ceil_().clamp_(min=-200)
+    codes = logits.sub_(base).mul_(8).add_(0.5).clamp_(min=0).to(torch.uint8)
+    return codes.view(E4M3).float().mul_(base.add_(7).exp2_().mul_(2**-CHORD_EXCESS))
+
+
+def _fp32_power(logits: Tensor) -> Tensor:
+    return logits.add_(127 - CHORD_EXCESS).clamp_(0, 160).mul_(2**23).int().view(torch.float32)
+
+
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype).float()
+
+
+def _unpacked(q: Tensor, task: Task) -> tuple[Factors, Tensor, Task]:
+    """The factors as columns, and queries that give the logits under a scale of 1."""
+    assert task.softmax.quantized is not None
+    factors = Factors.of(task.softmax.quantized.factors)
+    return factors, q * (factors.score * math.log(2)), task._replace(softmax=task.softmax._replace(scale=1.0))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
+    factors, queries, unit = _unpacked(q, task)
+    out, lse = plain.forward(queries, k.float(), v.view(E4M3).float(), unit, _e4m3_power)
+    centre = torch.where(lse.transpose(1, 2)[..., None] == -math.inf, 0, factors.value_centre[:, : v.shape[3]])
+    return Partial(out * (factors.output_step * (1 - task.softmax.dropout)) + centre, lse)
+
+
+def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
+    (factors, queries, unit), keep, heads = _unpacked(q, task), 1 - task.softmax.dropout, k.shape[2]
+    grad, gain = grad.view(E4M3).float(), factors.weight_gradient * keep
+    out = torch.nn.functional.pad(result.out.float(), (0, v.shape[3] - result.out.shape[3]))
+    scaled = Partial((out - factors.value_centre[:, : v.shape[3]]) * (factors.expectation / gain), result.lse)
+    tiles = plain.score_gradients(
+        grad * (gain * 2**BACKWARD_BITS), queries, k.float(), v.view(E4M3).float(), scaled, unit, _fp32_power
+    )
+    queries, keys, grads = (
+        plain.grouped(x, heads) for x in (_rounded(q.float(), E4M3), _rounded(k.float(), E4M3), grad)
+    )
+    dq, dk, dv = (torch.zeros_like(x) for x in (queries, keys, keys))
+    for down, across, weights, d_scores in tiles:
+        d_scores = _rounded(d_scores, E5M2)
+        dq[:, down] += d_scores @ keys[:, across]
+        dk[:, across] += d_scores.mT @ queries[:, down]
+        dv[:, across] += _rounded(weights * (keep * 2**BACKWARD_BITS), E5M2).mT @ grads[:, down]
+    first = slice(None, None, q.shape[2] // heads)
+    return (
+        plain.ungrouped(dq, q) * factors.query_result,
+        plain.ungrouped(dk, k) * factors.key_result[first],
+        plain.ungrouped(dv, v) * factors.value_result[first],
+    )

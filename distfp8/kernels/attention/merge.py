@@ -1,0 +1,79 @@
+"""Joins, in FP32, results that were taken over different keys or queries.
+
+A total starts as None. A first part that covers it is kept as it is, and is widened only if a second one comes.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distfp8.kernels import native
+from distfp8.kernels.attention.rows import Rows
+from distfp8.kernels.attention.task import Softmax
+
+
+def accumulator_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def partial_dtype(tensor: Tensor, softmax: Softmax) -> torch.dtype:
+    """What holds a partial gradient of `tensor` as exactly as it is computed. A GPU's backends round theirs."""
+    return softmax.dtype_of(tensor) if tensor.is_cuda else accumulator_dtype(tensor)
+
+
+class Partial(NamedTuple):
+    """Attention over the keys seen so far. A row that has seen none holds zeros, and -inf in `lse`."""
+
+    out: Tensor  # [batch, tokens, heads, channels]
+    lse: Tensor  # [batch, heads, tokens]
+
+    @staticmethod
+    def empty(q: Tensor, v: Tensor) -> "Partial":
+        (batch, tokens, heads, _), wide = q.shape, accumulator_dtype(q)
+        out = q.new_zeros(batch, tokens, heads, v.shape[-1], dtype=wide)
+        return Partial(out, q.new_full((batch, heads, tokens), -math.inf, dtype=wide))
+
+
+def accumulate_reference(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:
+    if lses is None:
+        return rows.put(total, rows.take(total) + part)
+    before = rows.take(lses[0], 2)
+    # Two empty rows would give NaN, and any weights will do for their zeros.
+    lead = torch.where(before == lses[1], 0, lses[1] - before).transpose(1, 2).unsqueeze(-1)
+    rows.put(total, torch.addcmul(rows.take(total) * torch.sigmoid(-lead), part, torch.sigmoid(lead)))
+    rows.put(lses[0], torch.logaddexp(before, lses[1]), 2)
+
+
+def accumulate(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:
+    """Add `part` to those rows of the wide `total`. With both their log-sum-exps, merge two softmaxes instead."""
+    if not (part.numel() and len(part) < 65536 and native.runs_kernels(total)):
+        return accumulate_reference(total, part, rows, lses)
+    part = native.with_dense_channels(part)
+    index, first = (rows.index(total.device), 0) if rows.span is None else (None, rows.span.start)
+    ours, theirs = (None, None) if lses is None else (lses[0], lses[1].contiguous())
+    places = (native.address(index), first, native.address(ours), native.address(theirs))
+    native.kernels.accumulate(native.heads(total), native.heads(part), *places, native.stream(total))
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(accumulator_dtype(tensor), memory_format=torch.contiguous_format).contiguous()
+
+
+def added(total: Tensor | None, part: Tensor, rows: Rows, like: Tensor) -> Tensor:
+    """`part` is those rows of a gradient of `like`. `total` may be changed."""
+    if total is None and rows.are_all(like.shape[1]):
+        return part
+    total = like.new_zeros(like.shape, dtype=accumulator_dtype(like)) if total is None else _wide(total)
+    accumulate(total, part, rows)
+    return total
+
+
+def merged(total: Partial | None, part: Partial, rows: Rows, q: Tensor) -> Partial:
+    """`part` is for those rows of q. `total` may be changed."""
+    if total is None and rows.are_all(q.shape[1]):
+        return part
+    total = Partial.empty(q, part.out) if total is None else Partial(_wide(total.out), total.lse.contiguous())
+    accumulate(total.out, part.out, rows, (total.lse, part.lse))
+    return total

@@ -1,1 +1,0 @@
-"""Modules with Transformer Engine's names, arguments and weight layouts."""

@@ -1,0 +1,220 @@
+"""A linear layer of PyTorch's or transformers' that runs as our Linear.
+
+It is made by changing the module's class, so that its parameters, hooks and references to it all stay. The new class
+derives from the old one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.utils import parametrize
+
+from distfp8.module.arguments import workspace_of
+from distfp8.module.base import Layer
+from distfp8.module.layouts import Layouts, local_parameters
+from distfp8.module.linear import Linear
+from distfp8.module.own_forward import Products
+from distfp8.module.projection import Projection, Shape
+from distfp8.module.roles import features_of, is_conv1d_class
+from distfp8.quantization.binding import Binding
+from distfp8.quantization.stack import Mode, active_mode
+from distfp8.quantization.stored import active_storage
+from distfp8.tensor_parallel.linear import Overlap
+
+_MODULE_STATE = frozenset(vars(nn.Module()))
+
+
+class _Adopted(Projection):
+    """Its parameters are an nn.Linear's: a missing bias is None, and shards are DTensors that describe themselves."""
+
+    def __init__(self, former: Projection, mode: str | None, tp_size: int) -> None:
+        if active_storage() is not None:
+            raise ValueError("An nn.Linear keeps its parameters, so it cannot be converted in quantized_model_init.")
+        shape = Shape.of(former.in_features, former.out_features, mode, None)
+        super().__init__("", shape, False, None, tp_size)
+        self.slots, self.biases = former.slots, []
+
+    def tags(self, layer: Layer) -> dict[str, dict[str, Any]]:
+        return {}
+
+    def parameters(self, layer: Any, biased: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        weight, bias = layer.weight, layer.bias
+        if self.shape.mode is not None:
+            weight, bias = local_parameters(weight, bias, self.mode == "row" and layer.sequence_parallel)
+        elif layer._transposed:
+            weight = weight.t()
+        if weight.shape != (self.out_features, self.in_features):
+            self.follow(layer, [weight])
+        return weight, None, bias
+
+
+class Converted(Linear):
+    """What the converted classes share."""
+
+    _original: ClassVar[Any]  # the class before
+    _transposed: ClassVar[bool] = False  # the weight is [in, out]
+    _binding: Binding | None = None
+    _layouts: Layouts | None = None
+    _is_hf_initialized = False  # in place of `Layer`'s: transformers knows how to initialise the original class
+
+    @staticmethod
+    def of(module: nn.Module) -> "Converted":
+        if not isinstance(module, Converted):
+            like = Linear(*features_of(module), device=torch.device("meta"))
+            like._projections = [_Adopted(like._projections[0], None, 1)]
+            like.use_bias = module.bias is not None
+            for name, value in vars(like).items():
+                if name not in _MODULE_STATE and not hasattr(module, name):
+                    vars(module)[name] = value
+            kind: Any = _converted_class(parametrize.type_before_parametrizations(module))
+            if parametrize.is_parametrized(module):  # whose class has the properties, and must stay the outermost
+                kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
+            module.__class__ = kind
+            Converted._groups_changed(module)  # type: ignore[arg-type]
+        assert isinstance(module, Converted)
+        return module
+
+    def bind(self, binding: Binding | None) -> None:
+        self._binding = binding
+        if binding is not None:
+            binding.join(self._projections[0].slots, next(self.parameters()).device)
+
+    def split(self, mesh: DeviceMesh, layouts: Layouts, overlap: Overlap) -> None:
+        """Make it tensor parallel. The caller turns the parameters into DTensors on `mesh`."""
+        self._projections[0].follow(self, [self.weight])  # type: ignore[list-item]
+        self._projections = [_Adopted(self._projections[0], layouts.mode, mesh.size())]
+        self.tp_size, self._tp, self.parallel_mode = mesh.size(), workspace_of(mesh.get_group()), layouts.mode
+        self.sequence_parallel = layouts.sequence_dim is not None if self.tp_size > 1 else None
+        self._layouts, self._overlap = layouts, overlap
+        self._groups_changed()
+
+    def _mode(self) -> Mode:
+        mode, binding = active_mode(self), self._binding
+        return Mode(binding.precision, mode.checkpointed) if mode.outside and binding is not None else mode
+
+    def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:  # type: ignore[override]
+        if (layouts := self._layouts) is None:
+            return self._project(input, is_first_microbatch)
+        mesh: Any = self.weight.device_mesh  # type: ignore[union-attr]
+        return layouts.leave(self._project(layouts.enter(input, mesh), is_first_microbatch), mesh)
+
+    def reset_parameters(self, *args: Any, **kwargs: Any) -> None:
+        if hasattr(self._original, "reset_parameters"):
+            self._original.reset_parameters(self, *args, **kwargs)
+        self._projections[0].slots.restart()
+        if self._binding is not None:
+            self._binding.forget_step()
+
+    def __repr__(self) -> str:
+        return nn.Module.__repr__(self)
+
+    def extra_repr(self) -> str:
+        recipe = None if self._binding is None else type(self._binding.recipe).__name__
+        mode = "" if self.parallel_mode is None else f", parallel_mode={self.parallel_mode}"
+        sizes = self._original.extra_repr(self) or f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, recipe={recipe}{mode}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self.bind(self._binding)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle names the original class, since the converted one may exist in no module."""
+        return _blank, (self._original,), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.bind(self._binding)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.bind(self._binding)
+        if self._binding is not None:
+            self._binding.forget_step()
+
+
+class ConvertedLinear(Converted, nn.Linear):  # type: ignore[misc]
+    _original = nn.Linear
+
+
+class _ConvertedConv1D(Converted):
+    _transposed = True
+
+    def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Tensor:  # type: ignore[override]
+        return self._project(x, is_first_microbatch)
+
+
+class OwnForward(Converted):
+    """The subclass's forward runs as it was written, and we do its products with a matrix of the weight's shape."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with Products(self):
+            return self._original.forward(self, *args, **kwargs)
+
+
+def _has_own_forward(kind: type) -> bool:
+    owner = next(each for each in kind.__mro__ if "forward" in vars(each))
+    return owner is not nn.Linear and not is_conv1d_class(owner)
+
+
+@functools.cache
+def _converted_class(original: type) -> type:
+    """It has the original's name, by which transformers and wrapping policies know layers."""
+    if original is nn.Linear:
+        return ConvertedLinear
+    transposed = not issubclass(original, nn.Linear)
+    ours: tuple[type, ...] = (_ConvertedConv1D,) if transposed else (ConvertedLinear,)
+    if _has_own_forward(original):
+        ours = (OwnForward,) if transposed else (OwnForward, ConvertedLinear)
+    members = {"_original": original, "_transposed": transposed, "__module__": __name__}
+    return type(original.__name__, (*ours, original), members)
+
+
+def _blank(original: type) -> Any:
+    return object.__new__(_converted_class(original))
+
+
+_OF_INSTANCES = {
+    "tp_size",
+    "parallel_mode",
+    "return_bias",
+    "sharded_parameters",
+    "_tp",
+    "_cp",
+    "_projections",
+    "_overlap",
+}
+_OUR_NAMES = {*dir(ConvertedLinear), *_OF_INSTANCES} - {*dir(nn.Linear), "_is_hf_initialized"}
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why this nn.Linear or Conv1D cannot be converted, if it cannot."""
+    if isinstance(module, Converted):
+        return None
+    if "forward" in vars(module):
+        return "its forward was replaced"
+    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        return "it is lazy, and has no weight until its first call"
+    if not parametrize.is_parametrized(module, "weight"):  # which reading it would compute
+        weight = getattr(module, "weight", None)
+        if not isinstance(weight, Tensor) or weight.dim() != 2 or not weight.is_floating_point() or weight.itemsize < 2:
+            return "its weight is quantized already, or is no matrix"
+        if hasattr(weight, "__tensor_flatten__"):
+            return f"its weight is a {type(weight).__name__}"
+    if taken := sorted(name for name in _OUR_NAMES if hasattr(module, name)):
+        return f"it has attributes whose names distfp8 needs: {', '.join(taken)}"
+    return None
+
+
+def is_convertible(module: nn.Module) -> bool:
+    """To a tensor-parallel layer, which must be an nn.Linear that does nothing more."""
+    if not isinstance(module, nn.Linear) or parametrize.is_parametrized(module):
+        return False
+    if isinstance(module, Converted):
+        return not isinstance(module, OwnForward)
+    return not _has_own_forward(type(module)) and (hasattr(module.weight, "device_mesh") or obstacle(module) is None)

@@ -1,0 +1,125 @@
+"""LayerNorm and RMSNorm, alone and as the first step of a fused layer."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfp8.functional.norm import Norm, run_norm
+from distfp8.functional.residual import gather_tokens
+from distfp8.module.arguments import check_choice, check_sizes, default_device
+from distfp8.module.base import Layer
+from distfp8.module.inputs import compute_dtype
+from distfp8.module.projection_layer import ProjectionLayer
+from distfp8.quantization.stack import constant
+from distfp8.tensor_parallel.linear import Tensors
+
+
+def _parameters(shape: tuple[int, ...], eps: float, biased: bool, **factory: Any) -> tuple[Any, Any]:
+    if not eps >= 0:
+        raise ValueError(f"eps={eps} must be at least 0.")
+    return nn.Parameter(torch.empty(shape, **factory)), nn.Parameter(torch.empty(shape, **factory)) if biased else None
+
+
+def _reset(weight: Tensor, bias: Tensor | None, zero_centered: bool) -> None:
+    nn.init.constant_(weight, 0.0 if zero_centered else 1.0)
+    if bias is not None:
+        nn.init.zeros_(bias)
+
+
+class _Norm(Layer):
+    _biased: bool
+
+    def __init__(
+        self,
+        normalized_shape: int | Iterable[int] | None = None,
+        eps: float = 1e-5,
+        *,
+        sequence_parallel: bool | None = None,
+        params_dtype: torch.dtype | None = None,
+        zero_centered_gamma: bool = False,
+        hidden_size: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if (normalized_shape is None) == (hidden_size is None) or None not in (dtype, params_dtype):
+            raise ValueError("Give one of normalized_shape and hidden_size, and at most one of dtype and params_dtype.")
+        given: Any = hidden_size if normalized_shape is None else normalized_shape
+        self.normalized_shape = tuple(given) if isinstance(given, Iterable) else (given,)
+        for size in self.normalized_shape or (0,):
+            check_sizes(normalized_shape=size)
+        self.eps, self.zero_centered_gamma, self.sequence_parallel = eps, zero_centered_gamma, sequence_parallel
+        factory = {"dtype": dtype or params_dtype, "device": default_device(device)}
+        self.weight, self.bias = _parameters(self.normalized_shape, eps, self._biased, **factory)
+        self._tag_parameters()
+        if not self.weight.is_meta:
+            self.reset_parameters()
+
+    def _tags(self) -> dict[str, dict[str, Any]]:
+        tags = {} if self.sequence_parallel is None else {"sequence_parallel": self.sequence_parallel}
+        return dict.fromkeys(self._parameters, tags)
+
+    def reset_parameters(self, defer_init: bool | None = False) -> None:
+        """Parameters on the meta device first get memory, on the default device."""
+        if not defer_init:
+            self._leave_meta()
+            _reset(self.weight, self.bias, self.zero_centered_gamma)
+
+    def forward(self, inp: Tensor) -> Tensor:
+        shape = self.normalized_shape
+        if tuple(inp.shape[-len(shape) :]) != shape:
+            raise ValueError(f"The input's shape {list(inp.shape)} must end in normalized_shape={list(shape)}.")
+        x = inp.to(compute_dtype(self, inp, self.weight, None)).reshape(-1, math.prod(shape))
+        bias = None if self.bias is None else self.bias.flatten()
+        norm = Norm(constant(self.eps), self.zero_centered_gamma)
+        return run_norm(x, self.weight.flatten(), bias, norm).view(inp.shape)
+
+
+class LayerNorm(_Norm):
+    """(x - mean) / sqrt(variance + eps) * weight + bias. With `zero_centered_gamma` it multiplies by 1 + weight."""
+
+    _biased = True
+
+
+class RMSNorm(_Norm):
+    """x / sqrt(mean(x²) + eps) * weight. With `zero_centered_gamma` it multiplies by 1 + weight."""
+
+    _biased = False
+
+
+class NormedLayer(ProjectionLayer):
+    """A norm before the projections. Returns (out[, bias][, norm's output]), or `out` alone."""
+
+    return_layernorm_output: bool
+    return_layernorm_output_gathered: bool
+
+    def _add_norm(self, features: int, normalization: str, eps: float, zero_centered: bool, **factory: Any) -> None:
+        check_choice("normalization", normalization, ("LayerNorm", "RMSNorm"))
+        self.normalization, self.eps, self.zero_centered_gamma = normalization, eps, zero_centered
+        biased = normalization == "LayerNorm"
+        self.layer_norm_weight, self.layer_norm_bias = _parameters((features,), eps, biased, **factory)
+
+    def _draw(self) -> None:
+        _reset(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
+        super()._draw()
+
+    def _norm(self) -> tuple[Norm | None, Tensors]:
+        if self.return_layernorm_output:
+            return super()._norm()
+        return Norm(constant(self.eps), self.zero_centered_gamma), (self.layer_norm_weight, self.layer_norm_bias)
+
+    def _norm_and_project(self, inp: Tensor, first_microbatch: bool | None) -> Tensor | tuple[Tensor, ...]:
+        first, weight = self._projections[0], self.layer_norm_weight
+        extras = []
+        if self.return_layernorm_output:
+            x = inp.to(compute_dtype(self, inp, weight, first.in_features)).reshape(-1, first.in_features)
+            norm = Norm(constant(self.eps), self.zero_centered_gamma)
+            inp = run_norm(x, weight, self.layer_norm_bias, norm).view(inp.shape)
+            parallel = self._parallel(first) if self.return_layernorm_output_gathered else None
+            extras.append(gather_tokens(inp, parallel.group) if parallel is not None and parallel.sequence else inp)
+        out = self._project(inp, first_microbatch)
+        extras = [self._projections[-1].bias(self).to(out.dtype), *extras] if self.return_bias else extras
+        return (out, *extras) if extras else out

@@ -1,0 +1,302 @@
+"""The base of the layers that run as one block, through one or two projections."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distfp8 import debug
+from distfp8.functional.dense import run_dense, run_dense_checkpointed
+from distfp8.functional.dense_plan import Dense, Skip
+from distfp8.functional.norm import Norm
+from distfp8.module import conventions, weight_gradients
+from distfp8.module.arguments import check_choice, default_device
+from distfp8.module.foreign_state import take_scaling_states
+from distfp8.module.inputs import compute_dtype, over_jagged
+from distfp8.module.projection import Projection, fp8_kernels
+from distfp8.module.sharded_layer import ShardedLayer
+from distfp8.module.sharding import Sharding
+from distfp8.module.split_logits import note_output
+from distfp8.quantization import stored
+from distfp8.quantization.agreement import linears
+from distfp8.quantization.caster import Caster
+from distfp8.quantization.stack import Mode, active_mode
+from distfp8.tensor_parallel.linear import LinearStep, Overlap, Parallel, Tensors
+from distfp8.tensor_parallel.main_grad import MainGrad
+from distfp8.tensor_parallel.wgrad_queue import Postponed
+
+_NO_NORM, _NO_LINEAR = (None, None), (None, None, None)
+
+
+@torch._disable_dynamo
+def _run_eagerly(layer: "ProjectionLayer", run: Callable[..., Any], block: Dense, *tensors: Any) -> Any:
+    """A compiled backward could not look up a trainer's buffers, set its flags, or leave work for later."""
+    weight_gradients.before_forward(layer, block.first.first_microbatch)
+    return run(block, *tensors)
+
+
+class ProjectionLayer(ShardedLayer):
+    ub_name: str | None = None
+    fuse_wgrad_accumulation = False
+    delay_wgrad_compute = False
+    save_original_input = False
+    checkpoint = False
+    return_bias: bool
+    _activation: int | None = None
+    _mode = active_mode
+    _is_fsdp_managed_module = False  # fully_shard sets it
+    _wgrad_hooks: tuple[Callable[[], object], ...] = ()
+
+    def __init__(
+        self,
+        tp_group: dist.ProcessGroup | None,
+        tp_size: int,
+        sequence_parallel: bool,
+        overlap: Overlap,
+        get_rng_state_tracker: Callable[[], Any] | None,
+        rng_tracker_name: str | None = None,
+    ) -> None:
+        super().__init__(tp_group, tp_size)
+        self.sequence_parallel = bool(sequence_parallel) if self.tp_size > 1 else None
+        self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
+        self._overlap = overlap
+        self._projections: list[Projection] = []
+
+    @staticmethod
+    def _factory(params_dtype: torch.dtype | None, device: torch.device | str | None) -> dict[str, Any]:
+        check_choice("params_dtype", params_dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
+        return {"dtype": params_dtype, "device": default_device(device)}
+
+    def _build(self, projections: list[Projection], factory: dict[str, Any]) -> None:
+        self._projections = projections
+        for projection in projections:
+            projection.register(self, **factory)
+        self._tag_parameters()
+        self._groups_changed()
+        if not any(parameter.is_meta for parameter in self.parameters(recurse=False)):
+            self.reset_parameters()
+
+    def _tags(self) -> dict[str, dict[str, Any]]:
+        tags = {name: each for projection in self._projections for name, each in projection.tags(self).items()}
+        for name in self._parameters:
+            if name not in self.sharded_parameters and self.tp_size > 1:
+                tags.setdefault(name, {})["sequence_parallel"] = self.sequence_parallel
+        for projection in self._projections if self.delay_wgrad_compute else ():
+            for name in projection.weights:
+                tags[name]["skip_backward_post_hook"] = True
+        return tags
+
+    @torch.no_grad()
+    def reset_parameters(self, defer_init: bool | None = False) -> None:
+        """Draw the parameters anew. Those on the meta device first get memory, on the default device."""
+        if not defer_init:
+            self._leave_meta()
+            self._draw()
+
+    def _draw(self) -> None:
+        tracker = self.get_rng_state_tracker
+        names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
+        with nullcontext() if tracker is None else tracker().fork(*names):
+            for projection in self._projections:
+                projection.reset(self, self._tp_rank())
+
+    def _sharding(self, name: str) -> Sharding:
+        for each in self._projections:
+            for weight, bias, rows in zip(each.weights, each.biases, each.shape.sections.values()):
+                if name in (weight, bias):
+                    dim, sections = (1, (each.shape.in_features,)) if each.mode == "row" else (0, rows)
+                    return Sharding(dim, sections, self._tp_rank(), self.tp_size)
+        return super()._sharding(name)
+
+    def _groups_changed(self) -> None:
+        weight_gradients.layers.add(self)
+        for projection in self._projections:
+            projection.slots.watch(self, projection.weights)
+            groups = self._workspaces(projection.mode is not None or bool(self.sequence_parallel))
+            projection.slots.reduce_over(tuple(group.handle for group in groups))
+            if projection.mode is not None and self._tp is not None:
+                linears(self._tp).enrol(projection.slots.index, f"{projection.slots.label}, {projection.mode}")
+
+    def _norm(self) -> tuple[Norm | None, Tensors]:
+        """The norm that is part of the block, with its weight and bias."""
+        return None, _NO_NORM
+
+    def _step(
+        self,
+        projection: Projection,
+        inp: Tensor,
+        weight: Tensor,
+        mode: Mode,
+        dtype: torch.dtype,
+        first_microbatch: bool | None,
+    ) -> LinearStep:
+        precision, main_grad, postponed = mode.precision, None, None
+        trains = mode.checkpointed or mode.calibrating or torch.is_grad_enabled()
+        regathered = self._is_fsdp_managed_module and len(projection.weights) == 1
+        caster = Caster(dtype, precision, projection.slots.handle, trains, mode.calibrating, regathered)
+        bypassed: Any = ()
+        if self.fuse_wgrad_accumulation or self.delay_wgrad_compute:
+            bypassed = self._weights(projection)
+            main_grad = MainGrad(bypassed) if self.fuse_wgrad_accumulation else None
+            postponed = Postponed(projection.wgrad_queue, bypassed) if self.delay_wgrad_compute else None
+        if debug.LEVEL and not torch.compiler.is_dynamo_compiling():
+            how = f"in {dtype}: GEMMs by torch.mm" if precision is None else fp8_kernels(weight)
+            debug.chose(f"{projection.weights[0]} {how}", subject=projection.slots.index)
+        fast = (False, False, False) if precision is None else precision.fast
+        shape = (projection.out_features, projection.in_features)
+        parallel = None if projection.mode is None else self._parallel(projection, tuple(inp.shape)[1:-1])
+        wgrad = (main_grad, postponed, True, bypassed)
+        return LinearStep(caster, fast, parallel, shape, weight.dtype, first_microbatch, *wgrad)
+
+    def _weights(self, projection: Projection) -> list[Tensor]:
+        return [getattr(self, name) for name in projection.weights]
+
+    @debug.layer_call
+    def _project(
+        self,
+        inp: Tensor,
+        first_microbatch: bool | None,
+        addend: Tensor | None = None,
+        skip: int = Skip.NONE,
+        given: Any = None,
+    ) -> Any:
+        """The block's output plus `addend`; under `Skip.FORK`, also its input.
+
+        `given` stands for the first projection's `parameters`.
+        """
+        first, last, mode = self._projections[0], self._projections[-1], self._mode()
+        one, second = given or first.parameters(self, first is not last or not self.return_bias), None
+        two: Any = _NO_LINEAR
+        try:  # which costs a plain tensor nothing
+            dtype, flat = compute_dtype(self, inp, one[0], first.in_features), inp.dim() == 2
+            leading = () if flat and not self.sequence_parallel else self._leading_shape(inp)
+            x = inp if inp.dtype == dtype else inp.to(dtype)
+            x = x if flat else x.reshape(-1, first.in_features)
+        except RuntimeError:
+            if not inp.is_nested:
+                raise
+            alone = addend is None and skip == Skip.NONE and self.tp_size == 1
+            again = partial(self._project, first_microbatch=first_microbatch, given=one)
+            return over_jagged(self, inp, again if alone else None)
+        first_microbatch = None if first_microbatch is None else bool(first_microbatch)
+        if first is not last:
+            two = last.parameters(self, not self.return_bias)
+            second = self._step(last, inp, two[0], mode, dtype, first_microbatch)
+        step, (norm, norm_parameters) = self._step(first, inp, one[0], mode, dtype, first_microbatch), self._norm()
+        block = Dense(norm, step, self._activation, second, skip, self.save_original_input, first.last_run)
+        if last.mode is not None:
+            note_output(self, last.out_features if last.mode == "column" else 0)
+        addend = None if addend is None else addend.reshape(-1, last.out_features)
+        run: Any = run_dense_checkpointed if self.checkpoint and torch.is_grad_enabled() else run_dense
+        if (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and (
+            torch.is_grad_enabled() or mode.checkpointed
+        ):
+            out = _run_eagerly(self, run, block, x, addend, norm_parameters, one, two)
+        else:
+            out = run(block, x, addend, norm_parameters, one, two)
+        if flat:
+            return out
+        if skip == Skip.FORK:
+            return out[0].view(*leading, last.out_features), out[1].view(inp.shape)
+        if self._is_fsdp_managed_module:  # a change in place to a view would drop FSDP2's hook on it
+            return torch.ops.aten._unsafe_view.default(out, (*leading, last.out_features))
+        return out.view(*leading, last.out_features)
+
+    def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """nn.Module calls it in place of `forward` while torch.jit traces."""
+        raise NotImplementedError(
+            f"torch.jit.trace cannot record distfp8's {type(self).__name__}. Use torch.compile, or load the weights "
+            "into a model of PyTorch's own layers and trace that."
+        )
+
+    def need_backward_dw(self) -> bool:
+        return self.delay_wgrad_compute
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
+        """`hook()` runs at the end of each `backward_dw`."""
+        self._wgrad_hooks += (hook,)
+
+    @debug.layer_call
+    def backward_dw(self) -> None:
+        """Under `delay_wgrad_compute`, add the weight gradients of the oldest backward that still lacks them.
+
+        Under sequence parallelism, all ranks of the group call it.
+        """
+        if early := [each.wgrad_queue for each in self._projections if each.wgrad_queue.ahead and not each.wgrad_queue]:
+            for backlog in early:
+                backlog.ahead -= 1
+        owing = [each for each in reversed(self._projections) if each.wgrad_queue]
+        trained = any(weight.requires_grad for each in self._projections for weight in self._weights(each))
+        if self.delay_wgrad_compute and trained and not (owing or early):
+            raise RuntimeError(f"{type(self).__name__} has no backward left for backward_dw(). Call it once for each.")
+        for projection in owing:
+            projection.wgrad_queue.run_oldest(self._weights(projection))
+        for hook in self._wgrad_hooks if owing else ():
+            hook()
+
+    def _parallel(self, projection: Projection, inner: tuple[int, ...] = ()) -> Parallel | None:
+        if projection.mode is None:
+            return None
+        self._require_tp_group()
+        assert self._tp is not None
+        name = projection.name.rstrip("_") or self.ub_name or ""
+        column = projection.mode == "column"
+        return Parallel(column, bool(self.sequence_parallel), self._tp.handle, self._overlap, name, inner)
+
+    def _leading_shape(self, inp: Tensor) -> tuple[int, ...]:
+        """Sequence parallelism splits dimension 0."""
+        first, last = self._projections[0].mode, self._projections[-1].mode
+        if not self.sequence_parallel or first is None:
+            return tuple(inp.shape[:-1])
+        if inp.dim() < 2 or (first == "row" and inp.shape[0] % self.tp_size):
+            raise ValueError(
+                f"sequence_parallel=True splits dimension 0 among {self.tp_size} ranks, "
+                f"which an input of shape {list(inp.shape)} does not allow."
+            )
+        whole = inp.shape[0] * self.tp_size if first == "column" else inp.shape[0]
+        return (whole // self.tp_size if last == "row" else whole, *inp.shape[1:-1])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Behind `to`, `cpu` and the like. FP8 weights and their scales move, but keep their dtypes."""
+        kept = set()
+        for projection in self._projections:
+            projection.slots.drop_cache()
+            for name in () if projection.has_bias else projection.biases:
+                setattr(self, name, fn(getattr(self, name)))
+            if projection.storage is not None:
+                kept |= {id(getattr(self, name)) for name in (*projection.weights, projection.scales)}
+        return super()._apply(lambda each: stored.keeping_dtype(fn, each) if id(each) in kept else fn(each), recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for projection in self._projections:
+            destination.update(projection.slots.state_dict(prefix + projection.prefix))
+
+    def _translate_scaling_state(self, state_dict: dict[str, Tensor], prefix: str) -> None:
+        """From Transformer Engine's key to ours."""
+        states = take_scaling_states(state_dict, prefix + "_extra_state")
+        if states and len(states) != len(self._projections):
+            raise ValueError(
+                f"{prefix}_extra_state holds the scales of {len(states)} GEMMs, but {type(self).__name__} has "
+                f"{len(self._projections)}. Remove the key to load the weights alone."
+            )
+        for projection, state in zip(self._projections, states):
+            state_dict.update({prefix + projection.prefix + key: value for key, value in state.items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        conventions.check(self, args[0], prefix)
+        self._check_shard(state_dict, prefix)
+        self._translate_scaling_state(state_dict, prefix)
+        for projection in self._projections:
+            keys = [prefix + name for name in projection.weights]
+            own = getattr(self, projection.weights[0] if projection.storage is None else projection.scales, None)
+            stored.adapt(state_dict, keys, prefix + projection.scales, projection.storage, own)
+            projection.slots.drop_cache()
+            # Scales that were fitted to other weights would be stale.
+            replaced = prefix + projection.weights[0] in state_dict
+            projection.slots.load_state_dict(state_dict, prefix + projection.prefix, reset_if_absent=replaced)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

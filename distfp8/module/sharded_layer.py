@@ -1,0 +1,81 @@
+"""The base of the layers that draw whole weights and keep a tensor-parallel rank's part."""
+
+import dataclasses
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distfp8.module.base import Layer
+
+_DROPPED = (
+    "differs between ranks: a tensor-parallel layer's state_dict() holds one rank's part, and "
+    "torch.distributed.checkpoint would keep only one of them. Nothing was written. Call "
+    "distfp8.save_sharded_checkpoint(folder, model), or save distfp8.sharded_state_dict(model)."
+)
+
+
+class _ShardTag(Tensor):
+    """[rank, ranks]. It stops torch.distributed.checkpoint from taking shards for replicas, and is stored plain."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.copy_ and type(args[0]) is Tensor and args[0].shape == (2,):
+            args[0].__class__ = cls  # one of `async_save`'s stagers copies into a tensor of its own
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.tensor(self.tolist(), dtype=self.dtype, device="cpu").__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_tensor
+
+        from distfp8.module.claim import Claim
+
+        claim = Claim.of(fqn, (0,), hash(tuple(self.tolist())), _DROPPED)
+        return [dataclasses.replace(_create_write_item_for_tensor(fqn, self), index=claim)]
+
+
+def _tag(shard: list[int]) -> Tensor:
+    return torch.tensor(shard, device="cpu").as_subclass(_ShardTag)
+
+
+ForkingPickler.register(_ShardTag, lambda tag: (_tag, (tag.tolist(),)))  # `async_save` may write from another process
+
+
+class ShardedLayer(Layer):
+    """Its state dict says whose part it holds."""
+
+    tp_shard = None  # torch.distributed.checkpoint.state_dict looks up each key of a state dict as an attribute
+
+    def _tp_rank(self) -> int:
+        """Until the group is set, assume the usual one of consecutive ranks. Any distinct ranks would serve."""
+        if self._tp is not None:
+            return self._tp.rank
+        return dist.get_rank() % self.tp_size if dist.is_initialized() else 0
+
+    def _shard(self) -> list[int]:
+        return [self._tp_rank(), self.tp_size] if self.sharded_parameters else [0, 1]
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.sharded_parameters:
+            destination[prefix + "tp_shard"] = _tag(self._shard())
+
+    def _check_shard(self, state_dict: dict[str, Tensor], prefix: str) -> None:
+        """Takes the key out."""
+        saved = state_dict.pop(prefix + "tp_shard", None)
+        if saved is not None and saved.tolist() != self._shard():
+            raise ValueError(
+                f"{prefix}tp_shard says that these weights are those of [tensor-parallel rank, ranks] = "
+                f"{saved.tolist()}, but this layer is {self._shard()}. Each rank must load what it saved."
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._check_shard(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

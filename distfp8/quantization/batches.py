@@ -1,0 +1,153 @@
+"""The update of a set of slots: one reduction and one launch for each device. Its cost depends on no other slot."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distfp8.kernels.update_scales import Entry, Rule, ScaleUpdate
+from distfp8.quantization import first_steps
+from distfp8.quantization.reduction import Part
+from distfp8.quantization.slots import Slot, table
+from distfp8.recipe import DelayedScaling
+
+KEPT_STEPS = 2048  # a recompute may come this many updates of all layers after its forward
+
+_KEPT_BATCHES = 8  # of all layers, or as many more as they are smaller
+
+
+class _Ring:
+    """Room for the scales that updates replace. Each takes the next stretch, of at most `width`."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.width, self._taken = width, 0
+        self._values = torch.empty((KEPT_STEPS + 2) * width, dtype=torch.float32, device=device)
+
+    def take(self, count: int) -> int:
+        left = -self._taken % len(self._values)
+        self._taken += count if count <= left else left + count
+        return self._taken - count
+
+    def stretch(self, start: int, count: int) -> Tensor:
+        start %= len(self._values)
+        return self._values[start : start + count]
+
+    def holds(self, start: int) -> bool:
+        return self._taken - start <= len(self._values)
+
+
+_rings: dict[torch.device, _Ring] = {}
+
+
+def _ring_for(count: int, device: torch.device) -> _Ring:
+    width = 1 << (max(count, table.alive) - 1).bit_length()
+    if device not in _rings or _rings[device].width < width:
+        _rings[device] = _Ring(width, device)
+    return _rings[device]
+
+
+class OldScales(NamedTuple):
+    """Those that one update replaced on one device."""
+
+    positions: dict[Slot, int]
+    ring: _Ring
+    start: int
+
+    def of(self, slot: Slot) -> Tensor | None:
+        """None once later updates have taken its place."""
+        return self.ring.stretch(self.start + self.positions[slot], 1)[0] if self.ring.holds(self.start) else None
+
+
+def _rule(recipe: DelayedScaling) -> Rule:
+    custom = recipe.scaling_factor_compute_algo
+    scale = None if custom is None else lambda amax, old, fp8_max: custom(amax, old, fp8_max, recipe)
+    return Rule(recipe.amax_history_len, recipe.fp8_format.value, recipe.margin, recipe.amax_compute_algo, scale)
+
+
+class _Batch:
+    """Slots on one device as one vector."""
+
+    def __init__(self, parts: Sequence[Part], device: torch.device, default: DelayedScaling) -> None:
+        self._parts = parts
+        self.positions = {slot: i for i, slot in enumerate(slot for part in parts for slot in part.slots)}
+        self._pending = [slot.pending(device, default) for slot in self.positions]
+        self._sources = [(slot, slot.state, slot.recipe) for slot in self.positions]
+        by_recipe: dict[DelayedScaling, list[Entry]] = defaultdict(list)
+        for slot, position in self.positions.items():
+            if (state := slot.state) is not None:
+                by_recipe[slot.recipe or default].append(Entry(state, position, slot.gradient))
+        self._updates = [ScaleUpdate(entries, _rule(recipe)) for recipe, entries in by_recipe.items()]
+        self._ring, self._version = _ring_for(len(self.positions), device), table.version
+
+    def is_current(self) -> bool:
+        if self._version != table.version:
+            if not all(slot.state is state and slot.recipe == recipe for slot, state, recipe in self._sources):
+                return False
+            self._version = table.version
+        return True
+
+    def run(self, captured: bool) -> OldScales:
+        amaxes, done = torch.cat(self._pending), 0
+        for segment, slots in self._parts:
+            if segment is not None:
+                segment.reduce_(amaxes[done : done + len(slots)])
+            done += len(slots)
+        start = self._ring.take(done)
+        for update in self._updates:
+            update(amaxes, self._ring.stretch(start, done))
+        if not captured and (young := [slot for slot in self.positions if slot.touched and not slot.fitted]):
+            first_steps.report(young)
+        for slot in self.positions:
+            slot.steps += slot.touched
+            slot.touched = False
+        return OldScales(self.positions, self._ring, start)
+
+
+class _Batches:
+    """The latest ones, since making one sends the GPU a table."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Any, _Batch] = OrderedDict()
+        self._slots = 0
+        self._held_by_graphs: set[_Batch] = set()  # with the tensors whose addresses their updates use
+
+    def get(self, parts: tuple[Part, ...], device: torch.device, default: DelayedScaling, captured: bool) -> _Batch:
+        batch = self._kept.get(key := (parts, device, default))
+        if batch is None or not batch.is_current():
+            if captured:
+                raise RuntimeError(
+                    "A CUDA graph can capture the update of delayed scales only if it has run before, with these "
+                    "layers and this autocast. Take one step eagerly before the capture."
+                )
+            with torch.inference_mode(False):
+                made = self._kept[key] = _Batch(parts, device, default)
+            self._slots += len(made.positions) if batch is None else 0
+            batch = made
+        self._kept.move_to_end(key)
+        while self._slots > _KEPT_BATCHES * max(table.alive, len(batch.positions)):
+            self._slots -= len(self._kept.popitem(last=False)[1].positions)
+        if captured:
+            self._held_by_graphs.add(batch)
+            for slot in batch.positions:
+                slot.graphed = True
+        return batch
+
+
+_batches = _Batches()
+
+
+def update(reduced: list[Part], local: list[Slot], default: DelayedScaling, captured: bool) -> list[OldScales]:
+    """`default` serves the slots that only peers ran."""
+    parts: dict[torch.device, list[Part]] = defaultdict(list)
+    for part in reduced:
+        assert part.segment is not None
+        parts[part.segment.device()].append(part)
+    by_device: dict[torch.device, list[Slot]] = defaultdict(list)
+    for slot in local:
+        if slot.state is not None:
+            by_device[slot.state.device].append(slot)
+    for device, slots in by_device.items():
+        parts[device].append(Part(None, tuple(slots)))
+    return [_batches.get(tuple(own), device, default, captured).run(captured) for device, own in parts.items()]

@@ -1,0 +1,125 @@
+"""A recipe as the layers need it, in plain values."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from distfp8 import settings
+from distfp8.kernels.matrix import BLOCK, E4M3, E5M2
+from distfp8.kernels.scales import Blocks, FromAmax
+from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, Recipe
+
+
+class CastSpec(NamedTuple):
+    """Operations take it as text, which the compiler never makes symbolic."""
+
+    dtype: torch.dtype
+    scaling: FromAmax | Blocks  # unless a stored scale replaces it
+
+
+def spec_text(dtype: torch.dtype, block_height: int = 0, power_of_two: bool = False, epsilon: float = 0.0) -> str:
+    name = "e4m3" if dtype == E4M3 else "e5m2"
+    return f"{name} height={block_height} pow2={int(power_of_two)} eps={float(epsilon)!r}"
+
+
+@functools.cache
+def parse_spec(text: str, gathered: bool = False) -> CastSpec:
+    """Ranks' blocks join only if each is one token high. Powers of two let them be transposed without new error."""
+    name, height, power_of_two, epsilon = (field.rpartition("=")[2] for field in text.split())
+    dtype = E4M3 if name == "e4m3" else E5M2
+    if height == "0":
+        return CastSpec(dtype, FromAmax(None, float(epsilon), power_of_two == "1"))
+    return CastSpec(dtype, Blocks(1 if gathered else int(height), float(epsilon), gathered or power_of_two == "1"))
+
+
+class Attention:
+    """How much of attention runs in FP8."""
+
+    WIDE, FP8_FORWARD, FP8 = range(3)
+
+
+class Precision(NamedTuple):
+    casts: tuple[str, ...]  # the specs of the input, the weight and the gradient
+    fast: tuple[bool, ...]  # accumulation of the forward, input-gradient and weight-gradient GEMMs
+    delayed: bool
+    blocks: bool
+    attention: int
+    override: str | None = None  # the recipe's `backward_override`
+
+
+def _asks_for_fp8_attention(recipe: Recipe) -> bool:
+    if (backend := settings.FUSED_ATTN_BACKEND()) != "auto":
+        return backend == "2"
+    own = settings.DPA_RECIPE()
+    asked = (recipe.fp8_dpa, recipe.fp8_mha) if own is None else (settings.DPA_RECIPE_DPA(), settings.DPA_RECIPE_MHA())
+    return own != "F16" and any(asked)
+
+
+def _attention(recipe: Recipe) -> int:
+    if not _asks_for_fp8_attention(recipe):
+        return Attention.WIDE
+    settings.notice_fixed_attention_scaling()
+    return Attention.FP8 if settings.FP8_DPA_BWD() else Attention.FP8_FORWARD
+
+
+def cast_specs(recipe: Recipe) -> tuple[str, ...]:
+    dtypes = (E4M3, E4M3, E5M2 if recipe.fp8_format is Format.HYBRID else E4M3)
+    if isinstance(recipe, Float8BlockScaling):
+        dims = (recipe.x_block_scaling_dim, recipe.w_block_scaling_dim, recipe.grad_block_scaling_dim)
+        heights, power_of_two = [1 if dim == 1 else BLOCK for dim in dims], not recipe.use_f32_scales
+    elif isinstance(recipe, Float8CurrentScaling):
+        heights, power_of_two = [0, 0, 0], recipe.use_power_2_scales
+    else:
+        return tuple(map(spec_text, dtypes))
+    tensors = (recipe.fp8_quant_fwd_inp, recipe.fp8_quant_fwd_weight, recipe.fp8_quant_bwd_grad)
+    return tuple(
+        spec_text(dtype, height, power_of_two or tensor.power_2_scale, tensor.amax_epsilon)
+        for dtype, height, tensor in zip(dtypes, heights, tensors)
+    )
+
+
+def precision_of(recipe: Recipe) -> Precision:
+    delayed, blocks = isinstance(recipe, DelayedScaling), isinstance(recipe, Float8BlockScaling)
+    fast: tuple[bool, ...] = (delayed, False, False)
+    if isinstance(recipe, Float8CurrentScaling):
+        gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
+        fast = tuple(not gemm.use_split_accumulator for gemm in gemms)
+    return Precision(cast_specs(recipe), fast, delayed, blocks, _attention(recipe), recipe.backward_override)
+
+
+def _changes(default: Any, value: Any, prefix: str = "") -> Iterator[str]:
+    """Equal values read alike in every process, so there are no addresses, and 1 is 1.0."""
+    for field in dataclasses.fields(default):
+        name, ours, usual = prefix + field.name, getattr(value, field.name), getattr(default, field.name)
+        if ours == usual:
+            continue
+        if dataclasses.is_dataclass(usual):
+            yield from _changes(usual, ours, f"{name}.")
+        elif isinstance(usual, bool):
+            yield f"{name}={bool(ours)}"
+        elif isinstance(usual, int | float):
+            yield f"{name}={float(ours)!r}".removesuffix(".0")
+        elif callable(ours):
+            yield f"{name}={getattr(ours, '__name__', type(ours).__name__)}"
+        else:
+            yield f"{name}={ours.name if isinstance(ours, Format) else ours}"
+
+
+@functools.lru_cache(maxsize=64)
+def described(recipe: Recipe | None) -> str:
+    """For ranks to compare."""
+    for kind in (DelayedScaling, Float8CurrentScaling, Float8BlockScaling):
+        if isinstance(recipe, kind):
+            return f"under {kind.__name__}({', '.join(_changes(kind(), recipe))})"
+    return "outside FP8"
+
+
+def checked_recipe(recipe: Recipe | None) -> Recipe:
+    if recipe is not None and not isinstance(recipe, DelayedScaling | Float8CurrentScaling | Float8BlockScaling):
+        raise ValueError(
+            f"recipe={recipe!r} must be a DelayedScaling, Float8CurrentScaling or Float8BlockScaling of distfp8.recipe."
+        )
+    return recipe or Float8CurrentScaling()

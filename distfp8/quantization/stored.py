@@ -1,0 +1,116 @@
+"""`quantized_model_init`: frozen weights that exist only in FP8, and their way into and out of state dicts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distfp8.kernels.matrix import BLOCK, E4M3, blocks_in, dequantized
+from distfp8.kernels.prologue import Source
+from distfp8.kernels.quantize import empty_quantized, quantize
+from distfp8.quantization.slots import WEIGHT
+from distfp8.quantization.specs import cast_specs, checked_recipe, parse_spec
+from distfp8.recipe import Recipe
+
+
+class Storage(NamedTuple):
+    spec: str
+    keeps_initial_values: bool
+
+    def empty_scales(self, rows: int, columns: int, device: torch.device) -> Tensor:
+        like = Source(torch.empty(rows, columns, device="meta"))
+        scales: Any = empty_quantized(like, *parse_spec(self.spec), True, False).scale_inv
+        return torch.ones_like(scales, device=device)
+
+    def quantized(self, whole: Tensor) -> tuple[Tensor, Tensor]:
+        result: Any = quantize(Source(whole.detach()), *parse_spec(self.spec), True, False)
+        return result.rows[:, : whole.shape[1]], result.scale_inv
+
+
+_stack: list[Storage | None] = [None]
+
+
+def active_storage() -> Storage | None:
+    return _stack[-1]
+
+
+@contextmanager
+def quantized_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> Iterator[None]:
+    """Layers built inside hold their GEMMs' weights in FP8 alone, frozen. Gradients still pass through them.
+
+    The weights are scaled in blocks if `recipe` is, and otherwise as a whole. With `preserve_high_precision_init_val`
+    each has `get_high_precision_init_val()`, a copy on the CPU, and `clear_high_precision_init_val()`.
+    """
+    if isinstance(enabled, Recipe):
+        raise ValueError("quantized_model_init's first argument is `enabled`. Pass the recipe as recipe=...")
+    spec = cast_specs(checked_recipe(recipe))[WEIGHT]
+    _stack.append(Storage(spec, preserve_high_precision_init_val) if enabled else None)
+    try:
+        yield
+    finally:
+        _stack.pop()
+
+
+fp8_model_init = quantized_model_init
+
+
+class InitialValue:
+    def __init__(self, weight: Tensor, value: Tensor) -> None:
+        self.value: Tensor | None = value.to("cpu", copy=True)
+        vars(weight).update(get_high_precision_init_val=self.get, clear_high_precision_init_val=self.clear)
+
+    def get(self) -> Tensor | None:
+        return self.value
+
+    def clear(self) -> None:
+        self.value = None
+
+
+def keeping_dtype(convert: Any, tensor: Tensor) -> Tensor:
+    """Applies one of `Module.to`'s conversions, which leave integers in their dtype."""
+    bits = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)
+    converted = convert(bits)
+    return converted.view(tensor.dtype) if converted.dtype == bits.dtype else tensor.to(converted.device)
+
+
+def _checked_scales(key: str, scales: Tensor | None, weight: Tensor) -> Tensor:
+    if scales is None or weight.dtype != E4M3:
+        found = f"the weight is {weight.dtype} and {key} is {'missing' if scales is None else 'present'}"
+        raise ValueError(f"An FP8 weight is {E4M3} and comes with its scales, but {found}.")
+    rows, columns = weight.shape
+    shapes = [[], [blocks_in(columns), rows], [blocks_in(columns), blocks_in(rows, BLOCK)]]
+    if list(scales.shape) not in shapes:
+        raise ValueError(f"{key} has shape {list(scales.shape)}, but must have one of {shapes}.")
+    if not scales.is_meta and not (scales.isfinite() & (scales > 0)).all():
+        raise ValueError(f"{key} must be finite and above 0.")
+    return scales.float()
+
+
+def adapt(state: dict[str, Tensor], keys: list[str], scale_key: str, storage: Storage | None, own: Any) -> None:
+    """Rewrites one projection's weights in `state` into the form that a layer holds. `own` is its scales if it has
+    a `storage`, and otherwise a weight.
+    """
+    parts = [state[key] for key in keys if key in state]
+    in_fp8 = scale_key in state or any(part.element_size() == 1 for part in parts)
+    if not parts or not (in_fp8 or storage is not None):
+        return
+    if missing := [key for key in keys if key not in state]:
+        raise ValueError(f"FP8 weights that share their scales load together, but {', '.join(missing)} is missing.")
+    if any(part.dim() != 2 or part.shape[1] != parts[0].shape[1] for part in parts):
+        return  # torch reports the shapes
+    whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+    if in_fp8:
+        scales = _checked_scales(scale_key, state.get(scale_key), whole)
+        if storage is not None and scales.shape == own.shape:
+            return
+        whole = dequantized(whole, scales.to(whole.device))
+        del state[scale_key]
+    if storage is not None:
+        whole, state[scale_key] = storage.quantized(whole)
+    else:
+        whole = whole.to(own.dtype)  # `assign=True` would keep FP32
+    state.update((key, part.contiguous()) for key, part in zip(keys, whole.split([len(part) for part in parts])))

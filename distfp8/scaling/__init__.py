@@ -1,1 +1,0 @@
-"""Where scales come from: autocast, amax history and amax reduction."""

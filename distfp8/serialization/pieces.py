@@ -1,0 +1,135 @@
+"""A rank's parts of a whole tensor, in the form that torch.distributed.checkpoint writes."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from distfp8.module.claim import Claim
+from distfp8.module.sharding import Sharding
+from distfp8.serialization.checksum import checksum
+
+_aten = torch.ops.aten
+
+Boxes = dict[tuple[int, ...], Tensor]  # views, by the place of their first element in the whole
+
+_DROPPED = (
+    "differs between ranks that hold it under the same name, as pipeline stages with equal names or replicas that have "
+    "drifted apart do, and torch.distributed.checkpoint would keep only one of them. Nothing was written. Call "
+    "distfp8.save_sharded_checkpoint, which keeps every rank's."
+)
+
+
+class Held(NamedTuple):
+    shape: tuple[int, ...]  # of the whole
+    local: Tensor  # all that this rank holds, with any padding
+    boxes: Boxes
+
+    @staticmethod
+    def of(tensor: Tensor, sharding: Sharding | None = None) -> "Held":
+        """A DTensor may split further what a layer has sharded, or may itself describe the layer's sharding."""
+        shape, local, corner = list(tensor.shape), tensor.detach(), [0] * tensor.dim()
+        if isinstance(local, DTensor):
+            if any(placement.is_partial() for placement in local.placements):
+                raise ValueError(f"A DTensor with placements {local.placements} is an unfinished sum. Redistribute it.")
+            corner = list(compute_local_shape_and_global_offset(local.shape, local.device_mesh, local.placements)[1])
+            local = local.to_local()
+        local = _plain(local)
+        if sharding is None or shape[sharding.dim] * sharding.ranks != sum(sharding.sections):
+            return Held(tuple(shape), local, {tuple(corner): local} if local.numel() else {})
+        dim, boxes = sharding.dim, {}
+        shape[dim] = sharding.length
+        for start, in_whole, length in sharding.spans() if local.numel() else ():
+            first, end = max(start, corner[dim]), min(start + length, corner[dim] + local.shape[dim])
+            if first < end:
+                place = (*corner[:dim], in_whole + first - start, *corner[dim + 1 :])
+                boxes[place] = local.narrow(dim, first - corner[dim], end - first)
+        return Held(tuple(shape), local, boxes)
+
+    def entry(self) -> Tensor:
+        """For a state dict. A plain tensor there is taken to be the same on every rank."""
+        if not all(self.shape):
+            return self.local.new_empty(self.shape)
+        return Pieces(self.shape, self.local.dtype, self.boxes) if self.shape else self.local
+
+
+def _plain(tensor: Any) -> Tensor:
+    """The values under a subclass, such as one that carries FSDP2's hooks. A file must not name the class."""
+    form = tensor.shape, tensor.dtype
+    if is_traceable_wrapper_subclass(tensor):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        alike = [each for each in inner if (each.shape, each.dtype) == form]
+        if len(alike) != 1:
+            raise ValueError(f"A {type(tensor).__name__} does not hold its values as one tensor, so it cannot be cut.")
+        return _plain(alike[0].detach())
+    return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+
+
+def within(box: Tensor, corner: Sequence[int], first: Sequence[int], end: Sequence[int]) -> Tensor:
+    """The part of a box at `corner` that lies from `first` to `end` in the whole."""
+    return box[tuple(slice(a - at, b - at) for at, a, b in zip(corner, first, end))]
+
+
+class Pieces(Tensor):
+    """It has the whole's shape and no values of its own."""
+
+    boxes: Boxes
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, boxes: Boxes) -> "Pieces":
+        device = next((box.device for box in boxes.values()), torch.device("cpu"))
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self.boxes = boxes
+        return self
+
+    def _outline(self) -> tuple[object, ...]:
+        """All but the values and the device."""
+        return self.shape, self.dtype, [(corner, box.shape) for corner, box in self.boxes.items()]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        boxes = ", ".join(f"{list(box.shape)} at {list(corner)}" for corner, box in self.boxes.items())
+        return f"Pieces({list(self.shape)}, {self.dtype}: {boxes})"
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
+        items = []
+        for corner, box in self.boxes.items():
+            chunk = ChunkStorageMetadata(torch.Size(corner), box.shape)
+            vars(chunk)["checksum"] = total = checksum(box)  # which ties the folder's metadata to these very values
+            data = TensorWriteData(chunk, TensorProperties(self.dtype), self.shape)
+            contents = total ^ zlib.crc32(repr((self.shape, self.dtype, box.shape)).encode())
+            items.append(WriteItem(Claim.of(fqn, corner, contents, _DROPPED), WriteItemType.SHARD, tensor_data=data))
+        return items
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        return self.boxes[tuple(index.offset or ())]
+
+    def __create_chunk_list__(self) -> NoReturn:
+        raise RuntimeError(
+            "Load with distfp8.load_sharded_checkpoint(folder, model, optimizer). torch.distributed.checkpoint.load "
+            "would skip the moments and scales that a fresh job lacks, and runs any code in the files."
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Pieces":  # type: ignore[override]
+        """The operations by which `async_save`'s stagers make their copy on the host."""
+        self, kwargs = args[0], kwargs or {}
+        if func is _aten.new_empty.default and tuple(args[1]) == self.shape:  # the stager then copies `boxes` itself
+            return Pieces(self.shape, self.dtype, {})
+        if func is _aten.zeros_like.default:
+            return Pieces(self.shape, self.dtype, {corner: func(box, **kwargs) for corner, box in self.boxes.items()})
+        if func is _aten.copy_.default and all(isinstance(each, Pieces) for each in args[:2]):
+            if self._outline() != args[1]._outline():
+                raise ValueError(f"{self} cannot take {args[1]}. Make a new stager when the layout changes.")
+            for corner, box in self.boxes.items():
+                func(box, args[1].boxes[corner], *args[2:], **kwargs)
+            return self
+        raise RuntimeError(
+            f"The entries of sharded_state_dict serve torch.distributed.checkpoint's saves alone, and not {func}."
+        )

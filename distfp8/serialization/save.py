@@ -1,0 +1,201 @@
+"""The steps of a save: the ranks agree on a plan, each writes its file, and the first commits them all."""
+
+import io
+import os
+import warnings
+import zlib
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
+from torch.torch_version import TorchVersion
+from torch.utils._pytree import tree_any_only
+
+from distfp8.distributed.together import BackgroundRanks, Ranks
+from distfp8.module.conventions import plain
+from distfp8.module.foreign_state import refusal
+from distfp8.serialization.checksum import checksum
+from distfp8.serialization.folder import Transaction, part_name, write_part
+from distfp8.serialization.job import SECTIONS, sections
+from distfp8.serialization.metadata import Chunk, Entry
+from distfp8.serialization.model import ModelState
+from distfp8.serialization.pieces import Held, Pieces
+from distfp8.serialization.plan import Offer, Plan, Source
+from distfp8.serialization.reader import decoded
+
+_background: list[Future[None]] = []  # this process's last asynchronous save
+
+
+def finish_background() -> bool:
+    """Wait for the last asynchronous save. False if it failed."""
+    return not _background or _background[0].exception() is None
+
+
+class _Whole(NamedTuple):
+    """A value that is not taken apart, so that it comes back with its types and its keys."""
+
+    value: Any
+
+
+def _extras(extra: Any) -> dict[str, Any]:
+    if not isinstance(extra, Mapping):
+        raise ValueError(f"extra must be a dict, such as {{'step': 10}}, and is a {type(extra).__name__}.")
+    found = {}
+    for name, given in extra.items():
+        if not isinstance(name, str) or name in SECTIONS:
+            raise ValueError(f"extra has the key {name!r}. Its keys must be strings, and none of {SECTIONS}.")
+        value = given.state_dict() if isinstance(given, Stateful) else given
+        apart = isinstance(value, Tensor) or tree_any_only(Tensor, lambda t: isinstance(t, DTensor | Pieces), value)
+        found[name] = value if apart else _Whole(value)
+    return found
+
+
+def _encoded(value: Any) -> bytes:
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _with_plain_scalars(value: Any) -> Any:
+    """NumPy's scalars and torch's version are instances of classes that a load would refuse."""
+    kind = type(value)
+    if kind in (list, tuple, set):
+        return kind(map(_with_plain_scalars, value))
+    if kind in (dict, OrderedDict, Counter):
+        made: Any = kind(dict(map(_with_plain_scalars, value.items())))
+        if hasattr(value, "_metadata"):  # a module's state dict
+            made._metadata = value._metadata
+        return made
+    return str(value) if kind is TorchVersion else plain(value) if kind.__module__ == "numpy" else value
+
+
+def _loadable(key: str, value: Any) -> bytes:
+    try:
+        decoded(data := _encoded(_with_plain_scalars(value)))
+    except Exception as error:
+        raise ValueError(
+            f"{key} holds more than tensors and plain values, so it would not load: {refusal(error)}. "
+            "Convert it, as with tolist() or vars()."
+        ) from None
+    return data
+
+
+def _on_host(box: Tensor) -> Tensor:
+    """torch.save would write all of a view's storage."""
+    return box.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+class _Order(NamedTuple):
+    token: str
+    sources: list[Source]
+    may_leave: bool  # whether the last asynchronous save succeeded on every rank
+
+
+class _Save:
+    folder: Path
+    transaction: Transaction | None = None
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.values: dict[Source, Tensor | bytes] = {}
+        self.failure: Exception | None = None
+
+    def offer(self, folder: str | os.PathLike[str], model: Any, optimizer: Any, extra: Any) -> tuple[Offer, bool]:
+        succeeded = finish_background()
+        self.folder = Path(folder).absolute()  # the working directory may change before the files are written
+        state = sections(ModelState(model), optimizer) | _extras({} if extra is None else extra)
+        values, paths = flatten_state_dict(state)
+        entries = {key: self._entry(key, paths[key], value) for key, value in values.items()}
+        return Offer(self.ranks.name, entries), succeeded
+
+    def _entry(self, key: str, path: tuple[str | int, ...], value: Any) -> Entry:
+        if not isinstance(value, Tensor):
+            self.values[key, ()] = data = _loadable(key, value.value if isinstance(value, _Whole) else value)
+            return Entry(path, None, None, [Chunk((), (), zlib.crc32(data))])
+        boxes = value.boxes if isinstance(value, Pieces) else Held.of(value).boxes
+        self.values.update(((key, corner), box) for corner, box in boxes.items())
+        chunks = [Chunk(corner, tuple(box.shape), checksum(box)) for corner, box in boxes.items()]
+        return Entry(path, tuple(value.shape), value.dtype, chunks)
+
+    def begin(self, reports: list[tuple[Offer, bool]]) -> list[_Order]:
+        self.plan, may_leave = Plan([offer for offer, _ in reports]), all(succeeded for _, succeeded in reports)
+        self.transaction = Transaction(self.folder)
+        return [_Order(self.transaction.token, sources, may_leave) for sources in self.plan.sources()]
+
+    def stage(self, order: _Order) -> None:
+        """Only what this rank writes is copied. The others hear of a failure as they would of one in the write."""
+        values, self.values = self.values, {}
+        try:
+            for source in order.sources:
+                value = values[source]
+                self.values[source] = _on_host(value) if isinstance(value, Tensor) else value
+        except Exception as error:
+            self.failure = error
+
+    def _write(self, order: _Order, staged: bool) -> list[int]:
+        if self.failure is not None:
+            raise self.failure
+        values = (self.values.pop(source) for source in order.sources)
+        pieces = (each if isinstance(each, bytes) else _encoded(each if staged else _on_host(each)) for each in values)
+        return write_part(self.folder, order.token, self.ranks.rank, pieces)
+
+    def _commit(self, lengths: list[list[int]]) -> list[None]:
+        assert self.transaction is not None
+        files = [part_name(self.transaction.token, rank) for rank in range(len(lengths))]
+        self.transaction.commit(self.plan.placed(files, lengths))
+        return [None] * len(lengths)
+
+    def finish(self, ranks: Ranks, order: _Order, staged: bool) -> None:
+        try:
+            ranks.run(lambda: self._write(order, staged), self._commit)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self.values.clear()  # an error's traceback keeps this object
+        if self.transaction is not None:
+            self.transaction.close()
+
+
+def _tell(saving: Future[None]) -> None:
+    if (error := saving.exception()) is not None:
+        warnings.warn(f"An asynchronous save failed, so the next one will be synchronous: {error}", stacklevel=1)
+
+
+@torch.no_grad()
+def save(
+    folder: str | os.PathLike[str],
+    model: Any,
+    optimizer: Any,
+    extra: Any,
+    asynchronous: bool,
+    group: dist.ProcessGroup | None,
+) -> Future[None]:
+    ranks = Ranks(group, "save the checkpoint")
+    job = _Save(ranks)
+    try:
+        order = ranks.run(lambda: job.offer(folder, model, optimizer, extra), job.begin)
+        # A script that never asks for a result must not train on while every save fails.
+        if asynchronous and order.may_leave:
+            job.stage(order)
+            writer = ThreadPoolExecutor(1, "distfp8-save")  # Python waits for its thread before it exits
+            saving = writer.submit(job.finish, BackgroundRanks(ranks, order.token), order, True)
+            writer.shutdown(wait=False)
+            saving.add_done_callback(_tell)
+            _background[:] = [saving]
+            return saving
+    except BaseException:
+        job.close()
+        raise
+    job.finish(ranks, order, False)
+    _background.clear()
+    done = Future[None]()
+    done.set_result(None)
+    return done

@@ -1,0 +1,107 @@
+"""The 16-bit attention kernel against the PyTorch backend, with every kind of term."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from distfp8.kernels.attention import CAUSAL, UNMASKED, Partial, Scores, Softmax, Window, plain, scored_kernel
+from distfp8.kernels.attention.padding import locate
+from distfp8.kernels.attention.task import Band, Packed, Task
+from tests.helpers import same_bits
+from tests.kernels.attention_reference import assert_matches, inputs
+
+pytestmark = pytest.mark.gpu
+GPU = "cuda"
+LENGTHS = [1, 37, 64, 128, 150, 336]
+
+
+def side(draw, documents):
+    """Its bounds, rows and places. Packed rows end in padding, and their indices in the bias may have gaps."""
+    lengths = [draw.choice([0, *LENGTHS]) for _ in range(documents - 1)] + [draw.choice(LENGTHS)]
+    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=GPU)
+    tokens = sum(lengths) + (draw.choice([0, 70]) if documents > 1 else 0)
+    document, place = locate(bounds, tokens)
+    position, index = place + draw.choice([0, 5]), place + place // draw.choice([50, 200, 999])
+    return bounds, tokens, torch.stack([document, position, index])
+
+
+def broadcast(draw, *sizes):
+    values = torch.randn([draw.choice([1, size, size, size]) for size in sizes], device=GPU)
+    return values.mT.contiguous().mT if draw.random() < 0.3 else values
+
+
+def draw_task(draw, dtype, channels):
+    documents, groups = draw.choice([1, 1, 4]), draw.choice([1, 2])
+    batch, heads = draw.choice([1, 2]) if documents == 1 else 1, groups * draw.choice([1, 3])
+    (cu_queries, queries, down), (cu_keys, keys, across) = side(draw, documents), side(draw, documents)
+    tensors = inputs(GPU, dtype, batch, queries, keys, heads, groups, *channels)
+    packed = Packed(cu_queries, cu_keys, 0, 0, draw.random() < 0.5, False) if documents > 1 else None
+    for tensor, bounds in zip(tensors, (cu_queries, cu_keys, cu_keys, cu_queries)):
+        tensor[:, bounds[-1] :] = torch.nan
+    scores = Scores(None, draw.random() < 0.5, draw.choice([0, 1.5, 30]), None, documents > 1, (down, across))
+    if draw.random() < 0.7:
+        bias = broadcast(draw, batch * documents, heads, 415, draw.choice([415, 416, 416]))
+        scores = scores._replace(bias=bias.masked_fill(bias < -2, -torch.inf).to(draw.choice([dtype, torch.float32])))
+    if draw.random() < 0.4:
+        scores = scores._replace(slopes=broadcast(draw, batch * documents, heads).double().abs() / 16)
+    hidden = (broadcast(draw, batch, heads, queries, keys) > 0.5).expand(batch, heads, queries, keys)
+    softmax = Softmax(channels[0] ** -0.5, hidden=draw.choice([None, hidden]), scores=scores)
+    return tensors, Task(Band.of(draw.choice([CAUSAL, UNMASKED, Window(70, 3), Window(5, -1)])), packed, softmax)
+
+
+def run(backend, q, k, v, grad, task, rounded=None):
+    """The output and three gradients, then the log-sum-exp, the peaks and the bias's gradient.
+
+    The backward may start from a `rounded` output, since a bias's gradient can be a sum that all but cancels.
+    """
+    scores, peaks = task.softmax.scores, torch.full((q.shape[2],), -torch.inf, device=GPU)
+    sums = None if scores.bias is None else torch.zeros(scores.bias.shape, device=GPU)
+    task = task._replace(softmax=task.softmax._replace(scores=scores._replace(peaks=peaks, bias_gradient=sums)))
+    out, lse = backend.forward(q, k, v, task)
+    result = Partial(out if rounded is None else rounded, lse)
+    return out, *backend.backward(grad, q, k, v, result, task), lse, peaks, sums
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("channels", [(20, 8), (64, 64), (72, 128), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_random_tasks_match_the_pytorch_backend(dtype, channels):
+    for number in range(16):
+        tensors, task = draw_task(random.Random(f"{number} {dtype} {channels}"), dtype, channels)
+        got = run(scored_kernel, *tensors, task)
+        want = run(plain, *(each.nan_to_num() for each in tensors), task, got[0])
+        for ours, exact in zip(got[4:6], want[4:6]):
+            torch.testing.assert_close(ours, exact, rtol=1e-3, atol=2e-3)
+        assert_matches(got, [each.where(each.norm() > 1e-4, 0) for each in want[:4]], dtype, number)
+        assert got[6] is None or (got[6] - want[6]).norm() < 2e-3 * max(want[6].norm(), 1), number
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("channels", [64, 128, 256])
+@pytest.mark.parametrize("first", [0, 1, 8])
+def test_a_long_bias_and_mask_match_at_any_alignment(dtype, channels, first):
+    tensors = inputs(GPU, torch.bfloat16, 2, 700, 1008, 4, 2, channels)
+    bias = torch.randn(1, 4, 700, 1024, device=GPU, dtype=dtype)[..., first : first + 1008]
+    hidden = (torch.rand(2, 4, 700, 1024, device=GPU) < 0.5)[..., 2 * first : 2 * first + 1008]
+    places = tuple(torch.arange(tokens, device=GPU).expand(3, -1) for tokens in (700, 1008))
+    task = Task(Band.of(UNMASKED), None, Softmax(channels**-0.5, hidden=hidden, scores=Scores(bias, places=places)))
+    got = run(scored_kernel, *tensors, task)
+    want = run(plain, *tensors, task, got[0])
+    assert_matches(got, want, torch.bfloat16)
+    assert (got[6] - want[6]).norm() < 2e-3 * want[6].norm()
+
+
+def test_reruns_have_the_same_bits_and_nan_stays_visible():
+    q, k, v, grad = inputs(GPU, torch.bfloat16, 2, 1100, 1100, 8, 2, 128)
+    places = torch.arange(1100, device=GPU).expand(3, -1)
+    scores = Scores(cap=20.0, slopes=torch.rand(1, 8, device=GPU) / 16, places=(places, places))
+    task = Task(Band.of(CAUSAL), None, Softmax(0.1, scores=scores))
+    first = run(scored_kernel, q, k, v, grad, task)
+    assert_matches(first, run(plain, q, k, v, grad, task), torch.bfloat16)
+    for _ in range(3):
+        assert all(map(same_bits, run(scored_kernel, q, k, v, grad, task)[:6], first))
+    q[0, 7, 0, 0] = torch.nan
+    out, dq, _, _, _, peaks, _ = run(scored_kernel, q, k, v, grad, task)
+    assert out[0, 7, 0].isnan().all() and dq[0, 7, 0].isnan().all() and out[0, 8:].isfinite().all()
+    assert peaks.isnan().tolist() == [True] + [False] * 7
