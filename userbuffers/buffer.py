@@ -5,6 +5,7 @@ plan. A function of torch's refuses it, so no work can be left out of a plan unn
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from math import prod
 from typing import Any, Protocol
 
@@ -144,6 +145,17 @@ class Buffer:
         shape, end = self.shape, end % len(self.shape) + 1
         return self.reshape(*shape[:start], prod(shape[start:end]), *shape[end:])
 
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> "Buffer":
+        dim, (size, stride) = dim % len(self.shape), (self.shape[dim], self.strides[dim])
+        sizes = [size // -prod(sizes) if each == -1 else each for each in sizes]
+        strides = (*self.strides[:dim], *[stride * each for each in dense_strides(sizes)], *self.strides[dim + 1 :])
+        shape = (*self.shape[:dim], *sizes, *self.shape[dim + 1 :])
+        return Buffer(self.memory, self.address, shape, strides, self.dtype)
+
+    def split_with_sizes(self, sizes: Sequence[int], dim: int = 0) -> list["Buffer"]:
+        before = (slice(None),) * (dim % len(self.shape))
+        return [self[(*before, slice(stop - size, stop))] for size, stop in zip(sizes, accumulate(sizes))]
+
     def permute(self, order: Sequence[int]) -> "Buffer":
         shape, strides = tuple([self.shape[i] for i in order]), tuple([self.strides[i] for i in order])
         return Buffer(self.memory, self.address, shape, strides, self.dtype)
@@ -157,12 +169,15 @@ class Buffer:
         return Buffer(self.memory, self.address, self.shape[::-1], self.strides[::-1], self.dtype)
 
     def __getitem__(self, index: Any) -> "Buffer":
-        """By integers, slices without a step, and None."""
+        """By integers, slices without a step, None, and a leading ellipsis."""
         shape, strides, offset, dim = [], [], 0, 0
-        for each in index if type(index) is tuple else (index,):
-            if each is None:
+        index = index if type(index) is tuple else (index,)
+        if index and index[0] is ...:
+            index = (slice(None),) * (len(self.shape) + 1 - len(index) + index.count(None)) + index[1:]
+        for each in index:
+            if each is None:  # with torch's stride, since kernels judge alignment by all of them
                 shape.append(1)
-                strides.append(1)
+                strides.append(self.shape[dim] * self.strides[dim] if dim < len(self.shape) else 1)
                 continue
             size, stride, dim = self.shape[dim], self.strides[dim], dim + 1
             if type(each) is slice:

@@ -128,7 +128,12 @@ class Builder:
                 return lambda _: view
             slot = self._slots[memory.slot]
             slot.is_tensor, number, offset = True, slot.number, value.address - slot.address
-            return itemgetter(number) if slot.holds(value) else lambda slots: _view(slots[number], offset, *layout)
+            if slot.holds(value):
+                return itemgetter(number)
+            if not offset and value.dtype == slot.dtype:
+                shape, strides = value.shape, value.strides
+                return lambda slots: slots[number].as_strided(shape, strides)
+            return lambda slots: _view(slots[number], offset, *layout)
         if type(value) is int and value >= IN_SLOT:
             slot = self._slots[(value - IN_SLOT) >> OFFSET_BITS]
             slot.is_tensor, number, offset = True, slot.number, value - slot.address
@@ -171,8 +176,11 @@ class Builder:
                 places.append((i, slot.number, (buffer.shape, buffer.strides, buffer.dtype)))
                 slot.shape, slot.strides, slot.dtype = places[-1][2]
 
+        flat = isinstance(results, tuple | list) and not any(isinstance(each, tuple | list) for each in results)
+
         def fill(slots: list[Any]) -> None:
-            made = list(_leaves(function(*fetch(slots))))
+            made = function(*fetch(slots))
+            made = made if flat else list(_leaves(made))
             for i, number, layout in places:
                 slots[number] = _conformed(made[i], *layout)
 
