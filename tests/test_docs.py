@@ -1,4 +1,4 @@
-"""Each page's Python samples run in order as one script, the README's each alone, and links lead somewhere."""
+"""The docs' Python samples run, and their links lead somewhere."""
 
 import math
 import re
@@ -9,15 +9,17 @@ import pytest
 from tests.installing import needs_mpi
 from tests.launching import ROOT, mpirun, together, torchrun
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *DOCS, *sorted((ROOT / "tests").rglob("*.md"))]
+NEEDS = {'"cuda"': pytest.mark.gpu, "build.mpi(": needs_mpi, "HuggingFaceTB/": pytest.mark.online}
 
 
 def scripts_of(page):
+    """A page's samples in order, as one script. The README's run alone, as do those that would make the rest skip."""
     samples = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
-    scripts = samples if page.name == "README.md" else ["\n".join(samples)]
-    needs = {'"cuda"': pytest.mark.gpu, "build.mpi(": needs_mpi, "HuggingFaceTB/": pytest.mark.online}
-    for script in filter(None, scripts):
-        yield pytest.param(script, id=page.name, marks=[mark for word, mark in needs.items() if word in script])
+    alone = [sample for sample in samples if page.name == "README.md" or any(word in sample for word in NEEDS)]
+    for script in filter(None, ["\n".join(sample for sample in samples if sample not in alone), *alone]):
+        yield pytest.param(script, id=page.name, marks=[mark for word, mark in NEEDS.items() if word in script])
 
 
 @pytest.mark.slow
@@ -37,7 +39,7 @@ def test_the_samples_run(script, tmp_path, monkeypatch):
 
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S), re.M)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -48,5 +50,11 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{path}#{anchor}"
 
 
+@pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+def test_no_two_headings_share_an_anchor(page):
+    anchors = anchors_of(page)
+    assert [anchor for anchor in anchors if anchors.count(anchor) > 1] == []
+
+
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in DOCS if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []

@@ -1,4 +1,5 @@
-// The flag protocol between ranks. docs/protocol.md argues each fence; userbuffers/peer/layout.py mirrors the structs.
+// The flag protocol between ranks. docs/architecture.md argues each fence;
+// userbuffers/peer/layout.py mirrors the structs.
 #pragma once
 
 #include "common/launch.cuh"

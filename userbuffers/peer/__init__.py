@@ -1,1 +1,1 @@
-"""Peer memory: buffers that other ranks write directly, and the flags that make that safe. See docs/protocol.md."""
+"""Peer memory: buffers that other ranks write directly, and the flags that make that safe. See docs/architecture.md."""

@@ -1,6 +1,6 @@
 """The sender's half of the protocol, for a group in which some ranks cannot map each other's memory.
 
-The receiver's half is unchanged. docs/protocol.md has the steps.
+The receiver's half is unchanged. docs/architecture.md has the steps.
 """
 
 import itertools
