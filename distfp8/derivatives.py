@@ -10,36 +10,36 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active
-from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+from distfp8._torch import current_node, forward_ad_level, is_batched_gradient, saved_tensor_hooks, transforms_active
 
 Backward = TypeVar("Backward", bound=Callable[..., Any])
 
 
 def transformed(*tensors: Tensor | None) -> bool:
     """Whether a transform of torch.func is running, or one of these carries a forward-mode tangent."""
-    if _are_functorch_transforms_active():
+    if transforms_active():
         return True
-    if forward_ad._current_level < 0:
+    if forward_ad_level() < 0:
         return False
     return any([each is not None and forward_ad.unpack_dual(each).tangent is not None for each in tensors])
 
 
 def transformed_backward(grad: Tensor | None, *others: Tensor | None) -> bool:
     """As `transformed`, for a backward's gradients, which `is_grads_batched` may also have batched."""
-    return transformed(grad, *others) or (grad is not None and is_legacy_batchedtensor(grad))
+    return transformed(grad, *others) or (grad is not None and is_batched_gradient(grad))
 
 
 def higher_order(*grads: Tensor | None) -> bool:
     """Whether the backward that got `grads` is itself being differentiated or transformed."""
     if is_dynamo_compiling():
         return False
-    if is_grad_enabled() or _are_functorch_transforms_active():
+    if is_grad_enabled() or transforms_active():
         return True
-    if forward_ad._current_level < 0:  # the usual case, in as few calls as can be
-        return grads[0] is not None and is_legacy_batchedtensor(grads[0])
+    if forward_ad_level() < 0:  # the usual case, in as few calls as can be
+        return grads[0] is not None and is_batched_gradient(grads[0])
     return transformed_backward(*grads)
 
 
@@ -89,7 +89,7 @@ class _LinearMap(torch.autograd.Function):
 
 def linear_map(x: Tensor, apply: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]) -> Tensor:
     """`apply(x)` with derivatives of any order and mode, for a linear function that autograd cannot see into."""
-    if is_legacy_batchedtensor(x):
+    if is_batched_gradient(x):
         raise NotImplementedError(
             "A batch of gradients cannot pass through distfp8's collectives. "
             "Leave out is_grads_batched=True or vectorize=True, or use torch.func.vmap."
@@ -111,9 +111,9 @@ def refuse_transforms(subject: str, *tensors: Tensor | None) -> None:
 def refuse_compiled_double_backward() -> None:
     """For an operation that runs with gradients on. torch refuses this itself only where a compiled graph has saved a
     tensor that requires a gradient, which no FP8 copy does. A recompute, known by its hook, has them on too."""
-    node = torch._C._current_autograd_node()
+    node = current_node()
     compiled = node is not None and node.name() == "CompiledFunctionBackward"
-    if compiled and torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if compiled and saved_tensor_hooks() is None:
         raise NotImplementedError(
             "torch.compile has no double backward, so create_graph=True would lose the second derivative. "
             "Run this pass without the compiler."

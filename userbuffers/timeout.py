@@ -1,30 +1,18 @@
 """How long the ranks of a group wait for each other."""
 
-import contextlib
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
 
 from userbuffers import settings
+from userbuffers._torch import backend_options, timeout_of
 
 _WITHOUT_A_GROUP = 600.0
 
 
-def backend_options(group: Any) -> list[Any]:
-    """They hold the timeout, which may change later."""
-    found: list[Any] = []
-    for device in group._device_types:
-        backend = group._get_backend(device)
-        with contextlib.suppress(AttributeError, RuntimeError):  # a third party's backend need have none
-            options = getattr(backend, "wrapped_pg", backend).options
-            if options._timeout and not any(options is other for other in found):
-                found.append(options)
-    return found
-
-
 def _is_default(options: Any) -> bool:
-    return options._timeout == (default_pg_nccl_timeout if options.backend == "nccl" else default_pg_timeout)
+    return timeout_of(options) == (default_pg_nccl_timeout if options.backend == "nccl" else default_pg_timeout)
 
 
 class Timeout:
@@ -41,7 +29,7 @@ class Timeout:
         if seconds is None:
             seconds = 0.0
             for options in self._options:
-                seconds = max(seconds, options._timeout.total_seconds())
+                seconds = max(seconds, timeout_of(options).total_seconds())
         return seconds or _WITHOUT_A_GROUP
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from userbuffers import settings
+from userbuffers._torch import default_group
 from userbuffers.bootstrap import Bootstrap, mpi, nvshmem
 from userbuffers.bootstrap.torch_group import TorchGroup
 from userbuffers.channel import HostChannel
@@ -48,7 +49,7 @@ class Workspace:
 
     @staticmethod
     def of(group: dist.ProcessGroup | None) -> "Workspace":
-        group = dist.distributed_c10d._get_default_group() if group is None else group
+        group = default_group() if group is None else group
         if not isinstance(group, dist.ProcessGroup):
             raise ValueError(
                 f"Expected a process group that this rank belongs to, not {group!r}. "

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 
-from distfp8.distributed.gradients.wrappers import fsdp_groups
+from distfp8 import _torch
 from distfp8.kernels.gathered import GatheredWeight
 from distfp8.kernels.prologue import Source
 from distfp8.kernels.quantize import amax, quantize
@@ -32,13 +31,6 @@ class _Weight:
         # It is written in place on FSDP2's stream. A new one could be freed while the compute stream still reads it.
         with torch.inference_mode(False):
             self.scale_inv = torch.ones((), dtype=torch.float32, device=parts[0].device)
-
-    def shards(self) -> list[Tensor]:
-        """As FSDP2 would send them: padded with zeros, in the dtype of the computation."""
-        return [
-            part._sharded_param_data.view(part.padded_sharded_param_size).to(part.param_dtype or part.orig_dtype)
-            for part in self.parts
-        ]
 
     def cast(self, shard: Tensor, largest: Tensor) -> Tensor:
         dtype, scaling = parse_spec(self.spec)
@@ -59,7 +51,7 @@ class _Gather:
     @torch.no_grad()
     def octets_of(self, part: Any, mesh: DeviceMesh) -> Tensor:
         if part is self._first:
-            shards = [weight.shards() for weight in self._weights]
+            shards = [list(map(_torch.padded_shard, weight.parts)) for weight in self._weights]
             amaxes = torch.stack([amax(Source(shard)) for parts in shards for shard in parts])
             dist.all_reduce(amaxes, dist.ReduceOp.MAX, mesh.get_group())
             for weight, parts, own in zip(self._weights, shards, amaxes.split([len(parts) for parts in shards])):
@@ -70,15 +62,8 @@ class _Gather:
 
 class _Hooks:
     def __init__(self, part: Any, weight: _Weight, gather: _Gather) -> None:
-        self._part, self._weight, self._gather, self._reset = part, weight, gather, part.reset_sharded_param
-        part.reset_sharded_param = self._attach  # FSDP2 calls it whenever the local tensor may have been replaced
-        self._attach()
-        part._init_extensions()
-
-    def _attach(self) -> None:
-        self._reset()
-        local = self._part.sharded_param._local_tensor
-        local.fsdp_pre_all_gather, local.fsdp_post_all_gather = self._before, self._after
+        self._part, self._weight, self._gather = part, weight, gather
+        _torch.hook_all_gather(part, self._before, self._after)
 
     def _before(self, mesh: DeviceMesh, shape: torch.Size, _stride: Any, _module: Any, _policy: Any) -> Any:
         return (self._gather.octets_of(self._part, mesh),), shape
@@ -88,12 +73,6 @@ class _Hooks:
             return None
         octets = gathered[0].view(-1)[: shape.numel()].view(shape)
         return GatheredWeight(octets, self._weight.scale_inv, self._weight.spec, dtype), []
-
-
-def _all_gathers(model: nn.Module) -> list[list[Any]]:
-    """For each, FSDP2's records of its parameters."""
-    states = (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
-    return [group.fsdp_params for group in dict.fromkeys(group for state in states for group in fsdp_groups(state))]
 
 
 def _spec(layer: nn.Module, recipe: Recipe | None) -> str:
@@ -107,26 +86,27 @@ def _spec(layer: nn.Module, recipe: Recipe | None) -> str:
 
 
 def _check(name: str, part: Any) -> None:
-    if hasattr(part, "_unsharded_param") or hasattr(part.sharded_param._local_tensor, "fsdp_pre_all_gather"):
+    shard, (ranks, after_forward) = _torch.local(_torch.sharded_parameter(part)), _torch.shard_counts(part)
+    if _torch.gathered_parameter(part) is not None or hasattr(shard, "fsdp_pre_all_gather"):
         raise ValueError(f"{name} has been gathered or has hooks. Call enable_fp8_all_gather once, before any forward.")
-    if part.offload_to_cpu:
+    if _torch.is_offloaded(part):
         raise ValueError(f"{name} has a CPUOffloadPolicy, which an FP8 all-gather does not support. Use one of them.")
-    if (smaller := part.post_forward_mesh_info) is not None and smaller != part.mesh_info:
-        raise ValueError(f"{name} has reshard_after_forward={smaller.shard_mesh_size}. FP8 needs True or False.")
+    if after_forward != ranks:
+        raise ValueError(f"{name} has reshard_after_forward={after_forward}. FP8 needs True or False.")
 
 
 def _weights(layers: dict[ProjectionLayer, str], records: list[Any], recipe: Recipe | None) -> Iterator[_Weight]:
     """A tied weight is left out, since its other holder may need every bit."""
-    found = {(each._module_info.module, each._module_info.param_name): each for each in records}
+    found = {_torch.owner_and_name(each): each for each in records}
     for layer in dict.fromkeys(module for module, _ in found if module in layers):
         for projection in layer._projections:
             parts: list[Any] = [found.get((layer, name)) for name in projection.weights]
-            if projection.storage is not None or any(p is None or p._module_info.shared_modules for p in parts):
+            if projection.storage is not None or any(p is None or _torch.other_owners(p) for p in parts):
                 continue
             for name, part in zip(projection.weights, parts):
                 _check(f"{layers[layer]}.{name}".lstrip("."), part)
             spec = _spec(layer, recipe)
-            if getattr(parts[0].mesh_info, "shard_mesh_size", 1) > 1:
+            if _torch.shard_counts(parts[0])[0] > 1:
                 yield _Weight(parts, spec)
 
 
@@ -145,7 +125,7 @@ def enable_fp8_all_gather(
         raise ValueError(f"filter={filter!r} must be a function of (module, name) that says whether to gather in FP8.")
     ours = {module: name for name, module in model.named_modules() if isinstance(module, ProjectionLayer)}
     layers = {layer: name for layer, name in ours.items() if filter is None or filter(layer, name)}
-    if not (gathers := _all_gathers(model)) or not layers:
+    if not (gathers := list(map(_torch.records_of, _torch.fsdp_groups(model)))) or not layers:
         lack = "no module under FSDP2. Call fully_shard" if layers else "no layer of ours to gather. Call convert"
         raise ValueError(f"{type(model).__name__} has {lack} first.")
     for records, weights in [(records, list(_weights(layers, records, recipe))) for records in gathers]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 import userbuffers
+from distfp8._torch import saved_tensor_hooks
 from distfp8.module.base import Layer
 from userbuffers.workspace import Workspace
 
@@ -81,8 +82,7 @@ def _distributing(function: Any, args: tuple[Any, ...], group: dist.ProcessGroup
         )
     group = dist.group.WORLD if group is None else group
     workspace, first = Workspace.of(group), _identity(args[0])
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    store, fetch = outer or (Tensor.detach, lambda x: x)
+    store, fetch = saved_tensor_hooks() or (Tensor.detach, lambda x: x)
 
     def pack(x: Tensor) -> tuple[Any, torch.Size | None]:
         if _identity(x) != first:

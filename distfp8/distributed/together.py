@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from distfp8.settings import notice
-from userbuffers.timeout import Timeout, backend_options
+from userbuffers._torch import backend_options, timeout_of
+from userbuffers.timeout import Timeout
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -58,7 +59,7 @@ class Ranks:
         The keys stay until the exchange is over, by when all have seen them. A stale one only ends the wait early.
         """
         group: Any = self.group or dist.group.WORLD
-        if not (timeouts := [each._timeout.total_seconds() for each in backend_options(group)]):
+        if not (timeouts := [timeout_of(each).total_seconds() for each in backend_options(group)]):
             yield  # such a backend, as MPI is, need have no store
             return
         store, seconds = dist.PrefixStore(f"distfp8/{self.task}", group.get_group_store()), max(timeouts)

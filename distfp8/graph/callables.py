@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from distfp8._torch import disable_dynamo, hooks_of, tree_flatten
 from distfp8.graph.capture import HOOK_KINDS, Capture, Options, Target, aside, warm_up
 from distfp8.graph.inputs import Arguments, Bindings, stand_ins
 from distfp8.graph.order import Pool, Schedule, schedule_of
@@ -55,7 +55,7 @@ class _Graphed:
         """A copy of the module has other memory, so it is eager."""
         return copy.deepcopy(self.eager, memo)
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._bindings.in_captured_mode():
             return self.eager(*args, **kwargs)
@@ -116,8 +116,7 @@ def _checked_modules(modules: Sequence[Any]) -> list[nn.Module]:
     if not modules or not all(isinstance(each, nn.Module) for each in modules) or len(set(modules)) < len(modules):
         raise ValueError("modules must be an nn.Module, or a tuple of distinct ones.")
     for name, child in (named for module in modules for named in module.named_modules() if named[0]):
-        hooks = (child._forward_hooks, child._forward_pre_hooks, child._backward_hooks, child._backward_pre_hooks)
-        if any(hooks) or isinstance(child.forward, _Graphed):
+        if any(hooks_of(child)) or isinstance(child.forward, _Graphed):
             raise ValueError(
                 f"The submodule {name} has hooks or graphs of its own, which a replay would skip. "
                 "Remove them, or graph the modules around it one by one."
@@ -157,7 +156,7 @@ def _checked_hooks(hooks: Any, count: int) -> list[dict[str, Any]]:
 
 
 def _device_of(modules: list[nn.Module], samples: Any) -> torch.device:
-    tensors = [leaf for leaf in pytree.tree_leaves(samples) if isinstance(leaf, Tensor) and leaf.is_cuda]
+    tensors = [leaf for leaf in tree_flatten(samples)[0] if isinstance(leaf, Tensor) and leaf.is_cuda]
     devices = {tensor.device for tensor in itertools.chain(tensors, *(module.parameters() for module in modules))}
     if len(devices) != 1 or (device := next(iter(devices))).type != "cuda":
         found = ", ".join(sorted(map(str, devices))) or "none"

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from distfp8._torch import tree_flatten, tree_unflatten
 from distfp8.derivatives import first_order_only
 from distfp8.graph.inputs import Arguments, Bindings, slots_of, workspaces_of
 from distfp8.graph.order import Claim, Pool
@@ -99,7 +99,7 @@ class Rehearsal:
         self.main_grads = Replayed(self._target.module)
         self._target.run_hooks("forward_hooks")
         self.cached = {slot: slot.cache for slot in self._slots if slot.cache is not None}
-        self._leaves, self._structure = pytree.tree_flatten(results)
+        self._leaves, self._structure = tree_flatten(results)
         self._results = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
         self._leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
         self.outputs = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
@@ -129,7 +129,7 @@ class Rehearsal:
     def result_from(self, outputs: tuple[Tensor, ...]) -> Any:
         fresh = iter(outputs)
         leaves = [next(fresh) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
-        return pytree.tree_unflatten(leaves, self._structure)
+        return tree_unflatten(leaves, self._structure)
 
 
 def warm_up(target: Target, first_microbatch: bool | None, options: Options) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from distfp8._torch import path_text, tree_flatten, tree_flatten_with_path, tree_unflatten
 from distfp8.module.base import Layer
 from distfp8.module.projection_layer import ProjectionLayer
 from distfp8.module.weight_gradients import fused_weights
@@ -32,8 +32,8 @@ class Arguments:
     """Copies of a sample call's. Tensors on `device` may have new values in each call; nothing else may."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> None:
-        found, self._structure = pytree.tree_flatten_with_path(_tree(args, kwargs))
-        self._names = [("args", "kwargs")[path[0].idx] + pytree.keystr(path[1:]) for path, _ in found]  # type: ignore[attr-defined]
+        found, self._structure = tree_flatten_with_path(_tree(args, kwargs))
+        self._names = [("args", "kwargs")[path[0].idx] + path_text(path[1:]) for path, _ in found]  # type: ignore[attr-defined]
         self._leaves = [
             leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
             for _, leaf in found
@@ -42,11 +42,11 @@ class Arguments:
         self.tensors = {name: leaf for name, leaf, varies in zip(self._names, self._leaves, self._varies) if varies}
 
     def static(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return pytree.tree_unflatten(self._leaves, self._structure)
+        return tree_unflatten(self._leaves, self._structure)
 
     def tensors_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """Those of a later call, in the order of `tensors`."""
-        leaves, structure = pytree.tree_flatten(_tree(args, kwargs))
+        leaves, structure = tree_flatten(_tree(args, kwargs))
         if structure != self._structure:
             ours, names = self.static()
             raise ValueError(

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from distfp8._torch import COMPILED_CHILD
 from distfp8.distributed.gradients.parameters import WRAPPERS
 from distfp8.huggingface import adapters as hf_adapters
 from distfp8.huggingface.export_config import Form
@@ -31,7 +33,7 @@ def _key(module: str) -> str:
 def unwrapped(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ValueError(f"export_fp8_weights takes an nn.Module, not a {type(model).__name__}.")
-    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model._modules.get("_orig_mod")
+    inner = model.module if isinstance(model, DistributedDataParallel) else model._modules.get(COMPILED_CHILD)
     inner = hf_adapters.base_model(model) if inner is None else inner
     return model if inner is None else unwrapped(inner)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8._torch import foreach_copy_
 from distfp8.kernels import native
 from distfp8.kernels.attention.rows import uploaded
 from distfp8.kernels.scales import scale_for, usable
@@ -77,7 +78,7 @@ class ScaleUpdate:
             if states := [entry.state for entry in self._entries if entry.gradient == gradient]:
                 stacked = torch.stack(states)
                 old_scales[positions] = stacked[:, SCALE]
-                torch._foreach_copy_(states, _updated(stacked, amaxes[positions], self._rule, gradient).unbind())
+                foreach_copy_(states, _updated(stacked, amaxes[positions], self._rule, gradient).unbind())
 
     def __call__(self, amaxes: Tensor, old_scales: Tensor) -> None:
         """Fold `amaxes` in, clear the pending ones, and leave the scales that were replaced in `old_scales`."""

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from distfp8._torch import assert_async
+
 
 def refuse_where(wrong: Tensor, values: Tensor, name: str, reason: str) -> None:
     """A GPU checks this by itself, as it does for nn.Embedding, so that the host need not wait."""
     if wrong.is_cuda:
-        torch._assert_async(wrong.any().logical_not(), f"distfp8: a value in {name} {reason}")
+        assert_async(wrong.any().logical_not(), f"distfp8: a value in {name} {reason}")
     elif wrong.any():
         raise ValueError(f"The value {int(values[wrong][0])} in {name} {reason}")
 

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
 
 from distfp8 import debug, settings
+from distfp8._torch import disable_dynamo, untouched
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.kernels.matrix import E4M3
 from distfp8.module import conventions, frozen, hf_init
@@ -22,15 +21,6 @@ from userbuffers.workspace import Workspace
 __all__ = ["Layer", "UserBufferQuantizationMode", "destroy_ub", "initialize_ub", "untouched"]
 
 
-def untouched(module: nn.Module, kind: type) -> bool:
-    """Whether calling `module` would run `kind.forward` and nothing else, so that its parent may fuse with it."""
-    if type(module) is not kind or "forward" in module.__dict__ or module._compiled_call_impl is not None:
-        return False
-    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    forward = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
-    return not (own or forward or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
-
-
 class Layer(nn.Module):
     """A module that knows its tensor- and context-parallel groups, and loads Transformer Engine's state dicts."""
 
@@ -41,7 +31,7 @@ class Layer(nn.Module):
         super().__init_subclass__(**kwargs)
         if "forward" in vars(cls):
             forward = debug.layer_call(cls.forward)
-            cls.forward = forward if settings.TORCH_COMPILE() else torch._disable_dynamo(forward)
+            cls.forward = forward if settings.TORCH_COMPILE() else disable_dynamo(forward)
 
     def __init__(self, tp_group: dist.ProcessGroup | None = None, tp_size: int = 1) -> None:
         super().__init__()

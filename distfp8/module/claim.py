@@ -5,10 +5,13 @@ This module imports it, which is slow, so import this one only once a save is un
 
 from typing import Any
 
-from torch.distributed.checkpoint.metadata import MetadataIndex
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 
-class Claim(MetadataIndex):
+class _Claim(MetadataIndex):
     """An entry's place, which fails the save as it is planned if another rank offers other contents there.
 
     The contents' number takes the place of the index hint, so that a cached plan is not taken for that of new values.
@@ -20,16 +23,18 @@ class Claim(MetadataIndex):
         """The planner copies the entries that it keeps, by keyword, and the files must name no class of ours."""
         return MetadataIndex(**fields) if fields else super().__new__(cls)
 
-    @staticmethod
-    def of(key: str, corner: tuple[int, ...], contents: int, refusal: str) -> "Claim":
-        claim = Claim(key, corner, contents)
-        vars(claim)["refusal"] = refusal
-        return claim
-
     def __eq__(self, other: object) -> bool:
         same = isinstance(other, MetadataIndex) and (self.fqn, self.offset) == (other.fqn, other.offset)
-        if same and isinstance(other, Claim) and self.index != other.index:
+        if same and isinstance(other, _Claim) and self.index != other.index:
             raise ValueError(f"{self.fqn} {self.refusal}")
         return same
 
     __hash__ = MetadataIndex.__hash__
+
+
+def claimed(key: str, whole: Tensor, corner: tuple[int, ...], shape: torch.Size, contents: int, refusal: str) -> Any:
+    """The item that has a save write the box of that shape at `corner` of `whole`."""
+    claim = _Claim(key, corner, contents)
+    vars(claim)["refusal"] = refusal
+    data = TensorWriteData(ChunkStorageMetadata(torch.Size(corner), shape), TensorProperties(whole.dtype), whole.shape)
+    return WriteItem(claim, WriteItemType.SHARD, tensor_data=data)

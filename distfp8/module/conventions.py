@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from distfp8._torch import metadata_of
+
 Conventions = dict[str, Any]  # plain values, by the name of the layer's argument
 
 _KEY = "conventions"
@@ -62,7 +64,7 @@ def refusal(layer: str, names: Collection[str], saved: Conventions, own: Convent
 
 def record(layer: nn.Module, state_dict: Any, prefix: str) -> None:
     """Beside the modules' versions, so that the keys stay Transformer Engine's."""
-    metadata = getattr(state_dict, "_metadata", {}).get(prefix[:-1])
+    metadata = metadata_of(state_dict).get(prefix[:-1])
     if metadata is not None and (own := conventions_of(layer)):
         metadata[_KEY] = own
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from distfp8._torch import register_load_hook
 from distfp8.module.converted import Converted, obstacle
 from distfp8.module.roles import features_of, is_conv1d, is_linear, roles_of, stacks_experts
 from distfp8.quantization.binding import Binding
@@ -47,7 +48,7 @@ def convert(
         notice(f"convert left out these experts, whose weights are stacked in one parameter: {', '.join(stacked)}.")
     for module, reason in reasons.items():
         if reason is not None and WHY_NOT not in vars(module):
-            module._register_load_state_dict_pre_hook(_drop_scales)
+            register_load_hook(module, _drop_scales)
         vars(module)[WHY_NOT] = reason
         if reason is None:
             layer = Converted.of(module)

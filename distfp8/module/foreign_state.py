@@ -43,7 +43,7 @@ def _tensor(record: Any) -> Tensor:
         raise ValueError("its scales and amaxes are not tensors")
     stored, offset, shape, strides = record.arguments[:4]
     storage = torch.load(io.BytesIO(stored.arguments[0]), map_location="cpu", weights_only=True)
-    flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage._untyped_storage)
+    flat = torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage)
     return flat.as_strided(shape, strides, offset)
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from distfp8._torch import disable_dynamo
 from distfp8.kernels.matrix import E4M3
 
 _layers: WeakSet[Any] = WeakSet()
@@ -42,7 +42,7 @@ def _has_adapter(weights: Iterable[Tensor], trained: Iterable[Tensor]) -> bool:
     )
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _check(optimizer: Optimizer, *_: Any) -> None:
     if _passed.get(optimizer) == len(optimizer.param_groups):
         return

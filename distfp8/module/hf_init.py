@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfp8.tensor_parallel.ledger import local
+from distfp8._torch import local, version_of
 
 
 def _was_loaded(tensor: Tensor) -> bool:
@@ -30,7 +30,7 @@ def complete(layer: Any) -> None:
         name: each for held in (layer._parameters, layer._buffers) for name, each in held.items() if each is not None
     }
     open_ = {name: each for name, each in own.items() if not each.is_meta and not _was_loaded(each)}
-    unfilled = {name for name, each in open_.items() if layer._awaits_values and each._version == 0}
+    unfilled = {name for name, each in open_.items() if layer._awaits_values and version_of(each) == 0}
     unfilled |= {name for name, each in open_.items() if _taken_for_a_norm(layer, name, each)}
     for projection in getattr(layer, "_projections", ()):
         together = {*projection.weights, projection.scales}

@@ -10,9 +10,11 @@ from contextlib import suppress
 
 from torch import nn
 
+from distfp8._torch import CHECKPOINTED_CHILD, COMPILED_CHILD, FSDP1_CHILD, Convolution
+
 HEAD, ROUTER, ADAPTER = "an output head", "a router", "an adapter"
 
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPERS = {COMPILED_CHILD, CHECKPOINTED_CHILD, FSDP1_CHILD}
 _WRAPPED = {"base_layer", "original_module", "modules_to_save"}  # where PEFT keeps the layer itself
 _SURE_HEAD = re.compile(r"(\w+_)?lm_heads?|embed_out|unembed\w*|qa_outputs")
 _HEAD = re.compile(r"(\w+_)?(head|classifier)|score|output_layer|(to_)?logits")
@@ -137,7 +139,7 @@ def _routers(model: nn.Module) -> Iterator[nn.Module]:
 
 def stacks_experts(name: str, module: nn.Module) -> bool:
     """Whether `module` holds the weights of several experts in a parameter of its own, and so has no linears."""
-    if is_linear(module) or hasattr(module, "_projections") or isinstance(module, nn.modules.conv._ConvNd):
+    if is_linear(module) or hasattr(module, "_projections") or isinstance(module, Convolution):
         return False
     own = [(key, each) for key, each in module.named_parameters(recurse=False) if not nn.parameter.is_lazy(each)]
     if any(each.dim() == 3 and min(each.shape) > 1 for _, each in own):

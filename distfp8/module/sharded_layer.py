@@ -1,6 +1,5 @@
 """The base of the layers that draw whole weights and keep a tensor-parallel rank's part."""
 
-import dataclasses
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -33,12 +32,9 @@ class _ShardTag(Tensor):
         return self.clone()
 
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_tensor
+        from distfp8.module.claim import claimed
 
-        from distfp8.module.claim import Claim
-
-        claim = Claim.of(fqn, (0,), hash(tuple(self.tolist())), _DROPPED)
-        return [dataclasses.replace(_create_write_item_for_tensor(fqn, self), index=claim)]
+        return [claimed(fqn, self, (0,), self.shape, hash(tuple(self.tolist())), _DROPPED)]
 
 
 def _tag(shard: list[int]) -> Tensor:

@@ -1,16 +1,14 @@
 """Keeps the weight gradients that bypass `grad`, in `main_grad` or in a backlog, in step with all the others."""
 
-import functools
-import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from distfp8._torch import foreach_copy_, patch_stages, running_ddp, stage_class
 from distfp8.quantization.recompute import in_backward
 from distfp8.tensor_parallel.ledger import Entry, Use, entry_of, known_entry, main_grad_of, use_of
 
@@ -45,7 +43,7 @@ def before_forward(layer: Any, first_microbatch: bool | None) -> None:
     if layer.fuse_wgrad_accumulation:
         for entry in fused_entries(layer):
             entry.restarts |= bool(first_microbatch) and not in_backward()
-    elif nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None:
+    elif running_ddp() is not None:
         raise ValueError(
             "DistributedDataParallel would not reduce what backward_dw() computes. Build the layer with "
             "delay_wgrad_compute=False, or use distfp8.sync_gradients in place of the wrapper."
@@ -69,32 +67,25 @@ def finish_wgrad_queues(modules: Iterable[nn.Module]) -> None:
 
 
 def _serve_pipelines() -> None:
-    if (module := sys.modules.get("torch.distributed.pipelining.stage")) is not None:
-        _extend_stages(module._PipelineStageBase)
+    """torch's stages know only `grad`."""
+    if (stage := stage_class()) is not None:
+        patch_stages(stage, _scale_gradients, _weight_pass)
 
 
-@functools.cache
-def _extend_stages(stage: Any) -> None:
-    """torch's stages know only `grad`, and have no hook."""
-    scale, weight_pass = stage.scale_grads, stage.backward_weight_one_chunk
+def _scale_gradients(original: Callable[..., None], stage: Any, grad_scale_factor: int) -> None:
+    if grad_scale_factor != 1:
+        finish_wgrad_queues(stage.submod.modules())
+        for weight in fused_weights(stage.submod):
+            if (buffer := main_grad_of(weight)) is not None and buffer is not weight.grad:
+                buffer.div_(grad_scale_factor)
+    original(stage, grad_scale_factor)
 
-    @functools.wraps(scale)
-    def scale_grads(self: Any, grad_scale_factor: int) -> None:
-        if grad_scale_factor != 1:
-            finish_wgrad_queues(self.submod.modules())
-            for weight in fused_weights(self.submod):
-                if (buffer := main_grad_of(weight)) is not None and buffer is not weight.grad:
-                    buffer.div_(grad_scale_factor)
-        scale(self, grad_scale_factor)
 
-    @functools.wraps(weight_pass)
-    def backward_weight_one_chunk(self: Any, *args: Any, **kwargs: Any) -> None:
-        bare = [weight for weight in fused_weights(self.submod) if weight.grad is None]
-        weight_pass(self, *args, **kwargs)
-        for weight in bare:
-            weight.grad = None  # main_grad has it all
-
-    stage.scale_grads, stage.backward_weight_one_chunk = scale_grads, backward_weight_one_chunk
+def _weight_pass(original: Callable[..., None], stage: Any, *args: Any, **kwargs: Any) -> None:
+    bare = [weight for weight in fused_weights(stage.submod) if weight.grad is None]
+    original(stage, *args, **kwargs)
+    for weight in bare:
+        weight.grad = None  # main_grad has it all
 
 
 class Replayed:
@@ -129,4 +120,4 @@ class Replayed:
                 buffer.zero_()
         yield
         if kept:
-            torch._foreach_copy_(list(kept), list(kept.values()))
+            foreach_copy_(list(kept), list(kept.values()))

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
-sequence_number = torch.autograd._get_sequence_nr
+from distfp8 import _torch
+from distfp8._torch import sequence_number
 
 _MARK = "_distfp8_replayed_regions"
-_SHAPE_INFERENCE = ("_forward_metadata_inference", "_shape_inference")  # of PipelineStage, by torch's version
 
 
 class Origin(NamedTuple):
@@ -26,7 +26,7 @@ class Origin(NamedTuple):
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _torch.graph_task_id() != -1
 
 
 def running_functions(method: str) -> list[Any]:
@@ -51,18 +51,18 @@ def in_pipeline_call(*names: str) -> bool:
 
 def in_shape_inference() -> bool:
     """Whether a pipeline schedule is running its stage only to learn the shapes, on uninitialised memory."""
-    return in_pipeline_call(*_SHAPE_INFERENCE)
+    return in_pipeline_call(*_torch.SHAPE_INFERENCE)
 
 
 def first_running_number() -> int:
     """That of the outermost autograd Function whose forward is running, or else of the next node."""
     contexts: list[Any] = running_functions("forward")
-    return contexts[0]._sequence_nr() if contexts and contexts[0].next_functions else sequence_number()
+    return _torch.node_number(contexts[0]) if contexts and contexts[0].next_functions else sequence_number()
 
 
 def in_reentrant_forward() -> bool:
     """Whether gradients are off only because a Function will run this code again in its backward."""
-    if torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+    if torch.is_grad_enabled() or _torch.forward_ad_enabled() or torch.is_inference_mode_enabled():
         return False
     contexts = running_functions("forward")
     if not contexts or not contexts[0].next_functions:
@@ -73,7 +73,7 @@ def in_reentrant_forward() -> bool:
 
 def saving_hook() -> Any:
     """The innermost hook on saved tensors. Each non-reentrant checkpoint, and each recompute of one, has its own."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = _torch.saved_tensor_hooks()
     return None if hooks is None else hooks[0]
 
 
@@ -83,15 +83,15 @@ def maybe_checkpointed() -> bool:
 
 def identity() -> tuple[Any, ...]:
     """Equal throughout one recompute, and for no two of them."""
-    node = torch._C._current_autograd_node()
-    return torch._C._current_graph_task_id(), None if node is None else node._sequence_nr(), saving_hook()
+    node = _torch.current_node()
+    return _torch.graph_task_id(), None if node is None else _torch.node_number(node), saving_hook()
 
 
 def origin() -> Origin:
     """Call inside a backward."""
-    node = torch._C._current_autograd_node()
-    number = -1 if node is None else node._sequence_nr()
+    node = _torch.current_node()
+    number = -1 if node is None else _torch.node_number(node)
     for context in running_functions("backward"):
         if _MARK in vars(context):
-            return Origin(context._sequence_nr(), True, vars(context)[_MARK], None if node is context else number)
+            return Origin(_torch.node_number(context), True, vars(context)[_MARK], None if node is context else number)
     return Origin(number, False, [], None)

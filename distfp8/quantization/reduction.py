@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8._torch import foreach_copy_
 from distfp8.quantization.agreement import alike, device_of, merged, state
 from distfp8.quantization.slots import Slot, table
 from distfp8.quantization.specs import described
@@ -153,4 +154,4 @@ def _share_pending(segment: Segment, slots: list[Slot], default: DelayedScaling)
     pending = [slot.pending(segment.device(), default) for slot in segment.agree(slots, default)]
     amaxes = torch.cat(pending)
     segment.reduce_(amaxes)
-    torch._foreach_copy_(pending, amaxes.split(1))
+    foreach_copy_(pending, amaxes.split(1))

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from distfp8._torch import foreach_copy_
 from distfp8.kernels.update_scales import HISTORY, SCALE
 from distfp8.quantization.first_steps import Provisional, agree_if_fitted, is_fitted
 from distfp8.quantization.slots import Slot, table
@@ -118,7 +119,7 @@ class Footprint:
     def replay_forward(self) -> None:
         if self._read:  # an evaluation leaves no trace, so its graph gets copies
             scales = [self._scale_of(slot) for slot in self._read]
-            torch._foreach_copy_([self._states[slot][SCALE] for slot in self._read], scales)
+            foreach_copy_([self._states[slot][SCALE] for slot in self._read], scales)
         if not self._adopted:
             return
         step, _ = active_step()

@@ -10,11 +10,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from distfp8._torch import sequence_number
 from distfp8.kernels.update_scales import SCALE
 from distfp8.quantization import batches, reduction
 from distfp8.quantization.batches import KEPT_STEPS, OldScales
 from distfp8.quantization.first_steps import Provisional
-from distfp8.quantization.recompute import Origin, maybe_checkpointed, sequence_number
+from distfp8.quantization.recompute import Origin, maybe_checkpointed
 from distfp8.quantization.slots import Slot, capturing
 from distfp8.recipe import DelayedScaling
 from userbuffers.workspace import Workspace

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint._traverse import set_element
 
+from distfp8._torch import set_nested
 from distfp8.distributed.together import Ranks, listed
 from distfp8.serialization.job import SECTIONS, VERSION
 from distfp8.serialization.model import ModelState
@@ -85,7 +85,7 @@ class _Load:
         self.extras: dict[str, Any] = {}
         for key, entry in reader.entries.items():
             if entry.path[0] not in SECTIONS:
-                set_element(self.extras, entry.path, reader.value(key))
+                set_nested(self.extras, entry.path, reader.value(key))
 
     def read(self) -> None:
         self.model.load(self.reader, self.scales)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata as records
-from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from distfp8._torch import storage_info
 
 NAME = ".metadata"
 _DIGEST_LENGTH = 64  # SHA-256, in hexadecimal
@@ -132,7 +133,7 @@ def encoded(metadata: Metadata) -> bytes:
     for key, (_, shape, dtype, chunks) in metadata.entries.items():
         for chunk in chunks:
             index = records.MetadataIndex(key, None if shape is None else chunk.corner)
-            places[index] = _StorageInfo(chunk.file, chunk.offset, chunk.length)
+            places[index] = storage_info(chunk.file, chunk.offset, chunk.length)
         if shape is None or dtype is None:
             described[key] = _with(records.BytesStorageMetadata(), checksum=chunks[0].checksum)
             continue

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from distfp8._torch import CHECKPOINTED_CHILD, COMPILED_CHILD, with_metadata
 from distfp8.kernels.matrix import dequantized
 from distfp8.module.base import Layer
 from distfp8.module.projection_layer import ProjectionLayer
@@ -25,8 +26,8 @@ def _walk(module: nn.Module, own: str = "", bare: str = "") -> Iterator[tuple[nn
     """Each module, with its prefix in the state dict, and that prefix without DDP's and the compiler's wrappers."""
     yield module, own, bare
     for name, child in module._modules.items():
-        hidden = name == "_checkpoint_wrapped_module"
-        wrapped = hidden or name == "_orig_mod" or isinstance(module, nn.parallel.DistributedDataParallel)
+        hidden = name == CHECKPOINTED_CHILD
+        wrapped = hidden or name == COMPILED_CHILD or isinstance(module, nn.parallel.DistributedDataParallel)
         if child is not None:
             yield from _walk(child, own if hidden else f"{own}{name}.", bare if wrapped else f"{bare}{name}.")
 
@@ -205,7 +206,4 @@ class ModelState:
                 path, name = _split(prefix)
                 if path in part.own:
                     state.update((part.own[path] + name + field, value) for field, value in each._asdict().items())
-            loaded = type(part.state)(state)
-            if hasattr(part.state, "_metadata"):  # the modules' versions
-                loaded._metadata = part.state._metadata  # type: ignore[attr-defined]
-            part.root.load_state_dict(loaded, strict=False)
+            part.root.load_state_dict(with_metadata(type(part.state)(state), part.state), strict=False)

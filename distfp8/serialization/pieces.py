@@ -6,13 +6,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from distfp8.module.claim import Claim
+from distfp8._torch import disabled_torch_function, is_wrapper_subclass, local_shape_and_corner, make_wrapper_subclass
+from distfp8.module.claim import claimed
 from distfp8.module.sharding import Sharding
 from distfp8.serialization.checksum import checksum
 
@@ -39,7 +38,7 @@ class Held(NamedTuple):
         if isinstance(local, DTensor):
             if any(placement.is_partial() for placement in local.placements):
                 raise ValueError(f"A DTensor with placements {local.placements} is an unfinished sum. Redistribute it.")
-            corner = list(compute_local_shape_and_global_offset(local.shape, local.device_mesh, local.placements)[1])
+            corner = list(local_shape_and_corner(local.shape, local.device_mesh, local.placements)[1])
             local = local.to_local()
         local = _plain(local)
         if sharding is None or shape[sharding.dim] * sharding.ranks != sum(sharding.sections):
@@ -63,7 +62,7 @@ class Held(NamedTuple):
 def _plain(tensor: Any) -> Tensor:
     """The values under a subclass, such as one that carries FSDP2's hooks. A file must not name the class."""
     form = tensor.shape, tensor.dtype
-    if is_traceable_wrapper_subclass(tensor):
+    if is_wrapper_subclass(tensor):
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         alike = [each for each in inner if (each.shape, each.dtype) == form]
         if len(alike) != 1:
@@ -81,11 +80,11 @@ class Pieces(Tensor):
     """It has the whole's shape and no values of its own."""
 
     boxes: Boxes
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, boxes: Boxes) -> "Pieces":
         device = next((box.device for box in boxes.values()), torch.device("cpu"))
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.boxes = boxes
         return self
 
@@ -100,11 +99,10 @@ class Pieces(Tensor):
     def __create_write_items__(self, fqn: str, _: object) -> list[WriteItem]:
         items = []
         for corner, box in self.boxes.items():
-            chunk = ChunkStorageMetadata(torch.Size(corner), box.shape)
-            vars(chunk)["checksum"] = total = checksum(box)  # which ties the folder's metadata to these very values
-            data = TensorWriteData(chunk, TensorProperties(self.dtype), self.shape)
+            total = checksum(box)
             contents = total ^ zlib.crc32(repr((self.shape, self.dtype, box.shape)).encode())
-            items.append(WriteItem(Claim.of(fqn, corner, contents, _DROPPED), WriteItemType.SHARD, tensor_data=data))
+            items.append(item := claimed(fqn, self, corner, box.shape, contents, _DROPPED))
+            vars(item.tensor_data.chunk)["checksum"] = total  # which ties the folder's metadata to these very values
         return items
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:

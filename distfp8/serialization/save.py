@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
-from torch.utils._pytree import tree_any_only
 
+from distfp8._torch import flatten_state_dict, tree_any_only, with_metadata
 from distfp8.distributed.together import BackgroundRanks, Ranks
 from distfp8.module.conventions import plain
 from distfp8.module.foreign_state import refusal
@@ -69,10 +68,7 @@ def _with_plain_scalars(value: Any) -> Any:
     if kind in (list, tuple, set):
         return kind(map(_with_plain_scalars, value))
     if kind in (dict, OrderedDict, Counter):
-        made: Any = kind(dict(map(_with_plain_scalars, value.items())))
-        if hasattr(value, "_metadata"):  # a module's state dict
-            made._metadata = value._metadata
-        return made
+        return with_metadata(kind(dict(map(_with_plain_scalars, value.items()))), value)
     return str(value) if kind is TorchVersion else plain(value) if kind.__module__ == "numpy" else value
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8._torch import WEIGHT_PASS, contents_id, current_node, ensure_hook, local, will_execute
 from distfp8.quantization.recompute import in_pipeline_call
 
 Ranks = tuple[int, ...]
@@ -32,22 +33,18 @@ class Use:
 
 def use_of(node: Any) -> int:
     try:
-        return Use.ACCUMULATES if torch._C._will_engine_execute_node(node) else Use.NONE
+        return Use.ACCUMULATES if will_execute(node) else Use.NONE
     except RuntimeError:  # the engine's answer for a leaf among the inputs of autograd.grad
         return Use.RETURNS
 
 
 def in_weight_pass() -> bool:
     """Whether a zero-bubble schedule is asking for the weights' gradients, which it then adds to `grad` itself."""
-    return in_pipeline_call("stage_backward_weight")
+    return in_pipeline_call(WEIGHT_PASS)
 
 
 def main_grad_of(weight: Any) -> Tensor | None:
     return weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
-
-
-def local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 class Entry:
@@ -103,17 +100,13 @@ class Entry:
 
     def watch(self, leaf: Tensor) -> None:
         """Autograd's gradients for the parameter arrive at `leaf`, which is another tensor under FSDP2."""
-        if self._watched.get(id(leaf)) != leaf._cdata:
-            hooks: Any = leaf._backward_hooks
-            if hooks and self._before_autograd in hooks.values():
-                leaf._backward_hooks = hooks  # `Module.to` swaps a DTensor's contents for some that lack the hooks
-            else:
-                leaf.register_hook(self._before_autograd)
-            self._watched[id(leaf)] = leaf._cdata
+        if self._watched.get(id(leaf)) != contents_id(leaf):
+            ensure_hook(leaf, self._before_autograd)
+            self._watched[id(leaf)] = contents_id(leaf)
 
     @torch.utils.hooks.unserializable_hook
     def _before_autograd(self, arriving: Tensor | None) -> None:
-        if arriving is None or (use_of(torch._C._current_autograd_node()) == Use.RETURNS and not in_weight_pass()):
+        if arriving is None or (use_of(current_node()) == Use.RETURNS and not in_weight_pass()):
             return
         if self.fused:
             self._divert(arriving)

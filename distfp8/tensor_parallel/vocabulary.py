@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import userbuffers
+from distfp8._torch import group_named
 from distfp8.kernels.cross_entropy import Objective, Share, conclude, logit_gradient, summarize, wide
 from distfp8.kernels.library import operation
 from distfp8.kernels.vocabulary import own_embeddings, refuse_where
@@ -77,7 +78,7 @@ def cross_entropy(
             f"a cross-entropy of {list(logits.shape)} logits with vocab_size={vocabulary}, "
             f"label_smoothing={smoothing}, ignore_idx={ignored} and return_argmax={argmax}"
         )
-        workspace = Workspace.of(torch._C._distributed_c10d._resolve_process_group(group))  # type: ignore[arg-type]
+        workspace = Workspace.of(group_named(group))
         summaries = _gathered(workspace, doing, "target", target, *summaries[:, 0])
     loss, softmax, best = conclude(logits, summaries, target, Objective(vocabulary, smoothing, ignored))
     return loss, softmax, best if argmax else None

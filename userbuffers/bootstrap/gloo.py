@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from userbuffers._torch import gloo_options
 from userbuffers.bootstrap import LETTER_BYTES, Silent
 from userbuffers.peer.shared_memory import AllGather, all_succeed
 
@@ -74,13 +75,11 @@ class GlooLink:
         address = reachable_address(own, [offer[8:].decode().strip() for offer in offers])
         failure = None
         try:
-            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-            options._devices = [_device(address)]
+            # gloo waits five times as long for a peer to connect, and the ranks that are done wait for this one.
+            options = gloo_options(_device(address), timedelta(seconds=min(_CONNECT_SECONDS + size / 32, seconds / 8)))
         except (RuntimeError, ValueError, AttributeError) as error:  # the last where torch was built without gloo
             failure = f"gloo found no interface to listen on ({_first_line(error)})"
         all_succeed(all_gather, failure)
-        # gloo waits five times as long for a peer to connect, and the ranks that are done wait for this one.
-        options._timeout = timedelta(seconds=min(_CONNECT_SECONDS + size / 32, seconds / 8))
         fresh = dist.PrefixStore(offers[0][:8].hex(), store)  # a destroyed group of this name has left its addresses
         try:
             self._gloo: Any = dist.ProcessGroupGloo(fresh, rank, size, options)

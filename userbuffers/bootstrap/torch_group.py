@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from userbuffers._torch import is_alive
 from userbuffers.bootstrap import Link, Silent
 from userbuffers.bootstrap.gloo import GlooLink
 from userbuffers.errors import PeerError
@@ -63,4 +64,4 @@ class TorchGroup:
         return GlooLink(self._store(), self.rank, len(self.names), all_gather, self.timeout())
 
     def ended(self) -> bool:
-        return self.group not in dist.distributed_c10d._world.pg_map
+        return not is_alive(self.group)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from userbuffers._torch import default_store
 from userbuffers.bootstrap.torch_group import TorchGroup
 
 POLL_SECONDS = 0.2
@@ -69,7 +70,7 @@ class Alarm:
     """One group's. All of it is local."""
 
     def __init__(self, group: Any) -> None:
-        self._store, self._job_store = group.get_group_store(), dist.distributed_c10d._get_default_store()
+        self._store, self._job_store = group.get_group_store(), default_store()
         self._earlier = self._store.add(_OF_THE_GROUP, 0)  # of a destroyed group with the same name
         self._listener: _Listener | None = None
         self.group_ended = TorchGroup(group).ended

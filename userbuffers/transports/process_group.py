@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from userbuffers._torch import all_gather_of
 from userbuffers.bootstrap.gloo import time_left
 from userbuffers.channel import HostChannel
 from userbuffers.peer.layout import Push
@@ -71,7 +72,7 @@ class Calls:
 
     def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
         options = self._timed(dist.distributed_c10d.AllgatherOptions())
-        return self.start(lambda: [self._group._allgather_base(_bytes(out), _bytes(shard), options)], [shard], [out])
+        return self.start(lambda: [all_gather_of(self._group)(_bytes(out), _bytes(shard), options)], [shard], [out])
 
     def all_reduce_(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> None:
         """In the values' own dtype."""

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from userbuffers import native
+from userbuffers._torch import backend_of
 from userbuffers.channel import HostChannel
 from userbuffers.errors import PeerError
 from userbuffers.transports.alarm import POLL_SECONDS, Alarm, in_background
@@ -33,8 +34,7 @@ class _Words(ctypes.Structure):
 
 class Watch:
     def __init__(self, group: Any, device: torch.device, channel: HostChannel) -> None:
-        backend = group._get_backend(device)
-        self._nccl = getattr(backend, "wrapped_pg", backend)
+        self._nccl = backend_of(group, device)
         self._device, self._blame, self._timeout = device, channel.blame, channel.timeout
         self._address = native.kernels.new_watch(device.index)
         self._words = _Words.from_address(self._address)

@@ -5,7 +5,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from distfp8.distributed.gradients import groups, guard, stages
+from distfp8._torch import foreach_mul_, foreach_norm
+from distfp8.distributed.gradients import groups, stages, suspects
 from distfp8.distributed.gradients.parameters import Held, groups_of, parameters_of
 from distfp8.distributed.gradients.sync import finish_partial_sums
 from distfp8.module.weight_gradients import finish_wgrad_queues
@@ -50,14 +51,14 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
         gradient = gradient_of(held.parameter)
         split_over.setdefault(over, []).extend(() if gradient is None else [(held.name, gradient)])
     _compare(split_over, call)
-    guard.check_before_clipping(model, parameters, workspaces)
+    suspects.check_before_clipping(model, parameters, workspaces)
     repeated = _repeated(model, parameters, pp, call)
     total = torch.zeros((), dtype=torch.float64, device=next((held.parameter.device for held in parameters), "cpu"))
     for over, named in split_over.items():
         squares = torch.zeros_like(total)
         if filled := [gradient for name, gradient in named if gradient.numel() and name not in repeated]:
             wide = torch.float64 if any(g.dtype == torch.float64 for g in filled) else torch.float32
-            squares = torch.stack(torch._foreach_norm(filled, 2, dtype=wide)).double().square().sum()
+            squares = torch.stack(foreach_norm(filled, 2, dtype=wide)).double().square().sum()
         for group in over:
             Workspace.of(group).sum_(squares)
         total += squares
@@ -65,5 +66,5 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
         pp.sum_(total)
     norm = total.sqrt().float()
     if gradients := [gradient for named in split_over.values() for _, gradient in named]:
-        torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm

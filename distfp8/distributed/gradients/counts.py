@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils._pytree import tree_map
 
+from distfp8._torch import subclass_functions_disabled, tree_map_only
 from distfp8.distributed.gradients.shares import as_share, handle_of
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__")
@@ -34,8 +33,8 @@ class _Count(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            plain_args, plain_kwargs = tree_map(plain, (args, kwargs or {}))
+        with subclass_functions_disabled():
+            plain_args, plain_kwargs = tree_map_only(_Count, plain, (args, kwargs or {}))
             return _followed(getattr(func, "__name__", ""), args, func(*plain_args, **plain_kwargs))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

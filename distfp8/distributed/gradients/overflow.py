@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from distfp8._torch import foreach_mul_, foreach_norm
 from distfp8.quantization.agreement import device_of
 from userbuffers.workspace import Workspace
 
@@ -21,8 +22,8 @@ def share_overflow(gradients: Iterable[Tensor | None], workspaces: list[Workspac
             kinds[gradient.device, gradient.dtype].append(gradient)
     found = torch.zeros((), device=device_of(workspaces[0]))
     for alike in kinds.values():
-        found += (torch.stack(torch._foreach_norm(alike, torch.inf)) * 0).sum().to(found)  # NaN, or else 0
+        found += (torch.stack(foreach_norm(alike, torch.inf)) * 0).sum().to(found)  # NaN, or else 0
     for workspace in workspaces:
         workspace.sum_(found)
     for (device, dtype), alike in kinds.items():
-        torch._foreach_mul_([each.as_strided((1,), (1,)) for each in alike], (found + 1).to(device, dtype))
+        foreach_mul_([each.as_strided((1,), (1,)) for each in alike], (found + 1).to(device, dtype))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distfp8 import _torch
 from distfp8.distributed.gradients.groups import covers, overlap
 from distfp8.distributed.gradients.wrappers import Wrapper, Wrappers, note_ddp
 from distfp8.module.base import Layer
@@ -17,8 +18,7 @@ from distfp8.module.weight_gradients import fused_entries, fusing_layers
 from distfp8.tensor_parallel.ledger import Entry, entry_of
 from userbuffers.workspace import Workspace
 
-WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # which only some ranks may have
-
+WRAPPERS = re.compile(rf"\b({_torch.COMPILED_CHILD}|{_torch.CHECKPOINTED_CHILD})\.")  # only some ranks may have them
 
 _attributes = WeakIdKeyDictionary()  # by module, and then by its parameters' names
 
@@ -36,7 +36,7 @@ def tags_of(module: nn.Module, name: str, parameter: Tensor) -> dict[str, Any]:
 
 def layout_of(parameter: Tensor) -> Any:
     """What has the mesh and the placements of a parameter that is or was a DTensor; for any other, None."""
-    return parameter if isinstance(parameter, DTensor) else getattr(parameter, "_st_info", None)
+    return parameter if isinstance(parameter, DTensor) else _torch.former_layout(parameter)
 
 
 def groups_of(tensor: Tensor, replicated: bool) -> tuple[dist.ProcessGroup, ...]:
@@ -64,21 +64,21 @@ class Held(NamedTuple):
     def entry(self) -> Entry:
         """Of a parameter that is trained."""
         entry = entry_of(self.parameter, self._finder() if isinstance(self.parameter, DTensor) else None)
-        if (whole := getattr(self.record, "_unsharded_param", None)) is not None and whole.requires_grad:
+        if (whole := _torch.gathered_parameter(self.record)) is not None and whole.requires_grad:
             entry.watch(whole)
         return entry
 
     def _finder(self) -> Callable[[], Any]:
         if self.record is not None:
             record = weakref.ref(self.record)
-            return lambda: getattr(record(), "sharded_param", None)
+            return lambda: None if (alive := record()) is None else _torch.sharded_parameter(alive)
         module, name = weakref.ref(self.module), self.name.rpartition(".")[2]
         return lambda: getattr(module(), "_parameters", {}).get(name)
 
 
 def hold(name: str, parameter: nn.Parameter, module: nn.Module, wrappers: Wrappers) -> Held:
     wrapper, record = wrappers.of(parameter)
-    parameter = parameter if record is None else record.sharded_param
+    parameter = parameter if record is None else _torch.sharded_parameter(record)
     tags = tags_of(module, name.rpartition(".")[2], parameter)
     sharded, partial = tags.get("tensor_model_parallel", False), tags.get("sequence_parallel")
     if isinstance(module, Layer):
@@ -101,7 +101,7 @@ def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     yield from ((name, parameter) for name, parameter in module._parameters.items() if parameter is not None)
     if isinstance(module, nn.parallel.DistributedDataParallel):
         # With a `device_mesh` it trains the local tensors of DTensors, and hides them from `parameters()`.
-        hidden = (parameter for parameter in module._module_parameters if hasattr(parameter, "_st_info"))
+        hidden = (each for each in _torch.ddp_parameters(module) if _torch.former_layout(each) is not None)
         yield from ((f"parameter {i}", parameter) for i, parameter in enumerate(hidden))
 
 

@@ -8,8 +8,8 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 
+from distfp8._torch import Dropout
 from distfp8.distributed.gradients import groups
 from distfp8.distributed.gradients.parameters import Held
 from distfp8.module.base import Layer
@@ -41,7 +41,7 @@ def _agree(gradient: Tensor | None, spread: float) -> bool:
 
 def _check_dropout(model: nn.Module, held: Held, tp: Workspace) -> None:
     """Collective. Masks that differ outside a region would pass for a region."""
-    drops = any(isinstance(each, _DropoutNd) and each.training and each.p > 0 for each in model.modules())
+    drops = any(isinstance(each, Dropout) and each.training and each.p > 0 for each in model.modules())
     if not groups.same_lists(tp, "a call of sync_gradients", [str(torch.initial_seed())] * drops):
         raise ValueError(
             f"The gradient of {held.name} differs among tensor-parallel ranks that are seeded differently and use "

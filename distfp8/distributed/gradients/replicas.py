@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from distfp8._torch import local, unsaved_buffers
 from distfp8.distributed.gradients import groups
 from distfp8.distributed.gradients.parameters import Held, groups_of, is_split_over, named_modules
 from distfp8.module.base import Layer
 from distfp8.quantization.agreement import device_of, state
 from distfp8.quantization.slots import capturing
 from distfp8.settings import notice
-from distfp8.tensor_parallel.ledger import local
 from userbuffers.workspace import Workspace
 
 _equal: "weakref.WeakKeyDictionary[nn.Module, set[Any]]" = weakref.WeakKeyDictionary()  # (group, parameter's id)
@@ -25,7 +25,7 @@ def _buffers(model: nn.Module, tensor_parallel: bool) -> Iterator[tuple[str, Ten
     for prefix, module in named_modules(model):
         if not tensor_parallel or (isinstance(module, Layer) and not module.sharded_parameters):
             for name, buffer in module._buffers.items():
-                if buffer is not None and name not in module._non_persistent_buffers_set:
+                if buffer is not None and name not in unsaved_buffers(module):
                     yield prefix + name, buffer
 
 

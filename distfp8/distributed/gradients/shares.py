@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfp8._torch import current_node
 from distfp8.distributed.gradients.wrappers import Wrapper, Wrappers
 from distfp8.kernels.library import operation
 from distfp8.quantization.recompute import running_functions
@@ -63,7 +64,7 @@ def _nodes(roots: list[Any]) -> Iterator[Any]:
 
 def _leaves() -> Iterator[Tensor]:
     """The parameters that the running backward will reach, with those of any backward around it."""
-    for node in _nodes([torch._C._current_autograd_node(), *running_functions("backward")]):
+    for node in _nodes([current_node(), *running_functions("backward")]):
         if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
             yield leaf
         elif (function := getattr(node, "run_function", None)) is not None:  # a reentrant checkpoint
@@ -95,7 +96,7 @@ def _mean_ahead(wrappers: Wrappers) -> Mean | None:
 @operation(lambda gradient, _handle: gradient.new_empty(gradient.shape))
 def undo_mean(gradient: Tensor, handle: int) -> Tensor:
     """An operation, so that a compiled backward too looks at the graph that it runs in."""
-    wrappers, node = Wrappers(), torch._C._current_autograd_node()
+    wrappers, node = Wrappers(), current_node()
     mean = _mean_ahead(wrappers) if node is not None and wrappers.any_trained else None
     gain = 1.0 if mean is None else min(mean.divisor / len(mean.ranks), 1) * len(mean.ranks & _counted[handle])
     return (gradient * gain).contiguous()

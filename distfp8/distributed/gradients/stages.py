@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from distfp8._torch import local
 from distfp8.distributed.gradients import groups
 from distfp8.distributed.gradients.parameters import Held, named_modules
-from distfp8.tensor_parallel.ledger import local
 from userbuffers.workspace import Workspace
 
 

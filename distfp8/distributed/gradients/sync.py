@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
+from distfp8._torch import foreach_copy_, local
 from distfp8.distributed.gradients import groups, regions, stages
 from distfp8.distributed.gradients.overflow import share_overflow
 from distfp8.distributed.gradients.parameters import Held, parameters_of, trained
 from distfp8.distributed.gradients.regions import Trained
 from distfp8.distributed.gradients.replicas import equalise
-from distfp8.distributed.gradients.wrappers import Ddp, Fsdp
 from distfp8.module.weight_gradients import finish_wgrad_queues
 from distfp8.quantization.agreement import device_of, merged
 from distfp8.quantization.slots import capturing
-from distfp8.tensor_parallel.ledger import Entry, Mean, Ranks, local, main_grad_of
+from distfp8.tensor_parallel.ledger import Entry, Mean, Ranks, main_grad_of
 from userbuffers.workspace import Workspace
 
 _BUCKET_ELEMENTS = 1 << 25
@@ -46,7 +46,7 @@ def _sum_over(gradients: list[Tensor], workspace: Workspace, divisor: int = 1) -
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
         workspace.sum_(flat)
         parts = (flat if divisor == 1 else flat.div_(divisor)).split([gradient.numel() for gradient in bucket])
-        torch._foreach_copy_(bucket, [part.view(gradient.shape) for part, gradient in zip(parts, bucket)])
+        foreach_copy_(bucket, [part.view(gradient.shape) for part, gradient in zip(parts, bucket)])
 
 
 def finish_partial_sums(parameters: list[Held]) -> None:
@@ -93,7 +93,7 @@ def _states(pairs: Trained, workspaces: dict[str, Workspace]) -> bytes:
 
     states = merged((own(*pair) for pair in pairs), workspaces.values())
     for (held, _), state in zip(pairs, states):
-        if state & _SKIPPED and isinstance(held.wrapper, Fsdp):
+        if state & _SKIPPED and held.record is not None:
             raise ValueError(
                 f"FSDP2 still holds the gradient of {held.name} unreduced. Call set_requires_gradient_sync(True) and "
                 "set_requires_all_reduce(True) before the last backward, and sync_gradients after it."
@@ -157,7 +157,7 @@ def _reduce_over(workspace: Workspace, owed: Owed) -> None:
                 f"the mesh's group {list(workspace.ranks)}. Give the mesh a dimension for each, such as 'dp_shard' "
                 "and 'dp_replicate', and pass one mesh to every call."
             )
-        by_ddp = isinstance(held.wrapper, Ddp) and groups.covers(held.wrapper.mean.ranks, ranks)
+        by_ddp = held.wrapper is not None and held.wrapper.is_ddp and groups.covers(held.wrapper.mean.ranks, ranks)
         missed = by_ddp and (entry.fused or state & _SKIPPED)
         if missed or (not done and _is_averaged(held, [entry.mean, *wrappers], ranks)):
             means.append(_filled(held, entry))

@@ -14,9 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8._torch import local
 from distfp8.distributed.gradients import groups
 from distfp8.distributed.together import arrive
-from distfp8.tensor_parallel.ledger import Ranks, local
+from distfp8.tensor_parallel.ledger import Ranks
+from userbuffers._torch import default_store
 
 _NOISE = 1e-2
 _PATIENCE = {False: 30.0, True: 5.0}  # seconds, by whether the group is only presumed to hold copies
@@ -32,7 +34,7 @@ class Copy(NamedTuple):
 
 def _exchange(subject: str, ranks: Ranks, own: Tensor, seconds: float) -> Tensor | None:
     """The first rank hears from the second, and the others from the first."""
-    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    store, rank = default_store(), dist.get_rank()
     subject = f"distfp8/gradients/{zlib.crc32(repr((ranks, subject)).encode()):08x}"
     ours, theirs = (f"{subject}/{_exchanges[subject]}/{each}" for each in (rank, ranks[rank == ranks[0]]))
     if rank in ranks[:2]:
