@@ -1,6 +1,17 @@
 """FP8 transformer training across GPUs, with Transformer Engine's layers."""
 
-from distfp8 import attention, context_parallel, distributed, fp8, module, quantization, recipe, settings, utils
+from distfp8 import (
+    attention,
+    context_parallel,
+    distributed,
+    fp8,
+    functional,
+    module,
+    quantization,
+    recipe,
+    settings,
+    utils,
+)
 from distfp8.attention.dot_product import DotProductAttention
 from distfp8.attention.multihead import MultiheadAttention
 from distfp8.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
@@ -71,6 +82,7 @@ __all__ = [
     "fp8",
     "fp8_autocast",
     "fp8_model_init",
+    "functional",
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",

@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from userbuffers import plan
 from userbuffers.settings import BOOLEAN, BOOLEAN_OR_AUTO, COUNT, NATURAL, REGISTRY, TEXT, Kind, Setting, one_of
 
 logger = logging.getLogger("distfp8")
@@ -178,7 +179,7 @@ NVTX_ENABLED = Setting(
 
 def deterministic() -> bool:
     """Whether reruns must have the same bits, by our variable or by torch's flag."""
-    return not ALLOW_NONDETERMINISTIC() or torch.are_deterministic_algorithms_enabled()
+    return not ALLOW_NONDETERMINISTIC() or plan.guarded(torch.are_deterministic_algorithms_enabled)
 
 
 @functools.cache

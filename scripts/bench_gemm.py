@@ -8,9 +8,10 @@ from functools import partial
 import timing
 import torch
 from bench_linear import LLAMA_8B, LLAMA_70B_ON_ONE_OF_8_RANKS, TOKENS
-from emulation import mirrored_rank, random_operand, require_close
+from emulation import random_operand, require_close
+from mirror import mirrored_rank
 
-from distfp8.kernels.gemm import Gate, gemm, gemm_kernel, gemm_library, has_kernel, ours_is_as_fast
+from distfp8.kernels.gemm import Gate, Product, gemm_kernel, gemm_library, has_kernel, ours_is_as_fast
 from distfp8.kernels.matrix import BLOCK, QuantizedMatrix, blocks_in, dequantized
 from userbuffers.transports import BESIDE, ranks_after
 
@@ -51,7 +52,7 @@ def in_blocks(plane: QuantizedMatrix, height: int) -> tuple[QuantizedMatrix, tor
     """With powers of two for block scales, and its values."""
     rows, depth = plane.data.shape
     scales = torch.randint(-8, -5, (blocks_in(depth), blocks_in(rows, height)), device="cuda").exp2()
-    return QuantizedMatrix(plane.data, scales), dequantized(plane.data, scales).bfloat16()
+    return QuantizedMatrix.of(plane.data, scales), dequantized(plane.data, scales).bfloat16()
 
 
 def one_product(kind: str, m: int, n: int, k: int) -> dict[str, float]:
@@ -120,7 +121,7 @@ def small_table() -> None:
 def host_table() -> None:
     out, a, b = problem(*SMALL[0])
     steps = both_kernels(out, a, b, False)
-    steps["the whole operation"] = partial(gemm, *a, *b, None, out.dtype, False)
+    steps["the whole operation"] = partial(Product(b, None, out.dtype, False).of, a)
     times = timing.median_times(steps, timing.host_clock, calls=200, rounds=5)
     timing.print_table("Host time of a call, in µs", list(times), [[f"{1e3 * time:.1f}" for time in times.values()]])
 

@@ -12,20 +12,13 @@ import pointwise_cases
 import timing
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from distfp8.kernels import activation, norm
 from distfp8.kernels.matrix import QuantizedMatrix
-from distfp8.kernels.prologue import ACTIVATION, ACTIVATION_BACKWARD, NORM, Source
-from distfp8.kernels.quantize import (
-    Recomputed,
-    amax,
-    amax_reference,
-    quantize,
-    quantize_reference,
-    transpose,
-    transpose_reference,
-)
-from distfp8.kernels.scales import Blocks, FromAmax, FromInverse, Scaling
+from distfp8.kernels.prologue import Activate, ActivateBackward, Normalize, Prologue
+from distfp8.kernels.quantize import amax, amax_reference, quantize, quantize_reference, transpose
+from distfp8.kernels.quantizer import COLUMNWISE, ROWWISE, Quantizer, Wanted
 
 TOKENS, HIDDEN, FFN = 8192, 4096, 14336
 E4M3, E5M2, SWIGLU = torch.float8_e4m3fn, torch.float8_e5m2, activation.NAMES["swiglu"]
@@ -44,38 +37,45 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def cast(name: str, read: int, written: int, sources: Sequence[Source], **arguments: Any) -> Case:
-    passes = 2 if isinstance(arguments["scaling"], FromAmax) else 1
-    call, reference = partial(quantize, **arguments), partial(quantize_reference, **arguments)
-    return Case(name, passes * read + written, call, reference, sources)
+def cast(name: str, read: int, written: int, xs: Sequence[Tensor], prologue: Prologue, *how: Any) -> Case:
+    quantizer, wanted = how
+    call, reference = (
+        partial(f, quantizer=quantizer, prologue=prologue, wanted=wanted) for f in (quantize, quantize_reference)
+    )
+    return Case(name, (1 + quantizer.measures()) * read + written, call, reference, xs)
 
 
 def casts(xs: Sequence[Tensor], gain: Tensor, statistics: Tensor, wide: Tensor, grad: Tensor) -> Iterator[Case]:
-    plain, weights = [Source(x) for x in xs], [Source(wide.view(-1, HIDDEN)[: 2 * FFN])]
-    normed, known = ([Source(x, NORM, 0, 1e-5, (gain, None, given)) for x in xs] for given in (None, statistics))
-    forward, backward = [Source(wide, ACTIVATION, SWIGLU)], [Source(wide, ACTIVATION_BACKWARD, SWIGLU, others=(grad,))]
+    weights, both, size = [wide.view(-1, HIDDEN)[: 2 * FFN]], Wanted(True, True), 2 * FFN * HIDDEN
+    normed, known = (Normalize(gain, None, 1e-5, False, given) for given in (None, statistics))
+    forward, backward = Activate(SWIGLU), ActivateBackward(SWIGLU, grad)
     scale, record = torch.tensor(16.0, device="cuda"), torch.zeros((), device="cuda")
-    recipes: dict[str, Scaling] = {"delayed": scale, "current": FromAmax(), "blocks": Blocks(1)}
-    for recipe, scaling in recipes.items():
-        again = scaling if isinstance(scaling, Blocks) else FromInverse(1 / scale)
-        recorded = record if recipe == "delayed" else None
-        rows = partial(cast, dtype=E4M3, scaling=scaling, rows=True, columns=False, record=recorded)
-        both, size = partial(rows, columns=True), 2 * FFN * HIDDEN
-        yield rows(f"{recipe}: RMSNorm to rows", 2 * N, N, normed)
-        yield rows(f"{recipe}: rows", 2 * N, N, plain)
-        yield both(f"{recipe}: rows and columns", 2 * N, 2 * N, plain, dtype=E5M2)
-        yield both(
-            f"{recipe}: a weight", 2 * size, 2 * size, weights, scaling=Blocks(128) if again is scaling else scaling
-        )
-        yield rows(f"{recipe}: SwiGLU to rows", 4 * F, F, forward)
-        yield both(f"{recipe}: SwiGLU backward", 6 * F, 5 * F, backward, dtype=E5M2, recomputed=Recomputed(E4M3, again))
+    recipes = {
+        "delayed": Quantizer(scale=scale, record=record),
+        "current": Quantizer(),
+        "blocks": Quantizer(E4M3, 1, 0.0, True),
+    }
+    for recipe, e4m3 in recipes.items():
+        e5m2, again = e4m3._replace(dtype=E5M2), e4m3 if e4m3.block_height else Quantizer(scale_inv=1 / scale)
+        squares = e4m3._replace(block_height=128 * e4m3.block_height)
+        yield cast(f"{recipe}: RMSNorm to rows", 2 * N, N, xs, normed, e4m3, ROWWISE)
+        yield cast(f"{recipe}: rows", 2 * N, N, xs, None, e4m3, ROWWISE)
+        yield cast(f"{recipe}: rows and columns", 2 * N, 2 * N, xs, None, e5m2, both)
+        yield cast(f"{recipe}: a weight", 2 * size, 2 * size, weights, None, squares, both)
+        yield cast(f"{recipe}: SwiGLU to rows", 4 * F, F, [wide], forward, e4m3, ROWWISE)
+        yield cast(f"{recipe}: SwiGLU backward", 6 * F, 5 * F, [wide], backward, e5m2, both._replace(activation=again))
         if recipe != "current":
-            columns = partial(cast, dtype=E4M3, scaling=again, rows=False, columns=True)
-            yield columns(f"{recipe}: RMSNorm again, to columns", 2 * N, N, known)
-            yield columns(f"{recipe}: columns", 2 * N, N, plain)
-    for name, nbytes, sources in [("", 2 * N, plain), (" of RMSNorm", 2 * N, normed), (" of SwiGLU", 4 * F, forward)]:
-        yield Case(f"amax{name}", nbytes, amax, amax_reference, sources)
-    yield Case("amax of SwiGLU backward", 6 * F, amax, amax_reference, backward)
+            yield cast(f"{recipe}: RMSNorm again, to columns", 2 * N, N, xs, known, again, COLUMNWISE)
+            yield cast(f"{recipe}: columns", 2 * N, N, xs, None, again, COLUMNWISE)
+    measured: list[tuple[str, int, Sequence[Tensor], Prologue]] = [
+        ("", 2 * N, xs, None),
+        (" of RMSNorm", 2 * N, xs, normed),
+    ]
+    measured += [(" of SwiGLU", 4 * F, [wide], forward), (" of SwiGLU backward", 6 * F, [wide], backward)]
+    for name, nbytes, inputs, prologue in measured:
+        yield Case(
+            f"amax{name}", nbytes, partial(amax, prologue=prologue), partial(amax_reference, prologue=prologue), inputs
+        )
 
 
 def cases() -> Iterator[Case]:
@@ -100,16 +100,14 @@ def cases() -> Iterator[Case]:
     yield pair("SwiGLU", 6 * F, activation, "activate", [(wide, SWIGLU)])
     yield pair("SwiGLU backward", 10 * F, activation, "activate_backward", [(grad, wide, SWIGLU)])
     planes = [QuantizedMatrix(grad.to(E4M3), statistics[0, 0])]
-    yield Case(
-        "FP8 transpose", 2 * F, lambda p: transpose(p, FFN).data, lambda p: transpose_reference(p.data, FFN), planes
-    )
+    yield Case("FP8 transpose", 2 * F, lambda p: transpose(p, FFN).data, lambda p: p.data.t(), planes)
 
 
 def check(case: Case) -> None:
     """Rare values round the other way, and rare blocks then get the next power of two."""
-    results = [each if isinstance(each, tuple) else (each,) for each in (f(case.inputs[0]) for f in case[2:4])]
+    results = [tree_leaves(f(case.inputs[0])) for f in (case.call, case.reference)]
     for index, (got, want) in enumerate(zip(*results)):
-        if want is not None:
+        if isinstance(want, Tensor):
             wrong = (~torch.isclose(got.float(), want.float(), rtol=2**-7, atol=1e-30)).float().mean().item()
             if wrong > 2e-3:
                 raise ValueError(f"{wrong:.2%} of result {index} is not the reference's")

@@ -1,12 +1,15 @@
-"""Times one Llama 3 8B layer, forward plus backward, beside BF16, Transformer Engine and torchao."""
+"""Times one Llama layer, forward plus backward, beside BF16, Transformer Engine and torchao.
+
+With --tp it times one rank of that layer over an emulated link instead, with overlap and without.
+"""
 
 import gc
 import json
 from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
+import llama
 import timing
 import torch
 import torch.nn.functional as F
@@ -21,19 +24,14 @@ from contenders import (
     Run,
     argument_parser,
 )
+from llama import MODELS, NVLINK, Shape
+from mirror import mirrored_group
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
+import distfp8
 
-class Shape(NamedTuple):
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-
-
-LLAMA_8B, SMOKE = Shape(4096, 14336, 32, 8), Shape(256, 384, 4, 2)
 SHORT = 8192  # longer sequences take fewer calls, and no long run
 PARAMETER_NAMES = {
     "attention_norm.weight": "self_attention.layernorm_qkv.layer_norm_weight",
@@ -75,30 +73,11 @@ def rotate(t: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def layer(field: Field, shape: Shape, tokens: int) -> Problem:
-    def build(te: ModuleType) -> nn.Module:
-        return te.TransformerLayer(
-            shape.hidden,
-            shape.ffn,
-            shape.heads,
-            num_gqa_groups=shape.kv_heads,
-            normalization="RMSNorm",
-            activation="swiglu",
-            bias=False,
-            hidden_dropout=0.0,
-            attention_dropout=0.0,
-            fuse_qkv_params=True,
-            qkv_weight_interleaved=False,
-            params_dtype=torch.bfloat16,
-            device=field.device,
-        )
-
-    plain = PlainLayer(field, shape)
-    frequencies = 500_000.0 ** (-torch.arange(0, plain.head_size, 2) / plain.head_size)
-    angles = torch.outer(torch.arange(tokens).float(), frequencies).repeat(1, 2)[:, None, None].to(field.device)
+    plain, build = PlainLayer(field, shape), partial(llama.transformer_layer, shape=shape, device=field.device)
     x, grad = (field.random(tokens, 1, shape.hidden) for _ in range(2))
     # The baseline gets the fastest attention that PyTorch has.
     attention = partial(sdpa_kernel, [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True)
-    arguments = {"rotary_pos_emb": angles}
+    arguments = {"rotary_pos_emb": llama.angles(shape, tokens, field.device)}
     return Problem(
         plain, build, x, grad, limit=0.2, names=PARAMETER_NAMES, arguments=arguments, plain_context=attention
     )
@@ -175,6 +154,21 @@ def measure(field: Field, runs: dict[str, Run], tokens: int) -> dict[str, dict[s
     return figures
 
 
+def parallel_table(shape: Shape, tokens: int, tp: int, link: float) -> None:
+    on_gpu = torch.cuda.is_available()
+    group, device = mirrored_group(tp, link, on_gpu), "cuda" if on_gpu else "cpu"
+    header = ["recipe", "host, ms", "GPU, ms", "wall, ms", "wall over GPU", "no overlap: wall, ms", "over that"]
+    timing.print_table(f"One of {tp} ranks of {shape} at {tokens} tokens, emulated at {link:g} GB/s", header, [])
+    for name, recipe in RECIPES.items():
+        step = partial(llama.Training, distfp8, shape, tokens, getattr(distfp8.recipe, recipe)(), device, group=group)
+        steps: dict[str, timing.Step] = {"overlap": step(), "none": step(ub_tp_comm_overlap=False)}
+        timing.median_times(steps, timing.host_clock, 2, 2)
+        clocks = (timing.host_clock, timing.gpu_clock, timing.wall_clock) if on_gpu else (timing.host_clock,) * 3
+        host, gpu, wall = (timing.median_times(steps, clock, calls, 5) for clock, calls in zip(clocks, (3, 4, 8)))
+        figures = host["overlap"], gpu["overlap"], wall["overlap"], wall["overlap"] / gpu["overlap"], wall["none"]
+        timing.print_row([name, *(f"{each:.2f}" for each in (*figures, wall["overlap"] / wall["none"]))])
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument(
@@ -183,9 +177,22 @@ def main() -> None:
     parser.add_argument("--long-run", type=int, default=100, metavar="STEPS", help="to see memory grow; 0 skips it")
     parser.add_argument("--profile", action="store_true", help="list every kernel of distfp8's, with its time")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures, for chart.py")
+    parser.add_argument("--model", choices=MODELS, default="8B", help="of Llama 3")
+    parser.add_argument(
+        "--sizes", type=int, nargs=4, metavar=("HIDDEN", "FFN", "HEADS", "KV_HEADS"), help="or any other"
+    )
+    parser.add_argument("--tp", type=int, default=1, help="tensor- and sequence-parallel ranks")
+    parser.add_argument("--link", type=float, default=NVLINK, metavar="GB/S", help="the emulated link's rate")
     args = parser.parse_args()
+    shape = Shape(*args.sizes) if args.sizes else MODELS["tiny" if args.smoke else args.model]
+    lengths = [128, 256] if args.smoke else args.tokens
+    if args.tp > 1:
+        if not (args.smoke or torch.cuda.is_available()):
+            parser.error("this benchmark needs a GPU. --smoke runs without one")
+        for tokens in lengths:
+            parallel_table(shape, tokens, args.tp, args.link)
+        return print("", timing.describe_machine("cuda" if torch.cuda.is_available() else "cpu"), sep="\n")
     field = Field(args, [*CONTENDERS, *WITH_FP8_ATTENTION, Contender("BF16 compiled", compiled=True)])
-    shape, lengths = (SMOKE, [128, 256]) if args.smoke else (LLAMA_8B, args.tokens)
     figures, profiled = {}, dict[str, Run]()
     for tokens in lengths:
         runs = field.prepare(layer(field, shape, tokens), f"{tokens} tokens", compiled=tokens == lengths[0])

@@ -14,15 +14,16 @@ from typing import NamedTuple
 import timing
 import torch
 from bench_linear import LLAMA_70B_ON_ONE_OF_8_RANKS
-from emulation import mirrored_rank, random_operand, require_close
+from emulation import random_operand, require_close
+from mirror import mirrored_rank
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import distfp8
-from distfp8.kernels.gemm import gemm_kernel, has_kernel
+from distfp8.kernels.gemm import Product, gemm_kernel, has_kernel
 from distfp8.kernels.matrix import QuantizedMatrix
 from distfp8.tensor_parallel.methods import ATOMIC, NONE, RING, OverlapMethod
-from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
+from distfp8.tensor_parallel.schedules import gather_then_multiply, multiply_then_scatter
 from userbuffers.transports import BESIDE, Transport, ranks_after
 from userbuffers.transports.peer_memory import PeerTransport
 from userbuffers.workspace import Workspace

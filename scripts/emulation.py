@@ -1,33 +1,15 @@
-"""One full-size rank of a larger group on one GPU, over an emulated link.
-
-Its peers are its mirror images: what it sends to the rank d places on comes back as the message from the rank
-d places before. The product's own schedules, flags and kernels run, and every byte is really read and written.
-"""
+"""What the benchmarks on an emulated link share: peers for attention, operands, and checks."""
 
 import copy
 import math
 from typing import Any
 
 import torch
+from mirror import mirrored_rank
 
 from distfp8.kernels.matrix import QuantizedMatrix
-from userbuffers.peer.cuda import CudaEngine
-from userbuffers.peer.layout import Region
 from userbuffers.transports import BESIDE, Messages, Pending
 from userbuffers.transports.matching import padded_bytes
-from userbuffers.transports.peer_memory import Peers, PeerTransport
-
-
-def mirrored_rank(size: int, link_sms: int = 20, gigabytes_per_second: float = 0) -> PeerTransport:
-    """A paced link is a kernel on `link_sms` SMs, which holds each flag back until its bytes could have arrived."""
-    device = torch.device("cuda", torch.cuda.current_device())
-
-    def allocate(nbytes: int) -> Region:
-        local = torch.zeros(nbytes, dtype=torch.uint8, device=device)
-        return Region(local, [local.data_ptr()] * size, lambda: None)
-
-    peers = Peers(0, range(size), allocate, lambda value: [value] * size, [-peer % size for peer in range(size)])
-    return PeerTransport("emulated", CudaEngine(device, link_sms, gigabytes_per_second), peers)
 
 
 def _noise(nbytes: int) -> dict[int, torch.Tensor]:

@@ -49,7 +49,7 @@ NOT_CONVERTED_YET = {
     "distfp8/kernels/gemm.py",
     "distfp8/kernels/library.py",
     "distfp8/kernels/native.py",
-    "distfp8/module/inputs.py",
+    "distfp8/functional/inputs.py",
     "distfp8/module/projection_layer.py",
     "distfp8/module/split_logits.py",
     "distfp8/quantization/stack.py",

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import logging
 import struct
 import zlib
@@ -18,8 +19,10 @@ from userbuffers.timeout import NO_GROUP, Timeout
 
 # A statement is its text, the checksum of the text before it was cut, and the rank that made it.
 _STATEMENT = struct.Struct("240sII")
-# A message is the lowest and the highest statement seen so far, and the largest number.
-_MESSAGE = struct.Struct(f"{_STATEMENT.size}s{_STATEMENT.size}sq")
+# A message is the lowest and the highest digest of a statement seen so far, and the largest number. Its length is one
+# that no other collective's has.
+_DIGESTS = struct.Struct("8s8sq3x")
+_TEXTS = struct.Struct(f"{_STATEMENT.size}s{_STATEMENT.size}sq")  # the same with statements, once digests have differed
 _ROLL_CALL_SECONDS = 5.0
 
 
@@ -103,8 +106,9 @@ class HostChannel:
                 f"part in a collective of ranks {list(self.names)} within {self.timeout}."
             )
             raise PeerError(self._failure) from None
+        length = min(len(value), LETTER_BYTES)
         for source, letter in zip(round.sources, letters):
-            if len(letter) != min(len(value), LETTER_BYTES):
+            if len(letter) != length:
                 raise ValueError(
                     f"Ranks disagree: rank {self.names[source]} is in another collective than rank "
                     f"{self.names[self.rank]}."
@@ -130,16 +134,17 @@ class HostChannel:
 
     def agree(self, statement: str, remedy: str, number: int = 0, seconds: float | None = None) -> int:
         """Raise on every rank unless all make the same statement. Returns the largest `number`."""
-        text = statement.encode()
-        mine = _STATEMENT.pack(text, zlib.crc32(text), self.names[self.rank])
-        *extremes, number = _MESSAGE.unpack(self.merge(_MESSAGE.pack(mine, mine, number), _widen, seconds))
-        low, high = (_STATEMENT.unpack(extreme) for extreme in extremes)
-        if low[:2] != high[:2]:
-            sides = [
-                f"rank {rank} has {said.rstrip(bytes(1)).decode(errors='replace')}" for said, _, rank in (low, high)
-            ]
-            raise ValueError(f"Ranks disagree: {sides[0]}, but {sides[1]}. {remedy}")
-        return number
+        digest = _digest(statement)
+        low, high, number = _DIGESTS.unpack(self.merge(_DIGESTS.pack(digest, digest, number), _widen_digests, seconds))
+        if low == high:
+            return number
+        mine = _STATEMENT.pack(text := statement.encode(), zlib.crc32(text), self.names[self.rank])
+        extremes = _TEXTS.unpack(self.merge(_TEXTS.pack(mine, mine, 0), functools.partial(_widen, _TEXTS), seconds))[:2]
+        sides = [
+            f"rank {rank} has {said.rstrip(bytes(1)).decode(errors='replace')}"
+            for said, _, rank in map(_STATEMENT.unpack, extremes)
+        ]
+        raise ValueError(f"Ranks disagree: {sides[0]}, but {sides[1]}. {remedy}")
 
     def blame(self, error: Exception) -> PeerError:
         """For a transfer that failed without saying through whom. The ranks that answer a roll call were not it."""
@@ -152,6 +157,14 @@ class HostChannel:
         return PeerError(self._failure)
 
 
-def _widen(first: bytes, second: bytes) -> bytes:
-    lows, highs, numbers = zip(_MESSAGE.unpack(first), _MESSAGE.unpack(second))
-    return _MESSAGE.pack(min(lows), max(highs), max(numbers))
+@functools.lru_cache(maxsize=4096)
+def _digest(statement: str) -> bytes:
+    return hashlib.blake2b(statement.encode(), digest_size=8).digest()
+
+
+def _widen(message: struct.Struct, first: bytes, second: bytes) -> bytes:
+    lows, highs, numbers = zip(message.unpack(first), message.unpack(second))
+    return message.pack(min(lows), max(highs), max(numbers))
+
+
+_widen_digests = functools.partial(_widen, _DIGESTS)

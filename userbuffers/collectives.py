@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from userbuffers import settings
+from userbuffers import plan, settings
 from userbuffers.peer.layout import Push
 from userbuffers.reduce import decode, encode, message_bytes, sum_dtype, sum_slots
 from userbuffers.transports import AT_ONCE, Levels, Pending, Round, T, Transport, ranks_after
@@ -59,12 +59,16 @@ class Scatter:
         if self._fp8 and rank in owners:
             self.round.slots[rank] = messages[rank - owners.start]
 
-    def total(self, bias: Tensor | None) -> Pending[Tensor]:
+    def total(self, bias: Tensor | None, addend: Tensor | None = None) -> Pending[Tensor]:
+        """`addend` is contiguous, and like this rank's chunk."""
         rank = self._transport.rank
 
         def read(slots: Tensor) -> Tensor:
             own = self.chunks[rank]
-            return _decoded(slots, torch.empty_like(own), 1, bias) if self._fp8 else sum_slots(slots, (rank, own), bias)
+            if not self._fp8:
+                return sum_slots(slots, (rank, own), bias, addend)
+            total = _decoded(slots, own, 1, bias)
+            return total if addend is None else total.add_(addend)
 
         return when_complete(self.round, self._transport, read)
 
@@ -77,7 +81,8 @@ def start_reduce_scatter(
     return scatter.total(bias)
 
 
-def _decoded(messages: Tensor, out: Tensor, parts: int, bias: Tensor | None) -> Tensor:
+def _decoded(messages: Tensor, like: Tensor, parts: int, bias: Tensor | None) -> Tensor:
+    out = like.new_empty(like.shape)
     decode(messages, out.view(parts, out.numel() // parts))
     return out if bias is None else out.add_(bias)
 
@@ -98,12 +103,12 @@ def _start_sum_by_levels(rows: Tensor, levels: Levels, how: Push, bias: Tensor |
     scatter = Scatter(rows, inside, how, fp8=False)
     scatter.send(range(inside.size))
     scatter.round.slots[inside.rank] = scatter.chunks[inside.rank]
-    team_sum = when_complete(scatter.round, inside, lambda slots: slots.sum(0, dtype=wide))
+    team_sum = when_complete(scatter.round, inside, lambda slots: sum_slots(slots.to(wide)))
 
     def finish() -> Tensor:
         part = team_sum.wait()
         assert isinstance(inside, PeerTransport)
-        inside.check()  # other hosts could not tell a fault's NaN from a value
+        plan.call(inside.check)  # other hosts could not tell a fault's NaN from a value
         addend = None if bias is None else bias.to(wide)
         return start_all_reduce(part, levels.between, bias=addend, fp8=fp8).wait().to(rows.dtype)
 
@@ -119,21 +124,21 @@ def start_all_reduce(
         if not fp8:
             return start_sharing(partial, transport, how, lambda slots: sum_slots(slots, bias=bias))
         message = encode(partial.view(1, partial.numel()))[0]
-        return start_sharing(message, transport, how, lambda slots: _decoded(slots, torch.empty_like(partial), 1, bias))
+        return start_sharing(message, transport, how, lambda slots: _decoded(slots, partial, 1, bias))
     # A bias runs along the last dimension, so the parts are whole rows.
     rows = partial.view(-1, 1) if bias is None else partial.view(-1, len(bias))
     levels = transport.levels if algorithm == "hierarchical" else None
     if levels is not None:  # the teams share out the rows, and only what crosses hosts may be FP8
         transport, size = levels.inside, levels.inside.size
     padding = -len(rows) % size
-    padded = torch.cat([rows, rows.new_zeros(padding, rows.shape[1])]) if padding else rows
+    padded = plan.cat([rows, rows.new_empty(padding, rows.shape[1]).zero_()]) if padding else rows
     if levels is None:
         mine = start_reduce_scatter(padded, transport, how, bias, fp8)
     else:
         mine, fp8 = _start_sum_by_levels(padded, levels, how, bias, fp8), False
 
     def read(slots: Tensor) -> Tensor:
-        whole = _decoded(slots, torch.empty_like(padded), size, None) if fp8 else slots.flatten(0, 1)
+        whole = _decoded(slots, padded, size, None) if fp8 else slots.flatten(0, 1)
         return whole[: len(rows)].view(partial.shape).clone()
 
     return Pending(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from userbuffers import _torch, settings
-from userbuffers.buffer import Buffer, Memory
+from userbuffers.buffer import Buffer, Memory, dense_strides
 from userbuffers.builder import Builder, Plan, Tensors
 from userbuffers.native import kernels
 
@@ -152,6 +152,13 @@ def fixed(tensor: Tensor) -> Tensor:
     return cast(Tensor, Buffer(memory, tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype))
 
 
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the pass's device."""
+    if (builder := building.get()) is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return builder.allocate(shape, dense_strides(shape), dtype)
+
+
 def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     """As `torch.cat`, but one part is returned as it is."""
     if len(parts) == 1:
@@ -163,7 +170,7 @@ def cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def bound(function: Callable[..., Any], *arguments: Any) -> Callable[[], object]:
-    """This call, for its effects, as a plan that is kept nowhere else. Run it once first."""
+    """This call, for its effects, through a plan. That holds the arguments until `forget_all`."""
     leaves, structure = _torch.tree_flatten(arguments)
     tensors = tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
 
@@ -172,5 +179,4 @@ def bound(function: Callable[..., Any], *arguments: Any) -> Callable[[], object]
         function(*_torch.tree_unflatten([next(each) if isinstance(x, Tensor) else x for x in leaves], structure))
         return ()
 
-    plan = None if kernels is None else build(on, None, tensors)
-    return functools.partial(function, *arguments) if plan is None else functools.partial(plan.run, tensors)
+    return functools.partial(run, on, None, tensors)

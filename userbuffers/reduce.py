@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from userbuffers import native
+from userbuffers import native, plan
 
 _BLOCK = 256  # values under one scale on the FP8 wire
 _FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
@@ -20,29 +20,34 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
-def sum_slots_reference(slots: Tensor, own: tuple[int, Tensor] | None = None, bias: Tensor | None = None) -> Tensor:
+def sum_slots_reference(slots: Tensor, own: tuple[int, Tensor] | None = None, *terms: Tensor | None) -> Tensor:
     parts = [own[1] if own is not None and own[0] == rank else part for rank, part in enumerate(slots)]
     total = torch.zeros_like(parts[0], dtype=sum_dtype(slots.dtype))
-    for part in parts if bias is None else (*parts, bias):
-        total += part
+    for part in (*parts, *terms):
+        if part is not None:
+            total += part
     return total.to(slots.dtype)
 
 
 def sum_slots(
-    slots: Tensor, own: tuple[int, Tensor] | None = None, bias: Tensor | None = None, out: Tensor | None = None
+    slots: Tensor,
+    own: tuple[int, Tensor] | None = None,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """The sum along dimension 0, plus `bias` along the last. `own` is a rank and what stands for its slot.
+    """The sum along dimension 0, plus `bias` along the last, plus `addend`. `own` is a rank and its slot's stand-in.
 
-    Each slot is contiguous. `out` may be a multiple of 8 columns of a wider matrix.
+    Each slot is contiguous. `out` may be a multiple of 8 columns of a wider matrix, and `addend` is laid out as it is.
     """
     if not native.serves(slots):
-        total = sum_slots_reference(slots, own, bias)
+        total = plan.produce(lambda: slots.new_empty(slots.shape[1:]), sum_slots_reference, slots, own, bias, addend)
         return total if out is None else out.copy_(total)
     out, bias = slots.new_empty(slots.shape[1:]) if out is None else out, None if bias is None else bias.contiguous()
     stand_in = (0, 0) if own is None else (own[1].data_ptr(), own[0])
     target = _rows(out.view(-1, out.shape[-1] if out.dim() else 1))
-    addend = 0 if bias is None else bias.data_ptr()
-    native.kernels.sum_rows(_rows(slots), *stand_in, addend, 0, target, native.stream(slots.get_device()))
+    terms = [0 if each is None else each.data_ptr() for each in (bias, addend)]
+    native.kernels.sum_rows(_rows(slots), *stand_in, *terms, target, native.stream(slots.get_device()))
     return out
 
 
@@ -63,9 +68,10 @@ def encode_reference(rows: Tensor) -> Tensor:
 
 def encode(rows: Tensor) -> Tensor:
     """One message for each index of dimension 0: E4M3 values, then a scale for each 256 of them."""
+    shape = len(rows), message_bytes(rows[0].numel())
     if not native.serves(rows):
-        return encode_reference(rows)
-    messages = rows.new_empty((len(rows), message_bytes(rows[0].numel())), dtype=torch.uint8)
+        return plan.produce(lambda: rows.new_empty(shape, dtype=torch.uint8), encode_reference, rows)
+    messages = rows.new_empty(shape, dtype=torch.uint8)
     native.kernels.encode_rows(_rows(rows), messages.data_ptr(), messages.shape[1], native.stream(rows.get_device()))
     return messages
 
@@ -82,7 +88,9 @@ def decode_reference(messages: Tensor, out: Tensor) -> Tensor:
 def decode(messages: Tensor, out: Tensor) -> Tensor:
     """Fill each index of `out`'s dimension 0 with the sum of its share of the messages, which lie together."""
     if not native.serves(out):
-        return decode_reference(messages, out) if out.numel() else out
+        if out.numel():
+            plan.call(decode_reference, messages, out)
+        return out
     sources = len(messages) // len(out)
     native.kernels.decode_rows(
         messages.data_ptr(), messages.shape[1], sources, _rows(out), native.stream(out.get_device())

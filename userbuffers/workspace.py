@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from userbuffers import settings
+from userbuffers import plan, settings
 from userbuffers._torch import default_group
 from userbuffers.bootstrap import Bootstrap, mpi, nvshmem
 from userbuffers.bootstrap.torch_group import TorchGroup
@@ -118,6 +118,7 @@ class Workspace:
     def chosen(self, device: torch.device) -> Chosen:
         key = (device, settings.TRANSPORT())
         if key not in self._transports:
+            plan.needs_tensors()
             self.agree(f"its first transfer on {device.type} with USERBUFFERS_TRANSPORT={key[1]}")
             chosen = self._transports[key] = choose_transport(self._living(), self.channel, device)
             self._peers += filter(None, [chosen.peer_memory()])
@@ -136,6 +137,7 @@ class Workspace:
         Calls(self.group, values.device, self.channel).all_reduce_(values)
 
     def _take_peers(self) -> list[PeerTransport]:
+        plan.forget_all()
         peers, self._peers, self._transports = self._peers, [], {}
         return peers
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from distfp8.derivatives import higher_order
 from distfp8.functional import collectives
-from distfp8.functional.norm import Norm, run_norm
+from distfp8.functional.inputs import compute_dtype
+from distfp8.functional.norm import Norm, normalize
 from distfp8.module.arguments import check_choice, default_device
 from distfp8.module.base import Layer
-from distfp8.module.inputs import compute_dtype
 from distfp8.quantization.stack import constant
 from distfp8.tensor_parallel.operations import all_gather
 
@@ -77,13 +77,13 @@ class HeadNorm(Layer):
         eps, x = constant(self.eps), inp.reshape(-1, self.channels)
         if weight is None:  # a sum of squares is their mean, but for a factor
             gain = x.new_full((self.channels,), self.channels**-0.5, dtype=torch.promote_types(x.dtype, torch.float32))
-            return run_norm(x, gain, None, Norm(eps / self.channels, False)).view(inp.shape)
+            return normalize(x, Norm(gain, None, eps / self.channels)).view(inp.shape)
         x = x.to(compute_dtype(self, x, weight, None))
         self._require_tp_group()
         if self._tp is not None and not self.sequence_parallel:
             weight = _SumGradient.apply(weight, self._tp.handle)
             bias = None if bias is None else _SumGradient.apply(bias, self._tp.handle)
-        return run_norm(x, weight, bias, Norm(eps, False)).view(inp.shape)
+        return normalize(x, Norm(weight, bias, eps)).view(inp.shape)
 
     def extra_repr(self) -> str:
         return f"{self.kind}, {self.channels}, eps={self.eps}"

@@ -14,30 +14,27 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8 import _torch
 from distfp8.kernels.gathered import GatheredWeight
-from distfp8.kernels.prologue import Source
 from distfp8.kernels.quantize import amax, quantize
-from distfp8.kernels.scales import FromAmax
+from distfp8.kernels.quantizer import Quantizer
 from distfp8.module.projection_layer import ProjectionLayer
 from distfp8.quantization.slots import WEIGHT
-from distfp8.quantization.specs import cast_specs, checked_recipe, parse_spec
+from distfp8.quantization.specs import checked_recipe, quantizers_of
 from distfp8.recipe import Float8BlockScaling, Recipe
 
 
 class _Weight:
     """One GEMM's weight. Its `parts`, which are FSDP2's records of the parameters, share a scale."""
 
-    def __init__(self, parts: list[Any], spec: str) -> None:
-        self.parts, self.spec = parts, spec
+    def __init__(self, parts: list[Any], quantizer: Quantizer) -> None:
+        self.parts, self.quantizer = parts, quantizer
         # It is written in place on FSDP2's stream. A new one could be freed while the compute stream still reads it.
         with torch.inference_mode(False):
             self.scale_inv = torch.ones((), dtype=torch.float32, device=parts[0].device)
 
     def cast(self, shard: Tensor, largest: Tensor) -> Tensor:
-        dtype, scaling = parse_spec(self.spec)
-        assert isinstance(scaling, FromAmax)
-        made: Any = quantize(Source(shard), dtype, scaling._replace(amax=largest), True, False)
+        made: Any = quantize(shard, self.quantizer._replace(amax=largest)).rowwise
         self.scale_inv.data.copy_(made.scale_inv)  # the backward's gather must not look like a change to autograd
-        return made.rows.view(torch.uint8)[:, : shard.shape[1]].contiguous()
+        return made.data.view(torch.uint8)[:, : shard.shape[1]].contiguous()
 
 
 class _Gather:
@@ -49,10 +46,10 @@ class _Gather:
         self._first = min((part for weight in weights for part in weight.parts), key=order.index)
 
     @torch.no_grad()
-    def octets_of(self, part: Any, mesh: DeviceMesh) -> Tensor:
+    def payload_of(self, part: Any, mesh: DeviceMesh) -> Tensor:
         if part is self._first:
             shards = [list(map(_torch.padded_shard, weight.parts)) for weight in self._weights]
-            amaxes = torch.stack([amax(Source(shard)) for parts in shards for shard in parts])
+            amaxes = torch.stack([amax(shard) for parts in shards for shard in parts])
             dist.all_reduce(amaxes, dist.ReduceOp.MAX, mesh.get_group())
             for weight, parts, own in zip(self._weights, shards, amaxes.split([len(parts) for parts in shards])):
                 largest = own.amax()
@@ -66,23 +63,23 @@ class _Hooks:
         _torch.hook_all_gather(part, self._before, self._after)
 
     def _before(self, mesh: DeviceMesh, shape: torch.Size, _stride: Any, _module: Any, _policy: Any) -> Any:
-        return (self._gather.octets_of(self._part, mesh),), shape
+        return (self._gather.payload_of(self._part, mesh),), shape
 
     def _after(self, gathered: tuple[Tensor], shape: torch.Size, dtype: torch.dtype, *, out: Any = None) -> Any:
         if out is not None:  # FSDP2 has refilled the memory that it views
             return None
-        octets = gathered[0].view(-1)[: shape.numel()].view(shape)
-        return GatheredWeight(octets, self._weight.scale_inv, self._weight.spec, dtype), []
+        payload = gathered[0].view(-1)[: shape.numel()].view(shape)
+        return GatheredWeight(payload, self._weight.scale_inv, self._weight.quantizer, dtype), []
 
 
-def _spec(layer: nn.Module, recipe: Recipe | None) -> str:
+def _quantizer(layer: nn.Module, recipe: Recipe | None) -> Quantizer:
     binding = getattr(layer, "_binding", None)
     recipe = checked_recipe(binding.recipe if recipe is None and binding is not None else recipe)
     if isinstance(recipe, Float8BlockScaling):
         raise ValueError("An FP8 all-gather has one scale for each weight, so it cannot serve Float8BlockScaling.")
     if recipe.backward_override == "high_precision":
         raise ValueError("backward_override='high_precision' needs the weights that an FP8 all-gather would round.")
-    return cast_specs(recipe)[WEIGHT]
+    return quantizers_of(recipe)[WEIGHT]
 
 
 def _check(name: str, part: Any) -> None:
@@ -105,9 +102,9 @@ def _weights(layers: dict[ProjectionLayer, str], records: list[Any], recipe: Rec
                 continue
             for name, part in zip(projection.weights, parts):
                 _check(f"{layers[layer]}.{name}".lstrip("."), part)
-            spec = _spec(layer, recipe)
+            quantizer = _quantizer(layer, recipe)
             if _torch.shard_counts(parts[0])[0] > 1:
-                yield _Weight(parts, spec)
+                yield _Weight(parts, quantizer)
 
 
 def enable_fp8_all_gather(

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from distfp8.module.arguments import divide
 from distfp8.module.converted import ConvertedLinear, is_convertible
 from distfp8.module.layouts import Layouts
-from distfp8.tensor_parallel.linear import Overlap
+from distfp8.tensor_parallel.config import Overlap
 
 _successors = WeakIdKeyDictionary()  # so that the next module to hold a tied parameter gets the same DTensor
 

@@ -14,10 +14,10 @@ from torch import Tensor
 import userbuffers
 from distfp8.doctor.numerics import relative_error
 from distfp8.doctor.tables import FAILED, PASSED, Row, Table, failed, failure
-from distfp8.kernels.gemm import has_kernel
+from distfp8.kernels.gemm import Product, has_kernel
 from distfp8.kernels.matrix import QuantizedMatrix
 from distfp8.tensor_parallel.methods import ATOMIC, NONE, RING, OverlapMethod
-from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
+from distfp8.tensor_parallel.schedules import gather_then_multiply, multiply_then_scatter
 from distfp8.tensor_parallel.tuning import measure
 from userbuffers import build
 from userbuffers.peer.layout import MAX_RANKS

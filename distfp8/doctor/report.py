@@ -11,6 +11,7 @@ from distfp8.doctor.flops import fp8_share, holds_matrices, work_of
 from distfp8.functional.last_run import LastRun
 from distfp8.kernels.activation import in_kernels
 from distfp8.kernels.attention import backends
+from distfp8.kernels.matrix import E4M3
 from distfp8.module.conversion import WHY_NOT
 from distfp8.module.converted import OwnForward, obstacle
 from distfp8.module.projection import Projection, fp8_kernels
@@ -29,7 +30,9 @@ def _wide(run: LastRun) -> str:
 
 def _recipe(precision: Precision, run: LastRun) -> str:
     name = "DelayedScaling" if precision.delayed else f"Float8{'Block' if precision.blocks else 'Current'}Scaling"
-    gradients = precision.casts[2].split()[0].upper() if precision.override is None else _wide(run)
+    gradients = (
+        ("E4M3" if precision.quantizers[2].dtype == E4M3 else "E5M2") if precision.override is None else _wide(run)
+    )
     return f"{name}, with gradients in {gradients}"
 
 
@@ -52,7 +55,7 @@ def _linear(layer: ProjectionLayer, projection: Projection) -> Iterator[str]:
             yield f"  {'backward' if backward else 'forward'}: {decision.kind}"
             yield f"    method: {decision.method.name} ({decision.why})"
             yield f"    kernel: {decision.kernel}"
-            yield f"    transport: {decision.transport}"
+            yield f"    transport: {decision.transport} ({decision.why_transport})"
     if not any(decision for _, decision in decisions):
         yield "  no communication" + ("" if projection.mode is None else " yet")
 

@@ -1,1 +1,7 @@
-"""The autograd Functions, composed from steps that know nothing of autograd."""
+"""distfp8's layers as functions of any tensors. All of autograd is here; the modules only own parameters."""
+
+from distfp8.functional.norm import Norm, normalize
+from distfp8.functional.projections import TensorParallel, linear, mlp
+from distfp8.quantization.slots import ScalingState
+
+__all__ = ["Norm", "ScalingState", "TensorParallel", "linear", "mlp", "normalize"]

@@ -1,193 +1,266 @@
-"""[norm,] linear[, activation, linear] as one autograd node, so that no FP8 tensor crosses an autograd edge.
+"""[norm,] linear[, activation, linear] as one autograd node, so that no FP8 tensor crosses an autograd edge."""
 
-The norm and the activation run inside the quantizer of the linear after them. Their outputs are never saved: the
-backward makes them again from their inputs, which it needs anyway. A GEMM before an activation is left to that
-quantizer too, which may be its epilogue.
-"""
-
-import itertools
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from distfp8 import debug
+from distfp8 import _torch, debug
 from distfp8.derivatives import higher_order, transformed, transformed_backward, with_value
 from distfp8.functional import flops
-from distfp8.functional.dense_plan import Dense, Plan, Skip
-from distfp8.functional.dense_reference import INPUTS, Relay, dense_reference, reference_gradients
+from distfp8.functional.dense_config import DenseConfig, DenseKey, Gradients, LinearKey, Skip, Tensors, Wgrad, config_of
+from distfp8.functional.dense_operations import dense_backward, dense_forward, run_backward, run_weight_gradient
+from distfp8.functional.dense_reference import Relay, dense_reference, reference_gradients
+from distfp8.functional.inputs import compute_dtype
+from distfp8.functional.last_run import LastRun
 from distfp8.functional.norm import Norm
-from distfp8.kernels.norm import normalize_backward
-from distfp8.kernels.prologue import NORM, Source
-from distfp8.quantization.caster import Operand, activation_source
+from distfp8.kernels.gathered import GatheredWeight
+from distfp8.kernels.library import ORDINARY, unwatched
+from distfp8.quantization.regions import Mode
+from distfp8.quantization.slots import WEIGHT
+from distfp8.quantization.stack import constant
 from distfp8.settings import notice
-from distfp8.tensor_parallel.linear import Needs, Tensors
+from distfp8.tensor_parallel.config import Parallel
+from distfp8.tensor_parallel.main_grad import Bypass
 
-_NOTHING = Needs(False, False, False)
-_UNSAVED = (None, None, None, None)
-
-
-def _source(norm: Norm | None, x: Tensor, gamma: Any, beta: Any, statistics: Any) -> Source:
-    return Source(x) if norm is None else Source(x, NORM, int(norm.zero_centered), norm.eps, (gamma, beta, statistics))
-
-
-def _forward(plan: Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, first: Any, second: Any) -> Any:
-    """The output, and what to save: four tensors each for the norm and the linears, and the activation's input."""
-    block = plan.block
-    if flops.watched():
-        flops.count_dense_forward(plan, x)
-    saves_x = (block.saves_input and plan.first.weight) if block.norm is None else plan.first.input
-    addend, source = x if block.skip == Skip.ADD else addend, _source(block.norm, x, gamma, beta, None)
-    addend = None if addend is None else addend.contiguous()
-    last = block.second is None
-    y, statistics, kept = block.first.forward(source, first, addend if last else None, plan.first, saves_x, not last)
-    saved = ((x, gamma, beta, statistics) if saves_x else _UNSAVED) + kept
-    if block.second is None or block.activation is None:
-        return y, saved
-    saves_y = plan.second.input
-    out, made, kept = block.second.forward(activation_source(y, block.activation), second, addend, plan.second, saves_y)
-    return out, (*saved, *kept, (y if made is None else made) if saves_y else None)
+_OTHER_RECIPE = (
+    "a weight that was gathered in FP8 is used outside FP8 or under another recipe, and keeps that rounding. "
+    "Give enable_fp8_all_gather the recipe that the layers run under, or leave the layer out with its `filter`."
+)
 
 
-def _second_backward(plan: Plan, dy: Tensor, saved: Any) -> Any:
-    """The first linear's dy as an operand, and the second's dw and dbias. That dw waits for the activation's backward,
-    which makes its input again."""
-    block, needs, (kept, y) = plan.block, plan.second, (saved[8:12], saved[12])
-    assert block.second is not None and block.activation is not None
-    operand = block.second.gradient(Source(dy), needs)
-    dh, dy_columns = block.second.input_gradient(operand, kept, needs, plan.first.input or plan.first.weight)
-    inner, h_columns = None, (kept[2], kept[3])
-    if needs.input:
-        source = activation_source(dh, block.activation, y)
-        inner = block.first.gradient(source, plan.first, (kept[3],) if needs.weight else None)
-        h_columns = inner.activation
-        inner = Operand(inner.rows, inner.columns, inner.sums)  # frees those columns early
-    dw = block.second.weight_gradient(dy_columns, h_columns) if needs.weight else None
-    return inner, dw, operand.sums
+class LinearCall(NamedTuple):
+    weights: tuple[Tensor, ...]  # ranges of the weight's rows
+    scale_inv: Tensor | None  # of a weight that is stored in FP8
+    biases: tuple[Tensor, ...]  # one for each range, or none
+    handle: Tensor | None = None  # of a `ScalingState`
+    parallel: Parallel | None = None
+    regathered: bool = False  # as in `WeightConfig`
 
 
-@debug.ranged("linear backward")
-def _backward(plan: Plan, dy: Tensor, skip: Tensor | None, saved: Any) -> Tensors:
-    block, needs, (x, gamma, beta, statistics), kept = plan.block, plan.first, saved[:4], saved[4:8]
-    if flops.watched():
-        flops.count_dense_backward(plan, dy)
-    dx: Any = None
-    operand, dgamma, dbeta, dw1, db1, dw2, db2 = None, None, None, None, None, None, None
-    if block.second is not None and any(plan.second):
-        operand, dw2, db2 = _second_backward(plan, dy, saved)
-    elif block.second is None and any(needs):
-        operand = block.first.gradient(Source(dy), needs)
-    if operand is not None:
-        plane: Any = kept[2:]
-        if needs.weight and x is not None:
-            plane = block.first.input_again(_source(block.norm, x, gamma, beta, statistics), kept)
-        (dx, dw1), db1 = block.first.backward(operand, kept, plane, needs), operand.sums
-    if block.norm is not None and needs.input:
-        skip = dy if block.skip == Skip.ADD else skip
-        dx, dgamma, dbeta = normalize_backward(dx, x, gamma, statistics, block.norm.zero_centered, skip)
-        dx, dgamma, dbeta = [each if needed else None for each, needed in zip((dx, dgamma, dbeta), plan.norm)]
-    return None, dx, dy if plan.addend else None, dgamma, dbeta, dw1, None, db1, dw2, None, db2
+def _payloads(tensors: Tensors) -> Tensors:
+    """A weight that was gathered in FP8 is itself only to autograd."""
+    return tuple([each.payload if type(each) is GatheredWeight else each for each in tensors])
+
+
+def _for_autograd(key: DenseKey, found: Tensors, dy: Tensor) -> Tensors:
+    """From `Gradients` to one for each of the `Inputs`."""
+    dx, dgamma, dbeta, first_weight, first_bias, second_weight, second_bias = found
+    flat: Any = (dx, dy if key.requires_grad[1] else None, dgamma, dbeta)
+    for linear, dw, dbias in zip(key.linears, (first_weight, second_weight), (first_bias, second_bias)):
+        if len(linear.shapes) == 1:
+            flat += (dw, None, dbias) if linear.biased else (dw, None)
+        else:
+            flat += (*_parts(dw, linear), None, *(_parts(dbias, linear) if linear.biased else ()))
+    return flat
+
+
+def _parts(whole: Tensor | None, linear: LinearKey) -> Tensors:
+    rows = [shape[0] for shape in linear.shapes]
+    return (None,) * len(rows) if whole is None else whole.split_with_sizes(rows)
+
+
+@torch.compiler.assume_constant_result
+def _for_compiler(wrapped: tuple[DenseKey]) -> tuple[str, str, tuple[bool, ...], int, bool]:
+    """The compiler hands a named tuple over whole only inside a plain one."""
+    config = config_of(wrapped[0])
+    return config.forward.digest, config.digest, config.saves, config.made, bool(config.differentiable)
 
 
 class _CompiledDense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, *linears: Any) -> Any:
-        out, saved = _forward(plan, x, addend, gamma, beta, linears[:3], linears[3:])
-        ctx.plan = plan
-        ctx.save_for_backward(*saved)
-        return (out, x.view_as(x)) if plan.block.skip == Skip.FORK else out
+    def forward(ctx: Any, key: DenseKey, handles: Tensors, *inputs: Any) -> Any:
+        (forward, ctx.digest, saves, made, _), tensors = _for_compiler((key,)), _payloads(inputs)
+        out, *results = dense_forward(forward, handles, tensors)
+        ctx.key, ctx.handles = key, handles
+        ctx.save_for_backward(*[each if saved else None for each, saved in zip(tensors, saves)], *results[:made])
+        return (out, inputs[0].view_as(inputs[0])) if key.skip == Skip.FORK else out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, skip: Tensor | None = None) -> Tensors:
-        return _backward(ctx.plan, dy, skip, ctx.saved_tensors)
+        found = dense_backward(ctx.digest, ctx.handles, (dy, skip, *ctx.saved_tensors))
+        return None, None, *_for_autograd(ctx.key, found, dy)
+
+
+class _Call(NamedTuple):
+    config: DenseConfig
+    handles: Tensors
+    bypasses: tuple[Bypass, ...]  # one for each linear, or none
+    gathered: bool
 
 
 class _Dense(torch.autograd.Function):
     """Its second output is empty. Second derivatives find their way back through it: see `dense_reference`."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, x: Tensor, addend: Any, gamma: Any, beta: Any, *linears: Any) -> Any:
-        out, saved = _forward(plan, x, addend, gamma, beta, linears[:3], linears[3:])
-        ctx.plan, ctx.relay, anchor = plan, None, x.new_empty(0)
-        ctx.save_for_backward(*saved, anchor)
+    def forward(ctx: Any, call: _Call, *inputs: Any) -> Any:
+        config, x, tensors = call.config, inputs[0], _payloads(inputs) if call.gathered else inputs
+        out, *results = dense_forward(config.forward, call.handles, tensors)
+        ctx.call, ctx.relay, anchor = call, None, x.new_empty(0)
+        saved = [each if saved else None for each, saved in zip(tensors, config.saves)]
+        ctx.save_for_backward(*saved, *results[: config.made], anchor)
         ctx.set_materialize_grads(False)
-        return (out, anchor, x.view_as(x)) if plan.block.skip == Skip.FORK else (out, anchor)
+        return (out, anchor, x) if config.key.skip == Skip.FORK else (out, anchor)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, _anchor: None, skip: Tensor | None = None) -> Tensors:
+        call = ctx.call
         if ctx.relay is None and dy is not None and not higher_order(dy, skip):
-            return _backward(ctx.plan, dy, skip, ctx.saved_tensors)
+            return None, *_backward(call, dy, skip, ctx.saved_tensors[:-1])
         relay = ctx.relay = ctx.relay or Relay()
         if dy is None:
-            return relay.added_to((None, skip, *[None] * (INPUTS - 2)))
-        return relay.added_to(_backward_of_any_order(ctx.plan, dy, skip, ctx.saved_tensors, relay))
+            return None, *relay.added_to((skip, *[None] * (len(call.config.saves) - 1)))
+        return None, *relay.added_to(_backward_of_any_order(call, dy, skip, ctx.saved_tensors, relay))
 
 
-def _through_autograd(step: Any) -> Any:
-    return step and step._replace(main_grad=None, postponed=None, bypassed=())
+_apply = _torch.apply_directly(_Dense)
 
 
-def _backward_of_any_order(plan: Plan, dy: Tensor, skip: Tensor | None, saved: Any, relay: Relay) -> Tensors:
+def last_linear_of(node: Any) -> LinearKey | None:
+    """If this autograd node is a dense block's."""
+    return call.config.key.linears[-1] if isinstance(call := getattr(node, "call", None), _Call) else None
+
+
+@debug.ranged("linear backward")
+def _backward(call: _Call, dy: Tensor, skip: Tensor | None, saved: Tensors) -> Tensors:
+    if _torch.dispatch_modes():
+        flops.count_dense_backward(call.config, dy)
+    if call.bypasses:
+        return _for_autograd(call.config.key, _bypassing_backward(call, (dy, skip, *saved)), dy)
+    return _for_autograd(call.config.key, dense_backward(call.config, call.handles, (dy, skip, *saved)), dy)
+
+
+def _bypassing_backward(call: _Call, tensors: Tensors) -> Tensors:
+    """Of a block whose weights' gradients go to a trainer's buffers, or are left for later."""
+    config = call.config
+    asked = [each.as_asked() if wanted else None for each, wanted in zip(call.bypasses, config.wgrads)]
+    wgrads = tuple(Wgrad.NEVER if each is None else Wgrad.NOW if each.queue is None else Wgrad.LATER for each in asked)
+    # In the order of the GEMMs, of which the first to a buffer may overwrite it.
+    targets = [each.target() if each and each.queue is None else (None, None) for each in reversed(asked)]
+    with _torch.autocast_disabled():
+        results = unwatched(run_backward, config, call.handles, tensors, wgrads, sum(reversed(targets), ()))
+    found, operands = Gradients(*results[: len(Gradients._fields)]), results[len(Gradients._fields) :]
+    weights = [found.first_weight, found.second_weight]
+    for i, bypass in enumerate(asked):
+        if bypass is not None and bypass.queue is not None:
+            own, operands = operands[:4], operands[4:]
+            compute = functools.partial(run_weight_gradient, config.linears[i], call.handles[i], own)  # type: ignore[arg-type]
+            bypass.queue.put(functools.partial(bypass.through, compute), bypass.weights, own)
+        elif bypass is not None:
+            weights[i] = bypass.finish(weights[i])  # type: ignore[arg-type]
+    return found._replace(first_weight=weights[0], second_weight=weights[1])
+
+
+def _backward_of_any_order(call: _Call, dy: Tensor, skip: Tensor | None, saved: Tensors, relay: Relay) -> Tensors:
     """The values of an ordinary backward, which also keeps the scales up to date, with the reference's derivatives."""
-    references = reference_gradients(plan, dy, skip, saved, relay) if higher_order(dy, skip) else (None,) * INPUTS
+    config, references = call.config, (None,) * len(call.config.saves)
+    if higher_order(dy, skip):
+        references = reference_gradients(config, call.handles, dy, skip, saved, relay)  # type: ignore[assignment]
     if transformed_backward(dy, skip):
         return references
-    if not torch.autograd._is_checkpoint_valid():  # under autograd.grad, which must return gradients and add to nothing
-        first, second = _through_autograd(plan.block.first), _through_autograd(plan.block.second)
-        plan = plan._replace(block=plan.block._replace(first=first, second=second))
+    if not _torch.is_checkpoint_valid():  # under autograd.grad, which must return gradients and add to nothing
+        call = call._replace(bypasses=())
     with torch.no_grad():
-        values = _backward(plan, dy, skip, saved)
+        values = _backward(call, dy, skip, saved[:-1])
     return tuple(v if v is None or r is None else with_value(r, v) for r, v in zip(references, values))
 
 
-# Function.apply spends 10 µs on functorch's behalf before it comes here.
-_apply_directly = super(torch.autograd.Function, _Dense).apply
-_NEEDS = tuple(Needs(*each) for each in itertools.product((False, True), repeat=3))  # quicker to find than to make
+def _with_other_types(linear: LinearCall, mode: Mode) -> tuple[LinearCall, Tensor | None]:
+    """Subclasses join their parts themselves. Returns the scale_inv of a weight that was gathered in FP8."""
+    if len(linear.weights) > 1:
+        joined = (torch.cat(linear.weights),), (torch.cat(linear.biases),) if linear.biases else ()
+        linear = LinearCall(joined[0], linear.scale_inv, joined[1], linear.handle, linear.parallel, linear.regathered)
+    if type(weight := linear.weights[0]) is not GatheredWeight:
+        return linear, linear.scale_inv
+    if not is_compiling() and (mode.precision is None or mode.precision.quantizers[WEIGHT] != weight.quantizer):
+        notice(_OTHER_RECIPE)
+    return linear, weight.scale_inv
 
 
-def _needs(flows: bool, weight: Tensor | None, bias: Tensor | None) -> Needs:
-    place = (4 if flows else 0) + (2 if weight is not None and weight.requires_grad else 0)
-    return _NEEDS[place + 1 if bias is not None and bias.requires_grad else place]
+def _check_shares(x: Tensor, parallel: Parallel) -> None:
+    if x.dim() < 2 or (not parallel.column and x.shape[0] % parallel.ranks):
+        raise ValueError(
+            f"sequence_parallel=True splits dimension 0 among {parallel.ranks} ranks, "
+            f"which an input of shape {list(x.shape)} does not allow."
+        )
 
 
-def run_dense(block: Dense, x: Tensor, addend: Tensor | None, norm: Tensors, first: Tensors, second: Tensors) -> Any:
-    """`x` is a matrix of tokens, and `addend` one like the output. `norm` is its weight and bias, and each
-    linear is its weight, that weight's scales and its bias. Those that a block lacks are None."""
-    inputs = (x, addend, *norm, *first, *second)
-    by_reference, precision = transformed(*inputs), block.first.caster.precision
-    if block.last_run is not None:
-        block.last_run.note_linear(None if by_reference else precision, x, by_reference)
+def dense(
+    caller: object,
+    x: Tensor,
+    linears: tuple[LinearCall, ...],
+    mode: Mode,
+    norm: Norm | None = None,
+    activation: int | None = None,
+    addend: Tensor | None = None,
+    skip: int = Skip.NONE,
+    first_microbatch: bool | None = None,
+    saves_input: bool = False,
+    recomputes: bool = False,
+    last_run: LastRun | None = None,
+    bypasses: tuple[Bypass, ...] = (),
+) -> Any:
+    """The block's output plus `addend`; under `Skip.FORK`, also its input. `caller` is named in errors, and the options
+    are as in `DenseKey`."""
+    weight, parallel, compiling = linears[0].weights[0], linears[0].parallel, is_dynamo_compiling()
+    dtype = compute_dtype(caller, x, weight, weight.shape[-1])
+    if parallel is not None and parallel.sequence:
+        _check_shares(x, parallel)
+    x = x if x.dtype == dtype else x.to(dtype)
+    inputs: Any = (x, addend, None, None) if norm is None else (x, addend, norm.weight, norm.bias)
+    keys: Any = ()
+    handles: Any = ()
+    gathered = False
+    for linear in linears:
+        scale_inv = linear.scale_inv
+        if type(linear.weights[0]) not in ORDINARY:
+            linear, scale_inv = _with_other_types(linear, mode)
+            gathered = gathered or scale_inv is not linear.scale_inv
+        weights, _, biases, handle, parallel, regathered = linear
+        shapes: Any = tuple(
+            [tuple([constant(size) for size in each.shape]) if compiling else each.shape for each in weights]
+        )
+        keys += (LinearKey(shapes, weights[0].dtype, scale_inv is not None, len(biases) > 0, parallel, regathered),)
+        inputs += (*weights, scale_inv, *biases)
+        handles += (handle,)
+    precision, differentiates = mode.precision, is_grad_enabled()
+    key = DenseKey(
+        keys,
+        activation,
+        None if norm is None else constant(norm.eps),
+        norm is not None and norm.zero_centered,
+        skip,
+        saves_input,
+        recomputes and differentiates,
+        dtype,
+        None if precision is None else precision.name,
+        mode.calibrating,
+        differentiates or mode.checkpointed or mode.calibrating,
+        None if first_microbatch is None else bool(first_microbatch),
+        first_microbatch is not None and is_compiling(),
+        tuple([each is not None and each.requires_grad for each in inputs]) if differentiates else (),
+    )
+    by_reference = transformed(*inputs)
+    if last_run is not None:
+        last_run.note_linear(None if by_reference else precision, x, by_reference)
     if by_reference:
-        if precision is not None and not is_dynamo_compiling():
+        if precision is not None and not compiling:
             notice("under torch.func's transforms and forward-mode differentiation, linears do not run in FP8.")
-        out = dense_reference(block, x, addend, norm, first, second)
-        return (out, x) if block.skip == Skip.FORK else out
-    if torch.is_grad_enabled():
-        flows = x.requires_grad
-        for_norm = _NOTHING if block.norm is None else _needs(flows, *norm)
-        for_first = _needs(flows or any(for_norm), first[0], first[2])
-        for_second = _NOTHING if block.second is None else _needs(any(for_first), second[0], second[2])
-        adds = addend is not None and addend.requires_grad
-        if adds or any(for_first) or any(for_second):
-            fields = (block, for_norm, for_first, for_second, adds)
-            if is_dynamo_compiling():
-                return _CompiledDense.apply(Plan(*fields), *inputs)
-            results = _apply_directly(tuple.__new__(Plan, fields), *inputs)
-            return (results[0], results[2]) if block.skip == Skip.FORK else results[0]
-    # Not through the Function, which the compiler would inline, miscounting its variable arguments.
-    out, _ = _forward(Plan(block, _NOTHING, _NOTHING, _NOTHING, False), x, addend, norm[0], norm[1], first, second)
-    return (out, x) if block.skip == Skip.FORK else out
-
-
-def run_dense_checkpointed(block: Dense, x: Tensor, addend: Tensor | None, *parameters: Tensors) -> Any:
-    """Saves only x. The recompute leaves out the second GEMM and its collective, as the compiler does by itself."""
-    assert block.second is not None
-    unused, replayed = [(block, addend)], block._replace(second=block.second._replace(multiplies=False))
-
-    def run(x: Tensor) -> Any:
-        now, added = unused[0] if is_dynamo_compiling() else unused.pop() if unused else (replayed, None)
-        return run_dense(now, x, added, *parameters)
-
-    return checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
+        out = dense_reference(key, inputs)
+    elif compiling:
+        digest, _, _, _, differentiable = _for_compiler((key,))
+        if differentiable:
+            return _CompiledDense.apply(key, handles, *inputs)
+        # Not through the Function, which the compiler would inline, miscounting its variable arguments.
+        out = dense_forward(digest, handles, _payloads(inputs))[0]
+    else:
+        config = config_of(key)
+        if _torch.dispatch_modes():
+            flops.count_dense_forward(config, x)
+        if config.differentiable:
+            results = _apply(_Call(config, handles, bypasses, gathered), *inputs)
+            return (results[0], results[2]) if skip == Skip.FORK else results[0]
+        out = dense_forward(config.forward, handles, _payloads(inputs) if gathered else inputs)[0]
+    return (out, x) if skip == Skip.FORK else out

@@ -5,26 +5,32 @@ memory. So the values come from the FP8 copies that the backward holds anyway, a
 they hang on an empty output of the block's node, which passes their gradients on as its own.
 """
 
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from distfp8 import _torch
 from distfp8.derivatives import gradients_of, with_value
 from distfp8.functional import collectives
-from distfp8.functional.dense_plan import Dense, Plan, Skip, token_shares
-from distfp8.functional.norm import norm_reference
+from distfp8.functional.dense_config import DenseConfig, DenseKey, Inputs, Made, Parameters, Skip, Tensors
+from distfp8.functional.dense_operations import dense_forward
+from distfp8.functional.norm import Norm, norm_reference
 from distfp8.kernels.activation import activate_reference
-from distfp8.kernels.matrix import E4M3, Pair, dequantized
-from distfp8.tensor_parallel.linear import LinearStep, Needs, Tensors
+from distfp8.kernels.matrix import dequantized
+from distfp8.tensor_parallel.config import Parallel
+from distfp8.tensor_parallel.linear import Kept, Linear
 
-INPUTS = 11  # of the block's Function: the plan, x, the addend, the norm's two parameters, and three for each linear
 
-
-def _linear(step: LinearStep, x: Tensor, weight: Tensor, scale_inv: Tensor | None, bias: Tensor | None) -> Tensor:
-    weight = (weight if scale_inv is None else dequantized(weight.view(E4M3), scale_inv)).to(x.dtype)
-    bias, parallel = None if bias is None else bias.to(x.dtype), step.parallel
+def _linear(x: Tensor, parameters: Parameters, parallel: Parallel | None) -> Tensor:
+    weights, scale_inv, biases = parameters
+    weight, bias = (
+        torch.cat(weights) if len(weights) > 1 else weights[0],
+        torch.cat(biases).to(x.dtype) if biases else None,
+    )
+    weight = dequantized(weight, scale_inv, x.dtype) if weight.dtype.itemsize == 1 else weight.to(x.dtype)
     if parallel is None:
         return functional.linear(x, weight, bias)
     if parallel.column:
@@ -35,16 +41,20 @@ def _linear(step: LinearStep, x: Tensor, weight: Tensor, scale_inv: Tensor | Non
     return y if bias is None else y + bias
 
 
-def dense_reference(
-    block: Dense, x: Tensor, addend: Tensor | None, norm: Any, first: Any, second: Any, known: Tensor | None = None
-) -> Tensor:
-    """As `run_dense`, in x's dtype and less a forked input. `known` is the value of the activation's input."""
-    y = x if block.norm is None else norm_reference(x, norm[0], norm[1], block.norm)
-    y = _linear(block.first, y, *first)
-    if block.second is not None and block.activation is not None:
-        y = y if known is None else with_value(y, known)
-        y = _linear(block.second, activate_reference(y, block.activation).to(x.dtype), *second)
-    addend = x if block.skip == Skip.ADD else addend
+def _rowwise(function: Any, x: Tensor, *arguments: Any) -> Tensor:
+    out = function(x.reshape(prod(x.shape[:-1]), x.shape[-1]), *arguments)
+    return out.to(x.dtype).view(*x.shape[:-1], out.shape[-1])
+
+
+def dense_reference(key: DenseKey, flat: Any, known: Tensor | None = None) -> Tensor:
+    """Of `Inputs`, in x's dtype and less a forked input. `known` is the value of the activation's input."""
+    x, addend, gamma, beta, linears = Inputs.take(key, iter(flat))
+    y = x if key.eps is None else _rowwise(norm_reference, x, Norm(gamma, beta, key.eps, key.zero_centered))
+    y = _linear(y, linears[0], key.linears[0].parallel)
+    if len(linears) > 1:
+        y = y if known is None else with_value(y, known.view(y.shape))
+        y = _linear(_rowwise(activate_reference, y, key.activation), linears[1], key.linears[1].parallel)
+    addend = x if key.skip == Skip.ADD else addend
     return y if addend is None else y + addend
 
 
@@ -52,15 +62,16 @@ class Relay:
     """Carries the stand-ins' gradients to the block's node, which autograd runs after theirs."""
 
     def __init__(self) -> None:
-        self._waiting: dict[int, list[Tensors]] = {}  # by the run of autograd, since one may have failed halfway
+        self._waiting: dict[int, list[tuple[int, Tensor]]] = {}  # by the run of autograd, which may fail halfway
 
-    def put(self, gradients: Tensors) -> None:
-        self._waiting.setdefault(torch._C._current_graph_task_id(), []).append(gradients)
+    def put(self, place: int, gradient: Tensor) -> None:
+        self._waiting.setdefault(_torch.graph_task_id(), []).append((place, gradient))
 
     def added_to(self, gradients: Tensors) -> Tensors:
-        for more in self._waiting.pop(torch._C._current_graph_task_id(), ()):
-            gradients = tuple(b if a is None else a if b is None else a + b for a, b in zip(gradients, more))
-        return gradients
+        sums = list(gradients)
+        for place, more in self._waiting.pop(_torch.graph_task_id(), ()):
+            sums[place] = more if (held := sums[place]) is None else held + more
+        return tuple(sums)
 
 
 class _StandIn(torch.autograd.Function):
@@ -76,54 +87,53 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        ctx.relay.put(tuple(grad if place == ctx.place else None for place in range(INPUTS)))
+        ctx.relay.put(ctx.place, grad)
         return None, None, None, None
 
 
-def _values(plane: Pair, columns: int, dtype: torch.dtype) -> Tensor:
-    data, scale_inv = plane
-    return (data if scale_inv is None else dequantized(data, scale_inv))[:, :columns].to(dtype)
+def _recovered(
+    linear: Linear, kept: Kept, biased: bool, shape: tuple[int, ...], like: Tensor
+) -> tuple[Tensor, Parameters]:
+    """A linear's input, which has `shape` but for its features, and its parameters. What its forward did not keep has
+    no bearing on any derivative, and is 0."""
+    config, zero = linear.config, torch.zeros((), dtype=linear.config.dtype, device=like.device)
+    (rows, columns), dtype = config.shape, config.dtype
+    x, weight = zero.expand(*shape[:-1], columns), zero.expand(rows, columns)
+    if kept.input is not None:
+        operand, rowwise = linear.input_operand(kept), config.gathers_input is not None
+        values = operand.dequantized(columns if rowwise else prod(shape[:-1]), dtype)
+        x = (values if rowwise else values.t()).reshape(x.shape)
+    if config.needs.input:
+        weight = linear.weight.columnwise(kept.weight, kept.weight_scale_inv).dequantized(rows, dtype).t()
+    parts = config.weight.rows
+    return x, Parameters(weight.split(parts), None, zero.expand(rows).split(parts) if biased else ())
 
 
-def _recovered(step: LinearStep, needs: Needs, kept: Any, tokens: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A linear's input, weight and bias. What its forward did not keep has no bearing on any derivative, and is 0."""
-    (rows, columns), dtype, shares = step.weight_shape, step.caster.dtype, token_shares(step, True)
-    x, weight, bias = (
-        torch.zeros((), dtype=dtype, device=like.device).expand(shape)
-        for shape in ((tokens // shares, columns), (rows, columns), (rows,))
-    )
-    if kept[2] is not None:
-        x = _values(kept[2:], columns, dtype) if shares > 1 else _values(kept[2:], tokens, dtype).t()
-    if needs.input:
-        weight = _values(step.caster.weight_columns(kept[0], kept[1]), rows, dtype).t()
-    return x, weight, bias
-
-
-def reference_gradients(plan: Plan, dy: Tensor, skip: Tensor | None, saved: Any, relay: Relay) -> Tensors:
-    """Those of the block's Function, in a form that can be differentiated. The last of `saved` is the empty output."""
-    block, (x, gamma, beta, _), known = plan.block, saved[:4], None
-    tokens = dy.shape[0] * token_shares(block.second or block.first, False)
+def reference_gradients(
+    config: DenseConfig, handles: Tensors, dy: Tensor, skip: Tensor | None, saved: Tensors, relay: Relay
+) -> Tensors:
+    """Those of the block's `Inputs`, in a form that can be differentiated. The last of `saved` is the empty output."""
+    key, given, shape = config.key, iter(saved), config.input_shape(dy.shape)
+    inputs = Inputs.take(key, given)
+    shapes = shape, (shape[0] * config.linears[0].input_shares, *shape[1:])
     with torch.no_grad():
-        first, second = _recovered(block.first, plan.first, saved[4:8], tokens, dy), (None, None, None)
-        if block.second is not None:
-            second, known = _recovered(block.second, plan.second, saved[8:12], tokens, dy), saved[12]  # type: ignore[assignment]
-    if x is None:  # then nothing before the first GEMM has a gradient
-        x, block = first[0], block._replace(norm=None, skip=Skip.NONE)
-    values = [None, x, None, gamma, beta, first[1], None, first[2], second[1], None, second[2]]
-    for_x = plan.first.input if plan.block.norm is None else plan.norm.input
-    wanted = [False, for_x, False, *plan.norm[1:], plan.first.weight, False, plan.first.bias]
-    wanted += [plan.second.weight, False, plan.second.bias]
+        made = Made.take(
+            key, iter(dense_forward(config.recompute, handles, saved[:-1])[1:]) if key.recomputes else given
+        )
+        sides = zip(config.bound(inputs), made.kept, [each.biased for each in key.linears], shapes)
+        xs, linears = zip(*(_recovered(*side, dy) for side in sides))
+    if inputs.x is None:  # then nothing before the first GEMM has a gradient
+        key, inputs = key._replace(eps=None, skip=Skip.NONE), inputs._replace(x=xs[0])
     with torch.enable_grad():
-        inputs = [
+        flat = [
             None if value is None else _StandIn.apply(saved[-1], value.detach(), relay, i) if flows else value.detach()
-            for i, (value, flows) in enumerate(zip(values, wanted))
+            for i, (value, flows) in enumerate(zip(inputs._replace(linears=linears).flat(), key.requires_grad))
         ]
 
-    def outputs(_plan: None, x: Tensor, _addend: None, gamma: Any, beta: Any, *linears: Any) -> tuple[Tensor, ...]:
-        if block.second is not None and known is None:  # nor has anything before the second
-            return (_linear(block.second, second[0], *linears[3:]),)  # type: ignore[arg-type]
-        return dense_reference(block, x, None, (gamma, beta), linears[:3], linears[3:], known), x
+    def outputs(*flat: Any) -> tuple[Tensor, ...]:
+        if len(linears) > 1 and made.hidden is None:  # nor has anything before the second
+            return (_linear(xs[1], Inputs.take(key, iter(flat)).linears[1], key.linears[1].parallel),)
+        return dense_reference(key, flat, made.hidden), flat[0]
 
-    gradients = gradients_of(outputs, inputs, (dy, skip))
-    gradients[2] = dy if plan.addend else None
-    return tuple(gradients)
+    dx, _, *rest = gradients_of(outputs, flat, (dy, skip))
+    return dx, dy if config.wanted.addend else None, *rest

@@ -4,6 +4,7 @@ Our operations see padded operands, and some GEMMs pass no dispatcher at all. So
 block also calls an operation that does nothing but carry its count.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,7 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from distfp8.functional.attention_call import WHOLE, AttentionCall
-from distfp8.functional.dense_plan import Plan, token_shares
+from distfp8.functional.dense_config import DenseConfig
 
 _library = torch.library.Library("distfp8_flops", "DEF")
 
@@ -34,17 +35,18 @@ def watched() -> bool:
     return not is_dynamo_compiling() and _len_torch_dispatch_stack() > 0 and not is_compiling()
 
 
-def count_dense_forward(plan: Plan, x: Tensor) -> None:
-    steps = [step for step in (plan.block.first, plan.block.second) if step is not None and step.multiplies]
-    tokens = x.shape[0] * token_shares(plan.block.first, True)
-    _linear(sum(2 * tokens * step.weight_shape[0] * step.weight_shape[1] for step in steps))
+def count_dense_forward(config: DenseConfig, x: Tensor) -> None:
+    if watched():
+        tokens = math.prod(x.shape[:-1]) * config.linears[0].input_shares
+        _linear(sum(2 * tokens * math.prod(each.shape) for each in config.linears))
 
 
-def count_dense_backward(plan: Plan, dy: Tensor) -> None:
-    steps = [step for step in (plan.block.first, plan.block.second) if step is not None]
-    tokens = dy.shape[0] * token_shares(steps[-1], False)
-    for step, needs in zip(steps, (plan.first, plan.second)):
-        _linear(2 * tokens * step.weight_shape[0] * step.weight_shape[1] * (needs.input + needs.weight))
+def count_dense_backward(config: DenseConfig, dy: Tensor) -> None:
+    if watched():
+        tokens = math.prod(dy.shape[:-1]) * config.linears[-1].output_shares
+        gemms = [each.needs.input + each.needs.weight for each in config.linears]
+        gemms[0] += config.key.recomputes
+        _linear(sum(2 * tokens * math.prod(each.shape) * count for each, count in zip(config.linears, gemms)))
 
 
 def packed_scores(queries: Tensor, keys: Tensor | None) -> int:

@@ -1,5 +1,7 @@
 """What a layer's latest forward ran in, for `explain`."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as even_in_a_checkpoint
@@ -26,7 +28,12 @@ class LastRun:
         if is_dynamo_compiling():
             even_in_a_checkpoint(_assign, self, precision, x, transformed)
         else:
-            self.precision, self.dtype, self.tokens, self.transformed = precision, x.dtype, x.shape[0], transformed
+            self.precision, self.dtype, self.tokens, self.transformed = (
+                precision,
+                x.dtype,
+                x.shape[:-1].numel(),
+                transformed,
+            )
 
     def note_attention(self, call: AttentionCall, precision: int) -> None:
         if is_dynamo_compiling():
@@ -38,8 +45,8 @@ class LastRun:
 
 def _assign(run: LastRun, precision: Precision | None, x: Tensor, transformed: bool) -> None:
     run.precision, run.dtype, run.transformed = precision, x.dtype, transformed
-    if has_static_value(x.shape[0]):
-        run.tokens = int(x.shape[0])
+    if has_static_value(tokens := math.prod(x.shape[:-1])):
+        run.tokens = int(tokens)
 
 
 def _assign_attention(run: LastRun, call: AttentionCall, precision: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from distfp8.kernels import native
-from distfp8.kernels.library import operation
+from userbuffers import plan
 
 aten = torch.ops.aten
 
@@ -107,20 +107,25 @@ def _empty_activation(x: Tensor, activation: int) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1] // (1 + is_gated(activation)))
 
 
-@operation(_empty_activation)
 def activate(x: Tensor, activation: int) -> Tensor:
     if not (native.runs_kernels(x) and in_kernels(activation)):
-        return activate_reference(x, activation).to(x.dtype)
+        return plan.produce(
+            lambda: _empty_activation(x, activation), _rounded, activate_reference, x.dtype, x, activation
+        )
     x, out = native.with_dense_rows(x), _empty_activation(x, activation)
     native.kernels.activate(x, activation, out.data_ptr(), native.stream(x))
     return out
 
 
-@operation(lambda grad, x, activation: x.new_empty(x.shape))
 def activate_backward(grad: Tensor, x: Tensor, activation: int) -> Tensor:
     if not (native.runs_kernels(x) and in_kernels(activation)):
-        return activate_backward_reference(grad, x, activation).to(x.dtype)
+        reference = activate_backward_reference, x.dtype, grad, x, activation
+        return plan.produce(lambda: x.new_empty(x.shape), _rounded, *reference)
     grad, read = of_one_dtype(grad, x)
     out = read.new_empty(x.shape)
     native.kernels.activate_backward(read, grad, activation, out.data_ptr(), native.stream(x))
     return out.to(x.dtype)
+
+
+def _rounded(reference: Callable[..., Tensor], dtype: torch.dtype, *arguments: object) -> Tensor:
+    return reference(*arguments).to(dtype)

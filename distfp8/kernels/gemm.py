@@ -7,16 +7,16 @@ host less. Elsewhere cuBLASLt does them all.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from distfp8 import _torch
 from distfp8.kernels import native
-from distfp8.kernels.library import operation
-from distfp8.kernels.matrix import ALIGNMENT, Pair, QuantizedMatrix, aligned, block_height, dequantized
+from distfp8.kernels.matrix import ALIGNMENT, QuantizedMatrix, aligned, dequantized, padded
 from distfp8.settings import EXT_MARGIN_SM, notice
+from userbuffers import plan
 
 
 class Gate(NamedTuple):
@@ -37,13 +37,11 @@ class Gate(NamedTuple):
     parts: int = 1
 
 
-def _unscaled(plane: QuantizedMatrix, rows: slice) -> tuple[Tensor, Tensor]:
+def _unscaled(matrix: QuantizedMatrix, rows: slice) -> tuple[Tensor, Tensor]:
     """The values with any block scales applied, and the one scale that is left."""
-    data, scale_inv = plane
+    data, scale_inv, height = matrix
     assert scale_inv is not None
-    if block_height(data, scale_inv):
-        return dequantized(data, scale_inv)[rows], scale_inv.new_ones(())
-    return data[rows].float(), scale_inv
+    return (dequantized(data, scale_inv)[rows], scale_inv.new_ones(())) if height else (data[rows].float(), scale_inv)
 
 
 def _by_rows(out: Tensor) -> Tensor:
@@ -102,8 +100,8 @@ def ours_is_as_fast(m: int, n: int, k: int) -> bool:
 
 def gemm_kernel(
     out: Tensor,
-    a: Pair,
-    b: Pair,
+    a: QuantizedMatrix,
+    b: QuantizedMatrix,
     bias: Tensor | None = None,
     fast: bool = False,
     addend: Tensor | None = None,
@@ -117,17 +115,8 @@ def gemm_kernel(
         bias = bias.contiguous()
     if gate is not None and out.dim() == 3:
         out = out[0]
-    native.kernels.gemm(
-        (*a, block_height(*a)),
-        (*b, block_height(*b)),
-        out,
-        bias,
-        addend,
-        fast,
-        sm_margin,
-        gate and (*gate[:4], gate.parts),
-        out,
-    )
+    lease = gate and (gate.lease, gate.waits, gate.rows_per_chunk, gate.first_chunk, gate.parts)
+    native.kernels.gemm(a, b, out, bias, addend, fast, sm_margin, lease, native.stream(out))
 
 
 def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:
@@ -159,7 +148,7 @@ def gemm_library(
 ) -> None:
     """By cuBLAS. The rows of `out` are aligned to 16 bytes."""
     assert a.scale_inv is not None and b.scale_inv is not None
-    if a.in_blocks or b.in_blocks:
+    if a.block_height or b.block_height:
         notice("our block-scaled GEMM needs a Hopper GPU and a build for it, so these products run in BF16, slowly.")
         # BF16 holds each value exactly if its scale is a power of two.
         values = dequantized(a.data, a.scale_inv).bfloat16(), dequantized(b.data, b.scale_inv).bfloat16()
@@ -170,7 +159,7 @@ def gemm_library(
     if bias is not None and (bias.data_ptr() % 16 or not bias.is_contiguous()):
         bias = bias.clone(memory_format=torch.contiguous_format)
     product = out if addend is None else torch.empty_like(out)
-    torch._scaled_mm(
+    _torch.scaled_mm(
         a.data, b.data.t(), a.scale_inv, b.scale_inv, bias if fused else None, None, out.dtype, fast, out=product
     )
     if bias is not None and not fused:
@@ -179,24 +168,22 @@ def gemm_library(
         torch.add(addend, product, out=out)
 
 
-def widened(b: QuantizedMatrix, bias: Tensor | None) -> tuple[QuantizedMatrix, Tensor | None]:
-    """With zeros added, so that the product's rows are aligned as the GPU's GEMMs need."""
-    data, scale_inv = b
-    if not (padding := aligned(len(data)) - len(data)):
+def _widened(b: QuantizedMatrix, bias: Tensor | None) -> tuple[QuantizedMatrix, Tensor | None]:
+    data, scale_inv, height = b
+    if (rows := aligned(len(data))) == len(data):
         return b, bias
-    if scale_inv is not None and block_height(data, scale_inv) == 1:
-        scale_inv = pad(scale_inv, (0, padding))
-    data = pad(data.view(torch.uint8), (0, 0, 0, padding)).view(data.dtype)
-    return QuantizedMatrix(data, scale_inv), None if bias is None else pad(bias, (0, padding))
+    if scale_inv is not None and height == 1:
+        scale_inv = padded(scale_inv, len(scale_inv), rows)
+    wide = QuantizedMatrix(padded(data, rows, data.shape[1]), scale_inv, height)
+    return wide, None if bias is None else padded(bias, rows)
 
 
 def gemm_into(
     out: Tensor,
-    a: Pair,
-    b: Pair,
+    a: QuantizedMatrix,
+    b: QuantizedMatrix,
     bias: Tensor | None = None,
     fast: bool = False,
-    *,
     addend: Tensor | None = None,
     gate: Gate | None = None,
     sm_margin: int = 0,
@@ -206,37 +193,67 @@ def gemm_into(
     `addend` is a contiguous matrix of the shape and dtype of `out`, and may be `out` itself.
     A gate needs FP8 operands with `b` widened and, on a GPU, `has_kernel`.
     """
-    if a[1] is None or b[1] is None:
-        return _unquantized(out, a[0], b[0], bias, addend)
-    (m, k), n, has_ours = a[0].shape, b[0].shape[0], has_kernel(out)
-    if not (m and n and k and out.dtype in native.TYPES and (has_ours or native.has_fp8_cores(out))):
-        gemm_reference(out, QuantizedMatrix(*a), QuantizedMatrix(*b), bias, addend, gate)
+    (m, k), n = a.data.shape, b.data.shape[0]
+    if a.scale_inv is None or b.scale_inv is None:
+        plan.call(_unquantized, out, a.data, b.data, bias, addend)
+    elif not (native.has_fp8_cores(out) and m and n and k and out.dtype in native.TYPES):
+        plan.call(gemm_reference, out, a, b, bias, addend, gate)
     elif n % ALIGNMENT or out.data_ptr() % 16 or (addend is not None and addend.data_ptr() % 16):
         assert gate is None
         wide = out.new_empty((m, aligned(n)))
         if addend is not None:
             wide[:, :n] = addend
-        gemm_into(
-            wide,
-            a,
-            *widened(QuantizedMatrix(*b), bias),
-            fast,
-            addend=None if addend is None else wide,
-            sm_margin=sm_margin,
-        )
+        gemm_into(wide, a, *_widened(b, bias), fast, None if addend is None else wide, None, sm_margin)
         out.copy_(wide[:, :n])
-    elif has_ours and (
+    elif has_kernel(out) and (
         (sm_margin := sm_margin + EXT_MARGIN_SM())
         or ours_is_as_fast(m, n, k)
         or gate is not None
         or addend is not None
-        or block_height(*a)
-        or block_height(*b)
+        or a.block_height
+        or b.block_height
     ):
         gemm_kernel(out, a, b, bias, fast, addend, gate, sm_margin)
     else:
-        gemm_library(out, QuantizedMatrix(*a), QuantizedMatrix(*b), bias, fast, addend)
+        plan.call(gemm_library, out, a, b, bias, fast, addend)
     return out
+
+
+class Product(NamedTuple):
+    """a @ b.T + bias, for any a."""
+
+    b: QuantizedMatrix
+    bias: Tensor | None
+    dtype: torch.dtype  # of the result
+    fast: bool
+
+    def empty(self, rows: int) -> Tensor:
+        return self.b.data.new_empty((rows, self.b.data.shape[0]), dtype=self.dtype)
+
+    def of(
+        self,
+        a: QuantizedMatrix,
+        out: Tensor | None = None,
+        addend: Tensor | None = None,
+        gate: Gate | None = None,
+        sm_margin: int = 0,
+    ) -> Tensor:
+        out = self.empty(a.data.shape[0]) if out is None else out
+        return gemm_into(out, a, self.b, self.bias, self.fast, addend, gate, sm_margin)
+
+    def features(self, part: slice) -> "Product":
+        return Product(self.b.part(part), None if self.bias is None else self.bias[part], self.dtype, self.fast)
+
+    def without_bias(self) -> "Product":
+        return Product(self.b, None, self.dtype, self.fast)
+
+    def widened(self) -> "Product":
+        """With zeros added, so that the result's rows are aligned as the GPU's GEMMs need."""
+        return Product(*_widened(self.b, self.bias), self.dtype, self.fast)
+
+    def trimmed(self, out: Tensor) -> Tensor:
+        """Undoes `widened`."""
+        return out[:, : len(self.b.data)].contiguous()
 
 
 def plain_kernel(tensor: Tensor) -> str:
@@ -244,25 +261,3 @@ def plain_kernel(tensor: Tensor) -> str:
     if has_kernel(tensor):
         return "distfp8's GEMM" if EXT_MARGIN_SM() else "distfp8's GEMM or cuBLASLt, by shape"
     return "cuBLASLt" if native.has_fp8_cores(tensor) else "PyTorch reference"
-
-
-def _fake(
-    a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, dtype: torch.dtype, fast: bool, addend: Any = None
-) -> Tensor:
-    return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
-
-
-@operation(_fake, shows_views=False)
-def gemm(
-    a: Tensor,
-    a_scale: Tensor | None,
-    b: Tensor,
-    b_scale: Tensor | None,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    fast: bool,
-    addend: Tensor | None = None,
-) -> Tensor:
-    columns = b.shape[0]
-    out = native.allocator(a)((a.shape[0], columns), (columns, 1), dtype)
-    return gemm_into(out, (a, a_scale), (b, b_scale), bias, fast, addend=addend)

@@ -4,94 +4,83 @@ The reference is `gemm` and then `quantize`. On Hopper, SwiGLU runs in our GEMM'
 Under a stored scale the epilogue casts, so nothing is read back. Otherwise it finds the amax, which saves one pass.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8.kernels import activation, native
-from distfp8.kernels.gemm import gemm, has_kernel, ours_is_as_fast
-from distfp8.kernels.matrix import BLOCK, E4M3
-from distfp8.kernels.prologue import ACTIVATION, ACTIVATION_BACKWARD, Source
-from distfp8.kernels.quantize import Quantized, Recomputed, prepared, quantize
-from distfp8.kernels.quantizer import MEASURE, NO_TARGET, CastJob, CastTarget
-from distfp8.kernels.scales import FromAmax, FromInverse, Scaling
+from distfp8.kernels.gemm import Product, has_kernel, ours_is_as_fast
+from distfp8.kernels.matrix import BLOCK, E4M3, QuantizedMatrix
+from distfp8.kernels.prologue import Activate, ActivateBackward
+from distfp8.kernels.quantize import quantize
+from distfp8.kernels.quantizer import Cast, CastJob, CastTarget, Quantizer, Wanted, casting, empty_cast, measuring
 from distfp8.settings import EXT_MARGIN_SM
 
 _SWIGLU = activation.NAMES["swiglu"]
 
 
 class Deferred(NamedTuple):
-    """The arguments of a `gemm` that has not run yet."""
+    """A GEMM that has not run yet. It is an activation's input or, given that input as `y`, its output's gradient."""
 
-    a: Tensor
-    a_scale: Any
-    b: Tensor
-    b_scale: Any
-    bias: Tensor | None
-    dtype: torch.dtype
-    fast: bool
+    a: QuantizedMatrix
+    product: Product
+    activation: int
+    y: Tensor | None = None
 
-
-def source_after(result: Tensor, option: int, y: Tensor | None) -> Source:
-    """A product is the input of an activation or, given that input as `y`, the gradient of its output."""
-    return Source(result, ACTIVATION, option) if y is None else Source(y, ACTIVATION_BACKWARD, option, others=(result,))
+    def source(self, result: Tensor) -> tuple[Tensor, Activate | ActivateBackward]:
+        """What the quantizer reads, once it has run."""
+        y, index = self.y, self.activation
+        return (result, Activate(index)) if y is None else (y, ActivateBackward(index, result))
 
 
-def has_epilogue(product: Deferred, option: int, y: Tensor | None) -> bool:
-    a, a_scale, b, b_scale, bias, dtype, fast = product
-    if option != _SWIGLU or dtype != torch.bfloat16 or not has_kernel(a) or a_scale.dim() or b_scale.dim():
+def has_epilogue(deferred: Deferred) -> bool:
+    a, (b, bias, dtype, fast), index, y = deferred
+    if index != _SWIGLU or dtype != torch.bfloat16 or not has_kernel(a.data) or a.block_height or b.block_height:
         return False
-    (m, k), n = a.shape, len(b)
-    if not (m and n and k and b.dtype == E4M3 and (EXT_MARGIN_SM() or ours_is_as_fast(m, n, k))):
+    (m, k), n = a.data.shape, len(b.data)
+    if not (m and n and k and b.data.dtype == E4M3 and (EXT_MARGIN_SM() or ours_is_as_fast(m, n, k))):
         return False
     if y is None:
-        return a.dtype == E4M3 and n % (2 * BLOCK) == 0
+        return a.data.dtype == E4M3 and n % (2 * BLOCK) == 0
     dense = y.dtype == dtype and y.is_contiguous() and y.data_ptr() % 16 == 0
     return dense and n % BLOCK == 0 and bias is None and not fast
 
 
-def _launch(product: Deferred, out: Tensor | None, y: Tensor | None, job: CastJob, recomputed: CastTarget) -> None:
-    a, b, margin = (*product[:2], 0), (*product[2:4], 0), EXT_MARGIN_SM()
+def _launch(deferred: Deferred, out: Tensor | None, job: CastJob, again: CastTarget) -> None:
+    (a, (b, bias, _, fast), _, y), margin, stream = deferred, EXT_MARGIN_SM(), native.stream(deferred.a.data)
     if y is None:
-        bias = None if product.bias is None else product.bias.contiguous()
-        native.kernels.gemm_swiglu(a, b, out, bias, product.fast, margin, job, out)
+        bias = None if bias is None else bias.contiguous()
+        native.kernels.gemm_swiglu(a, b, out, bias, fast, margin, job, stream)
     else:
-        native.kernels.gemm_swiglu_backward(a, b, y, out, margin, recomputed, job, y)
+        native.kernels.gemm_swiglu_backward(a, b, y, out, margin, again, job, stream)
 
 
-def _epilogue_casts(product: Deferred, y: Tensor | None, dtype: torch.dtype, wanted: Any, recomputed: Any) -> bool:
+def _epilogue_casts(deferred: Deferred, quantizer: Quantizer, wanted: Wanted) -> bool:
     """It writes what a trained MLP needs, and has no column sums for a bias."""
-    if y is None:
-        return dtype == E4M3 and wanted == (True, False, False)
-    recomputes = recomputed is not None and recomputed.dtype == E4M3 and type(recomputed.scaling) is FromInverse
-    return recomputes and dtype == product.a.dtype and wanted == (True, True, False)
+    if quantizer.scale is None or not wanted.rowwise or wanted.sums:
+        return False
+    if deferred.y is None:
+        return quantizer.dtype == E4M3 and not wanted.columnwise
+    again = wanted.activation
+    recomputes = again is not None and again.dtype == E4M3 and again.scale_inv is not None
+    return recomputes and wanted.columnwise and quantizer.dtype == deferred.a.data.dtype
 
 
-def gemm_quantize(
-    product: Deferred,
-    option: int,
-    y: Tensor | None,
-    dtype: torch.dtype,
-    scaling: Scaling,
-    rows: bool,
-    columns: bool,
-    record: Tensor | None = None,
-    sums: bool = False,
-    recomputed: Recomputed | None = None,
-) -> tuple[Tensor | None, Quantized]:
-    """The product, unless it is a gradient, and `quantize` of `source_after` it."""
-    fuses, how = has_epilogue(product, option, y), (rows, columns, record, sums, recomputed)
-    shape, empty = (len(product.a), len(product.b)), native.allocator(product.a)
-    if fuses and isinstance(scaling, Tensor) and _epilogue_casts(product, y, dtype, (rows, columns, sums), recomputed):
-        out: Any = empty(shape, (shape[1], 1), product.dtype) if y is None else None
-        result, job, again = prepared(source_after(out, option, y), dtype, scaling, *how)
-        _launch(product, out, y, job, again)
-        return out, result
-    if fuses and isinstance(scaling, FromAmax) and scaling.amax is None:
-        out, largest = empty(shape, (shape[1], 1), product.dtype), empty((), (), torch.float32)
-        _launch(product, out, y, (MEASURE, largest, None, None), NO_TARGET)
-        scaling = scaling._replace(amax=largest)
+def gemm_quantize(deferred: Deferred, quantizer: Quantizer, wanted: Wanted) -> tuple[Cast, Tensor | None]:
+    """`quantize` of its source, and the product unless it is a gradient."""
+    (a, product, _, y), fuses = deferred, has_epilogue(deferred)
+    if fuses and _epilogue_casts(deferred, quantizer, wanted):
+        out = product.empty(len(a.data)) if y is None else None
+        x, prologue = deferred.source(out)  # type: ignore[arg-type]
+        cast = empty_cast(x, *x.shape, quantizer, prologue, wanted)  # type: ignore[call-arg]
+        _launch(deferred, out, *casting(cast, len(x), quantizer, wanted))
+        return cast, out
+    if fuses and quantizer.measures():
+        out = product.empty(len(a.data))
+        quantizer = quantizer._replace(amax=(largest := out.new_empty((), dtype=torch.float32)))
+        _launch(deferred, out, *measuring(largest))
     else:
-        out = gemm(*product, None)
-    return out if y is None else None, quantize(source_after(out, option, y), dtype, scaling, *how)
+        out = product.of(a)
+    x, prologue = deferred.source(out)
+    return quantize(x, quantizer, prologue, wanted), out if y is None else None

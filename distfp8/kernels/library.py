@@ -1,29 +1,25 @@
 """Registers functions as `torch.ops.distfp8.*`, which the compiler treats as opaque."""
 
 import functools
+import hashlib
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _AutoDispatchBelowADInplaceOrView,
-    _DisableAutocast,
-    _is_any_autocast_enabled,
-    _len_torch_dispatch_stack,
-)
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import _disable_current_modes
 
 from distfp8 import debug
+from distfp8._torch import any_autocast_enabled, autocast_disabled, below_views, dispatch_modes, dispatch_modes_disabled
 from distfp8.derivatives import refuse_compiled_double_backward
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("distfp8", "DEF")
 ORDINARY = (Tensor, torch.nn.Parameter)  # any other type may want to see what is done to it
+_PLAIN = frozenset((*ORDINARY, type(None)))
 
 
 def _schema(function: Callable[..., Any]) -> str:
@@ -40,56 +36,108 @@ def _schema(function: Callable[..., Any]) -> str:
     return torch.library.infer_schema(prototype, mutates_args=())
 
 
-def unwatched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def unwatched(function: Callable[..., Any], *args: Any) -> Any:
     """Hides eager work from dispatch modes, as an operation's body is hidden. A counter would count it twice."""
-    if not _len_torch_dispatch_stack():
-        return function(*args, **kwargs)
-    with _disable_current_modes():
-        return function(*args, **kwargs)
+    if not dispatch_modes():
+        return function(*args)
+    with dispatch_modes_disabled():
+        return function(*args)
 
 
-def operation(fake: Callable[..., Any], *, shows_views: bool = True) -> Callable[[Function], Function]:
+def _shielded(run: Callable[..., Any], *args: Any) -> Any:
+    # A result that autograd knew to be a view could not be changed in place by the user.
+    with autocast_disabled(), below_views():
+        return run(*args)
+
+
+def _register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    def dispatched(*args: Any) -> Any:
+        if is_grad_enabled():
+            refuse_compiled_double_backward()
+        return _shielded(run, *args)
+
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, dispatched, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"distfp8::{name}", fake, lib=_library)
+    return getattr(torch.ops.distfp8, name).default
+
+
+def operation(fake: Callable[..., Any]) -> Callable[[Function], Function]:
     """Turn an annotated function into an operation of its name. `fake` gives the results' shapes.
 
     An operation changes none of its positional arguments, and returns new contiguous tensors or None. Its body runs
     eagerly, even in a compiled graph, and outside `torch.autocast`. Keyword-only parameters serve eager callers alone.
     The dispatcher costs as much as a launch, so it is used only when something is watching it.
-    `shows_views=False` promises that no result which a user sees is a view, and saves a guard.
     """
 
     def register(function: Function) -> Function:
         name = function.__name__.lstrip("_")
-
-        _library.define(name + _schema(function), tags=[torch.Tag.pt2_compliant_tag])
         run = debug.ranged(name)(function)
-        torch.library.register_fake(f"distfp8::{name}", fake, lib=_library)
-        registered = getattr(torch.ops.distfp8, name).default
+        registered = _register(name, _schema(function), run, fake)
 
-        def body(*args: Any, **eager: Any) -> Any:
-            # A result that autograd knew to be a view could not be changed in place by the user.
-            with _DisableAutocast(), _AutoDispatchBelowADInplaceOrView():
-                return run(*args, **eager)
-
-        def dispatched(*args: Any, **eager: Any) -> Any:
-            if is_grad_enabled():
-                refuse_compiled_double_backward()
-            return body(*args, **eager)
-
-        def call(*args: Any) -> Any:
-            first = args[0]
-            if is_dynamo_compiling() or _len_torch_dispatch_stack() or type(first) not in ORDINARY or first.is_meta:
+        @functools.wraps(function)
+        def call(*args: Any, **eager: Any) -> Any:
+            if eager:
+                return unwatched(_shielded, functools.partial(run, **eager), *args)
+            if is_dynamo_compiling() or dispatch_modes() or type(args[0]) not in ORDINARY or args[0].is_meta:
                 return registered(*args)
-            if _is_any_autocast_enabled():
-                return body(*args)
-            if shows_views or is_grad_enabled():
-                with _AutoDispatchBelowADInplaceOrView():
-                    return run(*args)
-            return run(*args)
+            return _shielded(run, *args)
 
-        def call_with_keywords(*args: Any, **eager: Any) -> Any:
-            return unwatched(body, *args, **eager) if eager else call(*args)
+        return cast(Function, call)
 
-        _library.impl(name, dispatched, "CompositeExplicitAutograd")
-        return cast(Function, functools.wraps(function)(call_with_keywords if function.__kwdefaults__ else call))
+    return register
+
+
+class Config:
+    """All that a pass depends on besides its tensors. It crosses an operation as a digest of its contents, since the
+    compiler never makes text symbolic, and its disk cache stays right."""
+
+    by_digest: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, contents: object) -> None:
+        self.digest = hashlib.blake2b(repr(contents).encode(), digest_size=12).hexdigest()
+        self.by_digest.setdefault(self.digest, self)
+
+
+Pass = Callable[[Any, Any, Any], Any]
+
+
+def pass_operation(shapes: Callable[[Any, Any], Any], results: int, shows_views: bool = True) -> Callable[[Pass], Pass]:
+    """As `operation`, for a function of a `Config`, a tuple of handles and a tuple of tensors, which returns up to so
+    many. The compiler gives it the digest. `shapes` makes the results from meta tensors.
+
+    `shows_views=False` promises that no user gets a result to change in place, and saves a guard.
+    """
+
+    def register(function: Pass) -> Pass:
+        run = debug.ranged(function.__name__)(function)
+
+        def by_digest(digest: str, handles: list[Any], tensors: list[Any]) -> Any:
+            found = run(Config.by_digest[digest], tuple(handles), tuple(tensors))
+            return *found, *[None] * (results - len(found))
+
+        def fake(digest: str, _handles: list[Any], tensors: list[Any]) -> Any:
+            metas = [None if each is None else each.new_empty(each.shape, device="meta") for each in tensors]
+            found = shapes(Config.by_digest[digest], tuple(metas))
+            found = [None if each is None else tensors[0].new_empty(each.shape, dtype=each.dtype) for each in found]
+            return *found, *[None] * (results - len(found))
+
+        schema = f"(str config, Tensor?[] handles, Tensor?[] tensors) -> ({', '.join(['Tensor'] * results)})"
+        registered = _register(function.__name__, schema, by_digest, fake)
+
+        @functools.wraps(function)
+        def call(config: Any, handles: Any, tensors: Any) -> Any:
+            if is_dynamo_compiling():
+                return registered(config, list(handles), list(tensors))
+            if dispatch_modes() or not _PLAIN.issuperset(map(type, tensors)) or tensors[0].is_meta:
+                return registered(config.digest, handles, tensors)
+            if any_autocast_enabled():
+                return _shielded(run, config, handles, tensors)
+            if not shows_views:
+                return run(config, handles, tensors)
+            with below_views():
+                return run(config, handles, tensors)
+
+        return call
 
     return register

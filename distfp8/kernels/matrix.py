@@ -1,9 +1,11 @@
 """A GEMM's operand: FP8 values with their scales, or a matrix as it is."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from userbuffers import plan
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ALIGNMENT = 16  # the FP8 GEMM's unit along the contracted dimension
@@ -13,33 +15,49 @@ BLOCK = 128
 class QuantizedMatrix(NamedTuple):
     """It is contracted along its rows, which in FP8 are zero-padded to 16. Its values are data * scale_inv.
 
-    `scale_inv` is None outside FP8, one number for the whole, [ceil(K / 128), rows] for blocks of 1 x 128, or
-    [ceil(K / 128), ceil(rows / 128)] for blocks of 128 x 128.
+    | `block_height` | `scale_inv` |
+    |---|---|
+    | 0 | one number, or None for a matrix that is not quantized |
+    | 1 or 128 | [ceil(K / 128), ceil(rows / block_height)], for blocks of that height and 128 columns |
     """
 
     data: Tensor
-    scale_inv: Tensor | None
+    scale_inv: Tensor | None = None
+    block_height: int = 0
 
-    @property
-    def in_blocks(self) -> bool:
-        return self.scale_inv is not None and self.scale_inv.dim() == 2
+    @staticmethod
+    def of(data: Tensor, scale_inv: Tensor | None) -> "QuantizedMatrix":
+        """From the two tensors that were saved or stored."""
+        if scale_inv is None or scale_inv.dim() < 2:
+            return QuantizedMatrix(data, scale_inv)
+        return QuantizedMatrix(data, scale_inv, 1 if scale_inv.shape[1] == data.shape[0] else BLOCK)
 
     def by_row(self) -> "QuantizedMatrix":
         """With any blocks restated as 1 x 128, so that it can be cut anywhere."""
-        if self.scale_inv is None or block_height(self.data, self.scale_inv) != BLOCK:
+        data, scales, height = self
+        if scales is None or height != BLOCK:
             return self
+        rows = data.shape[0]
         return QuantizedMatrix(
-            self.data, self.scale_inv.repeat_interleave(BLOCK, 1)[:, : self.data.shape[0]].contiguous()
+            data, plan.produce(lambda: scales.new_empty(len(scales), rows), _by_row, scales, rows), 1
         )
 
     def part(self, rows: slice) -> "QuantizedMatrix":
-        data, scale_inv = self.by_row() if rows.start % BLOCK else self
-        if scale_inv is not None and (height := block_height(data, scale_inv)):
-            scale_inv = scale_inv[:, rows.start // height : blocks_in(rows.stop, height)]
-        return QuantizedMatrix(data[rows], scale_inv)
+        data, scales, height = self.by_row() if rows.start % BLOCK else self
+        if scales is not None and height:
+            scales = scales[:, rows.start // height : blocks_in(rows.stop, height)]
+        return QuantizedMatrix(data[rows], scales, height)
+
+    def dequantized(self, columns: int, dtype: torch.dtype) -> Tensor:
+        """`columns` is the length of a row without its padding."""
+        data, scales = self.data[:, :columns], self.scale_inv
+        if scales is None:
+            return data.to(dtype)
+        return plan.produce(lambda: data.new_empty(data.shape, dtype=dtype), dequantized, data, scales, dtype)
 
 
-Pair = tuple[Any, Any]  # a `QuantizedMatrix`, or just its fields, which are quicker to make
+def _by_row(scales: Tensor, rows: int) -> Tensor:
+    return scales.repeat_interleave(BLOCK, 1)[:, :rows].contiguous()
 
 
 def aligned(size: int) -> int:
@@ -50,14 +68,19 @@ def blocks_in(size: int, block: int = BLOCK) -> int:
     return (size + block - 1) // block
 
 
-def block_height(data: Tensor, scale_inv: Tensor) -> int:
-    """The rows that share a scale, or 0 if all elements do."""
-    return 0 if scale_inv.dim() < 2 else 1 if scale_inv.shape[1] == data.shape[0] else BLOCK
-
-
-def dequantized(data: Tensor, scale_inv: Tensor) -> Tensor:
-    """In FP32."""
-    if height := block_height(data, scale_inv):
+def dequantized(data: Tensor, scale_inv: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """By PyTorch's own operations."""
+    if height := QuantizedMatrix.of(data, scale_inv).block_height:
         by_row = scale_inv.t().repeat_interleave(height, 0)[: data.shape[0]]
         scale_inv = by_row.repeat_interleave(BLOCK, 1)[:, : data.shape[1]]
-    return data.to(torch.float32) * scale_inv
+    return (data.to(torch.float32) * scale_inv).to(dtype)
+
+
+def padded(x: Tensor, *shape: int) -> Tensor:
+    """Contiguous, with zeros after its own elements in each dimension."""
+    if x.shape == shape:
+        return x.contiguous()
+    out = x.new_empty(shape)
+    out.view(torch.uint8).zero_()
+    out[tuple(slice(size) for size in x.shape)] = x
+    return out

@@ -1,20 +1,16 @@
-"""The door to distfp8._C, which takes addresses and sizes, or reads them off a matrix with dense rows.
-
-Where it takes a queue, a tensor stands for the current stream of its device.
-"""
+"""The door to distfp8._C, which takes addresses and sizes, or reads them off a matrix with dense rows."""
 
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from distfp8.kernels.library import ORDINARY
 from distfp8.settings import notice
 from userbuffers import build
+from userbuffers._torch import raw_stream
 from userbuffers.native import TYPES as TYPES
 
 # A library that is present but does not load is an error, not a reason to fall back.
@@ -53,22 +49,9 @@ def has_kernels(index: int) -> bool:
     return why is None
 
 
-Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
-
-# Inductor's own way to the caching allocator of the current device, which skips the dispatcher.
-_empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-
-
-def allocator(like: Tensor) -> Allocator:
-    """Makes unwritten tensors on `like`'s device, from a shape, its contiguous strides and a dtype."""
-    if type(like) in ORDINARY and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        return _empty_strided_cuda
-    return lambda shape, _, dtype: like.new_empty(shape, dtype=dtype)
-
-
 def stream(tensor: Tensor) -> tuple[int, int]:
     index = tensor.get_device()
-    return index, torch._C._cuda_getCurrentRawStream(index)
+    return index, raw_stream(index)
 
 
 def address(tensor: Tensor | None) -> int:

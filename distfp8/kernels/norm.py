@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels import native
-from distfp8.kernels.library import operation
 from distfp8.settings import BWD_LAYERNORM_SM_MARGIN, FWD_LAYERNORM_SM_MARGIN, INF_LAYERNORM_SM_MARGIN
+from userbuffers import plan
 
 
 def _wide_dtype(x: Tensor) -> torch.dtype:
@@ -48,19 +48,26 @@ def forward_spec(
 ) -> tuple[float, ...]:
     """`NormSpec` in csrc/norm/api.h, of `readable` tensors."""
     # Autograd turns grad mode off inside every forward, so that cannot tell inference from training.
-    margin = INF_LAYERNORM_SM_MARGIN() if torch.is_inference_mode_enabled() else FWD_LAYERNORM_SM_MARGIN()
+    margin = INF_LAYERNORM_SM_MARGIN() if plan.guarded(torch.is_inference_mode_enabled) else FWD_LAYERNORM_SM_MARGIN()
     offset = (0, 0) if bias is None else (bias.data_ptr(), native.TYPES[bias.dtype])
     gain = weight.data_ptr(), native.TYPES[weight.dtype]
     return *gain, *offset, eps, zero_centered, statistics.data_ptr(), known, margin
 
 
-@operation(lambda x, weight, bias, *_: (x.new_empty(x.shape), empty_statistics(x, bias)))
+def _rounded_reference(x: Tensor, *norm: Any) -> tuple[Tensor, Tensor]:
+    out, statistics = normalize_reference(x, *norm)
+    return out.to(x.dtype), statistics
+
+
 def normalize(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered: bool) -> tuple[Tensor, Tensor]:
     """The result and the statistics."""
+
+    def empty() -> tuple[Tensor, Tensor]:
+        return x.new_empty(x.shape), empty_statistics(x, bias)
+
     if not native.runs_kernels(x):
-        out, statistics = normalize_reference(x, weight, bias, eps, zero_centered)
-        return out.to(x.dtype), statistics
-    x, out, statistics = native.with_dense_rows(x), x.new_empty(x.shape), empty_statistics(x, bias)
+        return plan.produce(empty, _rounded_reference, x, weight, bias, eps, zero_centered)
+    x, (out, statistics) = native.with_dense_rows(x), empty()
     weight, bias = readable(weight), None if bias is None else readable(bias)
     spec = forward_spec(weight, bias, eps, zero_centered, statistics, False)
     native.kernels.normalize(x, spec, out.data_ptr(), native.stream(x))
@@ -81,9 +88,7 @@ def normalize_backward_reference(
     return dx.to(x.dtype), (grad * unit).sum(0).to(weight.dtype), grad.sum(0).to(weight.dtype) if centered else None
 
 
-def _empty_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def empty_gradients(x: Tensor, weight: Tensor, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     dbias = weight.new_empty(weight.shape) if statistics.shape[0] == 2 else None
     return x.new_empty(x.shape), weight.new_empty(weight.shape), dbias
 
@@ -94,21 +99,21 @@ def _backward_kernel(
     """`grad` and `skip` have x's dtype."""
     grad, x, statistics = native.with_dense_rows(grad), native.with_dense_rows(x), statistics.contiguous()
     skip = None if skip is None else native.with_dense_rows(skip)
-    gradients, queue = _empty_gradients(grad, x, weight, statistics), native.stream(x)
-    scratch = statistics.new_empty(native.kernels.normalize_backward_scratch(x, gradients[2] is not None, queue))
+    gradients, stream = empty_gradients(x, weight, statistics), native.stream(x)
+    scratch = statistics.new_empty(native.kernels.normalize_backward_scratch(x, gradients[2] is not None, stream))
     gain = weight.data_ptr(), native.TYPES[weight.dtype]
     spec = *gain, 0, 0, 0.0, zero_centered, statistics.data_ptr(), True, BWD_LAYERNORM_SM_MARGIN()
-    native.kernels.normalize_backward(x, grad, skip, spec, *map(native.address, gradients), scratch.data_ptr(), queue)
+    native.kernels.normalize_backward(x, grad, skip, spec, *map(native.address, gradients), scratch.data_ptr(), stream)
     return gradients
 
 
-@operation(_empty_gradients)
 def normalize_backward(
     grad: Tensor, x: Tensor, weight: Tensor, statistics: Tensor, zero_centered: bool, skip: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The gradients of x, the weight and any bias. `skip`, the gradient of a residual connection, is added to x's."""
     if not native.runs_kernels(x) or weight.dtype not in native.TYPES:
-        return normalize_backward_reference(grad, x, weight, statistics, zero_centered, skip)
+        arguments = grad, x, weight, statistics, zero_centered, skip
+        return plan.produce(lambda: empty_gradients(x, weight, statistics), normalize_backward_reference, *arguments)
     if grad.dtype == x.dtype and (skip is None or skip.dtype == x.dtype):
         return _backward_kernel(grad, x, weight.contiguous(), statistics, zero_centered, skip)
     skip = None if skip is None else skip.float()

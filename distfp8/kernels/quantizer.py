@@ -1,78 +1,141 @@
-"""The quantizer kernel's arguments, as csrc/quantize/api.h lays them out, and the entry point of each producer."""
+"""How a matrix is cast, what comes of it, and the kernel's arguments, as csrc/quantize/api.h lays them out."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, float32
 
 from distfp8.kernels import native
 from distfp8.kernels.activation import of_one_dtype
-from distfp8.kernels.matrix import ALIGNMENT, BLOCK, block_height
-from distfp8.kernels.norm import forward_spec, readable
-from distfp8.kernels.prologue import ACTIVATION, ACTIVATION_BACKWARD, NORM, PLAIN, Source
-from distfp8.kernels.scales import Blocks, FromAmax, FromInverse
+from distfp8.kernels.matrix import E4M3, QuantizedMatrix, aligned, blocks_in
+from distfp8.kernels.norm import empty_statistics, forward_spec, readable
+from distfp8.kernels.prologue import Activate, ActivateBackward, Dequantize, Normalize, Prologue, width_of
 
 _Some = Tensor | None
 CastTarget = tuple[int, int, _Some, float, bool, _Some, _Some, _Some, _Some]
 CastJob = tuple[CastTarget, _Some, _Some, _Some]
 
 _STORED, _INVERSE, _AMAX, _OWN_AMAX, _STRIPS, _SQUARES, _MEASURE = range(7)  # `ScaleRule`
-NO_TARGET: CastTarget = (0, _STORED, None, 0.0, False, None, None, None, None)
-MEASURE: CastTarget = (0, _MEASURE, None, 0.0, False, None, None, None, None)
-_SLACK = ALIGNMENT - 1
-_SHARES = (getattr(native.kernels, "MOST_SHARES", 0),)  # room for the parts of an amax
+_NO_TARGET: CastTarget = (0, _STORED, None, 0.0, False, None, None, None, None)
 
 
-def empty_target(
-    empty: native.Allocator, height: int, width: int, dtype: torch.dtype, scaling: Any, rows: bool, columns: bool
-) -> CastTarget:
-    """Its last four fields are the results, unwritten, and are the first four of `Quantized`."""
-    wide, tall = (width + _SLACK) // ALIGNMENT * ALIGNMENT, (height + _SLACK) // ALIGNMENT * ALIGNMENT
-    by_rows = empty((height, wide), (wide, 1), dtype) if rows else None
-    by_columns = empty((width, tall), (tall, 1), dtype) if columns else None
-    code, kind = native.TYPES[dtype], type(scaling)
-    if kind is Blocks:
-        together, epsilon, power_of_two = scaling
-        scales = _block_scales(empty, height, width, together) if rows else None
-        column_scales = _block_scales(empty, width, height, together) if columns else None
-        rule = _STRIPS if together == 1 else _SQUARES
-        return code, rule, None, epsilon, power_of_two, by_rows, by_columns, scales, column_scales
-    if kind is FromInverse:
-        return code, _INVERSE, scaling.scale_inv, 0.0, False, by_rows, by_columns, None, None
-    scale_inv = empty((), (), float32)
-    if kind is not FromAmax:
-        return code, _STORED, scaling, 0.0, False, by_rows, by_columns, scale_inv, None
-    amax, epsilon, power_of_two = scaling
-    if amax is not None:
-        return code, _AMAX, amax, epsilon, power_of_two, by_rows, by_columns, scale_inv, None
-    return code, _OWN_AMAX, empty(_SHARES, (1,), float32), epsilon, power_of_two, by_rows, by_columns, scale_inv, None
+class Quantizer(NamedTuple):
+    """q = fp8(x * scale). Each scale is derived from the amax of its block, or of the whole if there are no blocks."""
+
+    dtype: torch.dtype = E4M3
+    block_height: int = 0  # as in `QuantizedMatrix`
+    epsilon: float = 0.0  # the least amax
+    power_of_two: bool = False
+    # Without blocks, one of these may be given: the scale, that of an earlier cast of the same values, or the amax.
+    scale: Tensor | None = None
+    scale_inv: Tensor | None = None
+    amax: Tensor | None = None
+    record: Tensor | None = None  # is raised to the matrix's own amax, in the same pass
+
+    def measures(self) -> bool:
+        """Whether it takes a pass of its own over the matrix."""
+        return not self.block_height and self.scale is None and self.scale_inv is None and self.amax is None
+
+    def for_gather(self) -> "Quantizer":
+        """Ranks' blocks join only if each is one token high. Powers of two can be transposed without new error."""
+        return self._replace(block_height=1, power_of_two=True) if self.block_height else self
+
+    def again(self, scale_inv: Tensor | None) -> "Quantizer":
+        """For the bits of an earlier cast, given its one scale. Blocks find theirs again."""
+        return self if self.block_height else self._replace(scale_inv=scale_inv)
 
 
-def _block_scales(empty: native.Allocator, height: int, width: int, together: int) -> Tensor:
-    across = (height + together - 1) // together
-    return empty(((width + BLOCK - 1) // BLOCK, across), (across, 1), float32)
+class Wanted(NamedTuple):
+    rowwise: bool = True
+    columnwise: bool = False
+    sums: bool = False
+    activation: Quantizer | None = None  # in an activation's backward, for its output too, from the same read
 
 
-def launch(source: Source, job: CastJob, statistics: Tensor | None, recomputed: CastTarget) -> None:
-    """`statistics` receives those of a norm that was given none."""
-    x = queue = native.with_dense_rows(source.x)
-    if source.producer == PLAIN:
-        native.kernels.quantize(x, job, queue)
-        return
-    (_, producer, option, eps, others), kernels = source, native.kernels
-    if producer == ACTIVATION:
-        kernels.quantize_activation(x, option, job, queue)
-        return
-    assert others[0] is not None
-    if producer == NORM:
-        weight, bias, known = readable(others[0]), None if others[1] is None else readable(others[1]), others[2]
-        statistics = statistics if known is None else known.contiguous()
-        assert statistics is not None
-        spec = forward_spec(weight, bias, eps, bool(option), statistics, known is not None)
-        kernels.quantize_norm(x, spec, job, queue)
-    elif producer == ACTIVATION_BACKWARD:
-        grad, x = of_one_dtype(others[0], x)
-        kernels.quantize_activation_backward(x, grad, option, recomputed, job, queue)
+ROWWISE, COLUMNWISE = Wanted(), Wanted(False, True)
+
+
+class Cast(NamedTuple):
+    """What was not `Wanted` is None."""
+
+    rowwise: QuantizedMatrix | None = None
+    columnwise: QuantizedMatrix | None = None  # the transpose
+    sums: Tensor | None = None  # of each column before the cast, in FP32: a bias's gradient
+    statistics: Tensor | None = None  # of a norm that was given none
+    activation: QuantizedMatrix | None = None  # columnwise
+
+
+def _empty_matrix(like: Tensor, rows: int, columns: int, quantizer: Quantizer, scale_inv: _Some) -> QuantizedMatrix:
+    if height := quantizer.block_height:
+        scale_inv = like.new_empty(blocks_in(columns), blocks_in(rows, height), dtype=float32)
+    return QuantizedMatrix(like.new_empty(rows, aligned(columns), dtype=quantizer.dtype), scale_inv, height)
+
+
+def empty_cast(like: Tensor, rows: int, columns: int, quantizer: Quantizer, prologue: Prologue, wanted: Wanted) -> Cast:
+    """The unwritten results for an input of this shape."""
+    scale_inv, statistics, activation = quantizer.scale_inv, None, None
+    if scale_inv is None and not quantizer.block_height:
+        scale_inv = like.new_empty((), dtype=float32)
+    if type(prologue) is Normalize and prologue.statistics is None:
+        statistics = empty_statistics(like, prologue.bias)
+    if (again := wanted.activation) is not None:
+        assert type(prologue) is ActivateBackward
+        activation = _empty_matrix(like, width_of(columns, Activate(prologue.activation)), rows, again, again.scale_inv)
+    width = width_of(columns, prologue)
+    return Cast(
+        _empty_matrix(like, rows, width, quantizer, scale_inv) if wanted.rowwise else None,
+        _empty_matrix(like, width, rows, quantizer, scale_inv) if wanted.columnwise else None,
+        like.new_empty(width, dtype=float32) if wanted.sums else None,
+        statistics,
+        activation,
+    )
+
+
+def _target(quantizer: Quantizer, rowwise: QuantizedMatrix | None, columnwise: QuantizedMatrix | None) -> CastTarget:
+    rows, scales, _ = rowwise or (None, None, 0)
+    columns, column_scales, _ = columnwise or (None, None, 0)
+    if quantizer.block_height:
+        rule, value = _STRIPS if quantizer.block_height == 1 else _SQUARES, None
+    elif quantizer.scale_inv is not None:
+        rule, value, scales, column_scales = _INVERSE, quantizer.scale_inv, None, None
     else:
-        scale_inv = others[0].contiguous()
-        kernels.quantize_again(x, scale_inv.data_ptr(), block_height(x, scale_inv), job, queue)
+        scales, column_scales = column_scales if scales is None else scales, None
+        assert scales is not None
+        rule, value = (_AMAX, quantizer.amax) if quantizer.scale is None else (_STORED, quantizer.scale)
+        if value is None:
+            rule, value = _OWN_AMAX, scales.new_empty(native.kernels.MOST_SHARES)
+    how = native.TYPES[quantizer.dtype], rule, value, quantizer.epsilon, quantizer.power_of_two
+    return *how, rows, columns, scales, column_scales
+
+
+def casting(cast: Cast, rows: int, quantizer: Quantizer, wanted: Wanted) -> tuple[CastJob, CastTarget]:
+    """What has the kernel write `cast`: its job, and the target for the activation."""
+    partial_sums = None if cast.sums is None else cast.sums.new_empty(blocks_in(rows) * len(cast.sums))
+    job = _target(quantizer, cast.rowwise, cast.columnwise), quantizer.record, cast.sums, partial_sums
+    return job, _NO_TARGET if wanted.activation is None else _target(wanted.activation, None, cast.activation)
+
+
+def measuring(amax: Tensor) -> tuple[CastJob, CastTarget]:
+    return ((0, _MEASURE, None, 0.0, False, None, None, None, None), amax, None, None), _NO_TARGET
+
+
+def launch(x: Tensor, prologue: Prologue, job: CastJob, activation: CastTarget, statistics: Tensor | None) -> None:
+    """`statistics` receives those of a norm that was given none."""
+    x, kernels, stream = native.with_dense_rows(x), native.kernels, native.stream(x)
+    match prologue:
+        case None:
+            kernels.quantize(x, job, stream)
+        case Normalize(weight, bias, eps, zero_centered, known):
+            weight, bias = readable(weight), None if bias is None else readable(bias)
+            statistics = statistics if known is None else known.contiguous()
+            assert statistics is not None
+            spec = forward_spec(weight, bias, eps, zero_centered, statistics, known is not None)
+            kernels.quantize_norm(x, spec, job, stream)
+        case Activate(index):
+            kernels.quantize_activation(x, index, job, stream)
+        case ActivateBackward(index, grad):
+            grad, x = of_one_dtype(grad, x)
+            kernels.quantize_activation_backward(x, grad, index, activation, job, stream)
+        case Dequantize(scale_inv):
+            scale_inv = scale_inv.contiguous()
+            kernels.quantize_again(x, scale_inv.data_ptr(), QuantizedMatrix.of(x, scale_inv).block_height, job, stream)

@@ -1,6 +1,4 @@
-"""The ways to scale a tensor for FP8, and the reference's arithmetic: q = fp8(x * scale), and x is about q / scale."""
-
-from typing import NamedTuple
+"""The reference's arithmetic for scales: q = fp8(x * scale), and x is about q / scale."""
 
 import torch
 from torch import Tensor
@@ -10,31 +8,6 @@ from distfp8.kernels.matrix import E4M3, E5M2
 # Below these amaxes, a scale of 1 would leave too much of a tensor among the subnormals. They are 2**5 and 2**9 times
 # the smallest normal number. E5M2 is for gradients, whose values lie further apart.
 _LEAST_FITTING = {E4M3: 2.0**-1, E5M2: 2.0**-5}
-
-
-class FromAmax(NamedTuple):
-    """One scale, derived from an amax. None stands for the tensor's own."""
-
-    amax: Tensor | None = None
-    epsilon: float = 0.0
-    power_of_two: bool = False
-
-
-class FromInverse(NamedTuple):
-    """The one scale that an earlier cast of the same values used."""
-
-    scale_inv: Tensor
-
-
-class Blocks(NamedTuple):
-    """A scale for each block of `height` x 128, derived from its amax. The height is 1 or 128."""
-
-    height: int
-    epsilon: float = 0.0
-    power_of_two: bool = True
-
-
-Scaling = Tensor | FromAmax | FromInverse | Blocks  # a tensor is the one scale itself
 
 
 def usable(amax: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from distfp8.module.roles import features_of, is_conv1d_class
 from distfp8.quantization.binding import Binding
 from distfp8.quantization.stack import Mode, active_mode
 from distfp8.quantization.stored import active_storage
-from distfp8.tensor_parallel.linear import Overlap
+from distfp8.tensor_parallel.config import Overlap
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
@@ -41,7 +41,7 @@ class _Adopted(Projection):
     def tags(self, layer: Layer) -> dict[str, dict[str, Any]]:
         return {}
 
-    def parameters(self, layer: Any, biased: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def parameters(self, layer: Any, biased: bool) -> tuple[tuple[Tensor, ...], Tensor | None, tuple[Tensor, ...]]:
         weight, bias = layer.weight, layer.bias
         if self.shape.mode is not None:
             weight, bias = local_parameters(weight, bias, self.mode == "row" and layer.sequence_parallel)
@@ -49,7 +49,7 @@ class _Adopted(Projection):
             weight = weight.t()
         if weight.shape != (self.out_features, self.in_features):
             self.follow(layer, [weight])
-        return weight, None, bias
+        return (weight,), None, () if bias is None else (bias,)
 
 
 class Converted(Linear):

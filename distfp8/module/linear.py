@@ -11,7 +11,7 @@ from distfp8.module.arguments import check_all_reduce, refuse_unimplemented
 from distfp8.module.norm import NormedLayer
 from distfp8.module.projection import InitMethod, Projection, Shape, Split
 from distfp8.module.projection_layer import ProjectionLayer
-from distfp8.tensor_parallel.linear import Overlap
+from distfp8.tensor_parallel.config import Overlap
 
 
 class Linear(ProjectionLayer):

@@ -12,7 +12,7 @@ from distfp8.kernels.activation import NAMES, clamped_swiglu, is_gated
 from distfp8.module.arguments import check_all_reduce, check_choice, check_sizes, divide
 from distfp8.module.norm import NormedLayer
 from distfp8.module.projection import InitMethod, Projection, Shape
-from distfp8.tensor_parallel.linear import Overlap
+from distfp8.tensor_parallel.config import Overlap
 
 _CLAMPED = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
 

@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfp8.functional.norm import Norm, run_norm
+from distfp8.functional.inputs import compute_dtype
+from distfp8.functional.norm import Norm, normalize
 from distfp8.functional.residual import gather_tokens
 from distfp8.module.arguments import check_choice, check_sizes, default_device
 from distfp8.module.base import Layer
-from distfp8.module.inputs import compute_dtype
 from distfp8.module.projection_layer import ProjectionLayer
-from distfp8.quantization.stack import constant
-from distfp8.tensor_parallel.linear import Tensors
 
 
 def _parameters(shape: tuple[int, ...], eps: float, biased: bool, **factory: Any) -> tuple[Any, Any]:
@@ -74,8 +72,7 @@ class _Norm(Layer):
             raise ValueError(f"The input's shape {list(inp.shape)} must end in normalized_shape={list(shape)}.")
         x = inp.to(compute_dtype(self, inp, self.weight, None)).reshape(-1, math.prod(shape))
         bias = None if self.bias is None else self.bias.flatten()
-        norm = Norm(constant(self.eps), self.zero_centered_gamma)
-        return run_norm(x, self.weight.flatten(), bias, norm).view(inp.shape)
+        return normalize(x, Norm(self.weight.flatten(), bias, self.eps, self.zero_centered_gamma)).view(inp.shape)
 
 
 class LayerNorm(_Norm):
@@ -106,18 +103,18 @@ class NormedLayer(ProjectionLayer):
         _reset(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
         super()._draw()
 
-    def _norm(self) -> tuple[Norm | None, Tensors]:
-        if self.return_layernorm_output:
-            return super()._norm()
-        return Norm(constant(self.eps), self.zero_centered_gamma), (self.layer_norm_weight, self.layer_norm_bias)
+    def _own_norm(self) -> Norm:
+        return Norm(self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
+
+    def _norm(self) -> Norm | None:
+        return None if self.return_layernorm_output else self._own_norm()
 
     def _norm_and_project(self, inp: Tensor, first_microbatch: bool | None) -> Tensor | tuple[Tensor, ...]:
-        first, weight = self._projections[0], self.layer_norm_weight
-        extras = []
+        first, extras = self._projections[0], []
         if self.return_layernorm_output:
-            x = inp.to(compute_dtype(self, inp, weight, first.in_features)).reshape(-1, first.in_features)
-            norm = Norm(constant(self.eps), self.zero_centered_gamma)
-            inp = run_norm(x, weight, self.layer_norm_bias, norm).view(inp.shape)
+            inp = normalize(
+                inp.to(compute_dtype(self, inp, self.layer_norm_weight, first.in_features)), self._own_norm()
+            )
             parallel = self._parallel(first) if self.return_layernorm_output_gathered else None
             extras.append(gather_tokens(inp, parallel.group) if parallel is not None and parallel.sequence else inp)
         out = self._project(inp, first_microbatch)

@@ -39,7 +39,7 @@ class Products(TorchFunctionMode):
         weight = matrix.t() if transposed and matrix.dim() == 2 else matrix
         if not self._takes(weight, bias) or (isinstance(matrix, nn.Parameter) and matrix is not self._weight):
             return func(*args, **kwargs)
-        return self._layer._project(x, None, given=(weight, None, bias))
+        return self._layer._project(x, None, given=((weight,), None, () if bias is None else (bias,)))
 
     def _takes(self, weight: Tensor, bias: Tensor | None) -> bool:
         fits = weight.shape == self._shape and weight.is_floating_point()

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distfp8.functional.last_run import LastRun, even_in_a_checkpoint
+from distfp8._torch import even_in_a_checkpoint
+from distfp8.functional.last_run import LastRun
 from distfp8.kernels import native
 from distfp8.kernels.gemm import plain_kernel
 from distfp8.kernels.matrix import E4M3
@@ -161,23 +162,25 @@ class Projection:
         getattr(layer, self.scales).copy_(scales)
         return data.split(self.rows)
 
-    def parameters(self, layer: Layer, biased: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The weight, its scales if it is stored in FP8, and the bias."""
-        weight, bias = _joined(layer, self.weights), self.bias(layer) if biased and self.has_bias else None
-        if weight.shape != (self.out_features, self.in_features):
-            self.follow(layer, [getattr(layer, name) for name in self.weights])
+    def parameters(self, layer: Layer, biased: bool) -> tuple[tuple[Tensor, ...], Tensor | None, tuple[Tensor, ...]]:
+        """The weight's parts, its scales if it is stored in FP8, and the biases."""
+        weights, biases = _found(layer, self.weights), _found(layer, self.biases) if biased and self.has_bias else ()
+        for weight, rows in zip(weights, self.rows):
+            if weight.shape != (rows, self.in_features):
+                self.follow(layer, list(weights))
         if self.storage is None:
-            return weight, None, bias
-        if weight.requires_grad:
+            return weights, None, biases
+        if any([weight.requires_grad for weight in weights]):
             raise ValueError(
                 f"{self.weights[0]} was built under quantized_model_init, so it cannot be trained. Freeze it again, "
                 "or load the state dict into a layer that was built outside."
             )
-        return weight, getattr(layer, self.scales), bias
+        return weights, getattr(layer, self.scales), biases
 
     def bias(self, layer: Layer) -> Tensor:
         """Empty if there is none, and then on the weight's device, wherever a loader has put that."""
-        bias = _joined(layer, self.biases)
+        parts = _found(layer, self.biases)
+        bias = torch.cat(parts) if len(parts) > 1 else parts[0]
         return bias if self.has_bias else torch.empty_like(bias, device=getattr(layer, self.weights[0]).device)
 
 
@@ -186,11 +189,9 @@ def fp8_kernels(weight: Tensor) -> str:
     return f"in FP8: casts by {casts}, plain GEMMs by {plain_kernel(weight)}"
 
 
-def _joined(layer: Layer, names: list[str]) -> Tensor:
-    if len(names) > 1:
-        return torch.cat([getattr(layer, name) for name in names])
-    found = layer._parameters.get(names[0])  # where `getattr` ends up, a microsecond later
-    return getattr(layer, names[0]) if found is None else found
+def _found(layer: Layer, names: list[str]) -> tuple[Tensor, ...]:
+    held: Any = layer._parameters  # where `getattr` ends up, a microsecond later
+    return tuple([held[name] if name in held else getattr(layer, name) for name in names])
 
 
 def _laid_out_as(weight: Any, values: Tensor) -> Tensor:

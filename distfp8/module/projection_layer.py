@@ -9,34 +9,34 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8 import debug
-from distfp8.functional.dense import run_dense, run_dense_checkpointed
-from distfp8.functional.dense_plan import Dense, Skip
+from distfp8 import _torch, debug
+from distfp8.functional.dense import LinearCall, dense
+from distfp8.functional.dense_config import Skip
+from distfp8.functional.inputs import compute_dtype, over_jagged
 from distfp8.functional.norm import Norm
 from distfp8.module import conventions, weight_gradients
 from distfp8.module.arguments import check_choice, default_device
 from distfp8.module.foreign_state import take_scaling_states
-from distfp8.module.inputs import compute_dtype, over_jagged
 from distfp8.module.projection import Projection, fp8_kernels
 from distfp8.module.sharded_layer import ShardedLayer
 from distfp8.module.sharding import Sharding
 from distfp8.module.split_logits import note_output
 from distfp8.quantization import stored
 from distfp8.quantization.agreement import linears
-from distfp8.quantization.caster import Caster
-from distfp8.quantization.stack import Mode, active_mode
-from distfp8.tensor_parallel.linear import LinearStep, Overlap, Parallel, Tensors
-from distfp8.tensor_parallel.main_grad import MainGrad
-from distfp8.tensor_parallel.wgrad_queue import Postponed
-
-_NO_NORM, _NO_LINEAR = (None, None), (None, None, None)
+from distfp8.quantization.stack import active_mode
+from distfp8.tensor_parallel.config import Overlap, Parallel
+from distfp8.tensor_parallel.main_grad import Bypass
 
 
-@torch._disable_dynamo
-def _run_eagerly(layer: "ProjectionLayer", run: Callable[..., Any], block: Dense, *tensors: Any) -> Any:
+@_torch.disable_dynamo
+def _bypassing(layer: "ProjectionLayer", first_microbatch: bool | None, *arguments: Any) -> Any:
     """A compiled backward could not look up a trainer's buffers, set its flags, or leave work for later."""
-    weight_gradients.before_forward(layer, block.first.first_microbatch)
-    return run(block, *tensors)
+    weight_gradients.before_forward(layer, first_microbatch)
+    fused, delays = layer.fuse_wgrad_accumulation, layer.delay_wgrad_compute
+    bypasses = [
+        Bypass(layer._weights(each), fused, each.wgrad_queue if delays else None) for each in layer._projections
+    ]
+    return dense(*arguments, bypasses=tuple(bypasses))  # type: ignore[misc]
 
 
 class ProjectionLayer(ShardedLayer):
@@ -121,36 +121,9 @@ class ProjectionLayer(ShardedLayer):
             if projection.mode is not None and self._tp is not None:
                 linears(self._tp).enrol(projection.slots.index, f"{projection.slots.label}, {projection.mode}")
 
-    def _norm(self) -> tuple[Norm | None, Tensors]:
-        """The norm that is part of the block, with its weight and bias."""
-        return None, _NO_NORM
-
-    def _step(
-        self,
-        projection: Projection,
-        inp: Tensor,
-        weight: Tensor,
-        mode: Mode,
-        dtype: torch.dtype,
-        first_microbatch: bool | None,
-    ) -> LinearStep:
-        precision, main_grad, postponed = mode.precision, None, None
-        trains = mode.checkpointed or mode.calibrating or torch.is_grad_enabled()
-        regathered = self._is_fsdp_managed_module and len(projection.weights) == 1
-        caster = Caster(dtype, precision, projection.slots.handle, trains, mode.calibrating, regathered)
-        bypassed: Any = ()
-        if self.fuse_wgrad_accumulation or self.delay_wgrad_compute:
-            bypassed = self._weights(projection)
-            main_grad = MainGrad(bypassed) if self.fuse_wgrad_accumulation else None
-            postponed = Postponed(projection.wgrad_queue, bypassed) if self.delay_wgrad_compute else None
-        if debug.LEVEL and not torch.compiler.is_dynamo_compiling():
-            how = f"in {dtype}: GEMMs by torch.mm" if precision is None else fp8_kernels(weight)
-            debug.chose(f"{projection.weights[0]} {how}", subject=projection.slots.index)
-        fast = (False, False, False) if precision is None else precision.fast
-        shape = (projection.out_features, projection.in_features)
-        parallel = None if projection.mode is None else self._parallel(projection, tuple(inp.shape)[1:-1])
-        wgrad = (main_grad, postponed, True, bypassed)
-        return LinearStep(caster, fast, parallel, shape, weight.dtype, first_microbatch, *wgrad)
+    def _norm(self) -> Norm | None:
+        """The one that is part of the block."""
+        return None
 
     def _weights(self, projection: Projection) -> list[Tensor]:
         return [getattr(self, name) for name in projection.weights]
@@ -168,43 +141,36 @@ class ProjectionLayer(ShardedLayer):
 
         `given` stands for the first projection's `parameters`.
         """
+        if inp.is_nested:
+            again = partial(self._project, first_microbatch=first_microbatch, given=given)
+            return over_jagged(self, inp, again if addend is None and skip == Skip.NONE and self.tp_size == 1 else None)
         first, last, mode = self._projections[0], self._projections[-1], self._mode()
-        one, second = given or first.parameters(self, first is not last or not self.return_bias), None
-        two: Any = _NO_LINEAR
-        try:  # which costs a plain tensor nothing
-            dtype, flat = compute_dtype(self, inp, one[0], first.in_features), inp.dim() == 2
-            leading = () if flat and not self.sequence_parallel else self._leading_shape(inp)
-            x = inp if inp.dtype == dtype else inp.to(dtype)
-            x = x if flat else x.reshape(-1, first.in_features)
-        except RuntimeError:
-            if not inp.is_nested:
-                raise
-            alone = addend is None and skip == Skip.NONE and self.tp_size == 1
-            again = partial(self._project, first_microbatch=first_microbatch, given=one)
-            return over_jagged(self, inp, again if alone else None)
-        first_microbatch = None if first_microbatch is None else bool(first_microbatch)
+        calls: Any = (self._call(first, given or first.parameters(self, first is not last or not self.return_bias)),)
         if first is not last:
-            two = last.parameters(self, not self.return_bias)
-            second = self._step(last, inp, two[0], mode, dtype, first_microbatch)
-        step, (norm, norm_parameters) = self._step(first, inp, one[0], mode, dtype, first_microbatch), self._norm()
-        block = Dense(norm, step, self._activation, second, skip, self.save_original_input, first.last_run)
+            calls += (self._call(last, last.parameters(self, not self.return_bias)),)
         if last.mode is not None:
             note_output(self, last.out_features if last.mode == "column" else 0)
-        addend = None if addend is None else addend.reshape(-1, last.out_features)
-        run: Any = run_dense_checkpointed if self.checkpoint and torch.is_grad_enabled() else run_dense
+        block = (self, inp, calls, mode, self._norm(), self._activation, addend, skip)
+        options = (first_microbatch, self.save_original_input, self.checkpoint, first.last_run)
+        if debug.LEVEL and not torch.compiler.is_dynamo_compiling():
+            self._log(calls, mode.precision is not None, inp)
         if (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and (
             torch.is_grad_enabled() or mode.checkpointed
         ):
-            out = _run_eagerly(self, run, block, x, addend, norm_parameters, one, two)
-        else:
-            out = run(block, x, addend, norm_parameters, one, two)
-        if flat:
-            return out
-        if skip == Skip.FORK:
-            return out[0].view(*leading, last.out_features), out[1].view(inp.shape)
-        if self._is_fsdp_managed_module:  # a change in place to a view would drop FSDP2's hook on it
-            return torch.ops.aten._unsafe_view.default(out, (*leading, last.out_features))
-        return out.view(*leading, last.out_features)
+            return _bypassing(self, first_microbatch, *block, *options)
+        return dense(*block, *options)
+
+    def _call(self, projection: Projection, parameters: Any) -> LinearCall:
+        weights, scale_inv, biases = parameters
+        parallel = None if projection.mode is None else self._parallel(projection)
+        regathered = self._is_fsdp_managed_module and len(weights) == 1
+        return LinearCall(weights, scale_inv, biases, projection.slots.handle, parallel, regathered)
+
+    def _log(self, calls: tuple[LinearCall, ...], in_fp8: bool, inp: Tensor) -> None:
+        for projection, call in zip(self._projections, calls):
+            weight = call.weights[0]
+            how = fp8_kernels(weight) if in_fp8 else f"in {compute_dtype(self, inp, weight, None)}: GEMMs by torch.mm"
+            debug.chose(f"{projection.weights[0]} {how}", subject=projection.slots.index)
 
     def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
         """nn.Module calls it in place of `forward` while torch.jit traces."""
@@ -238,27 +204,14 @@ class ProjectionLayer(ShardedLayer):
         for hook in self._wgrad_hooks if owing else ():
             hook()
 
-    def _parallel(self, projection: Projection, inner: tuple[int, ...] = ()) -> Parallel | None:
+    def _parallel(self, projection: Projection) -> Parallel | None:
         if projection.mode is None:
             return None
         self._require_tp_group()
         assert self._tp is not None
         name = projection.name.rstrip("_") or self.ub_name or ""
         column = projection.mode == "column"
-        return Parallel(column, bool(self.sequence_parallel), self._tp.handle, self._overlap, name, inner)
-
-    def _leading_shape(self, inp: Tensor) -> tuple[int, ...]:
-        """Sequence parallelism splits dimension 0."""
-        first, last = self._projections[0].mode, self._projections[-1].mode
-        if not self.sequence_parallel or first is None:
-            return tuple(inp.shape[:-1])
-        if inp.dim() < 2 or (first == "row" and inp.shape[0] % self.tp_size):
-            raise ValueError(
-                f"sequence_parallel=True splits dimension 0 among {self.tp_size} ranks, "
-                f"which an input of shape {list(inp.shape)} does not allow."
-            )
-        whole = inp.shape[0] * self.tp_size if first == "column" else inp.shape[0]
-        return (whole // self.tp_size if last == "row" else whole, *inp.shape[1:-1])
+        return Parallel(column, bool(self.sequence_parallel), self._tp.handle, self.tp_size, self._overlap, name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Behind `to`, `cpu` and the like. FP8 weights and their scales move, but keep their dtypes."""

@@ -15,8 +15,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
 import userbuffers
-from distfp8.functional.dense_plan import Plan
-from distfp8.functional.last_run import even_in_a_checkpoint
+from distfp8._torch import even_in_a_checkpoint
+from distfp8.functional.dense import last_linear_of
 from userbuffers.workspace import Workspace
 
 # The beginnings of the names of autograd's nodes. The first keep each word in its column, if the width stays.
@@ -162,8 +162,8 @@ def _origin(node: Any, output: int) -> _Origin:
             return _Origin(whole=True, owner=spec.mesh)
         return _Origin(spec.mesh.get_group(dims[0]) if len(dims) == 1 else None)
     group = None
-    if isinstance(plan := getattr(node, "plan", None), Plan) and output == 0:
-        parallel = (plan.block.second or plan.block.first).parallel
+    if (linear := last_linear_of(node)) is not None and output == 0:
+        parallel = linear.parallel
         group = Workspace.from_handle(parallel.group).group if parallel is not None and parallel.column else None
         if "vocabulary" in node.metadata:
             return _Origin(group, node.metadata["vocabulary"], group is None)

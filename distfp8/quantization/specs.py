@@ -5,34 +5,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from distfp8 import settings
 from distfp8.kernels.matrix import BLOCK, E4M3, E5M2
-from distfp8.kernels.scales import Blocks, FromAmax
+from distfp8.kernels.quantizer import Quantizer
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, Recipe
-
-
-class CastSpec(NamedTuple):
-    """Operations take it as text, which the compiler never makes symbolic."""
-
-    dtype: torch.dtype
-    scaling: FromAmax | Blocks  # unless a stored scale replaces it
-
-
-def spec_text(dtype: torch.dtype, block_height: int = 0, power_of_two: bool = False, epsilon: float = 0.0) -> str:
-    name = "e4m3" if dtype == E4M3 else "e5m2"
-    return f"{name} height={block_height} pow2={int(power_of_two)} eps={float(epsilon)!r}"
-
-
-@functools.cache
-def parse_spec(text: str, gathered: bool = False) -> CastSpec:
-    """Ranks' blocks join only if each is one token high. Powers of two let them be transposed without new error."""
-    name, height, power_of_two, epsilon = (field.rpartition("=")[2] for field in text.split())
-    dtype = E4M3 if name == "e4m3" else E5M2
-    if height == "0":
-        return CastSpec(dtype, FromAmax(None, float(epsilon), power_of_two == "1"))
-    return CastSpec(dtype, Blocks(1 if gathered else int(height), float(epsilon), gathered or power_of_two == "1"))
 
 
 class Attention:
@@ -42,12 +18,20 @@ class Attention:
 
 
 class Precision(NamedTuple):
-    casts: tuple[str, ...]  # the specs of the input, the weight and the gradient
+    name: str  # which tells it from any other. The compiler would make the numbers in it symbolic, but not this
+    quantizers: tuple[Quantizer, ...]  # of the input, the weight and the gradient
     fast: tuple[bool, ...]  # accumulation of the forward, input-gradient and weight-gradient GEMMs
     delayed: bool
     blocks: bool
     attention: int
-    override: str | None = None  # the recipe's `backward_override`
+    override: str | None  # the recipe's `backward_override`
+
+    def in_backward(self) -> "Precision | None":
+        return None if self.override else self
+
+
+PRECISIONS: dict[str, Precision] = {}  # by name
+DEFAULT_RECIPE = Float8CurrentScaling()
 
 
 def _asks_for_fp8_attention(recipe: Recipe) -> bool:
@@ -65,7 +49,7 @@ def _attention(recipe: Recipe) -> int:
     return Attention.FP8 if settings.FP8_DPA_BWD() else Attention.FP8_FORWARD
 
 
-def cast_specs(recipe: Recipe) -> tuple[str, ...]:
+def quantizers_of(recipe: Recipe) -> tuple[Quantizer, ...]:
     dtypes = (E4M3, E4M3, E5M2 if recipe.fp8_format is Format.HYBRID else E4M3)
     if isinstance(recipe, Float8BlockScaling):
         dims = (recipe.x_block_scaling_dim, recipe.w_block_scaling_dim, recipe.grad_block_scaling_dim)
@@ -73,21 +57,27 @@ def cast_specs(recipe: Recipe) -> tuple[str, ...]:
     elif isinstance(recipe, Float8CurrentScaling):
         heights, power_of_two = [0, 0, 0], recipe.use_power_2_scales
     else:
-        return tuple(map(spec_text, dtypes))
+        return tuple(map(Quantizer, dtypes))
     tensors = (recipe.fp8_quant_fwd_inp, recipe.fp8_quant_fwd_weight, recipe.fp8_quant_bwd_grad)
     return tuple(
-        spec_text(dtype, height, power_of_two or tensor.power_2_scale, tensor.amax_epsilon)
+        Quantizer(dtype, height, float(tensor.amax_epsilon), bool(power_of_two or tensor.power_2_scale))
         for dtype, height, tensor in zip(dtypes, heights, tensors)
     )
 
 
 def precision_of(recipe: Recipe) -> Precision:
+    return _precision(recipe, _attention(recipe))
+
+
+@functools.lru_cache(maxsize=64)
+def _precision(recipe: Recipe, attention: int) -> Precision:
     delayed, blocks = isinstance(recipe, DelayedScaling), isinstance(recipe, Float8BlockScaling)
     fast: tuple[bool, ...] = (delayed, False, False)
     if isinstance(recipe, Float8CurrentScaling):
         gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
         fast = tuple(not gemm.use_split_accumulator for gemm in gemms)
-    return Precision(cast_specs(recipe), fast, delayed, blocks, _attention(recipe), recipe.backward_override)
+    fields = quantizers_of(recipe), fast, delayed, blocks, attention, recipe.backward_override
+    return PRECISIONS.setdefault(repr(fields), Precision(repr(fields), *fields))
 
 
 def _changes(default: Any, value: Any, prefix: str = "") -> Iterator[str]:
@@ -122,4 +112,4 @@ def checked_recipe(recipe: Recipe | None) -> Recipe:
         raise ValueError(
             f"recipe={recipe!r} must be a DelayedScaling, Float8CurrentScaling or Float8BlockScaling of distfp8.recipe."
         )
-    return recipe or Float8CurrentScaling()
+    return recipe or DEFAULT_RECIPE

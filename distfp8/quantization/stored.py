@@ -8,25 +8,26 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels.matrix import BLOCK, E4M3, blocks_in, dequantized
-from distfp8.kernels.prologue import Source
-from distfp8.kernels.quantize import empty_quantized, quantize
+from distfp8.kernels.quantize import quantize
+from distfp8.kernels.quantizer import Quantizer
 from distfp8.quantization.slots import WEIGHT
-from distfp8.quantization.specs import cast_specs, checked_recipe, parse_spec
+from distfp8.quantization.specs import checked_recipe, quantizers_of
 from distfp8.recipe import Recipe
 
 
 class Storage(NamedTuple):
-    spec: str
+    quantizer: Quantizer
     keeps_initial_values: bool
 
     def empty_scales(self, rows: int, columns: int, device: torch.device) -> Tensor:
-        like = Source(torch.empty(rows, columns, device="meta"))
-        scales: Any = empty_quantized(like, *parse_spec(self.spec), True, False).scale_inv
-        return torch.ones_like(scales, device=device)
+        height = self.quantizer.block_height
+        return torch.ones(
+            (blocks_in(columns), blocks_in(rows, height)) if height else (), dtype=torch.float32, device=device
+        )
 
     def quantized(self, whole: Tensor) -> tuple[Tensor, Tensor]:
-        result: Any = quantize(Source(whole.detach()), *parse_spec(self.spec), True, False)
-        return result.rows[:, : whole.shape[1]], result.scale_inv
+        rowwise: Any = quantize(whole.detach(), self.quantizer).rowwise
+        return rowwise.data[:, : whole.shape[1]], rowwise.scale_inv
 
 
 _stack: list[Storage | None] = [None]
@@ -47,8 +48,8 @@ def quantized_model_init(
     """
     if isinstance(enabled, Recipe):
         raise ValueError("quantized_model_init's first argument is `enabled`. Pass the recipe as recipe=...")
-    spec = cast_specs(checked_recipe(recipe))[WEIGHT]
-    _stack.append(Storage(spec, preserve_high_precision_init_val) if enabled else None)
+    quantizer = quantizers_of(checked_recipe(recipe))[WEIGHT]
+    _stack.append(Storage(quantizer, preserve_high_precision_init_val) if enabled else None)
     try:
         yield
     finally:
@@ -77,14 +78,18 @@ def keeping_dtype(convert: Any, tensor: Tensor) -> Tensor:
     return converted.view(tensor.dtype) if converted.dtype == bits.dtype else tensor.to(converted.device)
 
 
-def _checked_scales(key: str, scales: Tensor | None, weight: Tensor) -> Tensor:
-    if scales is None or weight.dtype != E4M3:
-        found = f"the weight is {weight.dtype} and {key} is {'missing' if scales is None else 'present'}"
+def checked_scale_shape(key: str, scales: Tensor | None, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
+    if scales is None or dtype != E4M3:
+        found = f"the weight is {dtype} and {key} is {'missing' if scales is None else 'present'}"
         raise ValueError(f"An FP8 weight is {E4M3} and comes with its scales, but {found}.")
-    rows, columns = weight.shape
     shapes = [[], [blocks_in(columns), rows], [blocks_in(columns), blocks_in(rows, BLOCK)]]
     if list(scales.shape) not in shapes:
         raise ValueError(f"{key} has shape {list(scales.shape)}, but must have one of {shapes}.")
+    return scales
+
+
+def _checked_scales(key: str, scales: Tensor | None, weight: Tensor) -> Tensor:
+    scales = checked_scale_shape(key, scales, weight.dtype, *weight.shape)
     if not scales.is_meta and not (scales.isfinite() & (scales > 0)).all():
         raise ValueError(f"{key} must be finite and above 0.")
     return scales.float()

@@ -2,20 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8 import debug, settings
 from distfp8.kernels.gemm import has_kernel, plain_kernel
-from distfp8.quantization.agreement import linears
 from distfp8.quantization.recompute import in_backward
-from distfp8.quantization.stack import stated_recipe
 from distfp8.tensor_parallel import tuning
+from distfp8.tensor_parallel.config import LinearConfig
 from distfp8.tensor_parallel.configuration import Request, configuration
 from distfp8.tensor_parallel.methods import ATOMIC, BULK, NONE, PIPELINE, RING, OverlapMethod
-from userbuffers.settings import ALLREDUCE, PUSH_BY_KERNEL
+from userbuffers import plan
+from userbuffers.settings import PUSH_BY_KERNEL
 from userbuffers.transports.choice import Chosen
 from userbuffers.transports.peer_memory import PeerTransport
 from userbuffers.workspace import Workspace
@@ -43,10 +43,17 @@ class Site(NamedTuple):
 
 class Decision(NamedTuple):
     kind: str
+    name: str
     method: OverlapMethod
     kernel: str
     transport: str
     why: str
+    why_transport: str
+
+    def log(self, layer: int) -> None:
+        how = f"{self.method.name}, {self.kernel}, over {self.transport}"
+        why = "; ".join(filter(None, (self.why, self.why_transport)))
+        debug.chose(f"{self.name.lstrip('_')}, {self.kind}: {how}", why, layer)
 
 
 _decisions: dict[tuple[object, ...], Decision] = {}
@@ -103,7 +110,8 @@ def _decide(
     untimed: str | None,
     workspace: Workspace,
     like: Tensor,
-    run: Callable[[OverlapMethod], object],
+    run: Callable[..., object],
+    operands: tuple[Any, ...],
 ) -> Decision:
     chosen = workspace.chosen(like.device)
     no_atomic = _no_atomic(site, chosen, like, request)
@@ -115,9 +123,12 @@ def _decide(
     if len(methods) > 1 and untimed is not None:
         reasons.append(f"by the fixed rule, since {untimed}")
     elif len(methods) > 1:
-        runs: dict[str, Callable[[], object]] = {n: functools.partial(run, method) for n, method in methods.items()}
+        plan.needs_tensors()
+        # As plans, since a method's Python could take longer than its kernels.
+        runs = {n: plan.bound(functools.partial(run, method), *operands) for n, method in methods.items()}
         problem = f"{chosen.transport.name}; {_shape_class(site)}; {request.options}; {PUSH_BY_KERNEL()}"
         times, stored = tuning.timed(problem, runs, workspace, like.device)
+        plan.forget_all()  # which hold the operands
         name = min(times, key=times.__getitem__)
         reasons.append(f"{'stored times' if stored else 'timed'}: {', '.join(f'{n} {t} µs' for n, t in times.items())}")
     if no_atomic is not None and site.kind != ALL_REDUCE and site.overlap is not False:
@@ -130,9 +141,8 @@ def _decide(
             if (methods[name].name == ATOMIC or site.blocks) and has_kernel(like)
             else plain_kernel(like)
         )
-    return Decision(
-        site.kind, methods[name], kernel, f"{chosen.transport.name} ({chosen.why})", "; ".join(filter(None, reasons))
-    )
+    why = "; ".join(filter(None, reasons))
+    return Decision(site.kind, site.name, methods[name], kernel, chosen.transport.name, why, chosen.why)
 
 
 def _shape_class(site: Site) -> Site:
@@ -140,46 +150,23 @@ def _shape_class(site: Site) -> Site:
     return site._replace(tokens=site.tokens and 1 << (site.tokens.bit_length() - 1))
 
 
-@functools.lru_cache(maxsize=256)
-def _statement(site: Site, also: str, recipe: str, request: Request, timed: bool, reserved: int, sums: str) -> str:
-    """What is likeliest to differ comes first, since a long statement is cut."""
-    flags = {"fast": site.fast, "blocks": site.blocks, "timed": timed, "reserved": reserved}
-    facts = [f"{site.operands} by {list(site.shape)} to {site.result}"]
-    facts += [f"{ALLREDUCE.name}={sums}"] * (sums != ALLREDUCE.default)
-    facts += [f"overlap={site.overlap}, bulk={site.bulk}", *(f"{name}={on}" for name, on in flags.items() if on)]
-    facts += [] if request == _NO_REQUEST else [str(request)]
-    return f"{site.kind} of {site.tokens} tokens{also} {recipe}, {', '.join(facts)}"
-
-
 def choose(
-    site: Site,
-    workspace: Workspace,
-    like: Tensor,
-    layer: int,
-    backward: bool,
-    run: Callable[[OverlapMethod], object],
-    also: str = "",
+    site: Site, config: LinearConfig, backward: bool, run: Callable[..., object], *operands: Any
 ) -> OverlapMethod:
-    """Collective. The ranks must agree on the layer, its recipe, `site` and `also`. It may time candidates by `run`."""
+    """Collective. It may time the candidates by `run(method, *operands)`, whose second is a `Product`."""
+    assert config.parallel is not None
+    workspace, like = Workspace.from_handle(config.parallel.group), operands[1].b.data
     request = configuration.requests.get((site.name, site.operands.itemsize == 1), _NO_REQUEST)
-    untimed = _no_timing(like, site.tokens)
-    reserved = configuration.nbytes if configuration.tp_size == workspace.size else 0
-    sums = ALLREDUCE() if site.kind == ALL_REDUCE else ALLREDUCE.default
-    linears(workspace).agree(layer, _statement(site, also, stated_recipe(), request, untimed is None, reserved, sums))
     chosen = workspace.chosen(like.device)
-    untimed = untimed or ("ranks share a GPU" if chosen.shares_gpu else None)
-    if reserved and isinstance(chosen.transport, PeerTransport):
-        chosen.transport.reserve(reserved)
+    untimed = _no_timing(like, site.tokens) or ("ranks share a GPU" if chosen.shares_gpu else None)
+    if configuration.tp_size == workspace.size and isinstance(chosen.transport, PeerTransport):
+        chosen.transport.reserve(configuration.nbytes)
     key = (workspace.handle, like.device, chosen.transport.name, _shape_class(site), request, untimed)
     decision = _decisions.get(key)
     if decision is None:
         # Timing waits for the GPU, which a capture forbids; and a recompute must repeat its forward's choice.
         busy = untimed is None and (torch.cuda.is_current_stream_capturing() or (in_backward() and not backward))
         untimed = "it first ran in a graph capture or a recompute" if busy else untimed
-        decision = _decisions[key] = _decide(site, request, untimed, workspace, like, run)
-    taken[layer, backward] = decision
-    if debug.LEVEL:
-        how = f"{decision.method.name}, {decision.kernel}, over {chosen.transport.name}"
-        why = "; ".join(filter(None, (decision.why, chosen.why)))
-        debug.chose(f"{site.name.lstrip('_')}, {site.kind}: {how}", why, layer)
+        decision = _decisions[key] = _decide(site, request, untimed, workspace, like, run, operands)
+    plan.call(config.decisions.__setitem__, backward, decision)
     return decision.method

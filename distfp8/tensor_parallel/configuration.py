@@ -10,6 +10,7 @@ import torch
 
 import userbuffers
 from distfp8.tensor_parallel.methods import ATOMIC, BULK, PIPELINE, RING, OverlapMethod
+from userbuffers import plan
 
 Options = Mapping[str, Mapping[str, Any]]
 
@@ -50,6 +51,11 @@ class _Configuration:
     requests: dict[tuple[str, bool], Request] = field(default_factory=dict)  # by name, and whether in FP8
     tp_size: int = 0
     nbytes: int = 0
+    version: int = 0
+
+    def replace(self, requests: dict[tuple[str, bool], Request], tp_size: int, nbytes: int) -> None:
+        self.requests, self.tp_size, self.nbytes, self.version = requests, tp_size, nbytes, self.version + 1
+        plan.forget_all()
 
 
 configuration = _Configuration()
@@ -104,11 +110,10 @@ def initialize_ub(
     requests = {
         (name, fp8): _request(name, each) for fp8, cfgs in by_mode.items() for name, each in (cfgs or {}).items()
     }
-    configuration.requests, configuration.tp_size = requests, tp_size
-    configuration.nbytes = math.prod(shape) * dtype.itemsize
+    configuration.replace(requests, tp_size, math.prod(shape) * dtype.itemsize)
 
 
 def destroy_ub() -> None:
     """Forget `initialize_ub`, and free the workspaces. Every rank calls it. Layers go on working."""
-    configuration.requests, configuration.tp_size, configuration.nbytes = {}, 0, 0
+    configuration.replace({}, 0, 0)
     userbuffers.free()

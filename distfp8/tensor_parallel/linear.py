@@ -9,204 +9,156 @@ Under sequence parallelism `gather` joins the ranks' tokens and `reduce` scatter
 `gather` does nothing and `reduce` is an all-reduce. Tensors are quantized before they are gathered.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
-from distfp8.kernels.gemm import gemm, gemm_into
+from distfp8.kernels.gemm import Product
 from distfp8.kernels.gemm_quantize import Deferred
-from distfp8.kernels.library import unwatched
-from distfp8.kernels.matrix import Pair
-from distfp8.kernels.prologue import Source
-from distfp8.quantization.caster import AfterGemm, Caster, Operand
-from distfp8.quantization.slots import INPUT
-from distfp8.tensor_parallel.ledger import Use, in_weight_pass, use_of
-from distfp8.tensor_parallel.main_grad import MainGrad
-from distfp8.tensor_parallel.operations import column_backward, gather_gemm, gemm_reduce, row_backward
-from distfp8.tensor_parallel.wgrad_queue import Postponed
-
-Tensors = tuple[Tensor | None, ...]
-
-
-class Overlap(NamedTuple):
-    """True forces, False forbids, and None overlaps where it pays."""
-
-    gather: bool | None = None
-    scatter: bool | None = None
-    scatter_dgrad: bool | None = None
-    gather_beside_dgrad: bool | None = None
-    reduce_beside_wgrad: bool | None = None
+from distfp8.kernels.matrix import QuantizedMatrix
+from distfp8.kernels.prologue import Activate, ActivateBackward, Prologue, width_of
+from distfp8.kernels.quantize import quantize
+from distfp8.kernels.quantizer import COLUMNWISE, ROWWISE, Cast, Wanted
+from distfp8.quantization.cast import Scale, cast, cast_after_gemm, unquantized
+from distfp8.quantization.slots import GRADIENT, INPUT
+from distfp8.quantization.weight import Casts, Weight
+from distfp8.tensor_parallel import overlapped
+from distfp8.tensor_parallel.config import LinearConfig
+from distfp8.tensor_parallel.overlapped import Destination
+from userbuffers import plan
 
 
-class Parallel(NamedTuple):
-    column: bool  # else row
-    sequence: bool
-    group: int  # a workspace's handle
-    overlap: Overlap
-    name: str  # by which `ub_cfgs` knows the layer
-    inner: tuple[int, ...] = ()  # the input's shape between its first and last dimensions, for the ranks to compare
+class Kept(NamedTuple):
+    """What a forward makes for its backward. Of an input that is saved anyway, at most the scale is kept."""
 
-    def gathers_over(self, column: bool) -> int | None:
-        """The group of a column layer's input, or of a row layer's gradient, under sequence parallelism."""
-        return self.group if self.sequence and self.column == column else None
+    weight: Tensor | None = None  # as `Weight.rowwise` gives them
+    weight_scale_inv: Tensor | None = None
+    input: Tensor | None = None  # columnwise, unless it is to be gathered or is not quantized
+    input_scale_inv: Tensor | None = None
 
 
-class Needs(NamedTuple):
-    """Which gradients a step's backward must give."""
+class Forward(NamedTuple):
+    y: Any  # a tensor, or the operands of a GEMM that is left to the next cast
+    kept: Kept
+    statistics: Tensor | None  # of a norm
+    x: Tensor  # before its prologue
 
-    input: bool
-    weight: bool
-    bias: bool
 
-
-class LinearStep(NamedTuple):
-    caster: Caster
-    fast: tuple[bool, ...]  # as in `Precision`
-    parallel: Parallel | None
-    weight_shape: tuple[int, int]
-    weight_dtype: torch.dtype
-    first_microbatch: bool | None
-    main_grad: MainGrad | None
-    postponed: Postponed | None = None
-    multiplies: bool = True  # else the forward runs only for what it saves
-    bypassed: Sequence[Tensor] = ()  # the weights whose gradient `main_grad` or `postponed` keeps from autograd
-
-    def _site(self, parallel: Parallel, overlap: bool | None) -> tuple[int, Tensor, str, bool | None]:
-        return parallel.group, self.caster.slots, parallel.name, overlap
+class Linear(NamedTuple):
+    config: LinearConfig
+    weight: Weight
+    biases: tuple[Tensor, ...]  # one for each part of the weight, or none
 
     def forward(
         self,
-        source: Source | AfterGemm,
-        parameters: Any,
-        addend: Tensor | None,
-        needs: Needs,
-        source_is_saved: bool,
+        x: Tensor | Deferred,
+        prologue: Prologue,
+        scales: tuple[Scale, Scale],
+        cached: Casts,
+        addend: Tensor | None = None,
         defers: bool = False,
-    ) -> tuple[Any, Tensor | None, Tensors]:
-        """y, the cast's byproduct, and four tensors to save: the weight's plane for dx, and the input's for dw.
-
-        `parameters` are the weight, its scales if it is FP8, and the bias. Of a source that is saved anyway, and so can
-        be cast again, at most a scale is kept. With `defers`, a y that is just an FP8 GEMM comes `Deferred`.
-        """
-        (weight, weight_scale, bias), caster, parallel = parameters, self.caster, self.parallel
-        precision, dtype, keeps = caster.precision, caster.dtype, needs.weight and not source_is_saved
-        group = None if parallel is None else parallel.gathers_over(True)
-        x = caster.cast(source, INPUT, (True, keeps and group is None, False), group)
-        w_rows, w_kept = caster.weight(weight, weight_scale, needs.input, self.first_microbatch)
-        bias = bias if bias is None or bias.dtype == dtype else bias.to(dtype)
-        operands = (*x.rows, *w_rows, bias, dtype, self.fast[0])
-        if not self.multiplies:
-            y: Any = x.rows[0].new_empty(0, dtype=dtype)
-        elif parallel is None or (parallel.column and group is None):
-            y = Deferred(*operands) if defers and precision is not None else gemm(*operands, addend)
+    ) -> Forward:
+        """`scales` are the input's and the weight's. With `defers`, a y that is just an FP8 GEMM is (a, product)."""
+        config = self.config
+        precision, group, keeps = config.precision, config.gathers_input, config.needs.weight and not config.saves_input
+        wanted = Wanted(True, keeps and group is None and config.backward_precision is not None)
+        if precision is None:
+            made = unquantized(x, config.dtype, prologue, wanted, scales[0])  # type: ignore[arg-type]
+        elif isinstance(x, Deferred):
+            made, x = cast_after_gemm(x, precision.quantizers[INPUT], wanted, scales[0])  # type: ignore[assignment]
         else:
-            if parallel.column:
-                y = gather_gemm(*operands, *self._site(parallel, parallel.overlap.gather), parallel.inner)
-            else:
-                site = self._site(parallel, parallel.overlap.scatter)
-                y = gemm_reduce(*operands, *site, parallel.inner, parallel.sequence)
-            # torch 2.11's compiler gives a zero gradient to a Function's output that was changed in place.
-            if addend is not None:
-                y = y + addend if torch.compiler.is_compiling() else y.add_(addend)
-        x_kept: Pair
-        if keeps:  # the backward gathers again, so that only this rank's tokens are held until then
-            x_kept = caster.kept_input(source, x, group is not None)
-        else:
-            x_kept = None, x.rows[1] if needs.weight and precision is not None and not precision.blocks else None
-        return y, x.byproduct, w_kept + x_kept
-
-    def input_again(self, source: Source, saved: Tensors) -> Pair:
-        gathered = self.parallel is not None and self.parallel.gathers_over(True) is not None
-        return self.caster.input_again(source, saved[3], gathered)
-
-    def gradient(self, source: Any, needs: Needs, activation: Any = None) -> Operand:
-        """dy as the products want it. `activation` is as in `Caster.gradient`."""
-        group = None if self.parallel is None else self.parallel.gathers_over(False)
-        if not (needs.input or needs.weight) and activation is None:
-            return self.caster.sums_alone(source)
-        rows = needs.input or self.parallel is not None
-        return self.caster.gradient(source, rows, needs.weight and group is None, needs.bias, group, activation)
-
-    def _weight_columns(self, saved: Any, needs: Needs) -> Pair:
-        return self.caster.weight_columns(saved[0], saved[1]) if needs.input else (saved[0], saved[1])
-
-    def input_gradient(self, dy: Operand, saved: Tensors, needs: Needs, defers: bool = False) -> tuple[Any, Pair]:
-        """dx and dy's columns, of any layer but a column layer. `defers` is as in `forward`."""
-        w, parallel, dtype = self._weight_columns(saved, needs), self.parallel, self.caster.dtype
-        if parallel is None or not parallel.sequence or not (needs.input or needs.weight):
-            if needs.input and defers and dy.rows[1] is not None:
-                return Deferred(*dy.rows, *w, None, dtype, self.fast[1]), dy.columns
-            return gemm(*dy.rows, *w, None, dtype, self.fast[1], None) if needs.input else None, dy.columns
-        site: Any = self._site(parallel, parallel.overlap.gather)
-        dx, columns, scales = row_backward(
-            *dy.rows, *w, needs.weight, list(self.weight_shape), dtype, self.fast[1], *site
+            made = cast(x, precision.quantizers[INPUT], prologue, wanted, scales[0], group)
+        assert made.rowwise is not None and not isinstance(x, Deferred)
+        a, (b, *kept_weight) = made.rowwise, self.weight.rowwise(config.keeping, scales[1], cached)
+        product = Product(
+            b, plan.cat(self.biases).to(config.dtype) if self.biases else None, config.dtype, config.fast[0]
         )
-        return dx, (columns, dy.rows[1] if scales is None else scales)
+        y: Any = None
+        if config.communicates_forward:
+            y = overlapped.forward(config, a, product, addend)
+        elif config.multiplies:
+            y = (a, product) if defers and precision is not None else product.of(a, None, addend)
+        kept: tuple[Tensor | None, Tensor | None]
+        if not keeps:
+            kept = None, a.scale_inv if config.needs.weight and not a.block_height else None
+        elif precision is not config.backward_precision:
+            kept = self._in_high_precision(x, prologue, a.scale_inv), None
+        else:  # the backward gathers again, so that only this rank's tokens are held until then
+            operand = made.columnwise if wanted.columnwise else a
+            kept = operand.data, operand.scale_inv  # type: ignore[union-attr,assignment]
+        return Forward(y, Kept(*kept_weight, *kept), made.statistics, x)  # type: ignore[call-arg]
 
-    def _dw_dtype(self) -> torch.dtype:
-        """Autograd casts it to the weight's."""
-        return self.caster.dtype if self.caster.precision is None else self.weight_dtype
+    def _quantized_again(
+        self, x: Tensor, prologue: Prologue, scale_inv: Tensor | None, side: Wanted
+    ) -> QuantizedMatrix:
+        assert self.config.precision is not None
+        quantizer = self.config.precision.quantizers[INPUT]
+        quantizer = quantizer if self.config.gathers_input is None else quantizer.for_gather()
+        made = quantize(x, quantizer.again(scale_inv), prologue, side)
+        return made.rowwise or made.columnwise  # type: ignore[return-value]
 
-    def _as_asked(self) -> "LinearStep | None":
-        """For the running backward, which may be one of autograd.grad. None if it wants no gradient of the weight."""
-        use = max((use_of(get_gradient_edge(each).node) for each in self.bypassed if each.requires_grad), default=0)
-        if use != Use.RETURNS:
-            return None if use == Use.NONE else self._replace(bypassed=())
-        if self.postponed is not None:
-            self.postponed.wgrad_queue.ahead += 1
-        main_grad = self.main_grad and self.main_grad._replace(returns_zeros=in_weight_pass())
-        return self._replace(bypassed=(), postponed=None, main_grad=main_grad)
+    def _in_high_precision(self, x: Tensor, prologue: Prologue, scale_inv: Tensor | None) -> Tensor:
+        precision, dtype = self.config.precision, self.config.dtype
+        if precision is not None and precision.override == "dequantized":
+            return self._quantized_again(x, prologue, scale_inv, ROWWISE).dequantized(
+                width_of(x.shape[1], prologue), dtype
+            )
+        return unquantized(x, dtype, prologue, ROWWISE).rowwise.data  # type: ignore[union-attr]
 
-    def _postpone(self, dy_columns: Pair, x: Pair) -> None:
-        """Under sequence parallelism a column layer's input waits ungathered."""
-        assert self.postponed is not None
-        step, gathers = self._replace(postponed=None), self.parallel and self.parallel.gathers_over(True) is not None
+    def input_operand(self, kept: Kept, x: Tensor | None = None, prologue: Prologue = None) -> QuantizedMatrix:
+        """For the weight's gradient: rowwise if it is to be gathered, and otherwise columnwise. Unless the forward kept
+        it, it is made again from `x`, under the forward's scale."""
+        data, scale_inv, rowwise = kept.input, kept.input_scale_inv, self.config.gathers_input is not None
+        if self.config.backward_precision is None:
+            data = self._in_high_precision(x, prologue, scale_inv) if data is None else data  # type: ignore[arg-type]
+            return QuantizedMatrix(data if rowwise else data.t())
+        if data is None:
+            return self._quantized_again(x, prologue, scale_inv, ROWWISE if rowwise else COLUMNWISE)  # type: ignore[arg-type]
+        return QuantizedMatrix.of(data, scale_inv)
 
-        def compute() -> Tensor | None:
-            if not gathers:
-                return step.weight_gradient(dy_columns, x)
-            # With no dx to find, the rows only say which device this is.
-            return step.backward(Operand(dy_columns, dy_columns), (None, None), x, Needs(False, True, False))[1]
+    def cast_gradient(
+        self, dy: Tensor | Deferred, prologue: Prologue, scale: Scale, after: "tuple[Linear, Kept] | None" = None
+    ) -> Cast:
+        """dy as the products want it. In an activation's backward, the linear `after` it gets its input's operand."""
+        config = self.config
+        needs, precision, group = config.needs, config.backward_precision, config.gathers_gradient
+        if precision is None or not (needs.input or needs.weight or after):
+            assert not isinstance(dy, Deferred)
+            made = unquantized(dy, config.dtype, prologue, Wanted(sums=needs.bias), scale)
+            if after is None:
+                return made
+            assert type(prologue) is ActivateBackward
+            return made._replace(activation=after[0].input_operand(after[1], dy, Activate(prologue.activation)))
+        columnwise = needs.weight and group is None
+        again = None if after is None else precision.quantizers[INPUT].again(after[1].input_scale_inv)
+        wanted = Wanted(needs.input or config.parallel is not None or not columnwise, columnwise, needs.bias, again)
+        if isinstance(dy, Deferred):
+            return cast_after_gemm(dy, precision.quantizers[GRADIENT], wanted, scale)[0]
+        return cast(dy, precision.quantizers[GRADIENT], prologue, wanted, scale, group)
 
-        self.postponed.wgrad_queue.put(compute, self.postponed.weights, (*dy_columns, *x))
-
-    def weight_gradient(self, dy_columns: Pair, x_columns: Pair) -> Tensor | None:
-        if self.bypassed:
-            step = self._as_asked()
-            return None if step is None else step.weight_gradient(dy_columns, x_columns)
-        if self.postponed is not None:
-            self._postpone(dy_columns, x_columns)
+    def _input_product(self, kept: Kept) -> Product | None:
+        if not self.config.needs.input:
             return None
-        if self.main_grad is None:
-            return gemm(*dy_columns, *x_columns, None, self._dw_dtype(), self.fast[2], None)
-        out, addend = self.main_grad.target()
-        written = unwatched(gemm_into, out, dy_columns, x_columns, None, self.fast[2], addend=addend)
-        return self.main_grad.finish(written)
+        operand = self.weight.columnwise(kept.weight, kept.weight_scale_inv)
+        return Product(operand, None, self.config.dtype, self.config.fast[1])
 
-    def backward(self, dy: Operand, saved: Tensors, x: Any, needs: Needs) -> tuple[Any, Any]:
-        """dx and dw. `x` is the input's plane, saved or made again."""
-        parallel = self.parallel
-        if not (needs.input or needs.weight):
-            return None, None
-        if parallel is None or not parallel.column:
-            dx, dy_columns = self.input_gradient(dy, saved, needs)
-            return dx, self.weight_gradient(dy_columns, x) if needs.weight else None
-        if needs.weight and self.bypassed:
-            step = self._as_asked()
-            return (step or self).backward(dy, saved, x, needs._replace(weight=step is not None))
-        if needs.weight and self.postponed is not None:
-            self._postpone(dy.columns, x)
-            return self.backward(dy, saved, x, needs._replace(weight=False))
-        overlap, main_grad = parallel.overlap, self.main_grad if needs.weight else None
-        operands = (*dy.rows, *dy.columns, *self._weight_columns(saved, needs), *(x if needs.weight else (None, None)))
-        results = (list(self.weight_shape), self.caster.dtype, self._dw_dtype(), list(self.fast[1:]))
-        how = (parallel.sequence, overlap.gather_beside_dgrad is not False, overlap.reduce_beside_wgrad)
-        arguments: Any = (*operands, *results, *self._site(parallel, overlap.scatter_dgrad), *how)
-        if main_grad is None:
-            return column_backward(*arguments)
-        dx, dw = column_backward(*arguments, into=main_grad.target())
-        assert dw is not None
-        return dx, main_grad.finish(dw)
+    def input_gradient(self, dy: Cast, kept: Kept, defers: bool = False) -> tuple[Any, QuantizedMatrix | None]:
+        """dx, and dy's columnwise operand, of any layer but a column layer. `defers` is as in `forward`."""
+        config, product, rows = self.config, self._input_product(kept), dy.rowwise
+        if config.gathers_gradient is not None and config.communicates_backward:
+            return overlapped.row_backward(config, rows, product)  # type: ignore[arg-type]
+        if product is None:
+            return None, dy.columnwise
+        assert rows is not None
+        return (rows, product) if defers and rows.scale_inv is not None else product.of(rows), dy.columnwise
+
+    def backward(self, dy: Cast, kept: Kept, x: QuantizedMatrix | None, to: Destination) -> tuple[Any, Any]:
+        """dx and dw. `x` is the `input_operand`, or None if no dw is wanted."""
+        config = self.config
+        if config.parallel is None or not config.parallel.column:
+            dx, columnwise = self.input_gradient(dy, kept)
+            return dx, None if x is None else to.weight_gradient(config, columnwise, x)
+        if x is not None and to.waiting is not None:
+            to.weight_gradient(config, dy.columnwise, x)
+            x = None
+        return overlapped.column_backward(config, dy, self._input_product(kept), x, to)

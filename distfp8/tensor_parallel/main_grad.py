@@ -1,11 +1,15 @@
-"""`fuse_wgrad_accumulation`: the weight's GEMM adds to a buffer of the trainer's, as Megatron-style trainers expect."""
+"""Weight gradients that bypass autograd. With `fuse_wgrad_accumulation` the GEMM adds to a buffer of the trainer's, as
+Megatron-style trainers expect. With `delay_wgrad_compute` it waits in a queue."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
-from distfp8.tensor_parallel.ledger import entry_of, main_grad_of
+from distfp8.tensor_parallel.ledger import Use, entry_of, in_weight_pass, main_grad_of, use_of
+from distfp8.tensor_parallel.wgrad_queue import WgradQueue
 
 
 def _checked(weight: Any) -> Tensor:
@@ -29,11 +33,25 @@ def _opened(weight: Any) -> bool:
     return entry_of(weight).open_main_grad() or bool(getattr(weight, "overwrite_main_grad", False))
 
 
-class MainGrad(NamedTuple):
+class Bypass(NamedTuple):
     """Buffers and flags are looked up in the backward, since a trainer may make them late."""
 
     weights: list[Any]  # the parameters that make up the weight, in the order of its rows
+    fused: bool
+    queue: WgradQueue | None
     returns_zeros: bool = False  # to a caller of autograd.grad that takes no None
+
+    def as_asked(self) -> "Bypass | None":
+        """For the running backward, which may be one of autograd.grad. None if it wants no gradient of the weight."""
+        use = max((use_of(get_gradient_edge(each).node) for each in self.weights if each.requires_grad), default=0)
+        if use != Use.RETURNS:
+            return None if use == Use.NONE else self
+        if self.queue is not None:
+            self.queue.ahead += 1
+        return Bypass(self.weights, self.fused, None, in_weight_pass())
+
+    def through(self, compute: Callable[[Any], Tensor]) -> Tensor | None:
+        return self.finish(compute(self.target()))
 
     def _in_place(self) -> Tensor | None:
         buffer = _checked(self.weights[0]) if len(self.weights) == 1 else None
@@ -43,14 +61,18 @@ class MainGrad(NamedTuple):
         first = self.weights[0]
         return first.new_empty((sum(weight.shape[0] for weight in self.weights), first.shape[1]), dtype=dtype)
 
-    def target(self) -> tuple[Tensor, Tensor | None]:
-        """The GEMM's output and its addend."""
+    def target(self) -> tuple[Tensor | None, Tensor | None]:
+        """The GEMM's output, unless that is a new tensor, and its addend."""
+        if not self.fused:
+            return None, None
         if (buffer := self._in_place()) is not None:
             return buffer, None if _opened(self.weights[0]) else buffer
         return self._empty(torch.promote_types(self.weights[0].dtype, torch.float32)), None
 
     def finish(self, written: Tensor) -> Tensor | None:
-        """What autograd gets: nothing, unless the trainer's hooks need a gradient of any value to fire."""
+        """What autograd gets. If it is fused, nothing, unless the trainer's hooks need a gradient to fire."""
+        if not self.fused:
+            return written
         if self._in_place() is None:
             for weight, part in zip(self.weights, written.split([weight.shape[0] for weight in self.weights])):
                 if weight.requires_grad:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8 import _torch
+
 
 class _Waiting(NamedTuple):
     compute: Callable[[], Tensor | None]
@@ -29,7 +31,7 @@ class WgradQueue:
         return WgradQueue, ()
 
     def put(self, compute: Callable[[], Tensor | None], weights: list[Tensor], operands: Iterable[Any]) -> None:
-        versions = [(each, each._version) for each in operands if each is not None]
+        versions = [(each, _torch.version_of(each)) for each in operands if each is not None]
         self._waiting.append(_Waiting(compute, weights, versions))
 
     def run_oldest(self, weights: list[Tensor]) -> None:
@@ -40,20 +42,13 @@ class WgradQueue:
                 "backward_dw() found other weights in the layer than its forward used, as under FSDP2, "
                 "functional_call or a parametrization. Build it with delay_wgrad_compute=False."
             )
-        if any(operand._version != version for operand, version in versions):
+        if any(_torch.version_of(operand) != version for operand, version in versions):
             raise RuntimeError(
                 "A layer's input, or the gradient of its output, was changed in place between backward() and "
                 "backward_dw(). Leave both alone until then, or pass copies."
             )
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), _torch.autocast_disabled():
             gradient = compute()
         if gradient is not None:
             parts = zip(weights, gradient.split([len(weight) for weight in weights]))
             torch.autograd.backward(*zip(*((weight, part) for weight, part in parts if weight.requires_grad)))
-
-
-class Postponed(NamedTuple):
-    """Where one call's weight gradient is to wait."""
-
-    wgrad_queue: WgradQueue
-    weights: list[Tensor]

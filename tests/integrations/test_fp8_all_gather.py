@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
 from distfp8.kernels.gathered import GatheredWeight
-from distfp8.quantization.specs import cast_specs
+from distfp8.quantization.specs import quantizers_of
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from tests.helpers import error
 from tests.integrations.test_gradients import whole
@@ -165,7 +165,7 @@ def test_tied_and_filtered_weights_keep_every_bit(ranks):
 
 def test_outside_fp8_a_gathered_weight_is_its_rounded_values_with_a_notice(device, caplog):
     rounded, x = randn(8, 16, device=device, seed=0).to(torch.float8_e4m3fn), randn(4, 16, device=device, seed=1)
-    gathered = GatheredWeight(rounded.view(torch.uint8), x.new_tensor(0.5), cast_specs(CURRENT)[1], torch.float32)
+    gathered = GatheredWeight(rounded.view(torch.uint8), x.new_tensor(0.5), quantizers_of(CURRENT)[1], torch.float32)
     layer = te.Linear(16, 8, bias=False, device=device)
     layer.weight = nn.Parameter(gathered)
     assert torch.equal(2 * gathered, rounded.float()) and error(layer(x), x @ rounded.float().t() / 2) < 1e-6

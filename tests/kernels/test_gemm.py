@@ -4,20 +4,22 @@ import random
 import pytest
 import torch
 
-from distfp8.kernels.gemm import Gate, gemm, gemm_into, gemm_library, has_kernel
+from distfp8.kernels.gemm import Gate, Product, gemm_into, gemm_library, has_kernel
 from distfp8.kernels.matrix import QuantizedMatrix
-from distfp8.kernels.prologue import Source
 from distfp8.kernels.quantize import quantize
-from distfp8.kernels.scales import FromAmax
-from tests.helpers import error, opcheck
+from distfp8.kernels.quantizer import Quantizer
+from tests.helpers import error
 from userbuffers.peer.layout import MAX_PARTS, MAX_RANKS, Health, Lane
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def operand(x, dtype):
-    rows, _, scale_inv = quantize(Source(x), dtype, FromAmax(), True, False)[:3]
-    return rows, scale_inv
+    return quantize(x, Quantizer(dtype)).rowwise[:2]
+
+
+def gemm(a, a_scale, b, b_scale, bias, dtype, fast, addend=None):
+    return Product(QuantizedMatrix.of(b, b_scale), bias, dtype, fast).of(QuantizedMatrix.of(a, a_scale), None, addend)
 
 
 def off_by(got, exact):
@@ -48,12 +50,6 @@ def test_error_against_unquantized_operands_is_fp8s(device, dtype, low, high, fa
     assert low < error(got, a.double() @ b.double().t()) < high
 
 
-def test_opcheck(device):
-    a, b = torch.randn(2, 20, 30, device=device)
-    opcheck(gemm, (*operand(a, E5M2), *operand(b, E4M3), None, torch.bfloat16, True))
-    opcheck(gemm, (a, None, b, None, b[:, 0], torch.float32, False, a @ b.t()))
-
-
 def scaled(rows, depth, dtype, block_rows, device, size=0.02):
     """A random operand, and its exact values. Block scales are an unaligned slice of a table, perhaps transposed."""
     data = (torch.randn(rows, depth, device=device) * 60).to(dtype)
@@ -65,7 +61,7 @@ def scaled(rows, depth, dtype, block_rows, device, size=0.02):
     scales = (table if rows % 3 else table.t().contiguous().t())[:, 1:-2]
     scales.uniform_(0.2 * size, 1.8 * size)
     each = scales.repeat_interleave(128, 0)[:depth].repeat_interleave(block_rows, 1)[:, :rows].t()
-    return QuantizedMatrix(data, scales), data.double() * each
+    return QuantizedMatrix.of(data, scales), data.double() * each
 
 
 @pytest.mark.parametrize("blocks", [(0, 0), (1, 128), (1, 1), (128, 1), (0, 128), (1, 0)], ids=str)
@@ -110,7 +106,7 @@ def test_an_addend_is_summed_before_rounding(device):
         pytest.skip("cuBLASLt rounds first")
     ones[:, 257:] = 0  # BF16 cannot hold 257
     a = ones.to(E4M3), ones.new_ones(())
-    got = gemm(*a, *a, None, torch.bfloat16, False, ones.new_full((16, 16), -256, dtype=torch.bfloat16))
+    got = gemm(*a[:2], *a[:2], None, torch.bfloat16, False, ones.new_full((16, 16), -256, dtype=torch.bfloat16))
     assert got.eq(1).all(), got.unique()
 
 
@@ -167,7 +163,7 @@ def test_our_gemm_survives_scales_whose_product_does_not_fit(device, blocks, a_p
     data = torch.full((16, 16), value, device=device).to(E4M3)
     shapes = {0: (), 1: (1, 16), 128: (1, 1)}
     a, b = (
-        QuantizedMatrix(data, torch.full(shapes[block], 2.0**power, device=device))
+        QuantizedMatrix.of(data, torch.full(shapes[block], 2.0**power, device=device))
         for block, power in zip(blocks, (a_power, b_power))
     )
     out = gemm_into(torch.empty(16, 16, device=device), a, b, sm_margin=1)
@@ -179,7 +175,7 @@ def test_our_gemm_survives_scales_whose_product_does_not_fit(device, blocks, a_p
 def test_a_scale_that_is_not_finite_spoils_its_row_alone(device, blocks, bad):
     (a, _), (b, _) = (scaled(64, 256, E4M3, block, device) for block in blocks)
     a.scale_inv[1, 5], a.scale_inv[1, 6] = bad, 1e-38 if blocks[1] > 1 else 8  # its neighbour takes the careful path
-    finite = gemm(*a, *b, None, torch.float32, False).isfinite()
+    finite = gemm(*a[:2], *b[:2], None, torch.float32, False).isfinite()
     assert not finite[5].any() and finite[:5].all() and finite[6:].all(), finite.sum(1)
 
 
@@ -199,7 +195,7 @@ def test_scales_may_jump_from_step_to_step(device, blocks, a_power, b_power):
         for values, scales, block in zip(data, (a_scales, b_scales), blocks)
     )
     out = torch.empty(rows, rows, device=device)
-    gemm_into(out, QuantizedMatrix(data[0], a_scales), QuantizedMatrix(data[1], b_scales), sm_margin=130)
+    gemm_into(out, QuantizedMatrix.of(data[0], a_scales), QuantizedMatrix.of(data[1], b_scales), sm_margin=130)
     worst = (out / (exact_a @ exact_b.t()) - 1).abs().max().item()
     assert worst < (1e-5 if device == "cpu" or has_kernel(out) else 1e-2), worst
 
@@ -209,7 +205,7 @@ def test_a_gemm_sees_all_that_the_one_before_it_wrote(device, blocks):
     """Ours may start while the kernel before it drains."""
     rows, depth = (16, 128) if device == "cpu" else (1024, 1024)
     ones = torch.ones(rows, depth, device=device)
-    a = QuantizedMatrix(ones.to(E4M3), ones.new_ones((depth // 128, rows) if any(blocks) else ()))
+    a = QuantizedMatrix.of(ones.to(E4M3), ones.new_ones((depth // 128, rows) if any(blocks) else ()))
     total = ones.new_zeros(rows, rows)
     if device == "cuda":
         torch.cuda._sleep(10**7)  # so that the launches queue up

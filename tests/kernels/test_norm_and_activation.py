@@ -19,7 +19,7 @@ from distfp8.kernels.norm import (
     normalize_backward_reference,
     normalize_reference,
 )
-from tests.helpers import error, opcheck, same_bits
+from tests.helpers import error, same_bits
 from tests.kernels.matrices import DTYPES, describe, on_cpu, strided
 
 CURVES = {
@@ -58,8 +58,6 @@ def test_norms_and_their_gradients(device, dtype, limit, zero_centered, biased):
         assert error(out, want) < limit
         for got, wanted in zip(normalize_backward(*backward), torch.autograd.grad(want, exact, grad.double())):
             assert error(got, wanted) < limit
-    opcheck(normalize, forward)
-    opcheck(normalize_backward, backward)
 
 
 def check(got, want, case):

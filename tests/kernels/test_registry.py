@@ -29,7 +29,11 @@ class Samples(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation.namespace == "distfp8":
             form = [
-                (leaf.dtype, leaf.dim()) if torch.is_tensor(leaf) else leaf if isinstance(leaf, bool) else type(leaf)
+                (leaf.dtype, leaf.dim())
+                if torch.is_tensor(leaf)
+                else leaf
+                if isinstance(leaf, bool | str)
+                else type(leaf)
                 for leaf in tree_leaves(args)
             ]
             kept = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), args)
@@ -75,6 +79,7 @@ def local_samples(device, recipe):
         step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3, attention_mask=hidden))
         step(te.LayerNormMLP(32, 48, checkpoint=True, device=device), x, recipe)
         step(stored, x, recipe)
+        step(te.LayerNorm(32, device=device), x, recipe)
     linear = te.Linear(32, 16, device=device)
     with under(recipe):
         samples.compiled(linear)(x, is_first_microbatch=True)
@@ -88,9 +93,10 @@ def parallel_samples(group, device, recipe):
     mlp = te.LayerNormMLP(32, 32, set_parallel_mode=True, **common)
     normed = {"return_layernorm_output": True, "return_layernorm_output_gathered": True}
     head = te.LayerNormLinear(32, 16, parallel_mode="column", **normed, **common)
+    column, row = (te.Linear(32, 32, parallel_mode=mode, tp_group=group, device=device) for mode in ("column", "row"))
     with Samples() as samples:
         with te.autocast(recipe is not None, recipe=recipe):
-            logits, gathered = head(mlp(embedding(ids)))
+            logits, gathered = head(mlp(row(column(embedding(ids)))))
         (te.parallel_cross_entropy(logits, ids, dist_process_group=group).sum() + gathered.sum()).backward()
     count = te.global_token_count(ids, DeviceMesh.from_group(group, device, mesh_dim_names=("dp",)))
     share = torch.compile(lambda x: x.sum() / count, backend="eager", fullgraph=True)(logits.detach().requires_grad_())

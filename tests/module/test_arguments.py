@@ -8,12 +8,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
+from distfp8.kernels import gemm
+from distfp8.tensor_parallel import overlapped
 from tests.helpers import error, same_bits
 from tests.tensor_parallel.compare import run, seeded
+from userbuffers import plan
 
 MLP = functools.partial(te.LayerNormMLP, 32, 48, init_method=torch.nn.init.normal_)
 
@@ -110,21 +112,17 @@ def test_the_mlps_checkpoint_works_under_tensor_parallelism_and_fsdp(ranks):
     ranks.run(2, checkpointed_in_parallel)
 
 
-class Gemms(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += "gemm" in function.name()
-        return function(*args, **kwargs or {})
-
-
-def test_the_mlps_checkpoint_saves_only_the_input_and_repeats_only_fc1(device):
+def test_the_mlps_checkpoint_saves_only_the_input_and_repeats_only_fc1(device, monkeypatch):
     layer, x, saved = MLP(device=device, checkpoint=True), torch.randn(20, 32, device=device, requires_grad=True), []
     with te.autocast(), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = layer(x)
-    with Gemms() as gemms:
-        y.sum().backward()
-    assert [t.data_ptr() for t in saved if t.numel()] == [x.data_ptr()] and gemms.count == 5
+    products, multiply = [], gemm.gemm_into
+    for module in (gemm, overlapped):
+        monkeypatch.setattr(module, "gemm_into", lambda *args: products.append(None) or multiply(*args))
+    plan.forget_all()
+    y.sum().backward()
+    held = [t.data_ptr() for t in saved if t.numel() and not isinstance(t, torch.nn.Parameter)]
+    assert held == [x.data_ptr()] and len(products) == 5
 
 
 @pytest.mark.parametrize(

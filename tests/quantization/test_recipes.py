@@ -5,14 +5,9 @@ import pytest
 import torch
 
 import distfp8 as te
-from distfp8.kernels.prologue import Source
-from distfp8.quantization.cast import cast
-from distfp8.quantization.slots import ScalingState
-from distfp8.quantization.specs import spec_text
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, QParams
-from tests.helpers import error, opcheck, same_bits
+from tests.helpers import error, same_bits
 from tests.quantization.model import (
-    E4M3,
     GEMM_ERROR,
     RECIPES,
     History,
@@ -185,22 +180,3 @@ def test_a_failing_amax_function_is_named_and_spares_other_layers(device):
     other = te.Linear(16, 16, device=device)
     step(other, x, RECIPES["delayed"])
     assert other.state_dict()["fp8_scale"][0] == 224
-
-
-@pytest.mark.parametrize("delayed", [False, True])
-@pytest.mark.parametrize(("rows", "columns"), [(True, True), (True, False), (False, True)])
-def test_cast_passes_opcheck(device, delayed, rows, columns):
-    slots, x = ScalingState("A test"), randn(5, 19, device=device, seed=0)
-    arguments = (
-        *Source(x),
-        spec_text(E4M3),
-        rows,
-        columns,
-        True,
-        slots.handle if delayed else None,
-        0,
-        True,
-        *[None] * 3,
-    )
-    with te.autocast(recipe=RECIPES["delayed"]):
-        assert set(opcheck(cast, arguments).values()) == {"SUCCESS"}

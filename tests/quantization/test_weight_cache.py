@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ import distfp8 as te
 from distfp8.quantization import weight_cache
 from tests.helpers import error
 from tests.quantization.model import RECIPES, all_same, gradients, randn
+from userbuffers import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -115,8 +117,8 @@ def follows(layer, change, device, call=None, recipe=None):
 
 @pytest.fixture
 def casts(monkeypatch):
-    made, cast = [], weight_cache.cast
-    monkeypatch.setattr(weight_cache, "cast", lambda *args: made.append(None) or cast(*args))
+    made = []
+    monkeypatch.setattr(weight_cache, "plan", SimpleNamespace(run=lambda *args: made.append(None) or plan.run(*args)))
     return made
 
 

@@ -10,10 +10,11 @@ import torch
 
 import distfp8 as te
 import userbuffers
+from distfp8.kernels.gemm import Product
 from distfp8.kernels.matrix import QuantizedMatrix
 from distfp8.tensor_parallel import tuning
 from distfp8.tensor_parallel.methods import ATOMIC, RING, OverlapMethod, atomic_parts
-from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
+from distfp8.tensor_parallel.schedules import gather_then_multiply, multiply_then_scatter
 from tests.helpers import error
 from tests.tensor_parallel.compare import run, seeded
 from userbuffers.workspace import Workspace

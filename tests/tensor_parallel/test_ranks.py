@@ -9,13 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 
 import distfp8 as te
 import userbuffers
-from distfp8.kernels.prologue import Source
-from distfp8.kernels.quantize import quantize
-from distfp8.kernels.scales import FromAmax
-from distfp8.tensor_parallel import operations
-from tests.helpers import error, opcheck
+from tests.helpers import error
 from tests.tensor_parallel.compare import part, run, seeded
-from userbuffers.workspace import Workspace
 
 
 def mlp(group, device, **options):
@@ -112,38 +107,3 @@ def group_set_later(group, device):
 
 def test_the_group_may_be_set_after_construction(ranks):
     ranks.run(3, group_set_later)
-
-
-def check_operations(group, device):
-    handle, one, dtype = Workspace.of(group).handle, torch.ones((), device=device), torch.bfloat16
-
-    def planes(rows, columns):
-        x = Source(torch.randn(rows, columns, device=device))
-        return quantize(x, torch.float8_e4m3fn, FromAmax(one * 4), True, True)[:3]
-
-    (x, x_columns, scale), (w, w_columns, _) = planes(6, 20), planes(10, 20)
-    (dy_shard, _, _), (dy, dy_columns, _) = planes(3, 10), planes(6, 10)
-    site = (handle, torch.tensor(0), "qkv")
-    backward = ([10, 20], dtype, torch.float32, [False, False], *site)
-    calls = [(name, (torch.randn(6, 5, device=device), handle)) for name in ("all_gather", "reduce_scatter")]
-    for flag in (False, True):
-        saved_x = planes(3, 20)[0] if flag else x_columns
-        calls += [
-            ("gather_gemm", (x, scale, w, scale, None, dtype, True, *site, flag, [])),
-            ("gemm_reduce", (x, scale, w, scale, None, dtype, True, *site, True, [3], flag)),
-            (
-                "row_backward",
-                (dy_shard, scale, w_columns if flag else None, scale, True, [10, 20], dtype, False, *site, flag),
-            ),
-            (
-                "column_backward",
-                (dy, scale, dy_columns, scale, w_columns, scale, saved_x, scale, *backward, *[flag] * 4),
-            ),
-        ]
-    for name, args in calls:
-        opcheck(getattr(operations, name), args)
-
-
-@pytest.mark.slow
-def test_opcheck(ranks):
-    ranks.run(2, check_operations)

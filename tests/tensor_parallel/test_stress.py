@@ -6,10 +6,11 @@ import time
 import pytest
 import torch
 
+from distfp8.kernels.gemm import Product
 from distfp8.kernels.matrix import QuantizedMatrix
 from distfp8.tensor_parallel import methods as plans
 from distfp8.tensor_parallel.methods import ATOMIC, NONE, PIPELINE, RING, OverlapMethod
-from distfp8.tensor_parallel.schedules import Product, gather_then_multiply, multiply_then_scatter
+from distfp8.tensor_parallel.schedules import gather_then_multiply, multiply_then_scatter
 from tests.tensor_parallel.threads import run_threads
 from userbuffers import PeerError
 from userbuffers.collectives import start_all_reduce

@@ -17,7 +17,7 @@ def test_kernels_give_the_references_bits(device):
         assert same_bits(reduce.sum_slots(slots.to(device), (rank, other.to(device)[rank]), bias.to(device)), want)
         if width % 8 == 0:
             spaced, wider = torch.stack([slots, other], 1).to(device), torch.zeros(rows, 3, width).to(device, dtype)
-            reduce.sum_slots(spaced[:, 0], (rank, spaced[rank, 1]), bias.to(device), wider[:, 1])
+            reduce.sum_slots(spaced[:, 0], (rank, spaced[rank, 1]), bias.to(device), None, wider[:, 1])
             assert same_bits(wider[:, 1], want) and not wider[:, ::2].any()
         for parts in (1, ranks):
             got = reduce.decode(reduce.encode(slots.to(device)), torch.empty_like(slots[:parts], device=device))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from userbuffers import native, settings
+from userbuffers import native, plan, settings
 from userbuffers.errors import Unavailable
 from userbuffers.peer.layout import Health, Lease, Part, Push, Region, Transfer
 from userbuffers.peer.shared_memory import AllGather, all_succeed
@@ -79,6 +79,7 @@ class CudaEngine:
         self._fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
         self._fault_word = ctypes.c_uint64.from_address(self._fault.data_ptr())
         self._streams: dict[int, torch.cuda.Stream] = {}  # each lane's latest, outside graphs
+        self._switches = 0  # how often that has changed
 
     def attach(self, control: Region) -> None:
         health = control.local[: ctypes.sizeof(Health)].view(torch.int64)
@@ -88,21 +89,40 @@ class CudaEngine:
     def fault(self) -> int:
         return self._fault_word.value
 
+    def _switched(self) -> int:
+        return self._switches
+
+    def _current(self) -> tuple[int, int]:
+        return native.stream(self.device.index)
+
     def enter(self, lane: int) -> bool:
-        if torch.cuda.is_current_stream_capturing():
+        if self.may_reorder():
             return True
+        plan.guarded(self._switched)
         last = self._streams.get(lane)
-        if last is None or last.cuda_stream != native.stream(self.device.index)[1]:
+        if last is None or last.cuda_stream != self._current()[1]:
+            plan.needs_tensors()
             current = self._streams[lane] = torch.cuda.current_stream(self.device)
             if last is not None:
+                self._switches += 1
                 current.wait_stream(last)
         return False
 
-    def mark(self) -> torch.cuda.Event:
-        return torch.cuda.current_stream(self.device).record_event()
+    def _mark(self, stream: tuple[int, int]) -> object:
+        native.kernels.record_event(event := native.kernels.Event(self.device.index), stream)
+        return event
+
+    def _follow(self, side: torch.cuda.Stream, after: object) -> tuple[int, int]:
+        """Orders that stream after the mark, or after the present point of the current one."""
+        stream = self.device.index, side.cuda_stream
+        native.kernels.wait_event(after or self.mark(), stream)
+        return stream
+
+    def mark(self) -> object:
+        return self._mark(self._current())
 
     def may_reorder(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return plan.guarded(torch.cuda.is_current_stream_capturing)
 
     def by_kernel(self, how: Push) -> bool:
         wanted = bool(settings.PUSH_BY_KERNEL()) if how.copy_engine is None else not how.copy_engine
@@ -111,57 +131,60 @@ class CudaEngine:
 
     @contextlib.contextmanager
     def on_link(self, after: Any) -> Iterator[None]:
-        self._link.wait_event(after or self.mark())
+        self._follow(self._link, after)
         with torch.cuda.stream(self._link):
             yield
 
     def announce(self, lease: Lease, peer: int, awaited: int) -> None:
-        native.kernels.announce(lease, peer, awaited, native.stream(self.device.index))
+        native.kernels.announce(lease, peer, awaited, self._current())
 
     @contextlib.contextmanager
     def beside_gemm(self, lease: Lease, chunk: int, after: Any) -> Iterator[None]:
         if self.may_reorder():  # a wait might then come before what it waits for
             yield
             return
-        current = torch.cuda.current_stream(self.device)
-        self._aside.wait_event(after)
-        native.kernels.await_counting(lease, chunk, (self.device.index, self._aside.cuda_stream))
+        native.kernels.await_counting(lease, chunk, aside := self._follow(self._aside, after))
         with torch.cuda.stream(self._aside):
             yield
-        current.wait_stream(self._aside)
+        self.join(self._mark(aside))
 
     def push(
         self, lease: Lease, transfers: list[Transfer], how: Push, after: Any, parts: int, part_stride: int
-    ) -> torch.cuda.Event | None:
+    ) -> object:
         blocks, kernels, message = how.blocks or self._blocks, native.kernels, (lease, transfers, parts, part_stride)
         if not how.beside:
-            kernels.push_by_kernel(*message, 6 * blocks, True, self._bytes_per_ns, native.stream(self.device.index))
+            kernels.push_by_kernel(*message, 6 * blocks, True, self._bytes_per_ns, self._current())
             return None
-        self._link.wait_event(after or self.mark())
-        link = (self.device.index, self._link.cuda_stream)
+        link = self._follow(self._link, after)
         if self.by_kernel(how):
             kernels.push_by_kernel(*message, blocks - 2 * (blocks // 5) * (parts > 1), False, self._bytes_per_ns, link)
         else:
             assert parts == 1
             kernels.push_by_copy_engine(lease, transfers, link)
-        return self._link.record_event()
+        return self._mark(link)
 
     def sm_margin(self, how: Push) -> int:
         """Even the copy engine's helper warps find no registers on an SM that the GEMM holds."""
         return (how.blocks or self._blocks) if self.by_kernel(how) else 2
 
     def await_messages(self, lease: Lease, sources: int, part: Part, buffer: int, nbytes: int) -> None:
-        native.kernels.await_messages(lease, sources, part, buffer, nbytes, native.stream(self.device.index))
+        native.kernels.await_messages(lease, sources, part, buffer, nbytes, self._current())
 
     def add_produced(self, lease: Lease, part: int, chunk: int, elements: int) -> None:
         raise AssertionError("on a GPU only the kernel may pass a gate")
 
     def join(self, push: Any) -> None:
         if push is not None:
-            torch.cuda.current_stream(self.device).wait_event(push)
+            native.kernels.wait_event(push, self._current())
 
     def release(self, lease: Lease, credits: list[int]) -> None:
-        native.kernels.release(lease, credits, native.stream(self.device.index))
+        native.kernels.release(lease, credits, self._current())
+
+    def maximum(
+        self, lease: Lease, transfers: list[Transfer], values: torch.Tensor, slots: int, credits: list[int]
+    ) -> None:
+        """A whole lease in one launch."""
+        native.kernels.maximum(lease, transfers, values.data_ptr(), values.numel(), slots, credits, self._current())
 
     def idle(self) -> bool:
         streams = [torch.cuda.current_stream(self.device), self._link, *self._streams.values()]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from userbuffers import plan
 from userbuffers.peer import layout
 from userbuffers.peer.layout import MAX_PARTS, Health, Lane, Lease, Part, Push, Region, Transfer
 from userbuffers.peer.shared_memory import fence, spin
@@ -71,6 +72,7 @@ class HostEngine:
     def on_link(self, after: object) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
+    @plan.step
     def announce(self, lease: Lease, peer: int, awaited: int) -> None:
         Lane.from_address(lease.lane).stamp = _stamp(lease, 1) if self._may_send(lease, peer, 0, awaited) else 0
 
@@ -80,6 +82,7 @@ class HostEngine:
     def may_reorder(self) -> bool:
         return False
 
+    @plan.step
     def push(
         self, lease: Lease, transfers: list[Transfer], how: Push, after: object, parts: int, part_stride: int
     ) -> None:
@@ -93,6 +96,7 @@ class HostEngine:
     def sm_margin(self, how: Push) -> int:
         return 0
 
+    @plan.step
     def await_messages(self, lease: Lease, sources: int, part: Part, buffer: int, nbytes: int) -> None:
         """This rank's own part is complete, since its GEMM ran on this thread."""
         ranks = [source for source in range(sources.bit_length()) if sources >> source & 1]
@@ -105,6 +109,7 @@ class HostEngine:
     def join(self, push: object) -> None:
         return None
 
+    @plan.step
     def release(self, lease: Lease, credits: list[int]) -> None:
         lane = Lane.from_address(lease.lane)
         lane.epoch += 1

@@ -24,25 +24,33 @@ class Mailboxes:
     def __init__(self, rank: int, size: int, all_gather: AllGather) -> None:
         self._region = share_host_memory(ctypes.sizeof(_Box), rank, range(size), all_gather)
         self._boxes = [_Box.from_address(address) for address in self._region.addresses]
-        self._own = self._boxes[rank]
+        self._letters = [
+            tuple(box.letters) for box in self._boxes
+        ]  # finding a field of a struct takes as long as a swap
+        self._lengths = [box.lengths for box in self._boxes]
+        self._rank = rank
 
     def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: float) -> list[bytes]:
-        own, boxes, letters = self._own, self._boxes, []
-        number = own.posted + 1
-        ctypes.memmove(own.letters[number % 2], letter, len(letter))
-        own.lengths[number % 2] = len(letter)
+        boxes, letters, lengths, own = self._boxes, self._letters, self._lengths, self._rank
+        number = boxes[own].posted + 1
+        turn = number % 2
+        letters[own][turn].raw, lengths[own][turn] = letter, len(letter)
         fence()
-        own.posted = number
+        boxes[own].posted = number
+        for source in sources:
+            if boxes[source].posted < number:
+                self._await(source, sources, number, seconds)
+        fence()
+        return [letters[source][turn][: lengths[source][turn]] for source in sources]
+
+    def _await(self, source: int, sources: Sequence[int], number: int, seconds: float) -> None:
+        boxes = self._boxes
 
         def gone() -> list[int]:
             return [peer for peer in sources if self._region.exited(peer) and boxes[peer].posted < number]
 
-        for source in sources:
-            box = boxes[source]
-            if not spin(lambda: box.posted >= number, seconds, gone):  # noqa: B023
-                raise Silent(gone() or [source, *(peer for peer in sources if boxes[peer].posted < number)])
-            letters.append(ctypes.string_at(box.letters[number % 2], box.lengths[number % 2]))
-        return letters
+        if not spin(lambda: boxes[source].posted >= number, seconds, gone):
+            raise Silent(gone() or [source, *(peer for peer in sources if boxes[peer].posted < number)])
 
     def close(self) -> None:
         self._region.free()

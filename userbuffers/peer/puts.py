@@ -5,6 +5,7 @@ The receiver's half is unchanged. docs/architecture.md has the steps.
 
 import itertools
 
+from userbuffers import plan
 from userbuffers.peer.arena import PAGE, Heap, is_far
 from userbuffers.peer.layout import ONE_PART, Engine, Lane, Lease, Push, Transfer
 
@@ -53,7 +54,7 @@ class Puts:
         _, _, _, sender, peer, _, control, awaited = first
         arrived = control + lease.lane - lease.health + Lane.arrived.offset + 8 * sender
         self._engine.announce(lease, peer, awaited)
-        self._heap.put(arrived, lease.lane + Lane.stamp.offset, 8)
+        plan.call(self._heap.put, arrived, lease.lane + Lane.stamp.offset, 8)
 
     def _put(self, lease: Lease, transfer: Transfer, how: Push) -> None:
         source, target, nbytes, sender, peer, flag, _, _ = transfer
@@ -62,17 +63,17 @@ class Puts:
             to_outbox = (source + start, self._outbox, length, sender, peer, 0, lease.health, 0)
             self._engine.push(lease, [to_outbox], how, None, 1, 0)
             if flag and start + length == nbytes:
-                self._heap.put_with_signal(target + start, self._outbox, length, flag, ONE_PART)
+                plan.call(self._heap.put_with_signal, target + start, self._outbox, length, flag, ONE_PART)
             else:
-                self._heap.put(target + start, self._outbox, length)
+                plan.call(self._heap.put, target + start, self._outbox, length)
         if flag and not nbytes:
-            self._heap.signal(flag, ONE_PART)
-            self._heap.quiet()  # or it could land after the next announcement
+            plan.call(self._heap.signal, flag, ONE_PART)
+            plan.call(self._heap.quiet)  # or it could land after the next announcement
 
     def release(self, lease: Lease, credits: list[int]) -> None:
         self._engine.release(lease, list(itertools.filterfalse(is_far, credits)))
         for credit in filter(is_far, credits):
-            self._heap.signal(credit, 1)  # the epoch, too, rises by 1
+            plan.call(self._heap.signal, credit, 1)  # the epoch, too, rises by 1
 
     def drain(self) -> None:
         self._engine.drain()

@@ -30,9 +30,10 @@ _fence_lock = threading.Lock()
 
 def fence() -> None:
     """Python has no memory fence, but a lock's release followed by its acquire acts as a full one."""
-    for _ in range(2):
-        with _fence_lock:
-            pass
+    with _fence_lock:
+        pass
+    with _fence_lock:
+        pass
 
 
 def spin(ready: Callable[[], bool], seconds: float, hopeless: Callable[[], object] = lambda: False) -> bool:

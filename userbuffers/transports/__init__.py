@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from userbuffers import plan
 from userbuffers.peer.layout import Push
 
 T = TypeVar("T")
@@ -61,7 +62,7 @@ class Transport(Protocol):
         """Any messages, beside what follows. Two ranks' match in order. Leave the tensors alone until `wait`."""
 
     def maximum_(self, values: Tensor) -> None:
-        """Replace FP32 values, which hold no NaN, by their maximum over the ranks."""
+        """Replace contiguous FP32 values, which hold no NaN, by their maximum over the ranks."""
 
 
 class Levels(NamedTuple):
@@ -75,7 +76,7 @@ def maximum_by_sharing(transport: Transport, values: Tensor) -> None:
     round = transport.open(values.shape, values.dtype)
     round.share(values)
     round.wait(ranks_after(transport))
-    torch.amax(round.slots, 0, out=values)
+    plan.call(lambda slots, out: torch.amax(slots, 0, out=out), round.slots, values)
     round.close()
 
 

@@ -15,9 +15,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from userbuffers import plan
 from userbuffers.errors import PeerError, Unavailable
 from userbuffers.peer import layout
 from userbuffers.peer.arena import PAGE, Heap
+from userbuffers.peer.cuda import CudaEngine
 from userbuffers.peer.layout import (
     MAX_LANES,
     MAX_RANKS,
@@ -115,6 +117,7 @@ class PeerTransport:
 
     def abandon(self) -> None:
         """Without waiting for the peers, which only the host's memory allows."""
+        plan.forget_all()
         for region in self._regions():
             region.free()
 
@@ -131,6 +134,8 @@ class PeerTransport:
                 spin(self.engine.idle, seconds)
 
     def _grow(self, lane: _Lane, nbytes: int) -> None:
+        plan.needs_tensors()
+        plan.forget_all()
         old, lane.region = lane.region, None
         self._quiesce()
         if old is not None:
@@ -152,8 +157,13 @@ class PeerTransport:
             self._lanes.append(_Lane(offset, words))
         return index
 
+    def _conditions(self) -> tuple[object, ...]:
+        """Under which a plan's leases are those that its pass would take."""
+        return self.timeout(), *[i for i, lane in enumerate(self._lanes) if lane.busy]
+
     def _lease(self, nbytes: int) -> _Lane:
         self.check()
+        plan.guarded(self._conditions)
         index = self._free_lane()
         lane, capturing = self._lanes[index], self.engine.enter(self._lanes[index].offset)
         if lane.region is None or len(lane.region.local) < nbytes:
@@ -163,6 +173,7 @@ class PeerTransport:
                 )
             self._grow(lane, nbytes)
         lane.busy, lane.captured = True, lane.captured or capturing
+        plan.after_build(lambda: setattr(lane, "busy", False))
         return lane
 
     def reserve(self, nbytes: int) -> None:
@@ -174,7 +185,13 @@ class PeerTransport:
         return PeerRound(self, self._lease(nbytes), (self.size, *shape), dtype, how)
 
     def maximum_(self, values: Tensor) -> None:
-        maximum_by_sharing(self, values)
+        if not isinstance(engine := self.sender, CudaEngine) or self.size == 1:
+            return maximum_by_sharing(self, values)
+        lane = self._lease(self.size * values.nbytes)
+        round = PeerRound(self, lane, (self.size, *values.shape), values.dtype, AT_ONCE)
+        transfers = [round.transfer(peer, values, self.aliases[peer] * values.nbytes) for peer in ranks_after(self)]
+        engine.maximum(round.lease, transfers, values, round.slots.data_ptr(), lane.credits)
+        lane.busy = False
 
     def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
         """Each rank's buffer holds what it receives, source by source, so the ranks first compare their lists."""
@@ -212,7 +229,7 @@ class PeerRound:
         assert lane.region is not None
         self._transport, self._engine, self._lane, self._how = transport, transport.engine, lane, how
         self._buffers, control = lane.region.addresses, transport.controls[transport.rank]
-        self.slots = lane.region.local[: math.prod(shape) * dtype.itemsize].view(dtype).view(*shape)
+        self.slots = plan.fixed(lane.region.local)[: math.prod(shape) * dtype.itemsize].view(dtype).view(*shape)
         tag = zlib.crc32(f"{tuple(shape)}{dtype}".encode()) & 0xFFFF
         seconds = min(transport.timeout(), transport.longest_wait)
         self.lease = Lease(control + lane.offset, control, tag, int(seconds * 1e9))

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from userbuffers import plan
 from userbuffers._torch import all_gather_of
 from userbuffers.bootstrap.gloo import time_left
 from userbuffers.channel import HostChannel
@@ -128,13 +129,13 @@ class ProcessGroupTransport:
         return Pending(finish)
 
     def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> "ProcessGroupRound":
-        return ProcessGroupRound(self, torch.empty((self.size, *shape), dtype=dtype, device=self.device))
+        return ProcessGroupRound(self, plan.empty((self.size, *shape), dtype, self.device))
 
     def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
         return self._calls.all_gather(out, shard) if shard.numel() else Pending(lambda: None)
 
     def maximum_(self, values: Tensor) -> None:
-        self._calls.all_reduce_(values, dist.ReduceOp.MAX)
+        plan.call(self._calls.all_reduce_, values, dist.ReduceOp.MAX)
 
 
 class Subgroup:
@@ -152,7 +153,7 @@ class Subgroup:
         return self._whole.exchange(sends, receives, batched=batched)
 
     def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> "ProcessGroupRound":
-        return ProcessGroupRound(self, torch.empty((self.size, *shape), dtype=dtype, device=self._whole.device))
+        return ProcessGroupRound(self, plan.empty((self.size, *shape), dtype, self._whole.device))
 
     def all_gather(self, out: Tensor, shard: Tensor) -> Pending[None]:
         out[self.rank], peers = shard, ranks_after(self)
@@ -162,28 +163,44 @@ class Subgroup:
         maximum_by_sharing(self, values)
 
 
+class _Arrivals:
+    """What a round has in flight. It holds no slots, so a plan can keep it for all its runs."""
+
+    def __init__(self, transport: ProcessGroupTransport | Subgroup) -> None:
+        self._transport, self._pending = transport, dict[int, Pending[None]]()
+
+    def gather(self, slots: Tensor, shard: Tensor) -> None:
+        self._pending = dict.fromkeys(range(len(slots)), self._transport.all_gather(slots, shard))
+
+    def exchange(self, sends: Messages, receives: Messages) -> None:
+        self._pending |= dict.fromkeys((source for source, _ in receives), self._transport.exchange(sends, receives))
+
+    def wait(self, sources: Iterable[int]) -> None:
+        for source in sources:
+            self._pending[source].wait()
+
+    def close(self) -> None:
+        self.wait(self._pending)  # for the sends
+        self._pending = {}
+
+
 class ProcessGroupRound:
     def __init__(self, transport: ProcessGroupTransport | Subgroup, slots: Tensor) -> None:
-        self._transport, self.slots = transport, slots
-        self._arriving: dict[int, Pending[None]] = {}
+        self._transport, self.slots, self._arrivals = transport, slots, _Arrivals(transport)
 
     def share(self, shard: Tensor, in_order: bool = False) -> None:
         if not in_order and self._transport.size > 1:  # with no peer, nothing would wait for the gather
-            self._arriving = dict.fromkeys(range(len(self.slots)), self._transport.all_gather(self.slots, shard))
-            return
+            return plan.call(self._arrivals.gather, self.slots, shard)
         for peer in ranks_after(self._transport, -1):
             self.deliver([(peer, shard)])
         self.slots[self._transport.rank] = shard
 
     def deliver(self, messages: Messages) -> None:
         sources = [(2 * self._transport.rank - peer) % self._transport.size for peer, _ in messages]
-        pending = self._transport.exchange(messages, [(source, self.slots[source]) for source in sources])
-        self._arriving |= dict.fromkeys(sources, pending)
+        plan.call(self._arrivals.exchange, messages, [(source, self.slots[source]) for source in sources])
 
     def wait(self, sources: Iterable[int]) -> None:
-        for source in sources:
-            self._arriving[source].wait()
+        plan.call(self._arrivals.wait, list(sources))
 
     def close(self) -> None:
-        self.wait(self._arriving)  # for the sends
-        self._arriving = {}
+        plan.call(self._arrivals.close)

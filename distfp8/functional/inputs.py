@@ -7,21 +7,25 @@ import torch
 from torch import Tensor, nn
 
 
-def compute_dtype(layer: nn.Module, inp: Tensor, weight: Tensor, features: int | None) -> torch.dtype:
+def _name(layer: object) -> str:
+    return layer if isinstance(layer, str) else type(layer).__name__
+
+
+def compute_dtype(layer: object, inp: Tensor, weight: Tensor, features: int | None) -> torch.dtype:
     """torch.autocast's dtype where that is on, and otherwise the one that input and parameters share."""
     if features is not None and (inp.dim() == 0 or inp.shape[-1] != features):
         raise ValueError(
-            f"{type(layer).__name__} takes {features} features on this rank, but its input has shape {list(inp.shape)}."
+            f"{_name(layer)} takes {features} features on this rank, but its input has shape {list(inp.shape)}."
         )
     if inp.device != weight.device:
         remedy = "Call its reset_parameters(), or load it with assign=True" if weight.is_meta else "Move one of them"
-        raise ValueError(f"{type(layer).__name__} is on {weight.device}, but its input is on {inp.device}. {remedy}.")
+        raise ValueError(f"{_name(layer)} is on {weight.device}, but its input is on {inp.device}. {remedy}.")
     kind = "cuda" if inp.is_cuda else inp.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and inp.is_floating_point():
         return torch.get_autocast_dtype(kind)
     if inp.dtype != weight.dtype and not (weight.dtype == torch.float8_e4m3fn and inp.is_floating_point()):
         raise TypeError(
-            f"{type(layer).__name__} has {weight.dtype} parameters, but its input is {inp.dtype}. "
+            f"{_name(layer)} has {weight.dtype} parameters, but its input is {inp.dtype}. "
             "Cast one of them, or use torch.autocast."
         )
     return inp.dtype
@@ -31,7 +35,7 @@ def over_jagged(layer: nn.Module, inp: Any, function: Callable[[Tensor], Tensor]
     """`function` of a nested tensor's tokens, nested alike. None stands for a call that needs a plain tensor."""
     if function is None or inp.layout != torch.jagged or inp.lengths() is not None:
         raise ValueError(
-            f"{type(layer).__name__} cannot take this nested tensor. A linear without tensor parallelism takes one "
+            f"{_name(layer)} cannot take this nested tensor. A linear without tensor parallelism takes one "
             "with layout=torch.jagged and no holes. Otherwise pass the tokens as one plain tensor."
         ) from None
     shortest, longest = inp._maybe_min_seqlen, inp._maybe_max_seqlen
