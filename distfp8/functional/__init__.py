@@ -2,6 +2,7 @@
 
 from distfp8.functional.norm import Norm, normalize
 from distfp8.functional.projections import TensorParallel, linear, mlp
+from distfp8.functional.vocabulary import cross_entropy, embedding
 from distfp8.quantization.slots import ScalingState
 
-__all__ = ["Norm", "ScalingState", "TensorParallel", "linear", "mlp", "normalize"]
+__all__ = ["Norm", "ScalingState", "TensorParallel", "cross_entropy", "embedding", "linear", "mlp", "normalize"]

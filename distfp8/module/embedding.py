@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distfp8.functional.vocabulary import Lookup, run_embedding
+from distfp8.functional.vocabulary import embedding
 from distfp8.module import split_logits
 from distfp8.module.arguments import check_choice, check_sizes, default_device, refuse_unimplemented
 from distfp8.module.linear import Linear
@@ -18,16 +18,6 @@ from distfp8.module.sharding import Sharding
 from distfp8.quantization.stored import active_storage
 
 _SHARED = {"shared_embedding": True}  # pipeline stages that hold one end each must sum its gradient
-
-
-def checked_ids(name: str, ids: Tensor, device: torch.device) -> Tensor:
-    """As int64."""
-    if ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"{name} is {ids.dtype}, but must be int64 or int32.")
-    if ids.device != device:
-        remedy = "Call the layer's reset_parameters()" if device.type == "meta" else "Move it"
-        raise ValueError(f"{name} is on {ids.device}, but is needed on {device}. {remedy}.")
-    return ids.long()
 
 
 def _draw_words(words: int, init_method: InitMethod, whole: Tensor) -> None:
@@ -120,14 +110,14 @@ class VocabParallelEmbedding(_Tieable):
 
     def forward(self, ids: Tensor) -> Tensor:
         self._require_tp_group()
-        ids, scatter = checked_ids("ids", ids, self.weight.device), bool(self.sequence_parallel)
-        if scatter and (ids.dim() == 0 or ids.shape[0] % self.tp_size):
-            raise ValueError(
-                f"sequence_parallel=True splits dimension 0 among {self.tp_size} ranks, "
-                f"which ids of shape {list(ids.shape)} do not allow."
-            )
-        first, group = (0, None) if self._tp is None else (self._tp.rank * self._rows, self._tp.handle)
-        return run_embedding(self.weight, ids, Lookup(first, self.num_embeddings, self.padding_idx, group, scatter))
+        return embedding(
+            ids,
+            self.weight,
+            group=self.tp_group,
+            vocab_size=self.num_embeddings,
+            padding_idx=self.padding_idx,
+            sequence_parallel=bool(self.sequence_parallel),
+        )
 
     def output_layer(
         self, *, tied: bool = True, bias: bool = False, init_method: InitMethod | None = None, **arguments: Any
