@@ -22,7 +22,7 @@ from distfp8.tensor_parallel.tuning import measure
 from userbuffers import build
 from userbuffers.peer.layout import MAX_RANKS
 from userbuffers.settings import ALLREDUCE, TRANSPORT
-from userbuffers.transports.choice import teams
+from userbuffers.transports.choice import nodes
 from userbuffers.transports.peer_memory import PeerTransport
 from userbuffers.workspace import Workspace
 
@@ -45,7 +45,7 @@ def worst_of_ranks(table: Table) -> Table:
     rows = list(everyone[0])
     for rank, theirs in reversed(list(enumerate(everyone))):
         for index, row in enumerate(theirs):
-            if failed(row):  # a team that fell back has fewer rows
+            if failed(row):  # a node that fell back has fewer rows
                 rows[index : index + 1] = [(*row[:-1], f"{row[-1]} (on rank {rank})")]
     return table._replace(rows=rows)
 
@@ -62,7 +62,7 @@ def hosts(launcher: str) -> Table:
 
 def groups() -> Groups:
     """The whole job and, if that spans hosts, the ranks that can share memory with this one."""
-    found, parts = {"all ranks": Workspace.of(None).group}, teams(Workspace.of(None).channel.hosts)
+    found, parts = {"all ranks": Workspace.of(None).group}, nodes(Workspace.of(None).channel.hosts)
     if 1 < len(parts) < dist.get_world_size():
         found["one host"], _ = dist.new_subgroups_by_enumeration(parts)
     return found

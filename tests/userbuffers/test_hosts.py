@@ -16,25 +16,25 @@ from userbuffers.bootstrap.torch_group import StoreLink
 from userbuffers.channel import rounds
 from userbuffers.collectives import start_all_reduce
 from userbuffers.peer.layout import MAX_RANKS
-from userbuffers.transports.choice import teams
+from userbuffers.transports.choice import nodes
 from userbuffers.transports.process_group import ProcessGroupTransport
 from userbuffers.workspace import Workspace
 
 CPU = torch.device("cpu")
 
 
-def test_teams_are_equal_and_as_large_as_the_hosts_allow():
-    assert teams([0, 1, 0, 1]) == [[0, 2], [1, 3]]
-    assert teams([0, 0, 0, 0, 1, 1]) == [[0, 1], [2, 3], [4, 5]]
-    assert [len(team) for team in teams([0] * 72)] == [24] * 3
+def test_nodes_are_equal_and_as_large_as_the_hosts_allow():
+    assert nodes([0, 1, 0, 1]) == [[0, 2], [1, 3]]
+    assert nodes([0, 0, 0, 0, 1, 1]) == [[0, 1], [2, 3], [4, 5]]
+    assert [len(node) for node in nodes([0] * 72)] == [24] * 3
     generator = random.Random(0)
     for _ in range(200):
         hosts = [host for host in range(generator.randint(1, 4)) for _ in range(generator.randint(1, 40))]
         generator.shuffle(hosts)
-        found = teams(hosts)
-        assert sorted(rank for team in found for rank in team) == list(range(len(hosts)))
-        assert len({len(team) for team in found}) == 1 and len(found[0]) <= MAX_RANKS
-        assert all(len({hosts[rank] for rank in team}) == 1 for team in found)
+        found = nodes(hosts)
+        assert sorted(rank for node in found for rank in node) == list(range(len(hosts)))
+        assert len({len(node) for node in found}) == 1 and len(found[0]) <= MAX_RANKS
+        assert all(len({hosts[rank] for rank in node}) == 1 for node in found)
 
 
 @pytest.mark.parametrize("reach", [2, 3, 16])

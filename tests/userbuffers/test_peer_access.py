@@ -89,7 +89,7 @@ def test_a_forced_transport_is_taken_regardless():
 
 def test_only_the_links_within_a_host_count():
     case = "wxyz", False, {"wy": False, "zx": False}, {}
-    assert all("can use cuda_ipc within teams of 2" in each for each in values(run_job("aabb", choose, *case)))
+    assert all("can use cuda_ipc within nodes of 2" in each for each in values(run_job("aabb", choose, *case)))
 
 
 def transports_on_a_gpu(rank):

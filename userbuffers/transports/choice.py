@@ -39,8 +39,8 @@ class Chosen(NamedTuple):
         return inner if isinstance(inner, PeerTransport) else None
 
 
-def teams(hosts: Sequence[int]) -> list[list[int]]:
-    """The largest teams of one size that each lie on one host, and that peer memory can serve."""
+def nodes(hosts: Sequence[int]) -> list[list[int]]:
+    """The ranks of each node: the largest sets of one size that each lie on one host, and that peer memory serves."""
     residents = collections.defaultdict(list)
     for rank, host in enumerate(hosts):
         residents[host].append(rank)
@@ -49,8 +49,10 @@ def teams(hosts: Sequence[int]) -> list[list[int]]:
     return [ranks[first : first + size] for ranks in residents.values() for first in range(0, len(ranks), size)]
 
 
-def _peer_transport(channel: HostChannel, team: Sequence[int], device: torch.device, optional: bool) -> PeerTransport:
-    """Every team of the group makes its own at once, and grows it at once.
+def _peer_transport(
+    channel: HostChannel, node_ranks: Sequence[int], device: torch.device, optional: bool
+) -> PeerTransport:
+    """Every node of the group makes its own at once, and grows it at once.
 
     If `optional`, it is also passed over where the GPUs could map each other's memory, but should not.
     """
@@ -62,20 +64,21 @@ def _peer_transport(channel: HostChannel, team: Sequence[int], device: torch.dev
         all_succeed(gather, native.missing(device.index))
         if optional:
             gpus = gpus_of(device, gather)
-            all_succeed(gather, access.obstacle(device.index, gpus[rank], [gpus[member] for member in team]))
+            all_succeed(gather, access.obstacle(device.index, gpus[rank], [gpus[member] for member in node_ranks]))
         engine = CudaEngine(device)
 
     def allocate(nbytes: int) -> Region:
         if device.type == "cpu":
-            return share_host_memory(nbytes, rank, team, gather)
-        return share_device_memory(nbytes, rank, team, gather, device)
+            return share_host_memory(nbytes, rank, node_ranks, gather)
+        return share_device_memory(nbytes, rank, node_ranks, gather, device)
 
-    def gather_in_team(value: bytes) -> list[bytes]:
+    def gather_in_node(value: bytes) -> list[bytes]:
         values = gather(value)
-        return [values[member] for member in team]
+        return [values[member] for member in node_ranks]
 
-    names, blame = [channel.names[member] for member in team], channel.blame if len(team) < len(channel.names) else None
-    peers = Peers(team.index(rank), names, allocate, gather_in_team, blame=blame, timeout=channel.timeout)
+    names = [channel.names[member] for member in node_ranks]
+    blame = channel.blame if len(node_ranks) < len(channel.names) else None
+    peers = Peers(node_ranks.index(rank), names, allocate, gather_in_node, blame=blame, timeout=channel.timeout)
     transport = PeerTransport(PEER_MEMORY[device.type], engine, peers)
     try_out_peers(transport, device, gather)
     return transport
@@ -116,16 +119,16 @@ def _try(group: dist.ProcessGroup | None, channel: HostChannel, device: torch.de
     if setting == "process_group" or name is None or (size == 1 and group is not None):
         why = f"USERBUFFERS_TRANSPORT={setting}" if setting == "process_group" else "there is no peer memory to use"
         return _process_group(group, channel, device, why), why, logging.INFO
-    everyone, hosts = teams(channel.hosts), max(channel.hosts) + 1
-    team = next(team for team in everyone if channel.rank in team)
+    everyone, hosts = nodes(channel.hosts), max(channel.hosts) + 1
+    node_ranks = next(ranks for ranks in everyone if channel.rank in ranks)
     inside, level = None, logging.INFO
     cause = f"the ranks are on {hosts} hosts" if hosts > 1 else f"it serves at most {MAX_RANKS} ranks"
-    if len(team) == size or (len(team) > 1 and group is not None and setting != name):
+    if len(node_ranks) == size or (len(node_ranks) > 1 and group is not None and setting != name):
         try:
-            inside = _peer_transport(channel, team, device, optional=setting != name and group is not None)
+            inside = _peer_transport(channel, node_ranks, device, optional=setting != name and group is not None)
         except Unavailable as error:
             cause, level = str(error), logging.WARNING
-    if inside is not None and len(team) == size:
+    if inside is not None and len(node_ranks) == size:
         return inside, "every rank can map every other's memory", level
     if setting == name:
         raise RuntimeError(f"USERBUFFERS_TRANSPORT={name} cannot be used: {cause}.")
@@ -133,7 +136,7 @@ def _try(group: dist.ProcessGroup | None, channel: HostChannel, device: torch.de
     transport = _process_group(group, channel, device, why)
     if inside is not None:
         transport.levels = Levels(inside, Subgroup(transport, [other[inside.rank] for other in everyone]))
-        why = f"{cause}; an all-reduce can use {name} within teams of {len(team)}"
+        why = f"{cause}; an all-reduce can use {name} within nodes of {len(node_ranks)}"
     return transport, why, level
 
 
