@@ -18,11 +18,11 @@ from distfp8.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.distributed.fsdp import enable_fp8_all_gather
 from distfp8.distributed.gradients import clip_grad_norm_, sync_gradients
+from distfp8.distributed.gradients.counts import global_token_count
 from distfp8.distributed.launch import init_distributed
 from distfp8.distributed.recompute import checkpoint
 from distfp8.distributed.rng import CudaRNGStatesTracker
 from distfp8.distributed.styles import ColwiseParallel, RowwiseParallel
-from distfp8.distributed.token_count import global_token_count
 from distfp8.doctor.report import explain
 from distfp8.graph.callables import make_graphed_callables
 from distfp8.huggingface.attention import register_attention

@@ -16,6 +16,7 @@ from distfp8 import _torch
 from distfp8.kernels.gathered import GatheredWeight
 from distfp8.kernels.quantize import amax, quantize
 from distfp8.kernels.quantizer import Quantizer
+from distfp8.module.arguments import check_model
 from distfp8.module.projection_layer import ProjectionLayer
 from distfp8.quantization.slots import WEIGHT
 from distfp8.quantization.specs import checked_recipe, quantizers_of
@@ -116,10 +117,7 @@ def enable_fp8_all_gather(
     default a converted layer's own, or else `Float8CurrentScaling()`. A gathered weight is scaled by its present amax,
     even under delayed scaling.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"enable_fp8_all_gather takes an nn.Module, not a {type(model).__name__}.")
-    if filter is not None and not callable(filter):
-        raise ValueError(f"filter={filter!r} must be a function of (module, name) that says whether to gather in FP8.")
+    check_model("enable_fp8_all_gather", model, filter, "gather in FP8")
     ours = {module: name for name, module in model.named_modules() if isinstance(module, ProjectionLayer)}
     layers = {layer: name for layer, name in ours.items() if filter is None or filter(layer, name)}
     if not (gathers := list(map(_torch.records_of, _torch.fsdp_groups(model)))) or not layers:

@@ -20,15 +20,8 @@ from distfp8.kernels.gemm import plain_kernel
 from userbuffers import build
 from userbuffers.settings import REGISTRY
 
-_OTHERS: tuple[str, ...] = (
-    "NCCL_",
-    "GLOO_",
-    "CUDA_VISIBLE_DEVICES",
-    "CUDA_DEVICE_MAX_CONNECTIONS",
-    "OMP_NUM_THREADS",
-    "MPI4PY_LIBMPI",
-)
-_OTHERS += ("NVSHMEM_",)
+_PREFIXES = ("NCCL_", "GLOO_", "NVSHMEM_")
+_OTHERS = (*_PREFIXES, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS", "OMP_NUM_THREADS", "MPI4PY_LIBMPI")
 
 
 def _version(package: str) -> str:

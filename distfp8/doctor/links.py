@@ -5,13 +5,13 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import userbuffers
+from distfp8.distributed.together import from_each_rank
 from distfp8.doctor.numerics import relative_error
 from distfp8.doctor.tables import FAILED, PASSED, Row, Table, failed, failure
 from distfp8.kernels.gemm import Product, has_kernel
@@ -26,22 +26,15 @@ from userbuffers.transports.choice import nodes
 from userbuffers.transports.peer_memory import PeerTransport
 from userbuffers.workspace import Workspace
 
-T = TypeVar("T")
 Groups = dict[str, dist.ProcessGroup]
 
 _BYTES = {"cpu": 1 << 21, "cuda": 1 << 26}  # of a collective's whole tensor
 _GEMM = {"cpu": (64, 256), "cuda": (1024, 4096)}  # rows of each rank, and the width of the square weight
 
 
-def _from_each_rank(value: T) -> list[T]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
 def worst_of_ranks(table: Table) -> Table:
     """The first rank's rows, but a failure on any takes its row's place."""
-    everyone = _from_each_rank(table.rows)
+    everyone = from_each_rank(table.rows)
     rows = list(everyone[0])
     for rank, theirs in reversed(list(enumerate(everyone))):
         for index, row in enumerate(theirs):
@@ -54,7 +47,7 @@ def hosts(launcher: str) -> Table:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     own = platform.node(), gpu, f"torch {torch.__version__}, nvcc {build.recorded().nvcc or 'none'}"
     ranks: dict[Row, list[int]] = {}
-    for rank, (host, facts) in enumerate(zip(Workspace.of(None).channel.hosts, _from_each_rank(own))):
+    for rank, (host, facts) in enumerate(zip(Workspace.of(None).channel.hosts, from_each_rank(own))):
         ranks.setdefault((str(host), *facts), []).append(rank)
     title = f"{dist.get_world_size()} ranks, started by {launcher}, over {dist.get_backend()}"
     return Table(title, ("host", "name", "device", "software", "ranks"), [(*k, str(v)) for k, v in ranks.items()])
@@ -161,7 +154,7 @@ def transports(groups: Groups, device: torch.device) -> Table:
 
 def can_try_nvshmem(device: torch.device) -> bool:
     """Collective."""
-    return all(_from_each_rank(device.type == "cuda" and build.recorded().nvshmem_library is not None))
+    return all(from_each_rank(device.type == "cuda" and build.recorded().nvshmem_library is not None))
 
 
 def _nvshmem_rows(groups: Groups, device: torch.device) -> Iterator[Row]:

@@ -1,6 +1,5 @@
 """PEFT's LoRA adapters, read as terms to add to the weights beside them. The model is not changed."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -25,10 +24,6 @@ def base_model(model: Any) -> nn.Module | None:
     return model.get_base_model()
 
 
-def is_adapted(module: nn.Module) -> bool:
-    return hasattr(type(module), "adapter_layer_names")
-
-
 def terms_of(name: str, layer: Any) -> list[Term]:
     """Those that the adapted `layer` adds in its forward."""
     kind = type(layer)
@@ -41,8 +36,3 @@ def terms_of(name: str, layer: Any) -> list[Term]:
         if adapter in layer.lora_variant or layer.lora_B[adapter].bias is not None:
             raise ValueError(f"{name} has a variant of LoRA, such as DoRA or one with a bias. {_MERGE}")
     return [Term(f"{name}.lora_B.{a}.weight", f"{name}.lora_A.{a}.weight", layer.scaling[a]) for a in active]
-
-
-def prefixes(adapted: Mapping[str, Any]) -> tuple[str, ...]:
-    """Of the names of all that PEFT added to these layers."""
-    return tuple(f"{name}.lora_" for name in adapted)

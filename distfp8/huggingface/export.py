@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from distfp8.distributed.together import own_rank
+from distfp8.distributed.together import from_each_rank, own_rank
 from distfp8.huggingface.export_config import Form, Loaded, check_loadable, quantization_config
 from distfp8.huggingface.export_stages import Stages
 from distfp8.huggingface.export_weights import Filter, Weights, unwrapped
+from distfp8.module.arguments import check_model
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CONFIG = "config.json"
@@ -40,8 +40,7 @@ def export_fp8_weights(
     """
     if dtype not in _DTYPES:
         raise ValueError(f"dtype={dtype} is not one of {', '.join(map(str, _DTYPES))}.")
-    if filter is not None and not callable(filter):
-        raise ValueError(f"filter={filter!r} must be a function of (module, name) that says whether to quantize it.")
+    check_model("export_fp8_weights", model, filter, "quantize it")
     model, folder, writes = unwrapped(model), Path(folder), own_rank() == 0
     with Stages(folder) as stages:
         weights, loaded = Weights(model), Loaded(model)
@@ -66,9 +65,7 @@ def _together(meshes: list[DeviceMesh]) -> Iterator[None]:
 
     def spread(failure: str | None) -> str | None:
         for group in dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()):
-            failures: list[str | None] = [None] * group.size()
-            dist.all_gather_object(failures, failure, group)
-            failure = next(filter(None, failures), None)
+            failure = next(filter(None, from_each_rank(failure, group)), None)
         return failure
 
     try:

@@ -9,12 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distfp8._torch import COMPILED_CHILD
 from distfp8.distributed.gradients.parameters import WRAPPERS
-from distfp8.huggingface import adapters as hf_adapters
+from distfp8.huggingface import adapters
 from distfp8.huggingface.export_config import Form
 from distfp8.kernels.quantize_rows import quantize_rows
 from distfp8.module.base import Layer
 from distfp8.module.converted import Converted
-from distfp8.module.roles import head_of, roles_of
+from distfp8.module.roles import head_of, is_adapted, roles_of
 from distfp8.module.sharding import check_registered
 from distfp8.serialization.checksum import checksum
 
@@ -31,10 +31,8 @@ def _key(module: str) -> str:
 
 
 def unwrapped(model: Any) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"export_fp8_weights takes an nn.Module, not a {type(model).__name__}.")
     inner = model.module if isinstance(model, DistributedDataParallel) else model._modules.get(COMPILED_CHILD)
-    inner = hf_adapters.base_model(model) if inner is None else inner
+    inner = adapters.base_model(model) if inner is None else inner
     return model if inner is None else unwrapped(inner)
 
 
@@ -47,19 +45,20 @@ class Weights:
         self.state = {_plain(name): tensor for name, tensor in model.state_dict().items()}
         self.meshes = list(dict.fromkeys(t.device_mesh for t in self.state.values() if hasattr(t, "device_mesh")))
         named = [(_plain(name), module) for name, module in model.named_modules(remove_duplicate=False)]
-        adapted = {name: module for name, module in named if hf_adapters.is_adapted(module)}
-        self.terms = {_key(name): hf_adapters.terms_of(name, module) for name, module in adapted.items()}
-        added = hf_adapters.prefixes(adapted)
-        modules = {name: module for name, module in named if not name.startswith(added)}  # the innermost of a name
-        self.modules = modules
+        adapted = {name: module for name, module in named if is_adapted(module)}
+        self.terms = {_key(name): adapters.terms_of(name, module) for name, module in adapted.items()}
+        added = tuple(f"{name}.lora_" for name in adapted)  # the names of all that PEFT added
+        # The innermost module of each name comes last.
+        self.modules = modules = {name: module for name, module in named if not name.startswith(added)}
         self.linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
         self.parameters: dict[str, nn.Parameter] = {}
         self.buffers: set[str] = set()
         for name, module in modules.items():
             check_registered(module, f"{name}.".lstrip("."))
             self.buffers |= {f"{name}.{own}".lstrip(".") for own in module._buffers}
+            split = module.sharded_parameters if isinstance(module, Layer) and module.tp_size > 1 else ()
             for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                self._add(f"{name}.{own}".lstrip("."), parameter, _is_split(module, own))
+                self._add(f"{name}.{own}".lstrip("."), parameter, own in split)
         self.holders: dict[int, list[str]] = {}
         for key, parameter in self.parameters.items():
             self.holders.setdefault(id(parameter), []).append(key)
@@ -130,7 +129,3 @@ class Weights:
                 yield f"{key}_scale", scale[:, None].cpu()
             elif keeps:
                 yield key, copies.setdefault(id(self.parameters[key]), whole.to("cpu", copy=True))
-
-
-def _is_split(module: nn.Module, parameter: str) -> bool:
-    return isinstance(module, Layer) and module.tp_size > 1 and parameter in module.sharded_parameters

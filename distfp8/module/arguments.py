@@ -38,6 +38,13 @@ def check_sizes(**sizes: int) -> None:
             raise ValueError(f"{name}={size!r} must be an integer above 0.")
 
 
+def check_model(caller: str, model: Any, filter: Any, verb: str) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise ValueError(f"{caller} takes an nn.Module, not a {type(model).__name__}.")
+    if filter is not None and not callable(filter):
+        raise ValueError(f"filter={filter!r} must be a function of (module, name) that says whether to {verb}.")
+
+
 def divide(name: str, count: int, tp_size: int) -> int:
     """One tensor-parallel rank's share of `count`."""
     if count % tp_size:

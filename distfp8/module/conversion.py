@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8._torch import register_load_hook
+from distfp8.module.arguments import check_model
 from distfp8.module.converted import Converted, obstacle
 from distfp8.module.roles import features_of, is_conv1d, is_linear, roles_of, stacks_experts
 from distfp8.quantization.binding import Binding
@@ -35,10 +36,7 @@ def convert(
     instances of their classes, with the same parameters and hooks. Delayed amaxes are reduced over the "cp" dimension
     of `mesh`.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"convert takes an nn.Module, not a {type(model).__name__}.")
-    if filter is not None and not callable(filter):
-        raise ValueError(f"filter={filter!r} must be a function of (module, name) that says whether to convert it.")
+    check_model("convert", model, filter, "convert it")
     if mesh is not None and not (isinstance(mesh, DeviceMesh) and mesh.mesh_dim_names):
         raise ValueError(f"mesh={mesh!r} must be a DeviceMesh with named dimensions, as init_distributed gives.")
     binding, reasons = Binding(checked_recipe(recipe)), _reasons(model, filter)

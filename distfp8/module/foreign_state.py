@@ -16,24 +16,27 @@ _OTHERS = ("collections.OrderedDict", "builtins.getattr")  # a tensor's hooks, a
 _KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 
 
-class _Record:
+class Record:
+    """Stands in for a class or function that a pickle names, and only keeps what it is given."""
+
     name = ""
     arguments: tuple[Any, ...] = ()
+    state: Any = None
 
-    def __new__(cls, *arguments: Any) -> "_Record":
+    def __new__(cls, *arguments: Any) -> "Record":
         record = super().__new__(cls)
         record.arguments = arguments
         return record
 
-    def __setstate__(self, state: object) -> None:
-        """A recipe's fields are of no use: the caller's autocast has the recipe."""
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
 class _Reader(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[_Record]:
+    def find_class(self, module: str, name: str) -> type[Record]:
         if module != _RECIPES and f"{module}.{name}" not in (_TENSOR, _STORAGE, *_OTHERS):
             raise ValueError(f"it names {module}.{name}, which is no part of a scaling state, and was not run")
-        return type("Record", (_Record,), {"name": f"{module}.{name}"})
+        return type("Record", (Record,), {"name": f"{module}.{name}"})
 
 
 def _tensor(record: Any) -> Tensor:

@@ -38,6 +38,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def is_adapted(module: nn.Module) -> bool:
+    """By PEFT."""
+    return hasattr(type(module), "adapter_layer_names")
+
+
 def features_of(linear: nn.Module) -> tuple[int, int]:
     """In and out. A parametrized weight would be computed if it were read."""
     weight = linear._parameters.get("weight")
@@ -69,7 +74,7 @@ def _in_block(path: list[str]) -> bool:
 
 def _adapters(model: nn.Module) -> Iterator[nn.Module]:
     for name, module in model.named_modules():
-        if hasattr(type(module), "adapter_layer_names") or is_linear(module):
+        if is_adapted(module) or is_linear(module):
             added = (child for own, child in module.named_children() if own not in _WRAPPED)
             yield from (each for child in added for each in _linears_in(child))
         if hasattr(type(module), "get_base_model") and "prompt_encoder" in module._modules:
@@ -94,7 +99,7 @@ def _named_heads(model: nn.Module) -> Iterator[nn.Module]:
 
 def _last_of(module: nn.Module) -> list[nn.Module]:
     """Its last linear, with the copies that PEFT trains in its place."""
-    if is_linear(module) or hasattr(type(module), "adapter_layer_names"):
+    if is_linear(module) or is_adapted(module):
         return _linears_in(module)
     holders = [child for child in module.children() if _linears_in(child)]
     return _last_of(holders[-1]) if holders else []

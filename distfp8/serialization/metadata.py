@@ -11,6 +11,7 @@ import torch
 from torch.distributed.checkpoint import metadata as records
 
 from distfp8._torch import storage_info
+from distfp8.module.foreign_state import Record
 
 NAME = ".metadata"
 _DIGEST_LENGTH = 64  # SHA-256, in hexadecimal
@@ -27,21 +28,12 @@ _RECORDS = {
 }
 
 
-class _Record:
-    """Stands in for each class and function that the metadata names, and only keeps what it is given."""
-
-    def __init__(self, *arguments: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return vars(torch)[name]
         if name in _RECORDS.get(module, ()):
-            return type(name, (_Record,), {})  # a new class, since a pickle can set attributes on it
+            return type(name, (Record,), {})  # a new class, since a pickle can set attributes on it
         raise pickle.UnpicklingError(f"it names {module}.{name}, which is no part of the format and was not run")
 
 
@@ -88,7 +80,7 @@ def _entries(metadata: dict[str, Any]) -> dict[str, Entry]:
         places[index.state["fqn"], tuple(index.state.get("offset") or ())] = place
     entries, paths = {}, metadata["planner_data"] or {}
     for key, record in metadata["state_dict_metadata"].items():
-        path, fields = tuple(paths.get(key, (key,))), getattr(record, "state", None) or {}
+        path, fields = tuple(paths.get(key, (key,))), record.state or {}
         if ".".join(map(str, path)) != key:
             raise ValueError(f"it is damaged where it names {key}")
         if "chunks" not in fields:

@@ -1,11 +1,14 @@
 """A token count that notices when a loss is divided by it, and makes that a share: see `shares`."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8._torch import subclass_functions_disabled, tree_map_only
+from distfp8.distributed.gradients.groups import workspaces_of
 from distfp8.distributed.gradients.shares import as_share, handle_of
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__")
@@ -52,6 +55,29 @@ def marked(value: Tensor, counted: Counted) -> Tensor:
     count: Any = value.as_subclass(_Count)
     count.plain, count.counted = value, counted
     return count  # type: ignore[no-any-return]
+
+
+def global_token_count(
+    targets: Tensor | Iterable[Tensor], mesh: DeviceMesh | None = None, ignore_idx: int = -100
+) -> Tensor:
+    """How many targets are not `ignore_idx`, over this rank's microbatches and the "dp" and "cp" ranks of `mesh`.
+
+    Collective. Tensor-parallel ranks hold the same targets. The result is on the mesh's device, and is not waited for.
+    A loss that is divided by it is a share of the mean, and has the same gradient under DDP and FSDP2.
+    """
+    parts = [targets] if isinstance(targets, Tensor) else list(targets)
+    if strays := [type(part).__name__ for part in parts if not isinstance(part, Tensor)]:
+        raise ValueError(f"targets holds a {strays[0]}. Pass a tensor of targets, or one for each microbatch.")
+    counts = [(part != ignore_idx).sum() for part in parts] or [torch.zeros((), dtype=torch.int64)]
+    count = torch.stack(counts).sum()
+    if mesh is None:
+        return count
+    count = count.to(mesh.device_type, non_blocking=count.is_cpu)
+    for name, workspace in workspaces_of(mesh).items():
+        if name not in ("tp", "pp"):
+            workspace.agree("a call of global_token_count")
+            workspace.sum_(count)
+    return marked(count, counted_over(mesh))
 
 
 def _is_measured(value: Any) -> bool:

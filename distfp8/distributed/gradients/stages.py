@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from distfp8._torch import local
 from distfp8.distributed.gradients import groups
 from distfp8.distributed.gradients.parameters import Held, named_modules
+from distfp8.distributed.together import from_each_rank
 from userbuffers.workspace import Workspace
 
 
@@ -48,7 +48,7 @@ def tie_of(model: nn.Module, parameters: list[Held], stages: Workspace, call: st
     known = _ties.setdefault(next((held.module for held in parameters), model), {})  # a list of chunks may be new
     if stages.agree(call, groups.SAME_MODEL, stages not in known):
         names, summary = _copies(model, parameters)
-        dist.all_gather_object(everyones := [(0, summary)] * stages.size, (len(names), summary), stages.group)
+        everyones = from_each_rank((len(names), summary), stages.group)
         held = {rank: each for rank, (count, each) in enumerate(everyones) if count}
         if len(set(held.values())) > 1:
             raise ValueError(
