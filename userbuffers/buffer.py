@@ -161,9 +161,10 @@ class Buffer:
         return Buffer(self.memory, self.address, shape, strides, self.dtype)
 
     def transpose(self, first: int, second: int) -> "Buffer":
-        order = list(range(len(self.shape)))
-        order[first], order[second] = order[second], order[first]
-        return self.permute(order)
+        shape, strides = list(self.shape), list(self.strides)
+        shape[first], shape[second] = shape[second], shape[first]
+        strides[first], strides[second] = strides[second], strides[first]
+        return Buffer(self.memory, self.address, tuple(shape), tuple(strides), self.dtype)
 
     def t(self) -> "Buffer":
         return Buffer(self.memory, self.address, self.shape[::-1], self.strides[::-1], self.dtype)
@@ -201,6 +202,10 @@ class Buffer:
     def new_empty(self, *shape: Any, dtype: torch.dtype | None = None) -> "Buffer":
         sizes = _sizes(shape)
         return self.memory.owner.allocate(sizes, dense_strides(sizes), dtype or self.dtype)
+
+    def new_empty_strided(self, shape: Sequence[int], strides: Sequence[int]) -> "Buffer":
+        """The strides leave no gaps."""
+        return self.memory.owner.allocate(tuple(shape), tuple(strides), self.dtype)
 
     def copy_(self, source: "Buffer") -> "Buffer":
         self.memory.owner.copy(self, source)
