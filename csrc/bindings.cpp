@@ -9,7 +9,6 @@
 #include "norm/bindings.h"
 #include "quantize/bindings.h"
 #include "rope/bindings.h"
-#include "scored/bindings.h"
 
 PYBIND11_MODULE(_C, module) {
   bind_activation(module);
@@ -20,5 +19,4 @@ PYBIND11_MODULE(_C, module) {
   bind_norm(module);
   bind_quantize(module);
   bind_rope(module);
-  bind_scored(module);
 }

@@ -196,52 +196,46 @@ class TransformerLayer(Layer):
             if attention.get("attn_mask_type") not in (None, self_attn_mask_type):
                 raise ValueError("attn_mask_type and self_attn_mask_type differ. Pass self_attn_mask_type alone.")
             attention["attn_mask_type"] = self_attn_mask_type
-        kind = getattr(self.self_attention, "attn_mask_type", "")
-        parts = self.tp_size if self.sequence_parallel else 1
-        layout = missing_layout.fill(attention, self.attn_input_format, kind, parts, x)
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        own = {key: value for key, value in attention.items() if not (decodes and key in _OF_THE_ENCODER)}
-        mlp, path = self.layernorm_mlp, constant(self.drop_path_rate) if self.training else 0.0
+        mha, mlp, parts = self.self_attention, self.layernorm_mlp, self.tp_size if self.sequence_parallel else 1
+        layout = missing_layout.fill(attention, self.attn_input_format, mha, parts, x)
+        if not x.is_meta and torch.is_autocast_enabled(device := x.device.type):
+            x = x.to(torch.get_autocast_dtype(device))
+        own = {key: value for key, value in attention.items() if key not in _OF_THE_ENCODER} if decodes else attention
+        path = constant(self.drop_path_rate) if self.training and self.drop_path_rate > 0 else 0.0
         if self.parallel_attention_mlp:
-            attended = self.self_attention(x, attention_mask, is_first_microbatch=first, **own)
+            attended = mha(x, attention_mask, is_first_microbatch=first, **own)
             return missing_layout.pass_on(self._add(x, attended + mlp(x, first), path), layout)
-        x = self._attend(self.self_attention, x, first, attention_mask, own, path)
+        drops = self.training and self.hidden_dropout > 0
+        x = self._attend(mha, x, first, attention_mask, own, path, drops)
         if decodes:
             attention["encoder_output"], attention["attn_mask_type"] = encoder_output, enc_dec_attn_mask_type
             attention["window_size"] = enc_dec_window_size
             attention["bottom_right_diagonal"] = enc_dec_bottom_right_diagonal
-            x = self._attend(self.inter_attention, x, first, enc_dec_attn_mask, attention, 0.0)
-        if untouched(mlp, LayerNormMLP) and not mlp.return_layernorm_output:
-            x = self._add(None, mlp._project(x, first, skip=self._skip(path)), path)
-        else:
+            x = self._attend(self.inter_attention, x, first, enc_dec_attn_mask, attention, 0.0, drops)
+        if not untouched(mlp, LayerNormMLP) or mlp.return_layernorm_output:
             x = self._add(x, mlp(x, first), path)
-        return missing_layout.pass_on(self.layernorm(x) if self.output_layernorm else x, layout)
+        elif path or drops:
+            x = self._add(x, mlp._project(x, first, skip=Skip.FORK), path)
+        else:
+            x = mlp._project(x, first, skip=Skip.ADD)
+        x = self.layernorm(x) if self.output_layernorm else x
+        return x if layout is None else missing_layout.pass_on(x, layout)
 
     def _attend(
-        self,
-        mha: MultiheadAttention,
-        x: Tensor,
-        first: bool | None,
-        mask: AttentionMask,
-        options: dict[str, Any],
-        path: float,
+        self, mha: Any, x: Tensor, first: bool | None, mask: AttentionMask, options: Any, path: float, drops: bool
     ) -> Tensor:
-        if untouched(mha, MultiheadAttention) and mha._takes_skip():
-            return self._add(None, mha._with_skip(x, self._skip(path), first, mask, options), path)
-        return self._add(x, mha(x, mask, is_first_microbatch=first, **options), path)
+        skip = Skip.FORK if path or drops else Skip.ADD
+        result = mha._with_skip(x, skip, first, mask, options) if untouched(mha, MultiheadAttention) else None
+        if result is None:
+            return self._add(x, mha(x, mask, is_first_microbatch=first, **options), path)
+        return result if skip == Skip.ADD else self._add(x, result, path)
 
-    def _skip(self, path: float) -> int:
-        return Skip.FORK if path > 0 or (self.training and self.hidden_dropout > 0) else Skip.ADD
-
-    def _add(self, residual: Tensor | None, result: Tensor | tuple[Tensor, Tensor], path: float) -> Tensor:
-        """A block may return the residual, such as its norm's output. Where there is none, it has added it.
+    def _add(self, residual: Tensor, result: Tensor | tuple[Tensor, Tensor], path: float) -> Tensor:
+        """A block may return another residual, such as its norm's output.
 
         `path` is the probability that an entry skips the block.
         """
         out, residual = (result, residual) if isinstance(result, Tensor) else result
-        if residual is None:
-            return out
         rate = constant(self.hidden_dropout) if self.training else 0.0
         if not path:
             return drop(out, rate, *self._dropout_stream(), residual) if rate else residual + out

@@ -42,8 +42,8 @@ def random_inputs(tokens: int) -> list[Tensor]:
 
 def runner_of(mode: str, transport: Transport | None, tokens: int, device: torch.device) -> Ring | Ulysses:
     placement = place((tokens,), 1 if transport is None else transport.size)
-    team, ring = (transport, None) if mode == "a2a" else (None, transport)
-    return runner(Problem(placement, placement, CAUSAL, False), team, ring, mode == "all_gather", device)
+    a2a_group, ring = (transport, None) if mode == "a2a" else (None, transport)
+    return runner(Problem(placement, placement, CAUSAL, False), a2a_group, ring, mode == "all_gather", device)
 
 
 def pooling(transport: Transport | None) -> Share:
@@ -55,8 +55,8 @@ def operands(inputs: list[Tensor], transport: Transport | None, fp8: bool) -> tu
     q, k, v, _ = inputs
     if not fp8:
         return q, k, v, SOFTMAX
-    q8, k8, v8, factors = quantize_inputs(q, k, v, (None, None), pooling(transport), SOFTMAX)
-    return q8, k8, v8, SOFTMAX._replace(quantized=Quantized(factors, q.dtype))
+    q8, k8, v8, scales = quantize_inputs(q, k, v, (None, None), pooling(transport), SOFTMAX)
+    return q8, k8, v8, SOFTMAX._replace(quantized=Quantized(scales, q.dtype))
 
 
 def share(mode: str, transport: Transport | None, tokens: int, inputs: list[Tensor], fp8: bool) -> list[Tensor]:
@@ -66,8 +66,8 @@ def share(mode: str, transport: Transport | None, tokens: int, inputs: list[Tens
     out, lse = attention.forward(q, k, v, softmax)
     out, lse = out.to(dtype), lse.contiguous()
     if softmax.quantized is not None:
-        grad, factors = quantize_gradient(grad, softmax.quantized.factors, KV_HEADS, None, pooling(transport), SOFTMAX)
-        softmax = SOFTMAX._replace(quantized=Quantized(factors, dtype))
+        grad, scales = quantize_gradient(grad, softmax.quantized.scales, KV_HEADS, None, pooling(transport), SOFTMAX)
+        softmax = SOFTMAX._replace(quantized=Quantized(scales, dtype))
     return [out, *(each.to(dtype) for each in attention.backward(grad, q, k, v, Partial(out, lse), softmax))]
 
 

@@ -18,20 +18,21 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import distfp8
 from distfp8.context_parallel.placement import pool
 from distfp8.context_parallel.schedule import Problem, Schedule, schedule
-from distfp8.kernels.attention import Rows, Window
+from distfp8.kernels.attention import Rows, Segments, Window
 
-TEAM = 4  # of a2a+p2p
+A2A_SIZE = 4  # of a2a+p2p
 MODES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 
 
 def plan(layout: distfp8.SequenceLayout, mode: str, window: Window) -> tuple[Schedule, list[Rows]]:
     placement, rank, traded = layout._placement, layout._rank, list[Rows]()
-    if team := {"a2a": layout._size, "a2a+p2p": TEAM}.get(mode):
-        (placement, _, traded), rank = pool(placement, rank, team), rank // team
+    if a2a_size := {"a2a": layout._size, "a2a+p2p": A2A_SIZE}.get(mode):
+        (placement, _, traded), rank = pool(placement, rank, a2a_size), rank // a2a_size
     return schedule(Problem(placement, placement, window, False), rank, mode == "all_gather"), traded
 
 
 def send_tables(planned: Schedule, traded: list[Rows], device: torch.device) -> None:
+    assert isinstance(planned.own, Segments)
     calls = [call for segments in (planned.own, *(step.segments for step in planned.steps)) for call in segments.calls]
     moved = [rows for step in planned.steps for _, rows in (*step.sends, *step.receives)]
     for rows in (*traded, *moved, *(rows for call in calls for rows in call[:2])):
@@ -57,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--documents", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=1000, help="of a document, on average")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64], help=f"multiples of {TEAM}")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64], help=f"multiples of {A2A_SIZE}")
     parser.add_argument("--order", choices=["balanced", "contiguous"], default="balanced")
     parser.add_argument("--batches", type=int, default=9)
     args, rows = parser.parse_args(), []

@@ -37,12 +37,12 @@ class Job(NamedTuple):
         return LATENCY + self.tokens * heads * HEAD_BYTES / (self.inside if ranks <= self.node else self.between)
 
 
-def ring(job: Job, team: int = 1) -> float:
-    """The math, and the ring between teams. Backward, keys and their gradients share the link."""
-    work, steps = job.ideal * math.ceil(job.heads / team) * team / job.heads, job.ranks // team
+def ring(job: Job, a2a_size: int = 1) -> float:
+    """The math, and the ring between a2a groups. Backward, keys and their gradients share the link."""
+    work, steps = job.ideal * math.ceil(job.heads / a2a_size) * a2a_size / job.heads, job.ranks // a2a_size
     if steps == 1:
         return work
-    block = job.transfer(2 * max(job.kv_heads, team), job.ranks)
+    block = job.transfer(2 * max(job.kv_heads, a2a_size), job.ranks)
     waits = max(0, block - FORWARD * work / steps) + max(0, 2 * block - (1 - FORWARD) * work / steps)
     return work + (steps - 1) * (waits + STEP * job.tokens * job.heads) + block
 
@@ -54,12 +54,12 @@ def all_gather(job: Job) -> float:
     return job.ideal + waits + (job.ranks - 1) * GATHERED * job.tokens * job.heads
 
 
-def all_to_all(job: Job, team: int) -> float:
+def all_to_all(job: Job, a2a_size: int) -> float:
     """One stage's transfers are in the open."""
-    own = math.ceil(job.heads / team) if team == job.ranks else math.ceil(job.kv_heads / team)
+    own = math.ceil(job.heads / a2a_size) if a2a_size == job.ranks else math.ceil(job.kv_heads / a2a_size)
     stages = max(1, min(MOST_STAGES, own, job.tokens * job.heads // LEAST_STAGE_ROWS))
-    traffic = job.transfer(6 * (job.heads + max(job.kv_heads, team)) * (team - 1) / team, team)
-    return max(ring(job, team) + traffic / stages, traffic) + TRADED * job.tokens * job.heads
+    traffic = job.transfer(6 * (job.heads + max(job.kv_heads, a2a_size)) * (a2a_size - 1) / a2a_size, a2a_size)
+    return max(ring(job, a2a_size) + traffic / stages, traffic) + TRADED * job.tokens * job.heads
 
 
 def main() -> None:

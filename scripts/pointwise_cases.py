@@ -9,9 +9,9 @@ from torch import Tensor
 
 from distfp8 import RotaryPositionEmbedding
 from distfp8.kernels.attention import Softmax
-from distfp8.kernels.attention.quantized import from_bytes, quantize_inputs
+from distfp8.kernels.attention.quantized import dequantize_heads, quantize_inputs
 from distfp8.kernels.dropout import dropout, dropout_reference
-from distfp8.kernels.rope import Angles, Parts, Turns, join_heads, join_reference, split_heads, split_reference
+from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, join_reference, split_heads, split_reference
 
 TOKENS, HEADS, CHANNELS, HIDDEN = 8192, (32, 8, 8), 128, 4096
 
@@ -32,48 +32,48 @@ def _checked(name: str, moved: int, inputs: Sequence[Tensor], call: Call, refere
 
 
 def _rope_cases(name: str, inputs: Sequence[Tensor], groups: int, table: Tensor | None) -> dict[str, Case]:
-    parts, moved = Parts(groups, 0, 0, HEADS), 2 * inputs[0].nbytes + (0 if table is None else table.nbytes)
-    flat, angles = parts.flat(), [] if table is None else [table, None]
-    grads = {x: split_heads(x, flat, []) for x in inputs}
+    parts, moved = Parts(groups, 0, False, HEADS), 2 * inputs[0].nbytes + (0 if table is None else table.nbytes)
+    angles = [] if table is None else [Angles(table, None)]
+    grads = {x: split_heads(x, parts, []) for x in inputs}
     return _checked(
         f"QKV split{name}",
         moved,
         inputs,
-        lambda x: split_heads(x, flat, angles),
-        lambda x: split_reference(x, parts, Angles.of(angles)),
+        lambda x: split_heads(x, parts, angles),
+        lambda x: split_reference(x, parts, angles),
     ) | _checked(
         f"QKV join{name}",
         moved,
         inputs,
-        lambda x: [join_heads(grads[x][0], grads[x][1:], flat, angles)],
-        lambda x: [join_reference(grads[x], parts, Angles.of(angles))],
+        lambda x: [join_heads(grads[x], parts, angles)],
+        lambda x: [join_reference(grads[x], parts, angles)],
     )
 
 
 def _quantizing_cases(inputs: Sequence[Tensor], table: Tensor) -> dict[str, Case]:
     """FP8 attention's operands. Each counts what its passes must move, and its time includes the small kernels."""
-    parts, batches = Parts(1, 1, 0, HEADS), [x.transpose(0, 1) for x in inputs]
+    parts, batches = Parts(1, 1, False, HEADS), [x.transpose(0, 1) for x in inputs]
 
-    def quantized(heads: Sequence[Tensor], turns: Turns | None = None) -> Sequence[Tensor]:
+    def quantized(heads: Sequence[Tensor], rope: RopeTable | None = None) -> Sequence[Tensor]:
         q, k, v = heads
-        return quantize_inputs(q, k, v, (None, None), lambda _: None, Softmax(CHANNELS**-0.5), [turns])
+        return quantize_inputs(q, k, v, (None, None), lambda _: None, Softmax(CHANNELS**-0.5), [rope])
 
     calls: dict[str, Call] = {
         "QKV quantize": lambda x: quantized(parts.cut(x)),
-        "QKV split and RoPE, then quantize": lambda x: quantized(split_heads(x, parts.flat(), [table, None])),
-        "QKV quantize with RoPE": lambda x: quantized(parts.cut(x), Turns.of(Angles(table, None), x, False)),
+        "QKV split and RoPE, then quantize": lambda x: quantized(split_heads(x, parts, [Angles(table, None)])),
+        "QKV quantize with RoPE": lambda x: quantized(parts.cut(x), RopeTable.of(Angles(table, None), x, False)),
     }
     for name, call in calls.items():
-        *operands, factors = call(batches[0])
+        *operands, scales = call(batches[0])
         exact = split_reference(batches[0].float(), parts, [Angles(table, None)] if "RoPE" in name else [])
         for role, want in enumerate(exact):
-            miss = from_bytes(role, operands[role], factors, torch.float32, CHANNELS) - want
-            # K's bytes have lost their centre.
+            miss = dequantize_heads(role, operands[role], scales, torch.float32, CHANNELS) - want
+            # Quantized K has lost its centre.
             if not (error := (miss - miss.mean(1, keepdim=True)).norm() / want.norm()) < (0.015, 0.015, 0.03)[role]:
                 sys.exit(f"{name} is off its reference by {error:.2g} in {'QKV'[role]}.")
     size = inputs[0].nbytes
     passes = 2 * size + size // 2  # a read to measure, and a read and a write of bytes to cast
-    # The angles count once. The table of turns, which is as large, is written and read within L2.
+    # The angles count once. The RoPE table, which is as large, is written and read within L2.
     moved = passes, passes + 2 * size + table.nbytes, passes + table.nbytes
     return {name: (nbytes, timing.in_turns(call, batches)) for (name, call), nbytes in zip(calls.items(), moved)}
 

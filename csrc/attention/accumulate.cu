@@ -24,13 +24,13 @@ __global__ void __launch_bounds__(kAccumulateThreads)
     __syncwarp();  // every lane has read the old value
     if (lane == 0) *ours = merged.lse;
   }
-  for (int channel = lane * kPack; channel < part.channels; channel += lanes * kPack) {
+  for (int channel = lane * kPack; channel < part.head_dim; channel += lanes * kPack) {
     const Pack<float> old = totals.clipped(0, channel);
     const Pack<T> extra = parts.clipped(0, channel);
     float sums[kPack];
 #pragma unroll
     for (int i = 0; i < kPack; ++i) sums[i] = fmaf(extra[i], added, old[i] * kept);
-    store_clipped(const_cast<float*>(totals.data), channel, part.channels, sums);
+    store_clipped(const_cast<float*>(totals.data), channel, part.head_dim, sums);
   }
 }
 
@@ -38,7 +38,7 @@ void accumulate(Heads total, Heads part, Address index, int64_t first, Address t
                 Stream stream) {
   const OnStream on(stream);
   unsigned lanes = 1;
-  while (lanes < 32 && lanes * kPack < part.channels) lanes *= 2;
+  while (lanes < 32 && lanes * kPack < part.head_dim) lanes *= 2;
   const dim3 grid(ceil_div(part.tokens * part.heads, kAccumulateThreads / lanes), part.batch);
   with_float_type(part.type, [&](auto element) {
     accumulate_kernel<<<grid, kAccumulateThreads, 0, on.stream>>>(

@@ -6,11 +6,11 @@
 
 namespace distfp8 {
 
-// [batch, tokens, heads, channels], with adjacent channels. Strides count elements.
+// [batch, tokens, heads, head_dim], with adjacent channels. Strides count elements.
 struct Heads {
   Address data;
   Type type;
-  int64_t batch, tokens, heads, channels, batch_stride, token_stride, head_stride;
+  int64_t batch, tokens, heads, head_dim, batch_stride, token_stride, head_stride;
 };
 
 // Adds `part` to rows of `total`, which is FP32: those that the int64 `index` lists, each at most once, or else
@@ -18,45 +18,45 @@ struct Heads {
 void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse,
                 Stream stream);
 
-// The rest is attention on bytes; distfp8/kernels/attention/quantized.py explains its numbers. As bytes, heads have 64 or
-// 128 channels.
+// The rest is quantized attention; distfp8/kernels/attention/quantized.py explains its numbers. Quantized heads have
+// 64 or 128 channels.
 
 enum class Role { query, key, value, gradient, output };
 
-// A rotation that 16-bit queries or keys are given as they are read. `table` is as `tabulate_turns` writes it, and
+// A rotation that 16-bit queries or keys are given as they are read. `table` is as `tabulate_rope` writes it, and
 // `width` is a multiple of 16, or 0 for none.
-struct Turns {
+struct RopeTable {
   Address table;
   int64_t batch_stride;
   int width;
   bool interleaved;
 };
 
-// `real`, if given, is a bool for each token, and the others count as absent. Sides that go together have one type.
-struct Side {
+// `real`, if given, is a bool for each token, and the others count as absent. A pass's operands have one type.
+struct AttentionOperand {
   int role;
   Heads x;
   Address real;
-  Turns turns;
+  RopeTable rope;
 };
 
 // The `Ranges` of all their heads, with NaN counted as +Inf. `scratch` has room for 2 x `chunks` times as many.
-void measure_heads(std::vector<Side> sides, int chunks, Address scratch, Address ranges, Stream stream);
+void measure_heads(std::vector<AttentionOperand> operands, int chunks, Address scratch, Address ranges, Stream stream);
 
-// The forward's `Factors` from the ranges of q, k and v or, given those as `known`, the backward's from the gradient's.
-void derive_factors(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
+// The forward's `HeadScales` from the ranges of q, k and v or, with those `known`, the backward's from the gradient's.
+void derive_scales(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
                     float dropout, Stream stream);
 
 // To dense bytes, `width` to a head, with zeros for absent tokens and channels.
-void quantize_heads(std::vector<Side> sides, Address factors, int heads, std::vector<Address> outs, int width,
-                    Stream stream);
+void quantize_heads(std::vector<AttentionOperand> operands, Address scales, int heads, std::vector<Address> outs,
+                    int width, Stream stream);
 
 // E4M3 [batch, heads, channels, tokens rounded up to 16], with each 16 tokens in the order that wgmma needs.
 void transpose_heads(Heads x, bool integers, Address out, Stream stream);
 
 // [batch, heads, 2, `length`]: the int32 that the backward adds to a query's scores, and the FP32 for their gradients.
 // The same pass transposes `grad`.
-void summarize_queries(Heads grad, Heads out, Address lse, Address factors, Address transposed, Address summaries,
+void summarize_queries(Heads grad, Heads out, Address lse, Address scales, Address transposed, Address summaries,
                        int64_t length, Stream stream);
 
 // Query row i sees key row j if low <= j - i <= high. With `documents`, that is within each, from its top-left or
@@ -86,7 +86,7 @@ struct AttentionPass {
   std::vector<Heads> own, early;
   std::vector<Address> late;
   std::vector<Heads> results;
-  Address factors, statistics;
+  Address scales, statistics;
   int64_t statistics_length;
   Address scratch;
   bool adds;

@@ -1,4 +1,4 @@
-// Attention on bytes for sm_90a: a persistent kernel in which one thread loads, and warpgroups take 64 rows each.
+// Quantized attention for sm_90a: a persistent kernel in which one thread loads, and warpgroups take 64 rows each.
 #include <algorithm>
 
 #include "attention/backward.cuh"
@@ -44,13 +44,13 @@ __global__ void __launch_bounds__(Shape<P>::kThreads, 1) attention_kernel(const 
 namespace {
 
 CUtensorMap map_of(const Heads& x, int box_rows) {
-  return tensor_map<4>(x.data, x.type, {x.channels, x.tokens, x.heads, x.batch},
+  return tensor_map<4>(x.data, x.type, {x.head_dim, x.tokens, x.heads, x.batch},
                        {x.token_stride, x.head_stride, x.batch_stride}, box_rows);
 }
 
 Heads transposed(const Heads& x, Address data) {
-  const int64_t length = round_up(x.tokens, 16), head = x.channels * length;
-  return {data, x.type, x.batch, x.channels, x.heads, length, x.heads * head, length, head};
+  const int64_t length = round_up(x.tokens, 16), head = x.head_dim * length;
+  return {data, x.type, x.batch, x.head_dim, x.heads, length, x.heads * head, length, head};
 }
 
 template <Pass P>
@@ -61,12 +61,12 @@ Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout)
   const Heads &own = t.own.at(0), &other = t.early.at(0);
   for (size_t i = 0; i < t.own.size(); ++i)
     p.own[i] = map_of(t.own[i], kRows), p.early[i] = map_of(t.early.at(i), kColumns);
-  for (size_t i = 0; i < t.late.size(); ++i) p.late[i] = map_of(transposed(other, t.late[i]), other.channels);
+  for (size_t i = 0; i < t.late.size(); ++i) p.late[i] = map_of(transposed(other, t.late[i]), other.head_dim);
   std::copy(t.results.begin(), t.results.end(), p.results), p.adds = t.adds;
   p.heads = keys ? other.heads : own.heads, p.group = p.heads / (keys ? own.heads : other.heads);
   p.extent = Extent::of(P, own, other, v);
   p.tiles = p.extent.tiles(kRows), p.items = p.tiles * own.batch * own.heads;
-  p.dropout = dropout, p.factors = reinterpret_cast<const Factors*>(t.factors);
+  p.dropout = dropout, p.scales = reinterpret_cast<const HeadScales*>(t.scales);
   p.statistics = reinterpret_cast<float*>(t.statistics), p.statistics_length = t.statistics_length;
   p.scratch = reinterpret_cast<uint8_t*>(t.scratch);
   return p;
@@ -76,9 +76,9 @@ template <Pass P>
 void launch(const AttentionPass& tensors, const Visibility& visibility, Dropout dropout, int sm_margin,
             const OnStream& on) {
   const Problem p = problem_of<P>(tensors, visibility, dropout);
-  const int channels = tensors.own[0].channels;
+  const int head_dim = tensors.own[0].head_dim;
   const bool drops = p.dropout.threshold != 0;
-  const auto kernel = channels == 128 ? (drops ? attention_kernel<P, 128, true> : attention_kernel<P, 128, false>)
+  const auto kernel = head_dim == 128 ? (drops ? attention_kernel<P, 128, true> : attention_kernel<P, 128, false>)
                                       : (drops ? attention_kernel<P, 64, true> : attention_kernel<P, 64, false>);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<P>)), "attention");
   const int blocks = std::clamp(on.attribute(cudaDevAttrMultiProcessorCount) - sm_margin, 1, p.items);

@@ -40,10 +40,10 @@ class Backward {
 #pragma unroll
       for (float& sum : sums_) sum = 0;
     }
-    const Factors& factors = p.factors[warp_.work().head * (kKeys ? p.group : 1)];
+    const HeadScales& scales = p.scales[warp_.work().head * (kKeys ? p.group : 1)];
 #pragma unroll
     for (int i = 0; i < 2 * kResults; ++i) {
-      warp_.store(p.results[i / 2], sums_ + i / 2 * D / 2, i % 2, factors.results[kKeys + i / 2],
+      warp_.store(p.results[i / 2], sums_ + i / 2 * D / 2, i % 2, scales.results[kKeys + i / 2],
                   !kKeys && p.adds);
     }
   }

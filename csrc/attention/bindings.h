@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/casters.h"
-#include "attention/api.h"
+#include "attention/score_mod/api.h"
 
 using namespace distfp8;
 
@@ -10,10 +10,11 @@ struct pybind11::detail::type_caster<Heads>
     : TupleCaster<Heads, Address, Type, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t> {};
 
 template <>
-struct pybind11::detail::type_caster<Turns> : TupleCaster<Turns, Address, int64_t, int, bool> {};
+struct pybind11::detail::type_caster<RopeTable> : TupleCaster<RopeTable, Address, int64_t, int, bool> {};
 
 template <>
-struct pybind11::detail::type_caster<Side> : TupleCaster<Side, int, Heads, Address, Turns> {};
+struct pybind11::detail::type_caster<AttentionOperand>
+    : TupleCaster<AttentionOperand, int, Heads, Address, RopeTable> {};
 
 template <>
 struct pybind11::detail::type_caster<Visibility>
@@ -27,13 +28,29 @@ struct pybind11::detail::type_caster<AttentionPass>
     : TupleCaster<AttentionPass, std::vector<Heads>, std::vector<Heads>, std::vector<Address>, std::vector<Heads>,
                   Address, Address, int64_t, Address, bool> {};
 
+template <>
+struct pybind11::detail::type_caster<PerScore> : TupleCaster<PerScore, Address, int64_t, int64_t, int64_t, int64_t> {};
+
+template <>
+struct pybind11::detail::type_caster<Places> : TupleCaster<Places, Address, int64_t> {};
+
+template <>
+struct pybind11::detail::type_caster<ScoreMod>
+    : TupleCaster<ScoreMod, PerScore, PerScore, PerScore, PerScore, Places, Places, Address, bool, bool, bool, float,
+                  float> {};
+
+template <>
+struct pybind11::detail::type_caster<ScoreModPass>
+    : TupleCaster<ScoreModPass, std::vector<Heads>, std::vector<Heads>, std::vector<Heads>, Address, Address> {};
+
 inline void bind_attention(pybind11::module_& module) {
   def_launcher(module, "accumulate", accumulate);
   def_launcher(module, "measure_heads", measure_heads);
-  def_launcher(module, "derive_factors", derive_factors);
+  def_launcher(module, "derive_scales", derive_scales);
   def_launcher(module, "quantize_heads", quantize_heads);
   def_launcher(module, "transpose_heads", transpose_heads);
   def_launcher(module, "summarize_queries", summarize_queries);
   module.def("attention_scratch_bytes", attention_scratch_bytes);
   def_launcher(module, "attend", attend);
+  def_launcher(module, "attend_score_mod", attend_score_mod);
 }

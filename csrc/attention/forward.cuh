@@ -122,9 +122,9 @@ class Forward {
   __device__ void finish() {
     const Problem& p = warp_.p;
     const int64_t head = warp_.work().entry * p.heads + warp_.work().head;
-    const Factors& factors = p.factors[warp_.work().head];
-    const float2* centres = reinterpret_cast<const float2*>(factors.value_centre + warp_.column());
-    const float step = factors.output_step, shares[2] = {__frcp_rn(totals_[0]), __frcp_rn(totals_[1])};
+    const HeadScales& scales = p.scales[warp_.work().head];
+    const float2* centres = reinterpret_cast<const float2*>(scales.value_centre + warp_.column());
+    const float step = scales.output_step, shares[2] = {__frcp_rn(totals_[0]), __frcp_rn(totals_[1])};
 #pragma unroll
     for (int i = 0; i < D / 2; ++i) {
       const float2 centre = __ldg(centres + i / 4 * 4);

@@ -13,7 +13,7 @@ __device__ inline int64_t offset(const Heads& x, int64_t entry, int64_t token, i
 // Reads the first head, and is aligned only if every head is.
 template <class T>
 __host__ __device__ Reader<T> head_reader(const Heads& x) {
-  return Reader<T>({x.data, x.type, 2, x.channels, x.batch_stride | x.token_stride | x.head_stride});
+  return Reader<T>({x.data, x.type, 2, x.head_dim, x.batch_stride | x.token_stride | x.head_stride});
 }
 
 // The shares of two softmaxes in their union, from their log-sum-exps.
@@ -30,12 +30,12 @@ struct Merge {
 
 constexpr int kWidest = 128;
 
-// These two are as in distfp8/kernels/attention/factors.py.
+// These two are as in distfp8/kernels/attention/scales.py.
 struct Ranges {
   float high[kWidest], low[kWidest], mean[kWidest], negated_mean[kWidest], square;
 };
 
-struct alignas(16) Factors {
+struct alignas(16) HeadScales {
   float key_centre[kWidest], value_centre[kWidest];
   float query_step, key_step, value_step, output_step, longest_value, score;
   float gradient_step, weight_gradient, expectation, results[3];

@@ -27,7 +27,7 @@ struct Problem {
   int tiles, items;
   Extent extent;
   Dropout dropout;
-  const Factors* factors;
+  const HeadScales* scales;
   float* statistics;
   int64_t statistics_length;
   uint8_t* scratch;  // starts with the count of items taken
@@ -143,11 +143,11 @@ class Loader {
     const int column = (work.first_column & ~15) + tile * kColumns;
     const int query_head = Memory::kKeys ? work.head * p_.group + step % p_.group : work.head;
     const int head = Memory::kKeys ? query_head : work.head / p_.group, flat_head = work.entry * p_.heads + query_head;
-    const Factors& factors = p_.factors[query_head];
-    const float scores_per_bit = __fdividef(1, factors.score);
+    const HeadScales& scales = p_.scales[query_head];
+    const float scores_per_bit = __fdividef(1, scales.score);
     const Step described = {
-        column, masked_warps(work, column), uint32_t(factors.score * kSlopeOfABit), factors.weight_gradient,
-        factors.score, scores_per_bit, int(kForwardBits * scores_per_bit), random_key(p_.dropout, flat_head)};
+        column, masked_warps(work, column), uint32_t(scales.score * kSlopeOfABit), scales.weight_gradient,
+        scales.score, scores_per_bit, int(kForwardBits * scores_per_bit), random_key(p_.dropout, flat_head)};
 
     uint32_t full = shared_.early_barriers.claim(early_);
     shared_.steps[early_.stage()] = described;

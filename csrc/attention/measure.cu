@@ -1,5 +1,5 @@
 // Finds the ranges of attention's operands. Nothing is added by atomics, so reruns give the same means.
-#include "attention/sides.cuh"
+#include "attention/pass_operands.cuh"
 
 namespace distfp8 {
 namespace {
@@ -42,9 +42,9 @@ __device__ void join(const Share* shares, int count, int head, float* totals) {
   }
 }
 
-template <class T, bool Turned>
-__device__ void measure_queries(const PassSide& side, Share& out) {
-  Lane<T, Turned, Role::query> lane(side, false);
+template <class T, bool Rotated>
+__device__ void measure_queries(const PassOperand& operand, Share& out) {
+  Lane<T, Rotated, Role::query> lane(operand, false);
   constexpr int kHeads = decltype(lane)::kHeads;
   static_assert(kHeads <= std::extent_v<decltype(Share::rows)>);
   float largest[kHeads] = {};
@@ -56,9 +56,9 @@ __device__ void measure_queries(const PassSide& side, Share& out) {
   for (int head = 0; head < kHeads; ++head) out.rows[head][threadIdx.x / 32] = largest_in_warp(largest[head]);
 }
 
-template <class T, bool Turned, Role Kind>
-__device__ void measure_channels(const PassSide& side, Share& out) {
-  Lane<T, Turned, Kind> lane(side, false);
+template <class T, bool Rotated, Role Kind>
+__device__ void measure_channels(const PassOperand& operand, Share& out) {
+  Lane<T, Rotated, Kind> lane(operand, false);
   constexpr bool kMoments = Kind != Role::key;
   constexpr int kHeads = decltype(lane)::kHeads, kFields = kMoments ? kMomentFields : kKeyFields;
   static_assert(kHeads * kFields <= std::extent_v<decltype(Share::rows)>);
@@ -78,7 +78,7 @@ __device__ void measure_channels(const PassSide& side, Share& out) {
     }
     if (kMoments) largest_square = max_keeping_nan(largest_square, sum_of_lanes<kLanes>(square));
   });
-  static_assert(kPassRows * sizeof(Share) <= kPassBytes<T, Turned>);
+  static_assert(kPassRows * sizeof(Share) <= kPassBytes<T, Rotated>);
   Share* found = reinterpret_cast<Share*>(dynamic_shared());
   __syncthreads();  // the slots have been read
 #pragma unroll
@@ -99,21 +99,21 @@ __device__ void measure_channels(const PassSide& side, Share& out) {
   }
 }
 
-template <class T, bool Turned>
+template <class T, bool Rotated>
 __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
-    measure_heads_kernel(const __grid_constant__ Sides sides, Share* shares) {
+    measure_heads_kernel(const __grid_constant__ PassOperands operands, Share* shares) {
   follow_previous_kernel();
-  const PassSide& side = sides.own();
+  const PassOperand& operand = operands.own();
   Share& out = shares[blockIdx.x * gridDim.y + blockIdx.y];
-  if (Role(side.role) == Role::query) measure_queries<T, Turned>(side, out);
-  else if (Role(side.role) == Role::key) measure_channels<T, Turned, Role::key>(side, out);
-  else measure_channels<T, false, Role::value>(side, out);
+  if (Role(operand.role) == Role::query) measure_queries<T, Rotated>(operand, out);
+  else if (Role(operand.role) == Role::key) measure_channels<T, Rotated, Role::key>(operand, out);
+  else measure_channels<T, false, Role::value>(operand, out);
 }
 
 __global__ void __launch_bounds__(kWidest, kPassBlocks)
-    pool_kernel(const __grid_constant__ Sides sides, const Share* shares, int chunks, Ranges* ranges) {
-  const Role role = Role(sides.own().role);
-  const Bundle bundle(sides.own(), heads_abreast(role, sides.turned));
+    pool_kernel(const __grid_constant__ PassOperands operands, const Share* shares, int chunks, Ranges* ranges) {
+  const Role role = Role(operands.own().role);
+  const Bundle bundle(operands.own(), heads_abreast(role, operands.rotated));
   const int channel = threadIdx.x, blocks = bundle.size * chunks;
   shares += (blockIdx.x - bundle.member) * chunks;
   follow_previous_kernel();
@@ -141,19 +141,19 @@ __global__ void __launch_bounds__(kWidest, kPassBlocks)
 
 }  // namespace
 
-void measure_heads(std::vector<Side> given, int chunks, Address scratch, Address ranges, Stream stream) {
+void measure_heads(std::vector<AttentionOperand> given, int chunks, Address scratch, Address ranges, Stream stream) {
   const OnStream on(stream);
-  const Sides sides(given);
+  const PassOperands operands(given);
   Share* shares = reinterpret_cast<Share*>(scratch);
-  chunks = std::clamp<int>(sides.passes, 1, chunks);
-  sides.dispatch([&](auto element, auto turned) {
+  chunks = std::clamp<int>(operands.passes, 1, chunks);
+  operands.dispatch([&](auto element, auto rotated) {
     using T = decltype(element);
-    constexpr bool kTurned = decltype(turned)::value;
-    FittedKernel(measure_heads_kernel<T, kTurned>, kPassThreads, kPassBytes<T, kTurned>, on)
-        .launch(dim3(sides.heads, chunks), sides, shares);
+    constexpr bool kRotated = decltype(rotated)::value;
+    FittedKernel(measure_heads_kernel<T, kRotated>, kPassThreads, kPassBytes<T, kRotated>, on)
+        .launch(dim3(operands.heads, chunks), operands, shares);
   });
   FittedKernel(pool_kernel, kWidest, 0, on)
-      .launch(sides.heads, sides, shares, chunks, reinterpret_cast<Ranges*>(ranges));
+      .launch(operands.heads, operands, shares, chunks, reinterpret_cast<Ranges*>(ranges));
 }
 
 }  // namespace distfp8

@@ -1,7 +1,7 @@
 // The passes over memory that make attention's byte operands.
 #include <cuda_fp8.h>
 
-#include "attention/sides.cuh"
+#include "attention/pass_operands.cuh"
 
 namespace distfp8 {
 namespace {
@@ -21,47 +21,49 @@ __device__ uint2 to_integers(const Values& values, float scale) {
 
 // `Kind` is query, key, or else value for all that become E4M3.
 // The last tokens come first: measuring has left them in L2.
-template <class T, bool Turned, Role Kind>
-__device__ void quantize_side(const PassSide& side, const Factors* factors, int query_heads, int width) {
-  Lane<T, Turned, Kind> lane(side, true);
+template <class T, bool Rotated, Role Kind>
+__device__ void quantize_operand(const PassOperand& operand, const HeadScales* scales, int query_heads, int width) {
+  Lane<T, Rotated, Kind> lane(operand, true);
   constexpr int kHeads = decltype(lane)::kHeads;
-  const Role role = Kind == Role::value ? Role(side.role) : Kind;
-  const int heads = side.x.heads, group = query_heads / heads;
-  float scales[kHeads];
+  const Role role = Kind == Role::value ? Role(operand.role) : Kind;
+  const int heads = operand.x.heads, group = query_heads / heads;
+  float gains[kHeads];
   Pack<float> centres[kHeads] = {};
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) {
-    const Factors& f = factors[(lane.bundle.first + min(head, lane.bundle.size - 1)) * group];
+    const HeadScales& f = scales[(lane.bundle.first + min(head, lane.bundle.size - 1)) * group];
     const float* centre = (role == Role::key ? f.key_centre : f.value_centre) + own_channel();
     if (role != Role::query && role != Role::gradient) centres[head] = *reinterpret_cast<const Pack<float>*>(centre);
-    scales[head] = role == Role::query      ? f.query_step
+    gains[head] = role == Role::query      ? f.query_step
                    : role == Role::key      ? f.key_step
                    : role == Role::value    ? f.value_step
                    : role == Role::gradient ? f.gradient_step
                                             : f.output_step;
   }
 #pragma unroll
-  for (float& scale : scales) scale = __frcp_rn(scale);
+  for (float& scale : gains) scale = __frcp_rn(scale);
   const unsigned stride = held(heads * width), writes = held(own_channel() < width ? -1 : 0);
-  uint8_t* const out = in_global<uint8_t>(side.out) + lane.bundle.first * width + own_channel();
+  uint8_t* const out = in_global<uint8_t>(operand.out) + lane.bundle.first * width + own_channel();
   lane.each_pack([&](const auto& pass, int head, int token, Values& values) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) values[i] -= centres[head][i];
     const uint2 bytes =
-        Kind == Role::value ? to_bytes(values, {scales[head]}, Type::float8_e4m3fn) : to_integers(values, scales[head]);
+        Kind == Role::value ? to_bytes(values, {gains[head]}, Type::float8_e4m3fn) : to_integers(values, gains[head]);
     uint8_t* row = out + uint64_t(pass.row + token * kPassRows) * stride + unsigned(head * width);
     if (token < (pass.tokens & writes)) *reinterpret_cast<uint2*>(row) = pass.has(token) ? bytes : uint2{};
   });
 }
 
-template <class T, bool Turned>
+template <class T, bool Rotated>
 __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
-    quantize_heads_kernel(const __grid_constant__ Sides sides, const Factors* factors, int query_heads, int width) {
+    quantize_heads_kernel(const __grid_constant__ PassOperands operands, const HeadScales* scales, int query_heads,
+                          int width) {
   follow_previous_kernel();
-  const PassSide& side = sides.own();
-  if (Role(side.role) == Role::query) quantize_side<T, Turned, Role::query>(side, factors, query_heads, width);
-  else if (Role(side.role) == Role::key) quantize_side<T, Turned, Role::key>(side, factors, query_heads, width);
-  else quantize_side<T, false, Role::value>(side, factors, query_heads, width);
+  const PassOperand& operand = operands.own();
+  if (Role(operand.role) == Role::query) quantize_operand<T, Rotated, Role::query>(operand, scales, query_heads, width);
+  else if (Role(operand.role) == Role::key)
+    quantize_operand<T, Rotated, Role::key>(operand, scales, query_heads, width);
+  else quantize_operand<T, false, Role::value>(operand, scales, query_heads, width);
 }
 
 // A block's 128 tokens of one head.
@@ -101,7 +103,7 @@ __device__ void load_tokens(const Heads& x, const Place& at, const Tile& tile, P
   } else {
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
-      packs[i] = tile.column() < x.channels ? reader.clipped(token_at(tile.row(i)), tile.column()) : Pack<T>{};
+      packs[i] = tile.column() < x.head_dim ? reader.clipped(token_at(tile.row(i)), tile.column()) : Pack<T>{};
   }
 }
 
@@ -112,14 +114,14 @@ __device__ void store_transposed(const Heads& x, const Place& at, const Tile& ti
   memcpy(bytes, packs, sizeof(bytes));
 #pragma unroll
   for (uint2& each : bytes) each = Integers ? uint2{integers_as_e4m3(each.x), integers_as_e4m3(each.y)} : each;
-  tile.store_columns(out + at.flat_head(x.heads) * x.channels * round_up(x.tokens, kRowAlignment), bytes);
+  tile.store_columns(out + at.flat_head(x.heads) * x.head_dim * round_up(x.tokens, kRowAlignment), bytes);
 }
 
 template <bool Integers>
 __global__ void __launch_bounds__(kTileThreads) transpose_heads_kernel(Heads x, uint8_t* out) {
   follow_previous_kernel();
   const Place at(x);
-  const Tile tile(x.tokens, x.channels, at.chunk);
+  const Tile tile(x.tokens, x.head_dim, at.chunk);
   Pack<__nv_fp8_e4m3> packs[kPack];
   load_tokens(x, at, tile, packs);
   store_transposed<Integers>(x, at, tile, packs, out);
@@ -128,17 +130,17 @@ __global__ void __launch_bounds__(kTileThreads) transpose_heads_kernel(Heads x, 
 // A query that saw no key, or lies past the end, gets weights of 0.
 template <class T>
 __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
-    summarize_kernel(Heads grad, Heads out, const float* lse, const Factors* factors, uint8_t* transposed,
+    summarize_kernel(Heads grad, Heads out, const float* lse, const HeadScales* scales, uint8_t* transposed,
                      float* summaries, int64_t length) {
   follow_previous_kernel();
   const Place at(grad);
-  const Tile tile(grad.tokens, grad.channels, at.chunk);
+  const Tile tile(grad.tokens, grad.head_dim, at.chunk);
   Pack<__nv_fp8_e4m3> grads[kPack];
   Pack<T> outs[kPack];
   load_tokens(grad, at, tile, grads), load_tokens(out, at, tile, outs);
   const int64_t head = at.flat_head(grad.heads), token = token_at(tile.row(tile.x % kPack));
   const float total = token < grad.tokens ? lse[head * grad.tokens + token] : -INFINITY;
-  const Factors& f = factors[at.head];
+  const HeadScales& f = scales[at.head];
   const Pack<float> centre = *reinterpret_cast<const Pack<float>*>(f.value_centre + tile.column());
   float expectation = 0;
 #pragma unroll
@@ -160,18 +162,18 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
 
 }  // namespace
 
-void quantize_heads(std::vector<Side> given, Address factors, int heads, std::vector<Address> outs, int width,
-                    Stream stream) {
+void quantize_heads(std::vector<AttentionOperand> given, Address scales, int heads, std::vector<Address> outs,
+                    int width, Stream stream) {
   const OnStream on(stream);
-  Sides sides(given);
-  if (sides.passes == 0 || sides.heads == 0) return;
-  for (size_t i = 0; i < given.size(); ++i) sides.each[i].out = outs.at(i);
-  sides.dispatch([&](auto element, auto turned) {
+  PassOperands operands(given);
+  if (operands.passes == 0 || operands.heads == 0) return;
+  for (size_t i = 0; i < given.size(); ++i) operands.each[i].out = outs.at(i);
+  operands.dispatch([&](auto element, auto rotated) {
     using T = decltype(element);
-    constexpr bool kTurned = decltype(turned)::value;
-    const FittedKernel kernel(quantize_heads_kernel<T, kTurned>, kPassThreads, kPassBytes<T, kTurned>, on);
-    const dim3 grid(sides.heads, std::clamp<int64_t>(kernel.resident(0) / sides.heads, 1, sides.passes));
-    kernel.launch(grid, sides, reinterpret_cast<const Factors*>(factors), heads, width);
+    constexpr bool kRotated = decltype(rotated)::value;
+    const FittedKernel kernel(quantize_heads_kernel<T, kRotated>, kPassThreads, kPassBytes<T, kRotated>, on);
+    const dim3 grid(operands.heads, std::clamp<int64_t>(kernel.resident(0) / operands.heads, 1, operands.passes));
+    kernel.launch(grid, operands, reinterpret_cast<const HeadScales*>(scales), heads, width);
   });
 }
 
@@ -181,13 +183,13 @@ void transpose_heads(Heads x, bool integers, Address out, Stream stream) {
   FittedKernel(kernel, kTileThreads, 0, on).launch(blocks(x, x.tokens), x, reinterpret_cast<uint8_t*>(out));
 }
 
-void summarize_queries(Heads grad, Heads out, Address lse, Address factors, Address transposed, Address summaries,
+void summarize_queries(Heads grad, Heads out, Address lse, Address scales, Address transposed, Address summaries,
                        int64_t length, Stream stream) {
   const OnStream on(stream);
   with_float_type(out.type, [&](auto element) {
     FittedKernel(summarize_kernel<decltype(element)>, kTileThreads, 0, on)
         .launch(blocks(grad, length), grad, out, reinterpret_cast<const float*>(lse),
-                reinterpret_cast<const Factors*>(factors), reinterpret_cast<uint8_t*>(transposed),
+                reinterpret_cast<const HeadScales*>(scales), reinterpret_cast<uint8_t*>(transposed),
                 reinterpret_cast<float*>(summaries), length);
   });
 }

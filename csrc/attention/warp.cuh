@@ -74,12 +74,12 @@ class Warp {
   }
 
   // Starts an operand for those columns against a late plane.
-  template <int N, Formats F, int Channels = D>
+  template <int N, Formats F, int HeadDim = D>
   __device__ void start_late(float* sums, const uint32_t* operand, int plane, int first, bool add) const {
     const uint32_t b = wgmma::descriptor(shared_address(shared_.late)) +
                        (late_.stage() * Memory::kLatePlanes + plane) * (Memory::kLateBytes / 16) + first / 16;
 #pragma unroll
-    for (int k = 0; k < N / 32; ++k) wgmma::multiply<Channels, F>(sums, operand + 4 * k, b + 2 * k, add || k > 0);
+    for (int k = 0; k < N / 32; ++k) wgmma::multiply<HeadDim, F>(sums, operand + 4 * k, b + 2 * k, add || k > 0);
   }
 
   template <int N>

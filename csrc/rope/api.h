@@ -10,7 +10,7 @@ namespace distfp8 {
 struct HeadsShape {
   Type type;
   int64_t outer, inner;
-  int channels;
+  int head_dim;
 };
 
 // [outer, inner, heads, channels], by its strides in elements.
@@ -32,12 +32,12 @@ struct Angles {
 };
 
 // Copies the heads of `mixed` to at most three `parts` or, with `join`, from them. `mixed` is `groups` equal runs of
-// heads, each with its share of every part in turn. The first two parts turn on the way: not at all, by one table, or
-// each by its own. A join applies the transpose of the split's turn.
+// heads, each with its share of every part in turn. The first two parts rotate on the way: not at all, by one table, or
+// each by its own. A join applies the transpose of the split's rotation.
 void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<StridedHeads> parts,
                 std::vector<Angles> angles, bool interleaved, bool join, Stream stream);
 
 // Dense FP16 [outer, inner, 2, width]: each token's cosines, then its sines.
-void tabulate_turns(Angles angles, int64_t outer, int64_t inner, Address out, Stream stream);
+void tabulate_rope(Angles angles, int64_t outer, int64_t inner, Address out, Stream stream);
 
 }  // namespace distfp8

@@ -18,5 +18,5 @@ struct pybind11::detail::type_caster<Angles>
 
 inline void bind_rope(pybind11::module_& module) {
   def_launcher(module, "move_heads", move_heads);
-  def_launcher(module, "tabulate_turns", tabulate_turns);
+  def_launcher(module, "tabulate_rope", tabulate_rope);
 }

@@ -1,4 +1,4 @@
-// Splits a tensor's heads, or joins them, and turns them on the way.
+// Splits a tensor's heads, or joins them, and rotates them on the way.
 //
 // A block's x runs over a head's channels, y over heads and z over tokens. A thread holds two runs of N channels, which
 // between them have both members of each pair, for a few heads. While those are in flight, the threads of a token
@@ -35,7 +35,7 @@ struct Part {
   Walk from, to;
   unsigned begin, end;  // among the heads of all parts, end to end
   unsigned reciprocal;  // 2^31 over a group's share of the heads
-  int table, width;     // 0 if it does not turn
+  int table, width;     // 0 if it does not rotate
 
   // Exact while the heads times that share are below 2^30, and for one group always.
   __device__ unsigned group_of(unsigned head) const { return __umulhi(2 * head + 1, reciprocal); }
@@ -45,20 +45,20 @@ struct Job {
   Part parts[3];
   Angles angles[2];
   unsigned tokens, inner, units;
-  int tables, channels;
+  int tables, head_dim;
   bool interleaved, join;
 };
 
-// Where a thread's two runs begin. They halve either the channels that turn or the rest.
+// Where a thread's two runs begin. They halve either the channels that rotate or the rest.
 template <int N>
 struct Runs {
   int first, second;
-  bool turn;
+  bool rotates;
 
-  __device__ Runs(const Job& job, int unit, int width) : turn(unit * N < width / 2) {
-    if (!turn) {
+  __device__ Runs(const Job& job, int unit, int width) : rotates(unit * N < width / 2) {
+    if (!rotates) {
       // Of an odd count, the last channel is copied twice.
-      first = unit * N + width / 2, second = min(first + (job.channels - width + 1) / 2, job.channels - 1);
+      first = unit * N + width / 2, second = min(first + (job.head_dim - width + 1) / 2, job.head_dim - 1);
     } else if (N == 1 && job.interleaved) {
       first = 2 * unit, second = first + 1;
     } else {
@@ -75,7 +75,7 @@ constexpr int kColumnQuads = N | 1;  // odd, so that neighbours read from differ
 
 // For each of this thread's slots, what multiplies it and what multiplies its partner.
 template <int N>
-__device__ float2* factors(int table) {
+__device__ float2* rotations(int table) {
   extern __shared__ float4 shared[];
   const unsigned column = (table * blockDim.z + threadIdx.z) * blockDim.x + threadIdx.x;
   return reinterpret_cast<float2*>(shared + column * kColumnQuads<N>);
@@ -85,15 +85,15 @@ template <int N>
 __device__ void fill_factors(const Job& job, int table, int unit, unsigned i, unsigned j) {
   const Angles& angles = job.angles[table];
   const Runs<N> runs(job, unit, angles.width);
-  if (!runs.turn) return;
+  if (!runs.rotates) return;
   const float* row = angles_of(angles, i, j);
-  float2* slots = factors<N>(table);
+  float2* slots = rotations<N>(table);
 #pragma unroll 1
   for (int slot = threadIdx.y; slot < 2 * N; slot += blockDim.y) {
-    const float2 turn = cosine_and_sine(row[runs.channel(slot) * angles.channel_stride]);
+    const float2 rotation = cosine_and_sine(row[runs.channel(slot) * angles.channel_stride]);
     const int partner = slot ^ (job.interleaved ? 1 : N);
-    slots[slot].x = turn.x;
-    slots[job.join ? partner : slot].y = slot < partner ? -turn.y : turn.y;
+    slots[slot].x = rotation.x;
+    slots[job.join ? partner : slot].y = slot < partner ? -rotation.y : rotation.y;
   }
 }
 
@@ -113,7 +113,7 @@ struct Route {
     from = part.from.at<T>(i, j, h, group) + runs.first * from_step;
     to = part.to.at<T>(i, j, h, group) + runs.first * to_step;
     from_second = (runs.second - runs.first) * from_step, to_second = (runs.second - runs.first) * to_step;
-    table = runs.turn ? part.table : -1;
+    table = runs.rotates ? part.table : -1;
   }
 
   // Branches, since an index would make each field a load from constant memory.
@@ -148,7 +148,7 @@ struct Piece {
     }
   }
 
-  __device__ void turn(const float2* slots, bool interleaved) {
+  __device__ void rotate(const float2* slots, bool interleaved) {
     const auto turned = [&](int slot, float own, float other) {
       const float neighbour = value(slot ^ 1), opposite = value(slot ^ N);
       return fmaf(value(slot), own, (interleaved ? neighbour : opposite) * other);
@@ -191,7 +191,7 @@ __global__ void __launch_bounds__(kThreads, kResident / kThreads / (sizeof(T) / 
   __syncthreads();
 #pragma unroll
   for (int r = 0; r < kHeadsInFlight; ++r) {
-    if (routes[r].table >= 0) pieces[r].turn(factors<N>(routes[r].table), job.interleaved);
+    if (routes[r].table >= 0) pieces[r].rotate(rotations<N>(routes[r].table), job.interleaved);
     if (routes[r].to) pieces[r].store(routes[r]);
   }
 }
@@ -202,14 +202,14 @@ bool moves_in_packs(const Job& job) {
     const Address steps = (walk.outer | walk.inner | walk.head) * sizeof(T);
     return walk.channel == 1 && (walk.data | steps) % alignof(Pack<T>) == 0;
   };
-  return job.channels % (2 * kPack) == 0 && std::all_of(job.parts, job.parts + 3, [&](const Part& part) {
+  return job.head_dim % (2 * kPack) == 0 && std::all_of(job.parts, job.parts + 3, [&](const Part& part) {
            return part.begin >= part.end || (part.width % (2 * kPack) == 0 && aligned(part.from) && aligned(part.to));
          });
 }
 
 template <class T, int N>
 void launch(Job job, unsigned heads, const OnStream& on) {
-  job.units = ceil_div(job.channels, 2 * N);
+  job.units = ceil_div(job.head_dim, 2 * N);
   const unsigned x = std::min(job.units, 32u), rows = ceil_div(heads, kHeadsInFlight);
   const unsigned layers = ceil_div(rows, kThreads / x), y = ceil_div(rows, layers);
   const unsigned z = std::min({kThreads / (x * y), kMostColumns / x, 64u});
@@ -223,13 +223,13 @@ void launch(Job job, unsigned heads, const OnStream& on) {
 void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<StridedHeads> parts,
                 std::vector<Angles> angles, bool interleaved, bool join, Stream stream) {
   const int64_t tokens = shape.outer * shape.inner;
-  if (tokens == 0 || mixed.heads == 0 || shape.channels == 0) return;
+  if (tokens == 0 || mixed.heads == 0 || shape.head_dim == 0) return;
   if (parts.size() > 3 || angles.size() > 2 || tokens > INT32_MAX) {
     throw std::invalid_argument("move_heads takes up to 3 parts, 2 tables and 2^31 - 1 tokens, not " +
                                 std::to_string(parts.size()) + ", " + std::to_string(angles.size()) + " and " +
                                 std::to_string(tokens));
   }
-  Job job = {{}, {}, unsigned(tokens), unsigned(shape.inner), 0, int(angles.size()), shape.channels, interleaved, join};
+  Job job = {{}, {}, unsigned(tokens), unsigned(shape.inner), 0, int(angles.size()), shape.head_dim, interleaved, join};
   std::copy(angles.begin(), angles.end(), job.angles);
   const OnStream on(stream);
   with_float_type(shape.type, [&](auto element) {

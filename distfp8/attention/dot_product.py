@@ -1,4 +1,4 @@
-"""DotProductAttention: Transformer Engine's formats, masks and lengths, turned into one call of the attention block."""
+"""DotProductAttention: Transformer Engine's formats, masks and lengths, turned into one call of attention."""
 
 import itertools
 import math
@@ -8,31 +8,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from distfp8 import settings
-from distfp8.attention import missing_layout
-from distfp8.attention.inputs import (
-    Prepared,
-    autocast,
-    channels_of,
-    check_tensors,
-    local_heads,
-    refuse,
-    unpacked,
-)
-from distfp8.attention.masks import FORMATS, AttentionMask, Lengths, Mask
-from distfp8.attention.packing import prepare
-from distfp8.attention.precision import precision_of
-from distfp8.attention.score_mod import SOFTMAX_TYPES, Bias, Extent, check_softcap
-from distfp8.attention.visible import Setting, marks_tokens, read_visible
+from distfp8 import debug, settings
+from distfp8.attention import decisions, missing_layout
+from distfp8.attention.inputs import Keywords, head_dims_of, local_heads, read_keywords, unpacked
+from distfp8.attention.masks import AttentionMask, MaskType
+from distfp8.attention.packing import Prepared, prepare
+from distfp8.attention.rope import Rotary, angles_of
+from distfp8.attention.score_mod import SOFTMAX_TYPES, bias_and_slopes
+from distfp8.attention.visible import Setting, read_visible
 from distfp8.context_parallel.groups import Group
-from distfp8.context_parallel.layout import SequenceLayout
-from distfp8.functional.attend import attention
-from distfp8.functional.attention_call import PendingTurn
+from distfp8.functional.attention_arguments import ScoreMod, autocast, check_softcap, check_tensors
+from distfp8.functional.attention_call import AttentionCall
+from distfp8.functional.attention_function import call_of, run_attention
 from distfp8.functional.attention_runner import attention_backend
-from distfp8.functional.attention_scoring import Scoring, scored_attention
 from distfp8.functional.last_run import LastRun
+from distfp8.functional.split_heads import are_learned, separated
+from distfp8.functional.token_formats import Lengths, check_format, token_dim
 from distfp8.kernels.attention import Choice
+from distfp8.kernels.rope import Parts
 from distfp8.module.arguments import check_choice, check_probability, default_device
 from distfp8.module.sharded_layer import ShardedLayer
 from distfp8.quantization.agreement import attentions, handle_for
@@ -83,18 +78,19 @@ class DotProductAttention(ShardedLayer):
         super().__init__(tp_group, tp_size)
         groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
         self._heads, self._groups = local_heads(num_attention_heads, groups, self.tp_size)
-        self._key_channels, self._value_channels = channels_of(kv_channels)
+        self._head_dim_qk, self._head_dim_v = head_dims_of(kv_channels)
+        self._sizes = self._heads, self._groups, self._head_dim_qk, self._head_dim_v
         check_probability("attention_dropout", attention_dropout)
-        check_choice("qkv_format", qkv_format, FORMATS)
+        check_format("qkv_format", qkv_format)
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("softmax_type", softmax_type, SOFTMAX_TYPES)
-        Mask.of(attn_mask_type, window_size, bottom_right_diagonal)
+        MaskType.of(attn_mask_type, window_size, bottom_right_diagonal)
         settings.APPLY_QK_LAYER_SCALING()  # only to refuse a bad value: logits in FP32 need no such guard
         self.num_attention_heads, self.num_gqa_groups = num_attention_heads, groups
         self.attention_dropout, self.qkv_format, self.attention_type = attention_dropout, qkv_format, attention_type
         self.attn_mask_type, self.window_size = attn_mask_type, window_size
         self.bottom_right_diagonal, self.layer_number, self.name = bottom_right_diagonal, layer_number, name
-        self.softmax_scale = 1 / math.sqrt(self._key_channels) if softmax_scale is None else float(softmax_scale)
+        self.softmax_scale = 1 / math.sqrt(self._head_dim_qk) if softmax_scale is None else float(softmax_scale)
         self.softmax_type, self.softcap, self.return_max_logit = softmax_type, check_softcap(softcap), return_max_logit
         self.softmax_offset: nn.Parameter | None = None
         if softmax_type == "learnable":
@@ -120,7 +116,7 @@ class DotProductAttention(ShardedLayer):
     def _groups_changed(self) -> None:
         self._handle = handle_for(self._index)
         for workspace in self._cp.workspaces:
-            attentions(workspace).enrol(self._index, f"{self._heads} heads of {self._key_channels}")
+            attentions(workspace).enrol(self._index, f"{self._heads} heads of {self._head_dim_qk}")
 
     def forward(
         self,
@@ -132,25 +128,15 @@ class DotProductAttention(ShardedLayer):
         qkv_layer: Tensor | None = None,
         kv_layer: Tensor | None = None,
         qkv_interleave_dim: int = -3,
-        core_attention_bias_type: str = "no_bias",
-        core_attention_bias: Tensor | None = None,
-        alibi_slopes: Tensor | None = None,
-        softcap: float | None = None,
-        checkpoint_core_attention: bool = False,
-        fast_zero_fill: bool = True,
-        pad_between_seqs: bool | None = None,
-        bf16_backward: bool = False,
-        num_splits: int | None = 1,
-        _turn: PendingTurn | None = None,
-        _sinks: Tensor | None = None,  # in place of `softmax_offset`, for a model that holds its own
-        **visible: Any,
+        **keywords: Any,
     ) -> Any:
-        """Returns [s, b, heads * channels], [b, s, ...] or [t, ...], with zeros where a query sees no key. With
+        """Returns [s, b, heads * head_dim], [b, s, ...] or [t, ...], with zeros where a query sees no key. With
         `return_max_logit`, returns that and each head's largest logit.
 
-        `visible` says which keys a query sees: `qkv_format`, `attn_mask_type`, `window_size`, `bottom_right_diagonal`,
-        `layout`, and for q and kv `cu_seqlens_*`, `cu_seqlens_*_padded` and `max_seqlen_*`. Lengths and
-        `attention_mask` hide keys under every mask type.
+        These `keywords` say which keys a query sees: `qkv_format`, `attn_mask_type`, `window_size`,
+        `bottom_right_diagonal`, `layout`, and for q and kv `cu_seqlens_*`, `cu_seqlens_*_padded` and `max_seqlen_*`.
+        Lengths and `attention_mask` hide keys under every mask type. `core_attention_bias_type`, `core_attention_bias`,
+        `alibi_slopes` and `softcap` change the logits.
 
         `bf16_backward` keeps FP8 attention's backward in the inputs' dtype. `checkpoint_core_attention`,
         `fast_zero_fill`, `pad_between_seqs` and `num_splits` change nothing: scores are always recomputed, padding
@@ -159,121 +145,105 @@ class DotProductAttention(ShardedLayer):
         q, k, v = query_layer, key_layer, value_layer
         if q is None or k is None or v is None or qkv_layer is not None or kv_layer is not None:
             q, k, v = unpacked([q, k, v], qkv_layer, kv_layer, qkv_interleave_dim)
-        layout = missing_layout.fill(visible, self.qkv_format, self.attn_mask_type, 1, q, k)
-        prepared = self._prepare(q, k, v, attention_mask, _alibi=core_attention_bias_type == "alibi", **visible)
-        if layout is None:
-            missing_layout.check_attention(prepared.call, q, prepared.qkv_format, self._cp)
-        call = prepared.call if _turn is None else _turn.added_to(prepared.call)
-        feature = self._unusual_softmax(core_attention_bias_type, softcap) if _sinks is None else "attention sinks"
-        precision = self._precision(call.q, feature, call.hidden is not None and call.matters is None, bf16_backward)
-        self._last_run.note_attention(call, precision)
-        if not feature and core_attention_bias is None and alibi_slopes is None:
-            return missing_layout.pass_on(prepared.restored(attention(call, precision), q.shape[:-2]), layout)
-        bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
-        out, peaks = scored_attention(call, self._scoring(prepared, q, k, bias, softcap, _sinks))
-        out = missing_layout.pass_on(prepared.restored(out, q.shape[:-2]), layout)
-        return (out, peaks.to(out.dtype)) if self.return_max_logit else out
+        return self._attend(q, k, v, attention_mask, keywords)
 
     def backend(
-        self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        *args: Any,
-        core_attention_bias_type: str = "no_bias",
-        core_attention_bias: Tensor | None = None,
-        alibi_slopes: Tensor | None = None,
-        softcap: float | None = None,
-        **visible: Any,
+        self, query_layer: Any, key_layer: Any, value_layer: Any, attention_mask: AttentionMask = None, **keywords: Any
     ) -> Choice:
         """Which backend `forward` would take outside FP8 for these arguments, and why. Computes no attention."""
-        prepared = self._prepare(query_layer, key_layer, *args, _alibi=core_attention_bias_type == "alibi", **visible)
-        bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
-        scoring = self._scoring(prepared, query_layer, key_layer, bias, softcap)
-        return attention_backend(prepared.call, scoring.scores(prepared.call))
+        return attention_backend(self._describe(query_layer, key_layer, value_layer, attention_mask, keywords)[0])
 
-    def _unusual_softmax(self, bias_type: str, softcap: float | None) -> str:
-        """The first argument that makes it so, or nothing."""
-        if bias_type != "no_bias":
-            return f"core_attention_bias_type={bias_type!r}"
-        if self.softmax_type != "vanilla":
-            return f"softmax_type={self.softmax_type!r}"
-        if constant(self.softcap if softcap is None else softcap):
-            return "softcap"
-        return "return_max_logit" if self.return_max_logit else ""
+    @debug.layer_call
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        mask: AttentionMask,
+        keywords: dict[str, Any],
+        rotary: Rotary = None,
+        interleaved: bool = False,
+        runs: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Any:
+        """`forward`, after a rotation by `rotary`. With `runs`, as in `Parts`, `q` is a projection to Q, K and V.
 
-    def _scoring(
-        self, prepared: Prepared, q: Tensor, k: Tensor, bias: Bias, softcap: float | None, sinks: Tensor | None = None
-    ) -> Scoring:
-        bias.check()
-        extent = Extent.of(prepared, q, k, self._cp.size)
-        sinks = self.softmax_offset if sinks is None else sinks
+        `sinks` stands in for `softmax_offset`.
+        """
+        recipe, key, call = self._mode().precision, None, None
+        options = Attention.WIDE if recipe is None else recipe.attention, interleaved, runs
+        if mask is None and sinks is None and not is_dynamo_compiling():
+            key, call = decisions.recall(self, q, k, v, keywords, rotary, *options)
+        layout = prepared = None
+        if call is None:
+            layout = missing_layout.fill(keywords, self.qkv_format, self, 1, q, q if k is None else k)
+            if key is None:
+                call, prepared = self._describe(q, k, v, mask, keywords, sinks, rotary, *options)
+            else:
+                call, prepared = decisions.decide(key, self, q, k, v, keywords, rotary, *options)
+            if layout is None:
+                missing_layout.check_attention(call, q, prepared.qkv_format, self._cp)
+        self._last_run.note_attention(call)
+        out, peaks = run_attention(call) if self.return_max_logit else (run_attention(call), None)
+        if prepared is not None:
+            tokens = q.shape[: len(prepared.qkv_format) - 2]
+            out = missing_layout.pass_on(prepared.restored(out, tokens) if prepared.moves else out, layout)
+        return out if peaks is None else (out, peaks.to(out.dtype))
+
+    def _describe(
+        self,
+        q: Tensor,
+        k: Any,
+        v: Any,
+        mask: AttentionMask,
+        keywords: dict[str, Any],
+        sinks: Tensor | None = None,
+        rotary: Rotary = None,
+        precision: int = Attention.WIDE,
+        interleaved: bool = False,
+        runs: int = 0,
+    ) -> tuple[AttentionCall, Prepared]:
+        given, q, (k, v) = read_keywords(keywords), autocast(q), (k, v) if runs else (autocast(k), autocast(v))
+        qkv_format = self.qkv_format if given.qkv_format is None else given.qkv_format
+        parts = Parts(runs or 1, token_dim(qkv_format), interleaved, (self._heads, self._groups, self._groups))
+        if not runs:
+            check_tensors(("query_layer", "key_layer", "value_layer"), (q, k, v), qkv_format, self._sizes)
+        elif q.shape[-1] != (width := sum(parts.heads) * self._head_dim_qk):
+            raise ValueError(f"The projection to Q, K and V gave {q.shape[-1]} features, and not {width}.")
+        self._require_tp_group()
+        angles = angles_of(q, k, self._head_dim_qk, rotary, qkv_format, self._cp, keywords)
+        kinds = self.attention_type == "cross", given.core_attention_bias_type == "alibi"
+        setting = Setting(q, q if runs else k, self._heads, qkv_format, *kinds, given.layout, self._cp, self._handle)
+        queries = Lengths("q", given.cu_seqlens_q, given.cu_seqlens_q_padded, given.max_seqlen_q)
+        keys = Lengths("kv", given.cu_seqlens_kv, given.cu_seqlens_kv_padded, given.max_seqlen_kv)
+        prepared = prepare(setting, read_visible(self._mask_type(given), mask, queries, keys, setting))
+        score_mod = self._score_mod(given, setting, prepared, sinks)
+        if prepared.moves or are_learned(angles):
+            (q, k, v), angles, runs = separated(q, k, v, parts, angles), [], 0
+        dropout = float(self.attention_dropout) if self.training else 0.0
+        stream = self._own_stream() if dropout else 0
+        config = dict(zip(("heads", "kv_heads", "head_dim_qk", "head_dim_v"), self._sizes)) | prepared.config
+        config |= {"qkv_format": "thd" if prepared.moves else qkv_format, "runs": runs, "interleaved": interleaved}
+        config |= {"scale": float(self.softmax_scale), "dropout": dropout, "dropout_stream": stream}
+        precision = min(precision, Attention.FP8_FORWARD) if given.bf16_backward else precision
+        qkv = prepared.moved(q, k, v) if prepared.moves else (q, k, v)
+        return call_of(qkv, prepared.mask, score_mod, angles, precision, prepared.fixed, config), prepared
+
+    def _mask_type(self, given: Keywords) -> MaskType:
+        name, diagonal = given.attn_mask_type, given.bottom_right_diagonal
+        if diagonal is None and (name is None or "causal" not in name):
+            diagonal = self.bottom_right_diagonal
+        window = self.window_size if given.window_size is None else given.window_size
+        return MaskType.of(self.attn_mask_type if name is None else name, window, diagonal)
+
+    def _score_mod(self, given: Keywords, setting: Setting, prepared: Prepared, sinks: Tensor | None) -> ScoreMod:
+        q, rank = setting.q, 0 if self._tp is None else self._tp.rank
+        bias, slopes = bias_and_slopes(given, setting, prepared, rank, self.tp_size)
+        if sinks is None and self.softmax_type != "vanilla":
+            sinks = q.new_zeros(self._heads) if self.softmax_type == "off-by-one" else self.softmax_offset
         if sinks is not None and sinks.device != q.device:
             remedy = "Call reset_parameters()" if sinks.is_meta else "Move one of them"
             raise ValueError(f"softmax_offset is on {sinks.device}, but query_layer is on {q.device}. {remedy}.")
-        sinks = q.new_zeros(self._heads) if self.softmax_type == "off-by-one" else sinks
-        cap = check_softcap(constant(self.softcap if softcap is None else softcap))
-        terms = bias.scoring(prepared, extent, 0 if self._tp is None else self._tp.rank, self.tp_size)
-        return terms.completed(sinks, cap, bool(self.return_max_logit))
-
-    def _quantizes_in_order(self, q: Tensor, keywords: dict[str, Any]) -> bool:
-        """Whether `forward` would hand the tokens to FP8's quantizers as they lie, and so can take a `_turn`."""
-        mask = keywords.get("attn_mask_type") or self.attn_mask_type
-        if self.qkv_format == "thd":
-            moves = keywords.get("cu_seqlens_q_padded") is not None or keywords.get("cu_seqlens_kv_padded") is not None
-        else:
-            counted = keywords.get("cu_seqlens_q") is not None or keywords.get("cu_seqlens_kv") is not None
-            moves = "padding" in mask or counted or marks_tokens(keywords.get("attention_mask"))
-        feature = self._unusual_softmax(keywords.get("core_attention_bias_type", "no_bias"), keywords.get("softcap"))
-        wide_backward = keywords.get("bf16_backward", False)
-        return not moves and self._precision(q, feature, mask == "arbitrary", wide_backward) != Attention.WIDE
-
-    def _precision(self, q: Tensor, feature: str, arbitrary: bool, wide_backward: bool) -> int:
-        precision = self._mode().precision
-        if precision is None or precision.attention == Attention.WIDE:
-            return Attention.WIDE
-        wanted = Attention.FP8_FORWARD if wide_backward else precision.attention
-        channels, scale = (self._key_channels, self._value_channels), constant(self.softmax_scale)
-        drops = self.training and bool(constant(float(self.attention_dropout)))
-        return precision_of(
-            wanted, q.device, q.dtype, channels, "arbitrary masks" if arbitrary else feature, scale, drops
-        )
-
-    def _prepare(
-        self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        value_layer: Tensor,
-        attention_mask: AttentionMask = None,
-        *,
-        qkv_format: str | None = None,
-        cu_seqlens_q: Tensor | None = None,
-        cu_seqlens_kv: Tensor | None = None,
-        cu_seqlens_q_padded: Tensor | None = None,
-        cu_seqlens_kv_padded: Tensor | None = None,
-        max_seqlen_q: int | None = None,
-        max_seqlen_kv: int | None = None,
-        attn_mask_type: str | None = None,
-        window_size: Sequence[int] | None = None,
-        bottom_right_diagonal: bool | None = None,
-        layout: SequenceLayout | None = None,
-        _alibi: bool = False,
-        **unimplemented: Any,
-    ) -> Prepared:
-        refuse(unimplemented)
-        qkv_format = self.qkv_format if qkv_format is None else qkv_format
-        if bottom_right_diagonal is None and (attn_mask_type is None or "causal" not in attn_mask_type):
-            bottom_right_diagonal = self.bottom_right_diagonal
-        mask = Mask.of(
-            self.attn_mask_type if attn_mask_type is None else attn_mask_type,
-            self.window_size if window_size is None else window_size,
-            bottom_right_diagonal,
-        )
-        q, k, v = autocast(query_layer), autocast(key_layer), autocast(value_layer)
-        check_tensors(q, k, v, qkv_format, (self._heads, self._groups, self._key_channels, self._value_channels))
-        self._require_tp_group()
-        queries = Lengths("q", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
-        keys = Lengths("kv", cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
-        dropout = float(self.attention_dropout) if self.training else 0.0
-        setting = Setting(q, k, qkv_format, self.attention_type == "cross", _alibi, layout, self._cp, self._handle)
-        visible = read_visible(mask, attention_mask, queries, keys, setting)
-        return prepare(setting, v, visible, self.softmax_scale, dropout, self._own_stream())
+        softcap = check_softcap(constant(self.softcap if given.softcap is None else given.softcap))
+        pre_scale = given.core_attention_bias_type == "pre_scale_bias"
+        return ScoreMod(bias, softcap, sinks, slopes, pre_scale, self.return_max_logit)

@@ -39,7 +39,7 @@ class HeadNorm(Layer):
     def __init__(
         self,
         kind: str,
-        channels: int,
+        head_dim: int,
         eps: float,
         *,
         sequence_parallel: bool,
@@ -52,10 +52,10 @@ class HeadNorm(Layer):
         check_choice("qk_norm_type", kind, ("RMSNorm", "LayerNorm", "L2Normalization"))
         if not eps >= 0:
             raise ValueError(f"qk_norm_eps={eps} must be at least 0.")
-        self.kind, self.channels, self.eps = kind, channels, eps
+        self.kind, self.head_dim, self.eps = kind, head_dim, eps
         self.sequence_parallel = sequence_parallel if self.tp_size > 1 else None
         for name, present in (("weight", kind != "L2Normalization"), ("bias", kind == "LayerNorm")):
-            data = torch.empty(channels, dtype=params_dtype, device=default_device(device))
+            data = torch.empty(head_dim, dtype=params_dtype, device=default_device(device))
             self.register_parameter(name, nn.Parameter(data) if present else None)
         self._tag_parameters()
         self.reset_parameters(defer_init=any(parameter.is_meta for parameter in self.parameters()))
@@ -74,10 +74,10 @@ class HeadNorm(Layer):
     def forward(self, inp: Tensor) -> Tensor:
         weight: Any = self.weight
         bias: Any = self.bias
-        eps, x = constant(self.eps), inp.reshape(-1, self.channels)
+        eps, x = constant(self.eps), inp.reshape(-1, self.head_dim)
         if weight is None:  # a sum of squares is their mean, but for a factor
-            gain = x.new_full((self.channels,), self.channels**-0.5, dtype=torch.promote_types(x.dtype, torch.float32))
-            return normalize(x, Norm(gain, None, eps / self.channels)).view(inp.shape)
+            gain = x.new_full((self.head_dim,), self.head_dim**-0.5, dtype=torch.promote_types(x.dtype, torch.float32))
+            return normalize(x, Norm(gain, None, eps / self.head_dim)).view(inp.shape)
         x = x.to(compute_dtype(self, x, weight, None))
         self._require_tp_group()
         if self._tp is not None and not self.sequence_parallel:
@@ -86,4 +86,4 @@ class HeadNorm(Layer):
         return normalize(x, Norm(weight, bias, eps)).view(inp.shape)
 
     def extra_repr(self) -> str:
-        return f"{self.kind}, {self.channels}, eps={self.eps}"
+        return f"{self.kind}, {self.head_dim}, eps={self.eps}"

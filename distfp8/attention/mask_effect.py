@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distfp8._torch import assert_async, version_of
 from distfp8.context_parallel.groups import Groups
 from distfp8.kernels.library import operation
 from userbuffers.workspace import Workspace
@@ -55,7 +56,7 @@ def _read(mask: Tensor, band: list[int], refuse: Callable[[str], None]) -> bool:
 
 
 def _without_waiting(mask: Tensor, band: list[int], layer: int, usable: bool, refuse: Callable[[str], None]) -> bool:
-    view = (mask.storage_offset(), mask.shape, mask.stride(), None if mask.is_inference() else mask._version)
+    view = (mask.storage_offset(), mask.shape, mask.stride(), None if mask.is_inference() else version_of(mask))
     known, met = _readings.setdefault(mask.untyped_storage(), {}), _met[layer]
     capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()
     reading = known.get(tuple(band))
@@ -72,7 +73,7 @@ def _without_waiting(mask: Tensor, band: list[int], layer: int, usable: bool, re
         matters = usable and not (shared and met and not any(each.matters for each in met))
     # Also if it was read: a broadcast or a graph's replay changes a tensor without a trace.
     if not matters and not _on_host(mask):
-        torch._assert_async(_any_shown(mask, band).logical_not(), _CHANGED)
+        assert_async(_any_shown(mask, band).logical_not(), _CHANGED)
     return matters
 
 
@@ -83,8 +84,8 @@ def mask_matters(mask: Tensor, band: list[int], layer: Tensor | None, refusal: s
 
     A `refusal` says why the mask cannot be applied. It is raised on all ranks of the `groups` if the mask matters.
     """
-    team, ring, *_ = *map(Workspace.from_handle, groups), None, None
-    refuse = Groups(team, ring).refuse
+    a2a_group, ring, *_ = *map(Workspace.from_handle, groups), None, None
+    refuse = Groups(a2a_group, ring).refuse
     if layer is None:
         matters = _read(mask, band, refuse)
     else:

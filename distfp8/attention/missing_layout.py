@@ -10,17 +10,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from distfp8.attention.masks import token_dim
+from distfp8._torch import base_of, version_of
 from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.context_parallel.placement import split_alike
-from distfp8.functional.attention_call import TWO_CHUNKS, WHOLE, AttentionCall, AttentionConfig
+from distfp8.functional.attention_call import CONFIGS, TWO_CHUNKS, WHOLE, AttentionCall
+from distfp8.functional.token_formats import token_dim
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 _MOST_NODES = 256  # more than lie between two attentions
-
-counting_tables = shards.ByIdentity()  # rotary tables that count positions from 0
 
 
 def _tokens(tensor: Tensor, qkv_format: str) -> int:
@@ -28,11 +27,11 @@ def _tokens(tensor: Tensor, qkv_format: str) -> int:
 
 
 def fill(
-    arguments: dict[str, Any], qkv_format: str, mask_type: str, parts: int, *tensors: Tensor
+    arguments: dict[str, Any], qkv_format: str, layer: object, parts: int, *tensors: Tensor
 ) -> SequenceLayout | None:
     """A call's layout. One that made all these tensors joins `arguments`, unless those say where the documents lie.
 
-    The format and the mask type are the layer's. Sequence parallelism has cut dimension 0 in so many `parts`.
+    The format is the `layer`'s. Sequence parallelism has cut dimension 0 in so many `parts`.
     """
     if (given := arguments.get("layout")) is not None:
         check_given(given, *tensors)
@@ -43,7 +42,7 @@ def fill(
     if layout is None or any(other is not layout for other in others) or tensors[0].dim() < 2:
         return None
     counted = any(arguments.get(name) is not None for name in _LENGTHS)
-    if counted or (arguments.get("attn_mask_type") or mask_type) == "arbitrary":
+    if counted or (arguments.get("attn_mask_type") or getattr(layer, "attn_mask_type", "")) == "arbitrary":
         return None
     qkv_format = arguments.get("qkv_format") or qkv_format
     if layout.local_length == _tokens(tensors[0], qkv_format) * (1 if qkv_format == "bshd" else parts):
@@ -61,7 +60,7 @@ def check_given(layout: object, *tensors: Tensor) -> None:
             continue
         ours, theirs = layout._placement, maker._placement
         comparable = ours is not theirs and layout._size > 1 and ours.tokens == theirs.tokens
-        if comparable and (tensor.is_inference() or not tensor._version) and not split_alike(ours, theirs):
+        if comparable and (tensor.is_inference() or not version_of(tensor)) and not split_alike(ours, theirs):
             layout._groups.refuse(f"layout={layout}, but the tokens were split by another, {maker}. Pass that one.")
 
 
@@ -70,7 +69,7 @@ def pass_on(out: Tensor, layout: SequenceLayout | None) -> Tensor:
     if layout is not None and not is_dynamo_compiling():
         shards.untraced.clear()
         if not layout._usual:
-            shards.held.put(out if out._base is None else out._base, layout)
+            shards.held.put(out if (base := base_of(out)) is None else base, layout)
             if layout._size > 1 and not torch.is_grad_enabled():
                 shards.untraced.put(layout, None)
     return out
@@ -115,13 +114,13 @@ def for_rotation(t: Tensor, freqs: Tensor, tensor_format: str, cp_size: int) -> 
         return None
     tokens = _tokens(t, tensor_format)
     fitted = freqs.shape[0] == tokens
-    if fitted and (is_dynamo_compiling() or id(freqs) not in counting_tables):
+    if fitted and (is_dynamo_compiling() or id(freqs) not in shards.counting_tables):
         return None
 
     def differs(layout: SequenceLayout) -> bool:
         return not (fitted and layout.order == "contiguous" and len(layout.lengths) == 1)
 
-    if (layout := fill({}, tensor_format, "", 1, t)) is not None:
+    if (layout := fill({}, tensor_format, None, 1, t)) is not None:
         return layout if differs(layout) else None
     if _waits(tokens, None if cp_size == 1 else cp_size, differs):
         raise ValueError(_message(tokens, "a SequenceLayout of their own lengths"))
@@ -131,10 +130,10 @@ def for_rotation(t: Tensor, freqs: Tensor, tensor_format: str, cp_size: int) -> 
 def check_attention(call: AttentionCall, q: Tensor, qkv_format: str, groups: Groups) -> None:
     """For a call without a layout, whose queries were given as `q`. Raises on all ranks."""
     compiling = is_dynamo_compiling()
-    if not (compiling or shards.waiting or shards.held or shards.untraced) or call.hidden is not None:
+    if not (compiling or shards.waiting or shards.held or shards.untraced) or call.fixed.mask is not None:
         return
     tokens = _tokens(q, qkv_format)
-    if call.cu_queries is None:
+    if call.fixed.cu_queries is None:
         forgotten = _waits(tokens, groups.size, untraced=True) or (
             not compiling and _follows_a_layout(q, tokens, groups)
         )
@@ -174,8 +173,8 @@ def _follows_a_layout(q: Tensor, tokens: int, groups: Groups) -> bool:
         return False
     nodes: list[Any] = [q.grad_fn] if q.grad_fn else []
     for node in nodes:
-        if isinstance(config := getattr(node, "config", None), AttentionConfig):
-            return config.order not in (WHOLE, TWO_CHUNKS)
+        if isinstance(digest := getattr(node, "attention", None), str) and digest in CONFIGS:
+            return CONFIGS[digest].order not in (WHOLE, TWO_CHUNKS)
         if len(nodes) < _MOST_NODES and not hasattr(node, "layout"):  # which an unshard has
             nodes += [parent for parent, _ in node.next_functions if parent is not None and parent not in nodes]
     return False

@@ -11,10 +11,13 @@ from distfp8 import debug
 from distfp8.attention import missing_layout
 from distfp8.attention.dot_product import DotProductAttention
 from distfp8.attention.head_norm import HeadNorm
-from distfp8.attention.masks import FORMATS, AttentionMask
-from distfp8.attention.qkv import Heads, Rotary, attend_across, attend_mixed
+from distfp8.attention.masks import AttentionMask
+from distfp8.attention.rope import Rotary, angles_of
 from distfp8.functional.dense import Skip
-from distfp8.module.arguments import check_choice, check_sizes
+from distfp8.functional.split_heads import separated
+from distfp8.functional.token_formats import FORMATS, check_format, token_dim
+from distfp8.kernels.rope import Parts
+from distfp8.module.arguments import check_sizes
 from distfp8.module.base import Layer, untouched
 from distfp8.module.linear import LayerNormLinear, Linear
 from distfp8.module.projection import InitMethod, Sections, Split
@@ -86,7 +89,7 @@ class MultiheadAttention(Layer):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__(tp_group, tp_size)
-        channels = _head_size(hidden_size, num_attention_heads, kv_channels)
+        head_dim = _head_size(hidden_size, num_attention_heads, kv_channels)
         self.sequence_parallel = sequence_parallel and self.tp_size > 1
         if self.sequence_parallel and not set_parallel_mode:
             raise ValueError("sequence_parallel=True needs set_parallel_mode=True: attention must see every token.")
@@ -98,7 +101,7 @@ class MultiheadAttention(Layer):
         group: dict[str, Any] = {"tp_group": tp_group, "tp_size": tp_size}
         core_attention = DotProductAttention(
             num_attention_heads,
-            channels,
+            head_dim,
             num_gqa_groups=num_gqa_groups,
             attention_dropout=attention_dropout,
             qkv_format=qkv_format,
@@ -114,11 +117,11 @@ class MultiheadAttention(Layer):
             **(group if set_parallel_mode else {}),
         )
         groups = core_attention.num_gqa_groups
-        self._heads = (groups // core_attention.tp_size, num_attention_heads // groups, channels)
+        self._heads = (groups // core_attention.tp_size, num_attention_heads // groups, head_dim)
         norm: dict[str, Any] = {"sequence_parallel": sequence_parallel, "params_dtype": params_dtype, "device": device}
         norm |= group if set_parallel_mode else {}
         self.q_norm, self.k_norm = (
-            None if qk_norm_type is None else HeadNorm(qk_norm_type, channels, qk_norm_eps, **norm) for _ in "qk"
+            None if qk_norm_type is None else HeadNorm(qk_norm_type, head_dim, qk_norm_eps, **norm) for _ in "qk"
         )
         common: dict[str, Any] = group | {
             "sequence_parallel": sequence_parallel,
@@ -134,7 +137,7 @@ class MultiheadAttention(Layer):
             "ub_bulk_wgrad": ub_bulk_wgrad,
         }
         column, row = ("column", "row") if set_parallel_mode else (None, None)
-        sizes = {"query": num_attention_heads * channels, "key": groups * channels, "value": groups * channels}
+        sizes = {"query": num_attention_heads * head_dim, "key": groups * head_dim, "value": groups * head_dim}
         norm = {"eps": layernorm_epsilon, "normalization": normalization, "zero_centered_gamma": zero_centered_gamma}
         norm |= {"return_layernorm_output": return_layernorm_output}
         inputs = common | {"init_method": init_method, "parallel_mode": column}
@@ -181,26 +184,11 @@ class MultiheadAttention(Layer):
         """
         first = is_first_microbatch
         self._check(hidden_states, encoder_output, attention_mask, attention)
-        self._complete(hidden_states, encoder_output, attention)
         mixed = getattr(self, self._first)(hidden_states, first)
         mixed, *normed = mixed if self.return_layernorm_output else (mixed,)
         out = self.proj(self._attend(mixed, encoder_output, first, rotary_pos_emb, attention_mask, attention), first)
         missing_layout.pass_on(out[0] if self.return_bias else out, attention.get("layout"))
         return (*(out if self.return_bias else (out,)), *normed) if normed else out
-
-    def _check(self, x: Tensor, encoded: Tensor | None, mask: AttentionMask, attention: dict[str, Any]) -> None:
-        qkv_format = attention.get("qkv_format") or self.qkv_format
-        _check_dims("hidden_states", x, qkv_format)
-        if self.attention_type != "cross" and encoded is not None:
-            raise ValueError("Self-attention reads no encoder_output. Build the layer with attention_type='cross'.")
-        if self.attention_type == "cross":
-            _check_dims("encoder_output", encoded, qkv_format)
-            kind = attention.get("attn_mask_type") or self.attn_mask_type
-            if "padding" in kind and isinstance(mask, Tensor):
-                raise ValueError(
-                    f"Cross-attention with the mask type {kind!r} was given one mask. "
-                    "Pass a pair: the queries' padding, and the encoder's."
-                )
 
     @property
     def attn_mask_type(self) -> str:
@@ -210,12 +198,26 @@ class MultiheadAttention(Layer):
     def attn_mask_type(self, kind: str) -> None:
         self.core_attention.attn_mask_type = kind
 
-    def _complete(self, x: Tensor, encoded: Tensor | None, attention: dict[str, Any]) -> None:
-        """Adds what the inputs and the other keywords imply, which the rotation must know as well as attention."""
+    def _check(self, x: Tensor, encoded: Tensor | None, mask: AttentionMask, attention: dict[str, Any]) -> None:
+        """It adds to `attention` what the inputs and the other keywords imply, which the rotation must know too."""
+        qkv_format, cross = attention.get("qkv_format") or self.qkv_format, self.attention_type == "cross"
+        for name, tensor in (("hidden_states", x), ("encoder_output", encoded))[: 1 + cross]:
+            if qkv_format not in FORMATS or tensor is None or tensor.dim() != len(qkv_format) - 1:
+                check_format("qkv_format", qkv_format)
+                raise ValueError(
+                    f"{name} {'is None' if tensor is None else f'has shape {list(tensor.shape)}'}, but the format "
+                    f"{qkv_format!r} takes [{', '.join(qkv_format[:-2])}, hidden_size]."
+                )
+        if not cross and encoded is not None:
+            raise ValueError("Self-attention reads no encoder_output. Build the layer with attention_type='cross'.")
+        kind = cross and isinstance(mask, Tensor) and (attention.get("attn_mask_type") or self.attn_mask_type)
+        if kind and "padding" in kind:
+            raise ValueError(
+                f"Cross-attention with the mask type {kind!r} was given one mask. "
+                "Pass a pair: the queries' padding, and the encoder's."
+            )
         parts = self.tp_size if self.sequence_parallel else 1
-        missing_layout.fill(
-            attention, self.qkv_format, self.attn_mask_type, parts, x, x if encoded is None else encoded
-        )
+        missing_layout.fill(attention, self.qkv_format, self, parts, x, x if encoded is None else encoded)
         if encoded is None and attention.get("cu_seqlens_kv") is not None:
             if attention.get("cu_seqlens_q") is None:
                 attention["cu_seqlens_q"] = attention["cu_seqlens_kv"]
@@ -224,48 +226,48 @@ class MultiheadAttention(Layer):
                 attention["cu_seqlens_kv_padded"] = attention.get("cu_seqlens_q_padded")
 
     def _attend(
-        self,
-        mixed: Tensor,
-        encoded: Tensor | None,
-        first: bool | None,
-        rotary: Rotary,
-        mask: AttentionMask,
-        attention: dict[str, Any],
+        self, q: Tensor, encoded: Tensor | None, first: bool | None, rotary: Rotary, mask: AttentionMask, attention: Any
     ) -> Tensor:
-        qkv_format = attention.get("qkv_format") or self.qkv_format
-        if rotary is not None and self._cp.workspaces:
-            missing_layout.check_before_rotation(mixed, attention, qkv_format, self._cp)
-        norms = None if self.q_norm is None or self.k_norm is None else (self.q_norm, self.k_norm)
-        layout = (self.qkv_weight_interleaved, qkv_format, self.rotary_pos_interleaved)
-        heads, core = Heads(*self._heads, *layout, norms, self.qk_norm_before_rope), self.core_attention
-        if self.attention_type == "cross":
-            return attend_across(core, mixed, self.key_value(encoded, first), heads, self._cp, rotary, mask, attention)
-        return attend_mixed(core, mixed, heads, self._cp, rotary, mask, attention)
+        """From the first projection's output, `q`, to the last one's input."""
+        (groups, share, head_dim), core, k, v = self._heads, self.core_attention, None, None
+        runs = groups if self.qkv_weight_interleaved else 1
+        if encoded is not None:
+            q, kv, runs = q.unflatten(-1, (groups * share, head_dim)), self.key_value(encoded, first), 0
+            sizes, dim = ((groups, 2, head_dim), -2) if self.qkv_weight_interleaved else ((2, groups, head_dim), -3)
+            k, v = kv.unflatten(-1, sizes).unbind(dim)
+        if self.q_norm is not None and self.k_norm is not None:
+            before, rotary = (None, rotary) if self.qk_norm_before_rope else (rotary, None)
+            q, k, v = self._separated(q, k, v, runs, before, attention)
+            q, k, runs = self.q_norm(q), self.k_norm(k), 0
+        # It can split and rotate the heads itself, if it reads them alike and nothing else would get to see them.
+        fuses = untouched(core, DotProductAttention) and core._sizes == (groups * share, groups, head_dim, head_dim)
+        fuses = fuses and core._cp.ring is self._cp.ring and core._cp.a2a_group is self._cp.a2a_group
+        if fuses and core.qkv_format == self.qkv_format:
+            return core._attend(q, k, v, mask, attention, rotary, bool(self.rotary_pos_interleaved), runs)
+        return core(*self._separated(q, k, v, runs, rotary, attention), mask, **attention)
 
-    def _takes_skip(self) -> bool:
-        if not self.input_layernorm or self.return_layernorm_output:
-            return False
-        return untouched(getattr(self, self._first), LayerNormLinear) and untouched(self.proj, Linear)
+    def _separated(self, q: Tensor, k: Any, v: Any, runs: int, rotary: Rotary, attention: Any) -> Sequence[Tensor]:
+        (groups, share, head_dim), qkv_format = self._heads, attention.get("qkv_format") or self.qkv_format
+        parts = Parts(runs, token_dim(qkv_format), bool(self.rotary_pos_interleaved), (groups * share, groups, groups))
+        return separated(q, k, v, parts, angles_of(q, k, head_dim, rotary, qkv_format, self._cp, attention))
 
     @debug.layer_call
     def _with_skip(self, x: Tensor, skip: int, first: bool | None, mask: AttentionMask, options: dict[str, Any]) -> Any:
-        """`forward` with a residual connection, as `Skip` says. `options` are its other keywords."""
+        """`forward` with a residual connection, as `Skip` says, or None if its projections cannot take one.
+
+        `options` are its other keywords.
+        """
+        inputs: Any = self._modules.get(self._first)
+        proj: Any = self._modules.get("proj")
+        forks = self.input_layernorm and not self.return_layernorm_output and untouched(inputs, LayerNormLinear)
+        if not (forks and untouched(proj, Linear)):
+            return None
         attention = dict(options)
         encoded, rotary = attention.pop("encoder_output", None), attention.pop("rotary_pos_emb", None)
         self._check(x, encoded, mask, attention)
-        self._complete(x, encoded, attention)
-        mixed, x = getattr(self, self._first)._project(x, first, skip=Skip.FORK)
-        context = self._attend(mixed, encoded, first, rotary, mask, attention)
-        return self.proj._project(context, first, x) if skip == Skip.ADD else (self.proj._project(context, first), x)
-
-
-def _check_dims(name: str, tensor: Tensor | None, qkv_format: str) -> None:
-    check_choice("qkv_format", qkv_format, FORMATS)
-    if tensor is None or tensor.dim() != len(qkv_format) - 1:
-        raise ValueError(
-            f"{name} {'is None' if tensor is None else f'has shape {list(tensor.shape)}'}, but the format "
-            f"{qkv_format!r} takes [{', '.join(qkv_format[:-2])}, hidden_size]."
-        )
+        heads, x = inputs._project(x, first, skip=Skip.FORK)
+        heads = self._attend(heads, encoded, first, rotary, mask, attention)  # which frees Q, K and V
+        return proj._project(heads, first, x) if skip == Skip.ADD else (proj._project(heads, first), x)
 
 
 def child_name(parent: str | None, child: str) -> str | None:

@@ -8,21 +8,16 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from distfp8.attention import missing_layout
-from distfp8.attention.masks import (
-    FORMATS,
-    Lengths,
-    batch_and_tokens,
-    check_offsets,
-    entry_lengths,
-    token_dim,
-    whole_positions,
-)
-from distfp8.attention.split import check_layout
+from distfp8.context_parallel import shards
+from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.functional.rope_positions import angles_for
 from distfp8.functional.split_heads import split
-from distfp8.kernels.attention.padding import locate
+from distfp8.functional.token_formats import check_format, token_dim
 from distfp8.kernels.rope import Angles, Parts
-from distfp8.module.arguments import check_choice, check_sizes, default_device
+from distfp8.module.arguments import check_sizes, default_device
+
+Rotary = Tensor | tuple[Tensor, Tensor] | None
 
 
 class RotaryPositionEmbedding(nn.Module):
@@ -73,7 +68,7 @@ class RotaryPositionEmbedding(nn.Module):
         angles = positions[:, None] * self.inv_freq.float()
         table = torch.stack([angles, angles], -1 if self.interleaved else -2).view(max_seq_len, 1, 1, self.dim)
         if not is_dynamo_compiling() and isinstance(offset, int) and not offset:
-            missing_layout.counting_tables.put(table, None)
+            shards.counting_tables.put(table, None)
         return table
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryPositionEmbedding":
@@ -106,7 +101,7 @@ def apply_rotary_pos_emb(
     *,
     layout: SequenceLayout | None = None,
 ) -> Tensor:
-    """Turn `t` by the angles `freqs`, [positions, 1, 1, width]. Channels past that width pass through.
+    """Rotate `t` by the angles `freqs`, [positions, 1, 1, width]. Channels past that width pass through.
 
     `start_positions` shifts each sequence. Under context parallelism `t` holds this rank's two chunks of each
     sequence, while `freqs` and `cu_seqlens` describe whole ones. A `layout` stands for `cu_seqlens`, `cp_size` and
@@ -116,126 +111,32 @@ def apply_rotary_pos_emb(
         layout = missing_layout.for_rotation(t, freqs, tensor_format, cp_size)
     else:
         missing_layout.check_given(layout, t)
-    angles = angles_for(t, freqs, tensor_format, cu_seqlens, cp_size, cp_rank, layout, start_positions)
-    return split(t, Parts(1, token_dim(tensor_format), 1 if interleaved else 0, [t.shape[-2]]), [angles])[0]
-
-
-def angles_for(
-    t: Tensor,
-    freqs: Tensor,
-    tensor_format: str,
-    cu_seqlens: Tensor | None,
-    cp_size: int,
-    cp_rank: int,
-    layout: SequenceLayout | None,
-    starts: Tensor | None = None,
-) -> Angles:
-    """Checks the arguments of `apply_rotary_pos_emb`. Whole sequences that start at 0 need no work on the device."""
-    _check(t, freqs, tensor_format, cp_size, cp_rank)
-    table = freqs.to(t.device, torch.float64 if t.dtype == torch.float64 else torch.float32)
-    tokens, rows = t.shape[token_dim(tensor_format)], table.shape[0]
-    batch, lengths = batch_and_tokens(t, tensor_format)[0], Lengths("q", cu_seqlens, None, None)
-    if layout is not None:
-        _check_against(check_layout(layout), cu_seqlens, cp_size, cp_rank)
-        positions = _laid_out(t, tokens, rows, layout, starts)
-        if rows == tokens and (is_dynamo_compiling() or id(freqs) not in missing_layout.counting_tables):
-            positions = _rows_of(table, positions)
-    elif tensor_format == "thd" or lengths.in_one_row(batch):
-        positions = _packed(tokens, check_offsets("cu_seqlens", cu_seqlens, t.device), cp_size, cp_rank, starts)
-        starts = None
-    else:
-        if cu_seqlens is not None and cu_seqlens.numel() != batch + 1:  # each entry's length would move no position
-            entry_lengths(lengths, batch, tokens, None)
-        _check_dense(tokens, rows, cp_size)
-        if cp_size == 1 and starts is None:
-            return Angles(table, None)
-        positions = whole_positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)
-    if tensor_format == "thd":
-        return Angles(table, positions)
-    positions = positions[:, None]
-    if starts is not None:
-        positions = positions + _starts(starts, batch, t.device)
-    return Angles(table, positions if tensor_format == "sbhd" else positions.t())
-
-
-def _packed(tokens: int, offsets: Tensor, cp_size: int, cp_rank: int, starts: Tensor | None) -> Tensor:
-    if cp_size > 1:
-        torch._assert_async((offsets % (2 * cp_size) == 0).all(), "Pad cu_seqlens to multiples of 2 * cp_size.")
-        offsets = offsets // cp_size
-    document, place = locate(offsets, tokens)
-    lengths = offsets.diff()[document]
-    positions = place if cp_size == 1 else whole_positions(place, lengths // 2, cp_size, cp_rank)
-    if starts is not None:
-        positions = positions + _starts(starts, offsets.shape[0] - 1, offsets.device)[document]
-    return positions * (place < lengths)
-
-
-def _check_dense(tokens: int, rows: int, cp_size: int) -> None:
-    if tokens * cp_size > rows:
-        raise ValueError(
-            f"freqs has {rows} positions, but whole sequences have {tokens * cp_size} tokens "
-            f"(cp_size={cp_size}). Make the table at least that long, or pass the tokens' layout."
-        )
-    if cp_size > 1 and tokens % 2:
-        raise ValueError(f"t has {tokens} tokens, not two equal chunks. Pad sequences to a multiple of {2 * cp_size}.")
-
-
-def _check_against(layout: SequenceLayout, cu_seqlens: Tensor | None, cp_size: int, cp_rank: int) -> None:
-    if cu_seqlens is not None:
-        raise ValueError("layout already gives the lengths. Leave cu_seqlens out.")
-    if cp_size > 1 and (cp_rank, cp_size) != (layout._rank, layout._size):
-        raise ValueError(
-            f"layout is for rank {layout._rank} of {layout._size}, but this call is context-parallel rank {cp_rank} of "
-            f"{cp_size}. Give both the same group."
-        )
-
-
-def _laid_out(t: Tensor, tokens: int, rows: int, layout: SequenceLayout, starts: Tensor | None) -> Tensor:
-    if starts is not None:
-        raise ValueError("start_positions cannot be used with a layout. Offset the table of angles instead.")
-    if tokens != layout.positions.shape[0]:
-        raise ValueError(
-            f"t has shape {list(t.shape)}, but this rank's part of the layout has {layout.local_length} tokens."
-        )
-    if layout._longest > rows:
-        message = (
-            f"freqs has {rows} positions, but the longest document has {layout._longest} tokens. "
-            "Pass the table of whole documents, and leave it to the layout to pick each token's row."
-        )
-        if is_dynamo_compiling() or rows != tokens:
-            raise ValueError(message)
-        layout._groups.refuse(message)  # a rank with one more token may have enough rows
-    return layout.positions.to(t.device)
-
-
-def _rows_of(table: Tensor, positions: Tensor) -> Tensor:
-    """Each token's row, in a table with as many rows as there are tokens. The host does not wait for it.
-
-    The angles of `whole[positions]` rise and fall with the positions. A whole table's only rise, and positions that
-    only rise within it are the rows themselves.
-    """
-    steps = table.detach().flatten(1).abs().diff(dim=0).sign()
-    gathered = ((steps == positions.diff().sign()[:, None]) | (steps == 0)).all()
-    return torch.where(gathered, torch.arange(positions.shape[0], device=positions.device), positions)
-
-
-def _starts(start_positions: Tensor, batch: int, device: torch.device) -> Tensor:
-    if start_positions.shape != (batch,) or start_positions.is_floating_point():
-        raise ValueError(
-            f"start_positions is {start_positions.dtype} {list(start_positions.shape)}. "
-            f"Pass one integer for each of the {batch} sequences."
-        )
-    return start_positions.to(device)
-
-
-def _check(t: Tensor, freqs: Tensor, tensor_format: str, cp_size: int, cp_rank: int) -> None:
-    check_choice("tensor_format", tensor_format, FORMATS)
+    check_format("tensor_format", tensor_format)
     if t.dim() != len(tensor_format):
         raise ValueError(f"t has shape {list(t.shape)}, but tensor_format={tensor_format!r} names other dimensions.")
-    if freqs.dim() != 4 or freqs.shape[1:3] != (1, 1) or freqs.shape[3] % 2 or freqs.shape[3] > t.shape[-1]:
-        raise ValueError(
-            f"freqs has shape {list(freqs.shape)}. Pass [positions, 1, 1, width], "
-            f"with an even width of at most {t.shape[-1]}."
-        )
     if not 0 <= cp_rank < cp_size:
         raise ValueError(f"cp_rank={cp_rank} must be at least 0 and below cp_size={cp_size}.")
+    angles = angles_for(t, t.shape[-1], freqs, tensor_format, cu_seqlens, cp_size, cp_rank, layout, start_positions)
+    return split(t, Parts(1, token_dim(tensor_format), bool(interleaved), (t.shape[-2],)), [angles])[0]
+
+
+def angles_of(
+    q: Tensor, k: Tensor | None, head_dim: int, rotary: Rotary, qkv_format: str, cp: Groups, keywords: dict[str, Any]
+) -> list[Angles]:
+    """Q's and K's, or one for both, under `DotProductAttention`'s keywords. Without `k`, `q` holds both."""
+    if rotary is None:
+        return []
+    if cp.workspaces:
+        missing_layout.check_before_rotation(q, keywords, qkv_format, cp)
+    tables, k = (rotary, rotary) if isinstance(rotary, Tensor) else rotary, q if k is None else k
+    queries, keys = _offsets("q", keywords), _offsets("kv", keywords)
+    same_tokens = q.shape[: len(qkv_format) - 2] == k.shape[: len(qkv_format) - 2]
+    sides = [(q, tables[0], queries), (k, tables[1], queries if keys is None and same_tokens else keys)]
+    sides = sides[:1] if same_tokens and tables[0] is tables[1] and queries is sides[1][2] else sides
+    where = cp.size, cp.rank, keywords.get("layout")
+    return [angles_for(t, head_dim, table, qkv_format, offsets, *where) for t, table, offsets in sides]
+
+
+def _offsets(side: str, keywords: dict[str, Any]) -> Tensor | None:
+    padded = keywords.get(f"cu_seqlens_{side}_padded")
+    return keywords.get(f"cu_seqlens_{side}") if padded is None else padded

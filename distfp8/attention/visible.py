@@ -5,17 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8._torch import assert_async
 from distfp8.attention.mask_effect import mask_matters
-from distfp8.attention.masks import (
-    AttentionMask,
-    Lengths,
-    Mask,
-    batch_and_tokens,
-    entry_lengths,
-    fits,
-    whole_positions,
-)
+from distfp8.attention.masks import AttentionMask, MaskType
 from distfp8.context_parallel.groups import Groups
+from distfp8.functional.token_formats import Lengths, batch_and_tokens, described, entry_lengths, fits, whole_positions
 
 _ALL_PADDING = "distfp8: attention_mask marks every token. True must mean padding: invert it, or drop it."
 _PADDING = "[b, 1, 1, s] for padding"
@@ -28,8 +22,9 @@ _AMBIGUOUS = (
 class Setting(NamedTuple):
     """Of a call."""
 
-    q: Tensor
+    q: Tensor  # these two may be one that holds all heads
     k: Tensor
+    heads: int
     qkv_format: str
     cross: bool
     alibi: bool
@@ -49,26 +44,26 @@ class Setting(NamedTuple):
     def scores(self) -> tuple[int, int, int, int]:
         """Their shape."""
         batch, queries = batch_and_tokens(self.q, self.qkv_format)
-        return batch, self.q.shape[-2], queries, batch_and_tokens(self.k, self.qkv_format)[1]
+        return batch, self.heads, queries, batch_and_tokens(self.k, self.qkv_format)[1]
 
 
 class Visible(NamedTuple):
-    mask: Mask
+    mask: MaskType
     padding: AttentionMask
     queries: Lengths
     keys: Lengths
-    hidden: Tensor | None = None  # by the caller's tokens
-    matters: Tensor | None = None  # as in `AttentionCall`
+    matrix: Tensor | None = None  # by the caller's tokens
+    matters: Tensor | None = None  # as in `FixedTensors`
 
 
-def marks_tokens(attention_mask: AttentionMask) -> bool:
+def _marks_tokens(attention_mask: AttentionMask) -> bool:
     """As a padding mask does, and not pairs of them."""
     if isinstance(attention_mask, Tensor):
         return all([size == 1 for size in attention_mask.shape[-3:-1]])
     return attention_mask is not None
 
 
-def read_visible(mask: Mask, given: AttentionMask, queries: Lengths, keys: Lengths, call: Setting) -> Visible:
+def read_visible(mask: MaskType, given: AttentionMask, queries: Lengths, keys: Lengths, call: Setting) -> Visible:
     counted = queries.cu_seqlens is not None or keys.cu_seqlens is not None
     if given is None and not counted and queries.cu_seqlens_padded is None and keys.cu_seqlens_padded is None:
         return Visible(mask, None, queries, keys)
@@ -92,7 +87,7 @@ def read_visible(mask: Mask, given: AttentionMask, queries: Lengths, keys: Lengt
     if given is None:
         return Visible(mask, None, queries, keys)
     visible, parts = Visible(mask, None, queries, keys), _checked(given)
-    if not marks_tokens(given):
+    if not _marks_tokens(given):
         return _with_matrix(visible, parts[0], call, isinstance(given, Tensor) and _is_ambiguous(given, call))
     if call.split or call.qkv_format == "thd" or _in_one_row(queries, call):
         return _with_marked_keys(visible, parts[-1], call)
@@ -103,10 +98,9 @@ def _checked(given: AttentionMask) -> list[Tensor]:
     parts = list(given) if isinstance(given, tuple | list) and len(given) == 2 else [given]
     for part in parts:
         if not isinstance(part, Tensor) or part.dtype != torch.bool or part.dim() > 4:
-            shown = f"{part.dtype} {list(part.shape)}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
             raise ValueError(
-                f"attention_mask is {shown}. Pass a bool tensor that is True where a key is hidden, or leave it out if "
-                "attn_mask_type says it all."
+                f"attention_mask is {described(part)}. Pass a bool tensor that is True where a key is hidden, or leave "
+                "it out if attn_mask_type says it all."
             )
     return [part[(None,) * (4 - part.dim())] for part in parts if isinstance(part, Tensor)]
 
@@ -116,7 +110,7 @@ def _is_ambiguous(given: Tensor, call: Setting) -> bool:
     return given.dim() in (2, 3) and given.shape[0] == call.scores[0] > 1
 
 
-def _counts_positions(mask: Mask, call: Setting) -> bool:
+def _counts_positions(mask: MaskType, call: Setting) -> bool:
     return call.alibi or mask.left >= 0 or mask.right >= 0
 
 
@@ -127,9 +121,9 @@ def _in_one_row(lengths: Lengths, call: Setting) -> bool:
 def _completed(queries: Lengths, keys: Lengths, alike: bool, call: Setting) -> tuple[Lengths, Lengths]:
     """Under a mask type without padding, a side that has no lengths has the other's, or else all its tokens."""
     if keys.cu_seqlens is None and call.same_tokens:
-        keys = Lengths("kv", *queries[1:])
+        keys = queries.of_side("kv")
     if queries.cu_seqlens is None and (alike or (call.same_tokens and _in_one_row(keys, call))):
-        queries = Lengths("q", *keys[1:])
+        queries = keys.of_side("q")
     if _in_one_row(queries, call) or _in_one_row(keys, call):
         return queries, keys
     (batch, _, *counts), sides = call.scores, []
@@ -139,17 +133,17 @@ def _completed(queries: Lengths, keys: Lengths, alike: bool, call: Setting) -> t
             whole = torch.arange(batch + 1, dtype=torch.int32, device="cpu" if call.split else call.q.device) * tokens
             side = Lengths(side.side, whole, None, None)
         elif batch > 1 and tokens:
-            torch._assert_async(entry_lengths(side, batch, tokens, None).sum() != tokens, _AMBIGUOUS)
+            assert_async(entry_lengths(side, batch, tokens, None).sum() != tokens, _AMBIGUOUS)
         sides.append(side)
     return sides[0], sides[1]
 
 
 def _with_padding(visible: Visible, parts: list[Tensor], alike: bool, call: Setting) -> Visible:
-    (mask, _, queries, keys), (batch, _, tokens, _) = visible[:4], call.scores
+    (mask, _, queries, keys, *_), (batch, _, tokens, _) = visible, call.scores
     if len(parts) == 1 and not mask.padding and not alike and _counts_positions(mask, call):
         return _with_matrix(visible, parts[0], call)  # packing the keys alone would move the diagonal
     if "padding" not in mask.name and parts[-1].numel():
-        torch._assert_async(parts[-1].all().logical_not(), _ALL_PADDING)
+        assert_async(parts[-1].all().logical_not(), _ALL_PADDING)
     if len(parts) == 2:
         return Visible(mask.padded(), (parts[0], parts[1]), queries, keys)
     if alike or (mask.padding and call.same_tokens):
@@ -167,55 +161,49 @@ def _with_marked_keys(visible: Visible, marked: Tensor, call: Setting) -> Visibl
     return _with_matrix(visible, marked, call)
 
 
-def _without_padding(hidden: Tensor, lengths: Lengths, dim: int, call: Setting) -> Tensor:
+def _without_padding(matrix: Tensor, lengths: Lengths, dim: int, call: Setting) -> Tensor:
     """False along `dim` where the lengths of a batch's entries say that a token is padding."""
-    batch, size, count = call.scores[0], call.groups.size, hidden.shape[dim]
+    batch, size, count = call.scores[0], call.groups.size, matrix.shape[dim]
     if lengths.cu_seqlens is None or call.qkv_format == "thd" or _in_one_row(lengths, call):
-        return hidden
-    positions = torch.arange(count, device=hidden.device)
+        return matrix
+    positions = torch.arange(count, device=matrix.device)
     if size > 1 and count == call.scores[dim]:
         positions = whole_positions(positions, count // 2, size, call.groups.rank)
-    real = (
-        positions
-        < entry_lengths(lengths, batch, call.scores[dim] * size, None).to(hidden.device, non_blocking=hidden.is_cuda)[
-            :, None
-        ]
-    )
-    return hidden & (real[:, None, None] if dim == 3 else real[:, None, :, None])
+    counts = entry_lengths(lengths, batch, call.scores[dim] * size, None).to(matrix.device, non_blocking=matrix.is_cuda)
+    real = positions < counts[:, None]
+    return matrix & (real[:, None, None] if dim == 3 else real[:, None, :, None])
 
 
-def _with_matrix(visible: Visible, hidden: Tensor, call: Setting, ambiguous: bool = False) -> Visible:
-    (mask, _, queries, keys), refusal, shape = visible[:4], "", list(hidden.shape)
+def _with_matrix(visible: Visible, matrix: Tensor, call: Setting, ambiguous: bool = False) -> Visible:
+    (mask, padding, queries, keys, *_), refusal, shape = visible, "", list(matrix.shape)
     packed = call.qkv_format == "thd" or _in_one_row(queries, call)
     if call.split:
         refusal = "a layout or context parallelism takes no such mask. Give the lengths in a layout or in cu_seqlens_q"
-    elif not fits(hidden, call.scores):
+    elif not fits(matrix, call.scores):
         refusal = f"it has shape {shape}. Pass one that broadcasts to {list(call.scores)}, or {_PADDING}"
     elif ambiguous:
         refusal = f"its first dimension may or may not be the batch. Pass [b or 1, heads or 1, s, s], or {_PADDING}"
     elif mask.padding and not packed:
         refusal = "cu_seqlens is given too. Hide the padding in the mask, and leave cu_seqlens out"
-        if hidden.shape[0] > 1 or call.scores[0] == 1:  # which may repeat what the lengths say
-            hidden = _without_padding(hidden, queries, 2, call)
-            hidden = _without_padding(hidden, queries if keys.cu_seqlens is None else keys, 3, call)
+        if matrix.shape[0] > 1 or call.scores[0] == 1:  # which may repeat what the lengths say
+            matrix = _without_padding(matrix, queries, 2, call)
+            matrix = _without_padding(matrix, queries if keys.cu_seqlens is None else keys, 3, call)
     band = _band(mask, shape[2], shape[3], call, packed and not refusal and not call.same_tokens)
     matters = mask_matters(
-        hidden,
+        matrix,
         band,
         call.layer if call.q.is_cuda else None,
         refusal and f"attention_mask hides keys that attn_mask_type shows, but {refusal}.",
         [each.handle for each in call.groups.workspaces],
     )
-    return Visible(*visible[:4], None if refusal else hidden, matters)
+    return Visible(mask, padding, queries, keys, None if refusal else matrix, matters)
 
 
-def _band(mask: Mask, rows: int, columns: int, call: Setting, unknown: bool) -> list[int]:
+def _band(mask: MaskType, rows: int, columns: int, call: Setting, unknown: bool) -> list[int]:
     """What the mask type hides of a matrix, as `mask_matters` takes it."""
     if unknown or rows == 1 or columns == 1:
         return [-1, -1, 0]
     rank, size = call.groups.rank, call.groups.size
-    if (
-        size > 1 and rows * size == columns and rows % 2 == 0 and call.layout is None
-    ):  # this rank's queries, and all keys
+    if size > 1 and rows * size == columns and rows % 2 == 0 and call.layout is None:  # this rank's queries, all keys
         return [mask.left, mask.right, rank * (rows // 2), (2 * size - 1 - rank) * (rows // 2)]
     return [mask.left, mask.right, columns - rows if mask.bottom_right else 0]

@@ -15,7 +15,7 @@ from userbuffers.transports import Pending
 
 
 class Cargo(NamedTuple):
-    tensor: Tensor  # [batch, tokens, heads, channels]
+    tensor: Tensor  # [batch, tokens, heads, head_dim]
     heads: Sequence[range]  # each rank's
     fp8: bool = False  # on the wire, with a scale for each token
 

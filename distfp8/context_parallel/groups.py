@@ -26,9 +26,9 @@ _REMEDY = "Every context-parallel rank must make the same calls, with one layout
 
 
 class Groups(NamedTuple):
-    """Teams of consecutive ranks trade tokens for heads, and a ring runs across the teams. None is a single rank."""
+    """An a2a group's consecutive ranks trade tokens for heads, and a ring runs across those. None is a single rank."""
 
-    team: Workspace | None = None
+    a2a_group: Workspace | None = None
     ring: Workspace | None = None
     at_once: bool = False  # the ring fetches all keys in one step
 
@@ -43,26 +43,26 @@ class Groups(NamedTuple):
                 "'a2a+p2p' takes [a2a_group, p2p_group], and the other types take one group."
             )
         levels = group if isinstance(group, Sequence) else (group, None) if mode == "a2a" else (None, group)
-        team, ring = (None if level is None else Workspace.of(level) for level in levels)
-        if team is not None and ring is not None and len(set(team.ranks) & set(ring.ranks)) > 1:
+        a2a_group, ring = (None if level is None else Workspace.of(level) for level in levels)
+        if a2a_group is not None and ring is not None and len(set(a2a_group.ranks) & set(ring.ranks)) > 1:
             raise ValueError(
-                f"The groups of 'a2a+p2p', ranks {team.ranks} and {ring.ranks}, must share only this rank."
+                f"The groups of 'a2a+p2p', ranks {a2a_group.ranks} and {ring.ranks}, must share only this rank."
             )
-        team, ring = (level if level is not None and level.size > 1 else None for level in (team, ring))
-        return Groups(team, ring, mode == "all_gather")
+        a2a_group, ring = (level if level is not None and level.size > 1 else None for level in (a2a_group, ring))
+        return Groups(a2a_group, ring, mode == "all_gather")
 
     @property
     def workspaces(self) -> list[Workspace]:
-        return [level for level in (self.team, self.ring) if level is not None]
+        return [level for level in (self.a2a_group, self.ring) if level is not None]
 
     @property
     def size(self) -> int:
-        return (1 if self.team is None else self.team.size) * (1 if self.ring is None else self.ring.size)
+        return (1 if self.a2a_group is None else self.a2a_group.size) * (1 if self.ring is None else self.ring.size)
 
     @property
     def rank(self) -> int:
-        team_rank, team_size = (0, 1) if self.team is None else (self.team.rank, self.team.size)
-        return (0 if self.ring is None else self.ring.rank) * team_size + team_rank
+        a2a_rank, a2a_size = (0, 1) if self.a2a_group is None else (self.a2a_group.rank, self.a2a_group.size)
+        return (0 if self.ring is None else self.ring.rank) * a2a_size + a2a_rank
 
     def agreed(self, describe: Callable[[], tuple[T, str]], layer: int | None = None) -> T:
         """What `describe` gives, if its statement and the attention `layer` are the same on all ranks.
@@ -103,8 +103,8 @@ class Groups(NamedTuple):
     def runner(self, problem: Problem, device: torch.device) -> Ring | Ulysses:
         if shards.waiting:
             shards.note_attention(problem.queries)
-        team, ring = (None if level is None else level.transport(device) for level in (self.team, self.ring))
-        return runner(problem, team, ring, self.at_once, device)
+        a2a_group, ring = (None if level is None else level.transport(device) for level in (self.a2a_group, self.ring))
+        return runner(problem, a2a_group, ring, self.at_once, device)
 
 
 def _condensed(error: str) -> str:
@@ -114,12 +114,13 @@ def _condensed(error: str) -> str:
 
 
 def runner(
-    problem: Problem, team: Transport | None, ring: Transport | None, at_once: bool, device: torch.device
+    problem: Problem, a2a_group: Transport | None, ring: Transport | None, at_once: bool, device: torch.device
 ) -> Ring | Ulysses:
     place, link = (0, None) if ring is None else (ring.rank, Link.over(ring, device, at_once))
-    if team is None:
+    if a2a_group is None:
         return Ring(schedule(problem, place, at_once), link)
-    queries, keys = (pool(side, place * team.size + team.rank, team.size) for side in (problem.queries, problem.keys))
+    rank, trade = place * a2a_group.size + a2a_group.rank, Link.over(a2a_group, device, True)
+    queries, keys = (pool(side, rank, a2a_group.size) for side in (problem.queries, problem.keys))
     across = Ring(schedule(problem._replace(queries=queries.placement, keys=keys.placement), place, at_once), link)
-    by_query, by_key = (AllToAll(Link.over(team, device, True), side.own, side.members) for side in (queries, keys))
+    by_query, by_key = (AllToAll(trade, side.own, side.members) for side in (queries, keys))
     return Ulysses(by_query, by_key, across, min(queries.placement.tokens), settings.ULYSSES_FLOAT8())

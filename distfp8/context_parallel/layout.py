@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import userbuffers
+from distfp8._torch import base_of
 from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.context_parallel.placement import ORDERS, place
@@ -61,7 +62,9 @@ class SequenceLayout:
         part = self._part(tensor, dim, fill)
         if (self._usual and self._size == 1) or torch.compiler.is_dynamo_compiling():
             return part
-        part = part.clone() if part is tensor or part._base is not None else part  # so that only its own views name it
+        part = (
+            part.clone() if part is tensor or base_of(part) is not None else part
+        )  # so that only its own views name it
         if self._usual:
             shards.usual.put(part, self)
         else:
@@ -97,6 +100,18 @@ class SequenceLayout:
     def __repr__(self) -> str:
         documents = f"{self._starts[-1]} tokens in {len(self.lengths)} documents"
         return f"SequenceLayout({documents}, {self.order}, rank {self._rank} of {self._size})"
+
+
+def check_layout(layout: object, place: tuple[int, int] | None = None) -> SequenceLayout:
+    """`place` is the caller's context-parallel rank, and how many there are."""
+    if not isinstance(layout, SequenceLayout):
+        raise ValueError(f"layout is a {type(layout).__name__}. Pass a SequenceLayout.")
+    if place is not None and place != (layout._rank, layout._size):
+        raise ValueError(
+            f"layout is for rank {layout._rank} of {layout._size}, but this call is context-parallel rank {place[0]} "
+            f"of {place[1]}. Give both the same group."
+        )
+    return layout
 
 
 class _Unshard(torch.autograd.Function):

@@ -117,21 +117,21 @@ def place_padded(lengths: tuple[int, ...], starts: tuple[int, ...], size: int, t
 
 
 class Pooled(NamedTuple):
-    """After teams of consecutive ranks have pooled their tokens."""
+    """After a2a groups of consecutive ranks have pooled their tokens."""
 
-    placement: Placement  # among the teams
+    placement: Placement  # among the a2a groups
     own: Rows  # this rank's real tokens, among its rows
-    members: list[Rows]  # where each member's go in this rank's team
+    members: list[Rows]  # where each member's go in this rank's a2a group
 
 
 @functools.lru_cache(32)
-def pool(placement: Placement, rank: int, team: int) -> Pooled:
+def pool(placement: Placement, rank: int, a2a_size: int) -> Pooled:
     (early, late), lengths, _ = placement.halves
-    pooled = lengths.reshape(2, -1, team, lengths.shape[-1]).sum(2, np.int32)
-    teams = Runs.end_to_end(np.stack([early[::team], late[team - 1 :: team]]), pooled)
-    members = placement.halves.at(slice(rank - rank % team, rank - rank % team + team))
+    pooled = lengths.reshape(2, -1, a2a_size, lengths.shape[-1]).sum(2, np.int32)
+    a2a_groups = Runs.end_to_end(np.stack([early[::a2a_size], late[a2a_size - 1 :: a2a_size]]), pooled)
+    members = placement.halves.at(slice(rank - rank % a2a_size, rank - rank % a2a_size + a2a_size))
     return Pooled(
-        Placement(placement.lengths, teams, pooled.sum((0, 2)).tolist(), (*placement.rule, team)),
+        Placement(placement.lengths, a2a_groups, pooled.sum((0, 2)).tolist(), (*placement.rule, a2a_size)),
         placement.rows(rank),
-        rows_at(teams.at(rank // team).rows_of(members.positions), members.lengths),
+        rows_at(a2a_groups.at(rank // a2a_size).rows_of(members.positions), members.lengths),
     )

@@ -11,8 +11,9 @@ from distfp8.context_parallel.cover import cover
 from distfp8.context_parallel.placement import Placement
 from distfp8.context_parallel.runs import Runs, rows_at
 from distfp8.kernels.attention import Rows, Segments, Window
+from distfp8.kernels.attention.primitive import AnySegments
 from distfp8.kernels.attention.rows import Integers, counting
-from distfp8.kernels.attention.scores import DOCUMENT, INDEX, POSITION
+from distfp8.kernels.attention.score_mod import DOCUMENT, INDEX, POSITION
 from distfp8.kernels.attention.segments import FAR
 
 
@@ -42,7 +43,7 @@ class RingStep(NamedTuple):
 
 class Schedule(NamedTuple):
     window: Window
-    own: Segments  # this rank's queries against its keys
+    own: AnySegments  # this rank's queries against its keys
     steps: list[RingStep]
     at_once: bool
 
@@ -86,7 +87,7 @@ def _segments(problem: Problem, rank: int, blocks: Runs) -> list[Segments]:
 
 
 def _places(asking: Runs, blocks: Runs, step: int) -> list[Tensor]:
-    """For `Scores`. A rank's bias has its own queries by row, and all keys by position."""
+    """For `BoundScoreMod`. A rank's bias has its own queries by row, and all keys by position."""
     sides = []
     for runs, by_row in ((asking, True), (blocks.at(step), False)):
         lengths = torch.from_numpy(runs.lengths.T.flatten()).long()

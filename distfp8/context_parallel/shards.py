@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from distfp8._torch import base_of
 from distfp8.context_parallel.placement import Placement
 
 
@@ -26,6 +27,7 @@ held = ByIdentity()  # by tensor, its layout
 waiting = ByIdentity()  # by a layout or one of its shards, a weak reference to the layout
 usual = ByIdentity()  # as `held`, for layouts that attention assumes where it is given none
 untraced = ByIdentity()  # the latest attention's layout, if autograd was off and nothing has been unsharded since
+counting_tables = ByIdentity()  # rotary tables that count positions from 0
 
 
 def note_shard(shard: Tensor, layout: Any) -> None:
@@ -42,7 +44,7 @@ def note_attention(placement: Placement) -> None:
 
 
 def layout_of(tensor: Tensor, among: ByIdentity = held) -> Any:
-    entry = among.get(id(tensor)) or among.get(id(tensor._base))
+    entry = among.get(id(tensor)) or among.get(id(base_of(tensor)))
     return None if entry is None else entry[1]
 
 

@@ -1,4 +1,4 @@
-"""Ulysses: each rank attends to all of a team's tokens for some of the heads. Between teams, a ring runs.
+"""Ulysses: each rank attends to all of an a2a group's tokens for some of the heads. Between a2a groups, a ring runs.
 
 Heads go in stages, so that one stage's inputs arrive, and another's results leave, during the math.
 """
@@ -29,7 +29,7 @@ class Ulysses(NamedTuple):
     queries: AllToAll
     keys: AllToAll
     ring: Ring
-    tokens: int  # of the smallest team, since all must take the same stages
+    tokens: int  # of the smallest a2a group, since all must take the same stages
     fp8: bool  # for Q, V and the output. K is the most sensitive, and gradients have the widest range.
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Partial:

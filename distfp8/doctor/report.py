@@ -68,11 +68,12 @@ def _attention(layer: DotProductAttention) -> Iterator[str]:
     quantized = run.attention != Attention.WIDE
     backward = f", and its backward in {_wide(run)}" if run.attention == Attention.FP8_FORWARD else ""
     yield f"  ran in FP8, with Q and K in INT8{backward}" if quantized else f"  ran in {_wide(run)}"
-    taken = backends.taken.get((layer._heads, layer._groups, layer._key_channels), {})
-    kinds = {quantized, run.attention == Attention.FP8}  # of the forward and of the backward
-    if choices := [str(choice) for name, choice in taken.items() if backends.BACKENDS[name].quantized in kinds]:
+    taken = backends.taken.get((layer._heads, layer._groups, layer._head_dim_qk), {})
+    passes = quantized, run.attention == Attention.FP8  # the forward and the backward
+    kinds = {backends.FP8 if each else backends.HIGH_PRECISION for each in passes}
+    if choices := [str(choice) for name, choice in taken.items() if backends.BACKENDS[name].precision in kinds]:
         yield f"  kernel for these heads: {' and '.join(choices)}"
-    levels = {"a2a": layer._cp.team, "all_gather" if layer._cp.at_once else "p2p": layer._cp.ring}
+    levels = {"a2a": layer._cp.a2a_group, "all_gather" if layer._cp.at_once else "p2p": layer._cp.ring}
     for mode, workspace in levels.items():
         for chosen in [] if workspace is None else workspace.choices():
             yield f"  {mode} transport: {chosen.transport.name} ({chosen.why})"

@@ -1,173 +1,130 @@
-"""Attention, on one rank or split among several, as one operation forward and one backward.
-
-In FP8 the inputs are quantized once, before anything travels, and only their bytes are saved. The ranks that split a
-sequence pool their ranges first, so they share their scales and none need travel.
-"""
+"""Attention as a function."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from distfp8.derivatives import first_order_only, refuse_transforms
-from distfp8.functional import flops
-from distfp8.functional.attention_call import AttentionCall, AttentionConfig
-from distfp8.functional.attention_runner import agreed_problem, runner_of
-from distfp8.kernels.attention import Partial, Quantized, accumulator_dtype
-from distfp8.kernels.attention.factors import FACTOR_WIDTHS
-from distfp8.kernels.attention.quantized import (
-    OUTPUT,
-    Side,
-    from_bytes,
-    quantize_gradient,
-    quantize_inputs,
-    to_bytes,
-    width_of,
+from distfp8.context_parallel.groups import MODES, Groups
+from distfp8.context_parallel.layout import SequenceLayout, check_layout
+from distfp8.context_parallel.placement import ORDERS
+from distfp8.functional import attention_arguments as arguments
+from distfp8.functional.attention_arguments import Extent, Mask, ScoreMod
+from distfp8.functional.attention_call import split_fields
+from distfp8.functional.attention_function import call_of, run_attention
+from distfp8.functional.rope_positions import angles_for
+from distfp8.functional.split_heads import are_learned, separated
+from distfp8.functional.token_formats import (
+    Lengths,
+    batch_and_tokens,
+    check_boolean,
+    check_offsets,
+    described,
+    token_dim,
 )
-from distfp8.kernels.library import operation
+from distfp8.kernels.rope import Parts
 from distfp8.quantization.specs import Attention
-from distfp8.quantization.stack import constant
-from distfp8.settings import DPA_OUTPUT_IN_F16, notice
+from distfp8.quantization.stack import active_mode, constant
 
 
-def _forward_fake(q: Tensor, k: Tensor, v: Tensor, config: list[int], *_: Any) -> list[Tensor]:
-    described = AttentionConfig(*config)
-    batch, tokens, heads, _channels = described.batch_first(q)[0].shape
-    results = [q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(batch, heads, tokens, dtype=accumulator_dtype(q))]
-    if described.precision == Attention.WIDE:
-        return results
-    shapes = [x.shape[:3] for x in described.batch_first(q, k, v, *[q] * described.output_as_bytes)]
-    as_bytes = [q.new_empty(*shape, width_of(q.shape[3]), dtype=torch.int8) for shape in shapes]
-    return [*results, q.new_empty(heads, sum(FACTOR_WIDTHS), dtype=torch.float32), *as_bytes]
-
-
-@operation(_forward_fake)
-def attention_forward(
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    config: list[int],
-    scale: float,
-    dropout: float,
-    seed: Tensor | None,
-    masks: list[Tensor | None],
-) -> list[Tensor]:
-    """The output and its log-sum-exp; in FP8 also the factors, and the bytes of q, k, v and perhaps the output, with
-    the batch first. `masks` are the optional tensors of an `AttentionCall`."""
-    call = AttentionCall(q, k, v, AttentionConfig(*config), scale, dropout, *masks)
-    softmax, problem, dtype, channels = call.softmax(seed), agreed_problem(call, "forward"), q.dtype, v.shape[3]
-    runner, (q, k, v), saved = runner_of(call, problem), call.config.batch_first(q, k, v), list[Tensor]()
-    if call.config.precision != Attention.WIDE:
-        real, share = call.real_tokens(problem), call.config.groups.maximum_
-        q, k, v, factors = quantize_inputs(q, k, v, real, share, softmax, call.turns())
-        saved = [factors, q, k, v]
-        if call.masked:
-            notice("FP8 attention does not cover arbitrary masks, so such calls multiply in their inputs' precision.")
-            q, k, v = (from_bytes(role, x, factors, dtype, channels) for role, x in enumerate((q, k, v)))
-        else:
-            softmax = softmax._replace(quantized=Quantized(factors, dtype))
-    out, lse = runner.forward(q, k, v, softmax)
-    if call.config.output_as_bytes:
-        saved += to_bytes([Side(OUTPUT, out)], saved[0])
-    return [*call.results(dtype, channels, out), lse.contiguous(), *saved]
+    *,
+    mask: Mask | None = None,
+    score_mod: ScoreMod | None = None,
+    rope: Tensor | None = None,
+    rope_interleaved: bool = False,
+    layout: SequenceLayout | None = None,
+    cp_comm_type: str = "p2p",
+    qkv_format: str = "bshd",
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Any:
+    """softmax(q kᵀ * scale) v, shaped like q with v's last size. A query that sees no key gives zeros.
+
+    Tensors are [batch, tokens, heads, head_dim], or as `qkv_format` says: "sbhd", or "thd" for the packed sequences
+    that `mask` describes. k and v may have fewer heads than q. `scale` defaults to 1 / sqrt(head_dim). It runs in FP8
+    inside an `autocast` whose recipe has `fp8_dpa`. Under `score_mod.return_max_logit` it returns a pair: the output,
+    and each head's largest logit.
+
+    `rope` is a table of angles, [positions, 1, 1, width], as `RotaryPositionEmbedding` makes it. It rotates q and k
+    first, from position 0 in each sequence. With a `layout`, the tensors are this rank's part of its documents, and
+    all ranks of its group must call together.
+    """
+    mask, score_mod = Mask() if mask is None else mask, ScoreMod() if score_mod is None else score_mod
+    for name, given, kind in (("mask", mask, Mask), ("score_mod", score_mod, ScoreMod)):
+        if not isinstance(given, kind):
+            raise ValueError(f"{name} is {described(given)}. Pass a distfp8.functional.{kind.__name__}.")
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(tensor, Tensor) or tensor.dim() < 3 or not (tensor.shape[-2] and tensor.shape[-1]):
+            raise ValueError(f"{name} is {described(tensor)}. Pass a tensor that ends in [heads, head_dim].")
+    q, k, v = arguments.autocast(q), arguments.autocast(k), arguments.autocast(v)
+    sizes = {"heads": q.shape[-2], "kv_heads": k.shape[-2], "head_dim_qk": q.shape[-1], "head_dim_v": v.shape[-1]}
+    config: dict[str, Any] = {name: constant(size) for name, size in sizes.items()}
+    arguments.check_tensors("qkv", (q, k, v), qkv_format, list(config.values()))
+    if config["heads"] % config["kv_heads"]:
+        raise ValueError(f"k's {config['kv_heads']} heads must divide q's {config['heads']}.")
+    if cp_comm_type not in MODES:
+        raise ValueError(f"cp_comm_type={cp_comm_type!r} is not one of {', '.join(MODES)}.")
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout={dropout} must be at least 0 and below 1.")
+    config |= {"scale": config["head_dim_qk"] ** -0.5 if scale is None else float(scale), "dropout": float(dropout)}
+    config |= {"paired": mask.cu_seqlens_kv is None}
+    if layout is not None:
+        config |= _split(check_layout(layout), cp_comm_type, mask, score_mod)
+    checked, extent = _checked_mask(mask, q, k, qkv_format, layout)
+    angles = []
+    if rope is not None:
+        sides = [(q, mask.cu_seqlens_q), (k, mask.cu_seqlens_kv)]
+        sides = sides[:1] if mask.cu_seqlens_kv is None and q.shape[:-2] == k.shape[:-2] else sides
+        angles = [angles_for(t, t.shape[-1], rope, qkv_format, offsets, 1, 0, layout) for t, offsets in sides]
+    if are_learned(angles):
+        (q, k, v), angles = separated(q, k, v, Parts(1, token_dim(qkv_format), bool(rope_interleaved), ()), angles), []
+    config |= {"qkv_format": qkv_format, "interleaved": bool(rope_interleaved), "by_document": qkv_format == "thd"}
+    precision, score_mod = active_mode(attention).precision, _checked_score_mod(score_mod, extent, q, qkv_format)
+    wanted = Attention.WIDE if precision is None else precision.attention
+    result = run_attention(call_of((q, k, v), checked, score_mod, angles, wanted, {}, config))
+    out = (result[0] if score_mod.return_max_logit else result).unflatten(-1, (config["heads"], config["head_dim_v"]))
+    return (out, result[1]) if score_mod.return_max_logit else out
 
 
-def _backward_fake(grad: Tensor, lse: Tensor, saved: list[Tensor], config: list[int], *_: Any) -> tuple[Tensor, ...]:
-    described = AttentionConfig(*config)
-    if described.precision == Attention.WIDE:
-        return tuple(x.new_empty(x.shape) for x in saved[:3])
-    return tuple(grad.new_empty(*x.shape[:3], grad.shape[3]) for x in described.batch_first(*saved[1:4]))
+def _split(layout: SequenceLayout, mode: str, mask: Mask, score_mod: ScoreMod) -> dict[str, Any]:
+    if mask.matrix is not None or score_mod.bias is not None:
+        raise NotImplementedError("With a layout, distfp8 implements neither mask.matrix nor score_mod.bias.")
+    groups = layout._groups
+    if groups.a2a_group is None:  # a layout for two groups needs both
+        groups = Groups(groups.ring) if mode == "a2a" else Groups(None, groups.ring, mode == "all_gather")
+    fields = split_fields(ORDERS.index(layout.order), layout.multiple_of, groups)
+    return fields | {"dropout_stream": groups.rank}
 
 
-@operation(_backward_fake)
-def attention_backward(
-    grad: Tensor,
-    lse: Tensor,
-    saved: list[Tensor],
-    config: list[int],
-    scale: float,
-    dropout: float,
-    seed: Tensor | None,
-    masks: list[Tensor | None],
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`saved` is as `saved_for_backward` gives it."""
-    described, dtype, channels = AttentionConfig(*config), grad.dtype, grad.shape[3]
-    wide, (q, k, v, out) = described.precision == Attention.WIDE, saved[-4:]
-    inputs = (q, k, v) if wide else described.batch_first(q, k, v)
-    call = AttentionCall(inputs[0], inputs[1], inputs[2], described, scale, dropout, *masks)
-    softmax, problem = call.softmax(seed), agreed_problem(call, "backward")
-    grad, q, k, v = described.batch_first(grad, *inputs)
-    if described.output_as_bytes:
-        out = from_bytes(OUTPUT, out, saved[0], dtype, channels)
-    else:
-        out = described.batch_first(out)[0]
-    if described.precision == Attention.FP8 and not call.masked:
-        real = call.real_tokens(problem)[0]
-        grad, factors = quantize_gradient(grad, saved[0], k.shape[2], real, described.groups.maximum_, softmax)
-        softmax = softmax._replace(quantized=Quantized(factors, dtype))
-    elif not wide:
-        q, k, v = (from_bytes(role, x, saved[0], dtype, channels) for role, x in enumerate((q, k, v)))
-    gradients = runner_of(call, problem).backward(grad, q, k, v, Partial(out, lse), softmax)
-    dq, dk, dv = call.results(dtype, None if wide else channels, *gradients)
-    return dq, dk, dv
+def _checked_mask(mask: Mask, q: Tensor, k: Tensor, qkv_format: str, layout: Any) -> tuple[Mask, Extent]:
+    (batch, queries), keys = batch_and_tokens(q, qkv_format), batch_and_tokens(k, qkv_format)[1]
+    extent, matrix = (batch, q.shape[-2], queries, keys), mask.matrix
+    if matrix is not None:
+        matrix = check_boolean("mask.matrix", matrix, extent, "True where a key is hidden").to(q.device)
+    cu_queries, cu_keys, longest = None if layout is None else layout._offsets, None, (0, 0)
+    if qkv_format == "thd" and layout is None:
+        cu_queries = check_offsets("mask.cu_seqlens_q", mask.cu_seqlens_q, q.device)
+        if mask.cu_seqlens_kv is not None or queries != keys:
+            cu_keys = check_offsets("mask.cu_seqlens_kv", mask.cu_seqlens_kv, q.device, cu_queries.shape[0])
+        most = Lengths("q", None, None, mask.max_seqlen_q).longest(0)
+        longest = most, Lengths("kv", None, None, mask.max_seqlen_kv).longest(most if cu_keys is None else 0)
+        extent = (cu_queries.shape[0] - 1, q.shape[-2], *longest)
+    elif mask.cu_seqlens_q is not None or mask.cu_seqlens_kv is not None:
+        raise ValueError("mask.cu_seqlens_q and mask.cu_seqlens_kv are for qkv_format='thd' without a layout.")
+    elif qkv_format == "thd":
+        extent = (len(layout.lengths), *extent[1:])
+    window = arguments.check_window("mask.window", mask.window)
+    return Mask(mask.causal, window, mask.bottom_right, cu_queries, cu_keys, *longest, matrix), extent
 
 
-def saved_for_backward(q: Tensor, k: Tensor, v: Tensor, results: list[Tensor]) -> list[Tensor]:
-    """In FP8 the factors, and then in any case q, k, v and the output, as bytes where the forward gave them."""
-    out, _lse, *quantized = results
-    return [*quantized, out][:5] if quantized else [q, k, v, out]
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        config: AttentionConfig,
-        scale: float,
-        dropout: float,
-        seed: Tensor | None,
-        masks: list[Tensor | None],
-    ) -> Tensor:
-        results = attention_forward(q, k, v, list(config), scale, dropout, seed, masks)
-        ctx.save_for_backward(results[1], seed, *masks, *saved_for_backward(q, k, v, results))
-        ctx.config, ctx.scale, ctx.dropout, ctx.masks = config, scale, dropout, len(masks)
-        return results[0]
-
-    @staticmethod
-    @first_order_only("attention")
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        lse, seed, *rest = ctx.saved_tensors
-        masks, saved = rest[: ctx.masks], rest[ctx.masks :]
-        return *attention_backward(grad, lse, saved, list(ctx.config), ctx.scale, ctx.dropout, seed, masks), *[None] * 5
-
-
-@torch.compiler.assume_constant_result
-def _saves_wide_output() -> bool:
-    return DPA_OUTPUT_IN_F16()
-
-
-def dropout_seed(call: AttentionCall) -> Tensor | None:
-    """Drawn on the host, so that reading it stalls nothing, and from the generator that checkpointing restores."""
-    return torch.randint(1 << 62, (), device="cpu") if call.dropout else None
-
-
-def distinct(call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v. The compiler refuses a Function that is given one tensor twice."""
-    q, k, v = call.q, call.k, call.v
-    return (q, k.view_as(k), v.view_as(v)) if k is q or v is q or v is k else (q, k, v)
-
-
-def attention(call: AttentionCall, precision: int) -> Tensor:
-    """The output, shaped like q with v's channels."""
-    refuse_transforms("attention", call.q, call.k, call.v)
-    (q, k, v), config, seed = distinct(call), call.config, dropout_seed(call)
-    assert precision != Attention.WIDE or call.query_angles is None
-    if precision != Attention.WIDE:
-        config = AttentionConfig(*config[:-2], precision, 0 if _saves_wide_output() else 1)
-    out = _Attention.apply(q, k, v, config, constant(call.scale), constant(call.dropout), seed, list(call[6:]))
-    if flops.watched():
-        flops.count_attention(call, out)
-    return out
+def _checked_score_mod(given: ScoreMod, extent: Extent, q: Tensor, qkv_format: str) -> ScoreMod:
+    bias, softcap, sinks, slopes, pre_scale, return_max_logit = given
+    if sinks is not None and (not isinstance(sinks, Tensor) or sinks.shape != extent[1:2]):
+        raise ValueError(f"score_mod.sinks is {described(sinks)}. Pass [{extent[1]}], a logit for each head.")
+    bias = None if bias is None else arguments.check_bias("score_mod.bias", bias, extent, qkv_format, q.device)
+    slopes = None if slopes is None else arguments.check_slopes(slopes, extent, q.device)
+    softcap, sinks = arguments.check_softcap(constant(softcap)), None if sinks is None else sinks.to(q.device)
+    return ScoreMod(bias, softcap, sinks, slopes, pre_scale, return_max_logit)

@@ -1,6 +1,8 @@
-"""A call of attention in the plain values that can cross an operation's boundary, and what they stand for."""
+"""A call of attention in the plain values and tensors that cross an operation's boundary, and what they stand for."""
 
-from typing import NamedTuple
+import functools
+import hashlib
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +11,12 @@ from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.padded import check_chunks, differences, read_offsets
 from distfp8.context_parallel.placement import ORDERS, Placement, place, place_padded
 from distfp8.context_parallel.schedule import Problem
-from distfp8.kernels.attention import UNMASKED, Packed, Segment, Softmax, Window
-from distfp8.kernels.rope import Angles, Turns
+from distfp8.functional.token_formats import token_dim
+from distfp8.kernels.attention.padding import locate
+from distfp8.kernels.attention.score_mod import BoundScoreMod
+from distfp8.kernels.attention.task import UNMASKED, Packed, Segment, Softmax, Window
+from distfp8.kernels.rope import Angles, Parts
+from distfp8.quantization.specs import Attention
 from userbuffers.workspace import Workspace
 
 ALONE = -1
@@ -18,28 +24,53 @@ WHOLE, TWO_CHUNKS = -1, len(ORDERS)  # the orders that are no SequenceLayout's
 
 
 class AttentionConfig(NamedTuple):
-    """The integers. They cross as one list."""
+    """All that the compiler may take as constant. It crosses an operation's boundary as its `digest`."""
 
-    sequence_first: int = 0  # tensors are sbhd, not bshd
+    qkv_format: str
+    heads: int
+    kv_heads: int
+    head_dim_qk: int
+    head_dim_v: int
+    scale: float
     left: int = -1
     right: int = -1
-    bottom_right: int = 0
-    paired: int = 0  # this and the next two are for packed sequences: see `Packed`
-    longest_query: int = 0
-    longest_key: int = 0
+    bottom_right: bool = False
+    paired: bool = False  # as in `Packed`
+    dropout: float = 0.0
     dropout_stream: int = 0  # tells apart ranks that drew the same seed
+    runs: int = 0  # if q holds K and V too, as `Parts.groups`
+    interleaved: bool = False  # the channels that rotate together
     order: int = WHOLE  # in which sequences are split among ranks
     multiple: int = 1
-    team: int = ALONE  # this and the next two are `Groups`, by handle
+    a2a_group: int = ALONE  # this and the next two are `Groups`, by handle
     ring: int = ALONE
-    at_once: int = 0
-    interleaved_pairs: int = 0  # for the call's angles
-    precision: int = 0  # an `Attention`
-    output_as_bytes: int = 0  # for the backward
+    at_once: bool = False
+    precision: int = Attention.WIDE
+    quantizes_output: bool = False  # to save it
+    score_mod: str = ""  # its summary
+    softcap: float = 0.0
+    pre_scale: bool = False
+    by_document: bool = False  # as in `BoundScoreMod`
+    return_max_logit: bool = False
+    learns_bias: bool = False
+    learns_sinks: bool = False
+    planned: bool = False  # the host reads no tensor, so a plan can serve
 
     def batch_first(self, *tensors: Tensor) -> list[Tensor]:
-        """From the caller's layout, or back to it."""
-        return [tensor.transpose(0, 1) if self.sequence_first else tensor for tensor in tensors]
+        if self.qkv_format == "thd":
+            return [tensor[None] for tensor in tensors]
+        return self.as_given(*tensors)
+
+    def as_given(self, *tensors: Tensor) -> list[Tensor]:
+        """Undoes `batch_first`."""
+        if self.qkv_format == "thd":
+            return [tensor[0] for tensor in tensors]
+        return [tensor.transpose(0, 1) if self.qkv_format == "sbhd" else tensor for tensor in tensors]
+
+    @property
+    def parts(self) -> Parts:
+        heads = (self.heads, self.kv_heads, self.kv_heads)
+        return Parts(self.runs or 1, token_dim(self.qkv_format), self.interleaved, heads)
 
     @property
     def window(self) -> Window:
@@ -47,96 +78,123 @@ class AttentionConfig(NamedTuple):
 
     @property
     def groups(self) -> Groups:
-        team, ring = (None if handle == ALONE else Workspace.from_handle(handle) for handle in (self.team, self.ring))
-        return Groups(team, ring, bool(self.at_once))
+        a2a_group, ring = (None if h == ALONE else Workspace.from_handle(h) for h in (self.a2a_group, self.ring))
+        return Groups(a2a_group, ring, self.at_once)
 
 
-class AttentionCall(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    config: AttentionConfig
-    scale: float
-    dropout: float = 0.0
-    hidden: Tensor | None = None
+CONFIGS: dict[str, AttentionConfig] = {}
+
+
+@functools.cache
+def digest(config: AttentionConfig) -> str:
+    """Its key in `CONFIGS`. The compiler never makes text symbolic, and its disk cache tells configs apart by it."""
+    text = hashlib.blake2b(repr(config).encode(), digest_size=12).hexdigest()
+    CONFIGS[text] = config
+    return text
+
+
+def split_fields(order: int, multiple: int, groups: Groups) -> dict[str, Any]:
+    """Those of a config that say how sequences are split."""
+    a2a_group, ring = (ALONE if level is None else level.handle for level in (groups.a2a_group, groups.ring))
+    return {"order": order, "multiple": multiple, "a2a_group": a2a_group, "ring": ring, "at_once": groups.at_once}
+
+
+class FixedTensors(NamedTuple):
+    """Those that get no gradient."""
+
     cu_queries: Tensor | None = None  # of whole sequences, also where they are split
     cu_keys: Tensor | None = None  # None if the keys lie as the queries do
+    query_angles: Tensor | None = None  # this and the next three are `Angles` by which q and k have yet to rotate
+    query_positions: Tensor | None = None
+    key_angles: Tensor | None = None  # None if the keys rotate as the queries do
+    key_positions: Tensor | None = None
     cu_queries_padded: Tensor | None = None  # for TWO_CHUNKS only
     cu_keys_padded: Tensor | None = None
     layer: Tensor | None = None  # the handle by which context-parallel ranks know the caller
-    matters: Tensor | None = None  # on the host: whether `hidden` hides more than the window. None if it may
-    # In FP8, the `Angles` by which q and k have yet to turn. The gradients are those of the turned tensors.
-    query_angles: Tensor | None = None
-    query_positions: Tensor | None = None
-    key_angles: Tensor | None = None  # None if the keys turn as the queries do
-    key_positions: Tensor | None = None
+    mask: Tensor | None = None
+    matters: Tensor | None = None  # on the host: whether `mask` hides more than the window. None if it may
+    slopes: Tensor | None = None
+    query_indices: Tensor | None = None  # each packed row's in the bias, if that is not its place in its document
+    key_indices: Tensor | None = None
+
+    @property
+    def angles(self) -> list[Angles]:
+        return Angles.of([self.query_angles, self.query_positions, self.key_angles, self.key_positions])
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        return self.cu_queries, self.cu_queries if self.cu_keys is None else self.cu_keys
 
     @property
     def masked(self) -> bool:
-        return self.hidden is not None and (self.matters is None or bool(self.matters))
+        return self.mask is not None and (self.matters is None or bool(self.matters))
 
-    def tokens(self, tensor: Tensor) -> int:
-        return tensor.shape[0 if self.config.sequence_first else 1]
 
-    def results(self, dtype: torch.dtype, channels: int | None, *tensors: Tensor) -> list[Tensor]:
-        """Contiguous in the caller's layout, without padded channels. What cuDNN returns is so already."""
-        cut = (each if channels in (None, each.shape[3]) else each[..., :channels] for each in tensors)
-        return [x.to(dtype, memory_format=torch.contiguous_format).contiguous() for x in self.config.batch_first(*cut)]
+class AttentionCall(NamedTuple):
+    config: AttentionConfig
+    longest: tuple[int, int]  # of packed queries and keys, or 0. They may be symbolic
+    fixed: FixedTensors
+    q: Tensor
+    k: Any  # this and v are None under `config.runs`, until the heads are split
+    v: Any
+    bias: Tensor | None = None
+    sinks: Tensor | None = None  # [heads]
 
-    def real_tokens(self, problem: Problem | None) -> tuple[Tensor | None, Tensor | None]:
-        """Which queries and which keys are not padding. None where all are."""
-        if self.cu_queries is None:
-            return None, None
-        sides, device = (self.tokens(self.q), self.tokens(self.k)), self.q.device
-        if problem is None:
-            queries = torch.arange(sides[0], device=device) < self.cu_queries[-1]
-            if self.cu_keys is None and sides[0] == sides[1]:
-                return queries, queries
-            key_bounds = self.cu_queries if self.cu_keys is None else self.cu_keys
-            return queries, torch.arange(sides[1], device=device) < key_bounds[-1]
-        rank = self.config.groups.rank
-        return problem.queries.real_rows(rank, device), problem.keys.real_rows(rank, device)
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The batch, and the queries and the keys of each entry."""
+        q, k, qkv_format = self.q.shape, (self.q if self.k is None else self.k).shape, self.config.qkv_format
+        if qkv_format == "thd":
+            return 1, q[0], k[0]
+        return (q[1], q[0], k[0]) if qkv_format == "sbhd" else (q[0], q[1], k[1])
 
-    def turns(self) -> list[Turns | None]:
-        """The first is for the queries, and the last for the keys."""
-        if self.query_angles is None:
-            return [None]
-        config = self.config
-
-        def batch_first(positions: Tensor | None) -> Tensor | None:
-            return None if positions is None else config.batch_first(torch.atleast_2d(positions))[0]
-
-        (q,), interleaved = config.batch_first(self.q), bool(config.interleaved_pairs)
-        return [Turns.of(Angles(table, batch_first(rows)), q, interleaved) for table, rows in Angles.of(self[-4:])]
-
-    def softmax(self, seed: Tensor | None) -> Softmax:
-        softmax = Softmax(self.scale, self.dropout, hidden=self.hidden if self.masked else None)
+    def softmax(self, seed: Tensor | None = None, **outputs: Any) -> Softmax:
+        """`outputs` are `BoundScoreMod`'s."""
+        config, fixed, score_mod = self.config, self.fixed, None
+        if self.bias is not None or fixed.slopes is not None or config.softcap or config.return_max_logit:
+            terms = self.bias, config.pre_scale, config.softcap, fixed.slopes, config.by_document
+            score_mod = BoundScoreMod(*terms, self._places() if config.order == WHOLE else None, **outputs)
+        softmax = Softmax(config.scale, config.dropout, mask=fixed.mask if fixed.masked else None, score_mod=score_mod)
         if seed is None:
             return softmax
         if self.q.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
-                f"A CUDA graph would repeat one mask of attention_dropout={self.dropout} at every replay. "
+                f"A CUDA graph would repeat one mask of attention_dropout={config.dropout} at every replay. "
                 "Set attention_dropout=0, or leave attention out of the graph."
             )
-        return softmax._replace(seed=int(seed)).forked(self.config.dropout_stream)
+        return softmax._replace(seed=int(seed)).forked(config.dropout_stream)
+
+    def _places(self) -> tuple[Tensor, Tensor]:
+        (_, *counts), fixed, sides = self.sizes, self.fixed, []
+        for tokens, offsets, indices in zip(counts, fixed.bounds, (fixed.query_indices, fixed.key_indices)):
+            if offsets is None:
+                place = torch.arange(tokens, device=self.q.device)
+                document = torch.zeros_like(place)
+            else:
+                document, place = locate(offsets, tokens)
+            sides.append([document, place, place if indices is None else indices])
+        if self.config.bottom_right:
+            queries, keys = (n if ends is None else ends.diff()[sides[0][0]] for n, ends in zip(counts, fixed.bounds))
+            sides[0][1] = sides[0][1] + (keys - queries)
+        return torch.stack(sides[0]), torch.stack(sides[1])
 
     def segments(self) -> Segment | Packed:
         """For whole sequences."""
-        config, queries, keys = self.config, self.tokens(self.q), self.tokens(self.k)
-        if self.cu_queries is None:
+        config, (_, queries, keys) = self.config, self.sizes
+        if self.fixed.cu_queries is None:
             return Segment(range(queries), range(keys), keys - queries if config.bottom_right else 0)
-        bounds = (self.cu_queries, self.cu_queries if self.cu_keys is None else self.cu_keys)
-        return Packed(*bounds, config.longest_query, config.longest_key, bool(config.bottom_right), bool(config.paired))
+        return Packed(*self.fixed.bounds, *self.longest, config.bottom_right, config.paired)
 
     def problem(self, groups: Groups) -> Problem:
         """For split ones."""
-        offsets, key_tokens = ("q", self.cu_queries, self.cu_queries_padded), self.tokens(self.k)
-        queries = keys = self._placement(groups, self.tokens(self.q), *offsets)
-        if self.cu_keys is not None:
-            keys = self._placement(groups, key_tokens, "kv", self.cu_keys, self.cu_keys_padded)
-        elif key_tokens != self.tokens(self.q):
+        fixed, (_, query_tokens, key_tokens) = self.fixed, self.sizes
+        offsets = ("q", fixed.cu_queries, fixed.cu_queries_padded)
+        queries = keys = self._placement(groups, query_tokens, *offsets)
+        if fixed.cu_keys is not None:
+            keys = self._placement(groups, key_tokens, "kv", fixed.cu_keys, fixed.cu_keys_padded)
+        elif key_tokens != query_tokens:
             keys = self._placement(groups, key_tokens, *offsets)
-        return Problem(queries, keys, self.config.window, bool(self.config.bottom_right))
+        return Problem(queries, keys, self.config.window, self.config.bottom_right)
 
     def _placement(
         self, groups: Groups, tokens: int, side: str, offsets: Tensor | None, padded: Tensor | None
@@ -163,15 +221,3 @@ class AttentionCall(NamedTuple):
                 f"tokens. cu_seqlens_{side} and cu_seqlens_{side}_padded describe whole sequences."
             )
         return place_padded(lengths, starts, size, tokens)
-
-
-class PendingTurn(NamedTuple):
-    """Rotary angles that FP8 attention's quantizers are to apply."""
-
-    angles: list[Tensor | None]
-    interleaved: int
-
-    def added_to(self, call: AttentionCall) -> AttentionCall:
-        config = AttentionConfig(*call.config[:-3], self.interleaved)
-        optional = [*call[6:-4], *self.angles]
-        return AttentionCall(call.q, call.k, call.v, config, call.scale, call.dropout, *optional)

@@ -57,15 +57,15 @@ def packed_scores(queries: Tensor, keys: Tensor | None) -> int:
 def attention_flops(call: AttentionCall) -> tuple[int, int]:
     """Forward and backward, as torch counts its own attention on this device: masked scores are included, and only
     the fused kernels of a GPU compute the scores a second time. Under context parallelism it is this rank's share."""
-    (q, k, v), offsets = call.config.batch_first(call.q, call.k, call.v), call.cu_queries
-    ranks = 1 if call.config.order == WHOLE else call.config.groups.size
+    config, (batch, queries, keys), offsets = call.config, call.sizes, call.fixed.cu_queries
+    ranks = 1 if config.order == WHOLE else config.groups.size
     if offsets is None or offsets.is_meta or type(offsets) is not Tensor:
-        scores = q.shape[0] * q.shape[1] * k.shape[1] * ranks
+        scores = batch * queries * keys * ranks
     else:
         with torch._C._DisableTorchDispatch():
-            scores = packed_scores(offsets, call.cu_keys) * q.shape[0] // ranks
-    scoring, weighting = (2 * scores * q.shape[2] * channels for channels in (q.shape[3], v.shape[3]))
-    return scoring + weighting, (3 if q.is_cuda else 2) * scoring + 2 * weighting
+            scores = packed_scores(offsets, call.fixed.cu_keys) * batch // ranks
+    scoring, weighting = (2 * scores * config.heads * size for size in (config.head_dim_qk, config.head_dim_v))
+    return scoring + weighting, (3 if call.q.is_cuda else 2) * scoring + 2 * weighting
 
 
 def count_attention(call: AttentionCall, out: Tensor) -> None:

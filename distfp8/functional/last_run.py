@@ -4,10 +4,10 @@ import math
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as even_in_a_checkpoint
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from distfp8._torch import even_in_a_checkpoint
 from distfp8.functional.attention_call import AttentionCall
 from distfp8.quantization.specs import Precision
 
@@ -35,12 +35,12 @@ class LastRun:
                 transformed,
             )
 
-    def note_attention(self, call: AttentionCall, precision: int) -> None:
+    def note_attention(self, call: AttentionCall) -> None:
         if is_dynamo_compiling():
-            even_in_a_checkpoint(_assign_attention, self, call, precision)
+            even_in_a_checkpoint(_assign_attention, self, call)
         else:
-            self.attention, self.dtype, self.offsets = precision, call.q.dtype, (call.cu_queries, call.cu_keys)
-            self.tokens, self.keys = call.q.shape[0] * call.q.shape[1], call.tokens(call.k)
+            self.attention, self.dtype, (batch, queries, self.keys) = call.config.precision, call.q.dtype, call.sizes
+            self.tokens, self.offsets = batch * queries, (call.fixed.cu_queries, call.fixed.cu_keys)
 
 
 def _assign(run: LastRun, precision: Precision | None, x: Tensor, transformed: bool) -> None:
@@ -49,8 +49,8 @@ def _assign(run: LastRun, precision: Precision | None, x: Tensor, transformed: b
         run.tokens = int(tokens)
 
 
-def _assign_attention(run: LastRun, call: AttentionCall, precision: int) -> None:
-    run.attention, run.dtype = precision, call.q.dtype
-    tokens, keys = call.q.shape[0] * call.q.shape[1], call.config.longest_key or call.tokens(call.k)
+def _assign_attention(run: LastRun, call: AttentionCall) -> None:
+    run.attention, run.dtype, (batch, queries, keys) = call.config.precision, call.q.dtype, call.sizes
+    tokens, keys = batch * queries, call.longest[1] or keys
     if has_static_value(tokens) and has_static_value(keys):
         run.tokens, run.keys, run.offsets = int(tokens), int(keys), (None, None)

@@ -23,6 +23,10 @@ class _Attention(DotProductAttention):
 
     beside: tuple[nn.Module, ...] = ()
 
+    def forward(self, q: Any, k: Any, v: Any, mask: Any = None, *, sinks: Any, **keywords: Any) -> Tensor:  # type: ignore[override]
+        """The model holds the `sinks`."""
+        return self._attend(q, k, v, mask, keywords, sinks=sinks)
+
     def _mode(self) -> Mode:
         mode = active_mode(self)
         for projection in self.beside if mode.outside else ():
@@ -71,7 +75,7 @@ def attend(
     cp_comm_type: str = "p2p",
     **given: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [batch, heads, tokens, channels], and gives [batch, tokens, heads, channels]."""
+    """Takes [batch, heads, tokens, head_dim], and gives [batch, tokens, heads, head_dim]."""
     refuse_unimplemented(
         output_attentions=(bool(given.get("output_attentions")), False),
         **{name: (given.get(name), None) for name in ("position_bias", "head_mask")},
@@ -85,7 +89,7 @@ def attend(
     layer = _layer_of(module, "_distfp8_attention" if cp_group is None else "_distfp8_split_attention", settings)
     if layer.attention_dropout != dropout:  # which is 0 outside training
         layer.attention_dropout = dropout
-    run = partial(layer, _sinks=given.get("s_aux"))
+    run = partial(layer, sinks=given.get("s_aux"))
     if isinstance(attention_mask, Tensor):
         out = run(q, k, v, _hidden(attention_mask), attn_mask_type="arbitrary", layout=layout)
     else:
@@ -103,10 +107,10 @@ def _layer_of(module: nn.Module, name: str, settings: tuple[Any, ...]) -> DotPro
 
 @torch.compiler.disable
 def _add_layer(module: nn.Module, name: str, settings: tuple[Any, ...]) -> _Kept:
-    heads, key_channels, groups, value_channels, scale, softcap, cp_group, cp_comm_type = settings
+    heads, head_dim_qk, groups, head_dim_v, scale, softcap, cp_group, cp_comm_type = settings
     layer = _Attention(
         heads,
-        (key_channels, value_channels),
+        (head_dim_qk, head_dim_v),
         num_gqa_groups=groups,
         qkv_format="bshd",
         softmax_scale=scale,

@@ -62,10 +62,6 @@ def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.is_contiguous() or x.stride(1) == 1 or x.shape[1] == 1 else x.contiguous()
 
 
-def with_dense_channels(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
-
-
 def heads(x: Tensor) -> tuple[int, ...]:
     """Of [batch, tokens, heads, dense channels]. Bytes in any format count as E4M3."""
     return x.data_ptr(), TYPES[torch.float8_e4m3fn if x.dtype == torch.int8 else x.dtype], *x.shape, *x.stride()[:3]

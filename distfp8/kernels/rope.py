@@ -1,17 +1,18 @@
 """Splits a tensor's heads, or joins them, with rotary position embeddings on the way.
 
-Each pair of channels (a, b) turns to (a cos - b sin, b cos + a sin), in FP32, and each channel has an angle of its own.
-Tensors are [tokens, heads, channels], or have a batch before or after their tokens.
+Each pair of channels (a, b) becomes (a cos - b sin, b cos + a sin), in FP32, and each channel has an angle of its own.
+Tensors are [tokens, heads, head_dim], or have a batch before or after their tokens.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8.kernels import native
-from distfp8.kernels.library import operation
+from userbuffers import plan
 
 
 class Angles(NamedTuple):
@@ -24,7 +25,7 @@ class Angles(NamedTuple):
         return [Angles(table, positions) for table, positions in zip(flat[::2], flat[1::2]) if table is not None]
 
     def for_tokens(self, t: Tensor, token_dim: int) -> Tensor:
-        """Broadcasts to the channels of `t` that turn."""
+        """Broadcasts to the channels of `t` that rotate."""
         table, width = self.table[:, 0], self.table.shape[3]
         if self.positions is not None:
             return table.index_select(0, self.positions.flatten()).view(*self.positions.shape, 1, width)
@@ -41,23 +42,23 @@ class Angles(NamedTuple):
         return table.data_ptr(), rows, width, strides[0], strides[3], native.address(positions), steps[0], steps[1]
 
 
-class Turns(NamedTuple):
-    """Cosines and sines for a kernel that turns heads as it reads them. FP16 halves what it must fetch, and is finer
-    than the rounding of a BF16 result."""
+class RopeTable(NamedTuple):
+    """Cosines and sines for a kernel that rotates heads as it reads them. FP16 halves what it must fetch, and is
+    finer than the rounding of a BF16 result."""
 
     table: Tensor  # [batch or 1, tokens, 2, width]
     interleaved: bool
 
     @staticmethod
-    def of(angles: Angles, t: Tensor, interleaved: bool) -> "Turns":
+    def of(angles: Angles, t: Tensor, interleaved: bool) -> "RopeTable":
         """`t` and the positions have the batch first."""
         shape = (1, t.shape[1]) if angles.positions is None else angles.positions.shape
+        empty = partial(t.new_empty, (*shape, 2, angles.table.shape[3]), dtype=torch.float16)
         if not native.runs_kernels(t):
-            chosen = angles.for_tokens(t, 1).view(*shape, 1, angles.table.shape[3])
-            return Turns(torch.cat([chosen.cos(), chosen.sin()], 2).half(), interleaved)
-        table = t.new_empty((*shape, 2, angles.table.shape[3]), dtype=torch.float16)
-        native.kernels.tabulate_turns(angles.for_kernels(1), *shape, table.data_ptr(), native.stream(t))
-        return Turns(table, interleaved)
+            return RopeTable(plan.produce(empty, _table_reference, angles, t, tuple(shape)), interleaved)
+        table = empty()
+        native.kernels.tabulate_rope(angles.for_kernels(1), *shape, table.data_ptr(), native.stream(t))
+        return RopeTable(table, interleaved)
 
     def applied(self, t: Tensor) -> Tensor:
         """In FP32."""
@@ -69,20 +70,21 @@ class Turns(NamedTuple):
         return table.data_ptr(), 0 if table.shape[0] == 1 else table.stride(0), table.shape[3], self.interleaved
 
 
+def _table_reference(angles: Angles, t: Tensor, shape: tuple[int, ...]) -> Tensor:
+    chosen = angles.for_tokens(t, 1).view(*shape, 1, angles.table.shape[3])
+    return torch.cat([chosen.cos(), chosen.sin()], 2).half()
+
+
 class Parts(NamedTuple):
     """Q, K and V, or one tensor alone, in `groups` equal runs of heads that each have a share of every part."""
 
     groups: int
     token_dim: int
-    interleaved: int  # pairs are neighbours, not half the width apart
+    interleaved: bool  # pairs are neighbours, not half the width apart
     heads: Sequence[int]
 
-    @staticmethod
-    def of(flat: Sequence[int]) -> "Parts":
-        return Parts(flat[0], flat[1], flat[2], flat[3:])
-
-    def flat(self) -> list[int]:
-        return [self.groups, self.token_dim, self.interleaved, *self.heads]
+    def alone(self, t: Tensor) -> "Parts":
+        return Parts(1, self.token_dim, self.interleaved, (t.shape[-2],))
 
     def are_views(self) -> bool:
         return self.groups == 1 or self.heads[0] == self.groups
@@ -91,7 +93,8 @@ class Parts(NamedTuple):
         if self.groups == 1:
             return list(mixed.split_with_sizes(self.heads, -2))
         shares = [heads // self.groups for heads in self.heads]
-        return [part.flatten(-3, -2) for part in mixed.unflatten(-2, (self.groups, sum(shares))).split(shares, -2)]
+        runs = mixed.unflatten(-2, (self.groups, sum(shares)))
+        return [part.flatten(-3, -2) for part in runs.split_with_sizes(shares, -2)]
 
 
 def _pairs(tensor: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
@@ -101,30 +104,30 @@ def _pairs(tensor: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
 
 def rotate_reference(t: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed: bool = False) -> Tensor:
     width = cos.shape[-1]
-    turning = t[..., :width].to(cos.dtype)
-    (a, b), (sin_a, sin_b) = _pairs(turning, interleaved), _pairs(sin, interleaved)
+    rotating = t[..., :width].to(cos.dtype)
+    (a, b), (sin_a, sin_b) = _pairs(rotating, interleaved), _pairs(sin, interleaved)
     crossed = [b * sin_b, a * -sin_a] if transposed else [b * -sin_a, a * sin_b]
-    turned = (turning * cos + torch.stack(crossed, -1 if interleaved else -2).flatten(-2)).to(t.dtype)
-    return turned if width == t.shape[-1] else torch.cat([turned, t[..., width:]], -1)
+    rotated = (rotating * cos + torch.stack(crossed, -1 if interleaved else -2).flatten(-2)).to(t.dtype)
+    return rotated if width == t.shape[-1] else torch.cat([rotated, t[..., width:]], -1)
 
 
-def _turned(tensors: list[Tensor], parts: Parts, angles: list[Angles], transposed: bool) -> list[Tensor]:
+def _rotated(tensors: list[Tensor], parts: Parts, angles: list[Angles], transposed: bool) -> list[Tensor]:
     if not angles:
         return tensors
     chosen = [each.for_tokens(tensors[0], parts.token_dim) for each in angles]
-    turns = [(each.cos(), each.sin()) for each in chosen]
-    pairs = zip(tensors, (turns[0], turns[-1]))
-    return [rotate_reference(t, *turn, bool(parts.interleaved), transposed) for t, turn in pairs] + tensors[2:]
+    rotations = [(each.cos(), each.sin()) for each in chosen]
+    pairs = zip(tensors, (rotations[0], rotations[-1]))
+    return [rotate_reference(t, *rotation, parts.interleaved, transposed) for t, rotation in pairs] + tensors[2:]
 
 
 def split_reference(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tensor]:
     """Autograd can follow it, also to the angles."""
-    return _turned(parts.cut(mixed), parts, angles, False)
+    return _rotated(parts.cut(mixed), parts, angles, False)
 
 
 def join_reference(tensors: list[Tensor], parts: Parts, angles: list[Angles]) -> Tensor:
-    turned = _turned(tensors, parts, angles, True)
-    shares = [t.unflatten(-2, (parts.groups, t.shape[-2] // parts.groups)) for t in turned]
+    rotated = _rotated(tensors, parts, angles, True)
+    shares = [t.unflatten(-2, (parts.groups, t.shape[-2] // parts.groups)) for t in rotated]
     return torch.cat(shares, -2).flatten(-3, -2)
 
 
@@ -141,37 +144,37 @@ def _move(mixed: Tensor, tensors: list[Tensor], parts: Parts, angles: list[Angle
         parts.groups,
         list(map(_strided, tensors, parts.heads)),
         [each.for_kernels(parts.token_dim) for each in angles],
-        bool(parts.interleaved),
+        parts.interleaved,
         join,
         native.stream(mixed),
     )
 
 
-def _empty_parts(mixed: Tensor, parts: list[int], *_: object) -> list[Tensor]:
-    *tokens, _heads, channels = mixed.shape
-    return [mixed.new_empty((*tokens, heads, channels)) for heads in parts[3:]]
+def empty_parts(mixed: Tensor, heads: Sequence[int]) -> list[Tensor]:
+    return [mixed.new_empty((*mixed.shape[:-2], count, mixed.shape[-1])) for count in heads]
 
 
-def _empty_mixed(first: Tensor, _rest: list[Tensor], parts: list[int], *_: object) -> Tensor:
-    *tokens, _heads, channels = first.shape
-    return first.new_empty((*tokens, sum(parts[3:]), channels))
+def empty_mixed(first: Tensor, heads: Sequence[int]) -> Tensor:
+    return first.new_empty((*first.shape[:-2], sum(heads), first.shape[-1]))
 
 
-@operation(_empty_parts)
-def split_heads(mixed: Tensor, parts: list[int], angles: list[Tensor | None]) -> list[Tensor]:
-    """The `Parts`. The first two turn: by no `Angles`, by one for both, or each by its own."""
-    tensors = _empty_parts(mixed, parts)
-    if native.runs_kernels(mixed):
-        _move(mixed, tensors, Parts.of(parts), Angles.of(angles), False)
-        return tensors
-    return list(map(Tensor.copy_, tensors, split_reference(mixed, Parts.of(parts), Angles.of(angles))))
+def _split_copies(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tensor]:
+    return list(map(Tensor.copy_, empty_parts(mixed, parts.heads), split_reference(mixed, parts, angles)))
 
 
-@operation(_empty_mixed)
-def join_heads(first: Tensor, rest: list[Tensor], parts: list[int], angles: list[Tensor | None]) -> Tensor:
+def split_heads(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tensor]:
+    """The parts, each dense. The first two rotate: by no `Angles`, by one for both, or each by its own."""
+    empty = partial(empty_parts, mixed, parts.heads)
+    if not native.runs_kernels(mixed):
+        return plan.produce(empty, _split_copies, mixed, parts, angles)
+    _move(mixed, tensors := empty(), parts, angles, False)
+    return tensors
+
+
+def join_heads(tensors: list[Tensor], parts: Parts, angles: list[Angles]) -> Tensor:
     """The transpose of `split_heads`, and so its backward."""
-    if not native.runs_kernels(first):
-        return join_reference([first, *rest], Parts.of(parts), Angles.of(angles)).contiguous()
-    mixed = _empty_mixed(first, rest, parts)
-    _move(mixed, [first, *rest], Parts.of(parts), Angles.of(angles), True)
+    empty = partial(empty_mixed, tensors[0], parts.heads)
+    if not native.runs_kernels(tensors[0]):
+        return plan.produce(empty, join_reference, tensors, parts, angles).contiguous()
+    _move(mixed := empty(), tensors, parts, angles, True)
     return mixed

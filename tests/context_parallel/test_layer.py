@@ -124,9 +124,7 @@ def under_stock_wrappers(group, device, mode):
             tensors[3].flatten(2)
         )
         assert all(error(leaf.grad, exact) < TOLERANCE[torch.float32] for leaf, exact in zip(leaves, want[1:]))
-    described = layer._prepare(*tensors[:3], layout=layout).call
-    call = (*tensors[:3], list(described.config), 0.25, 0.0, None, list(described[6:]))
-    opcheck_attention(tensors[3], *call)
+    opcheck_attention(tensors[3], layer._describe(*tensors[:3], None, {"layout": layout})[0])
 
 
 @pytest.mark.slow
@@ -207,7 +205,7 @@ def refusals(group, device, mode):
     refused("Ranks disagree", layout=te.SequenceLayout([16 + odd * 8, 16 - odd * 8], cp))
     refused("9 tokens, but this rank's part" if odd else "Ranks disagree", 8 + odd, layout=te.SequenceLayout(32, cp))
     refused("28 tokens.*multiples of 8, or use a SequenceLayout", 7)
-    refused("rank 0 of 1, but this layer", layout=te.SequenceLayout(8))
+    refused("rank 0 of 1, but this call", layout=te.SequenceLayout(8))
     refused("Leave cu_seqlens_q", layout=te.SequenceLayout(32, cp), cu_seqlens_q=torch.tensor([0, 32]))
     padding = {"attn_mask_type": "padding", "attention_mask": torch.ones(1, 1, 1, 8, dtype=torch.bool)}
     refused("padding mask", layout=te.SequenceLayout(32, cp), **padding)

@@ -42,10 +42,10 @@ def cover(counts, segments, queries, keys):
 def test_random_schedules_show_each_query_its_keys_once_and_move_no_other_key():
     rng = random.Random(0)
     for case in range(300):
-        size, team, documents = rng.choice([1, 2, 3, 4, 8]), rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2, 5])
+        size, a2a_size, documents = rng.choice([1, 2, 3, 4, 8]), rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2, 5])
         lengths = [tuple(rng.choice([0, 1, 3, rng.randrange(70)]) for _ in range(documents)) for _ in range(2)]
-        sides = [pool(random_placement(rng, each, size * team), 0, team).placement for each in lengths]
-        if team == 1:
+        sides = [pool(random_placement(rng, each, size * a2a_size), 0, a2a_size).placement for each in lengths]
+        if a2a_size == 1:
             sides = [random_placement(rng, each, size) for each in lengths]
         window = Window(rng.choice([-1, -1, 0, 4, 25]), rng.choice([-1, 0, 0, 6]))
         problem = Problem(sides[0], rng.choice([sides[0], *sides]), window, rng.random() < 0.5)

@@ -2,7 +2,8 @@
 
 import torch
 
-from distfp8.functional.attend import attention_backward, attention_forward, saved_for_backward
+from distfp8.functional.attention_call import digest
+from distfp8.functional.attention_passes import attention_backward, attention_forward, saved_for_backward
 from distfp8.kernels.attention.backends import BACKENDS
 from tests.helpers import error, opcheck
 
@@ -62,7 +63,10 @@ def assert_matches(got, want, dtype, case=""):
             assert error(ours, exact) < TOLERANCE[dtype], f"{name} {case}"
 
 
-def opcheck_attention(grad, q, k, v, *options):
-    opcheck(attention_forward, (q, k, v, *options))
-    results = attention_forward(q, k, v, *options)
-    opcheck(attention_backward, (grad, results[1], saved_for_backward(q, k, v, results), *options))
+def opcheck_attention(grad, call, seed=None, **changes):
+    """`changes` are to the call's config."""
+    others = [call.k, call.v, call.bias, call.sinks, seed, *call.fixed]
+    options = digest(call.config._replace(**changes)), list(call.longest)
+    opcheck(attention_forward, (call.q, others, *options))
+    saved = saved_for_backward(call.q, others, attention_forward(call.q, others, *options))
+    opcheck(attention_backward, (grad.flatten(-2), saved, *options))

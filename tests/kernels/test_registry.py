@@ -75,7 +75,7 @@ def local_samples(device, recipe):
         stored = te.Linear(32, 16, device=device)
     with Samples() as samples:
         step(layer, x, recipe, call=lambda x: layer(x, rotary_pos_emb=angles))
-        step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3))
+        step(capped, x, recipe, call=lambda x: capped(*[te.apply_rotary_pos_emb(x.view(heads), angles)] * 3))
         step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3, attention_mask=hidden))
         step(te.LayerNormMLP(32, 48, checkpoint=True, device=device), x, recipe)
         step(stored, x, recipe)

@@ -3,7 +3,8 @@ import random
 import pytest
 import torch
 
-from distfp8.kernels.rope import Angles, Parts, join_heads, join_reference, split_heads, split_reference
+from distfp8.functional.split_heads import join_heads, split_heads
+from distfp8.kernels.rope import Angles, Parts, join_reference, split_reference
 from tests.helpers import error, opcheck, same_bits
 
 ROUNDING = {torch.float32: 5e-7, torch.float16: 5e-4, torch.bfloat16: 4e-3}
@@ -25,7 +26,7 @@ def random_case(rng, dtype, device, aligned):
     heads = rng.choice([[groups], *[[groups * share, groups, groups] for share in (1, 4, 13)]])
     if channels > 128:
         leading = tuple(min(size, 5) for size in leading)
-    parts, angles = Parts(rng.choice([1, groups]), token_dim, rng.choice([0, 1]), heads), []
+    parts, angles = Parts(rng.choice([1, groups]), token_dim, rng.choice([False, True]), heads), []
     for _ in range(rng.choice([0, 1, 1, 2])):
         step = 16 if aligned else 2
         width = step * rng.choice([channels // step, rng.randint(0, channels // step)])
@@ -49,10 +50,10 @@ def test_random_cases_are_rounded_once(device, dtype, aligned, direction):
     for number in range(25):
         mixed, grads, parts, angles = random_case(rng, dtype, device, aligned)
         if direction == "split":
-            got = split_heads(mixed, parts.flat(), angles)
+            got = split_heads(mixed, angles, *parts)
             want = split_reference(*exact([mixed]), parts, Angles.of(exact(angles)))
         else:
-            got = [join_heads(grads[0], grads[1:], parts.flat(), angles)]
+            got = [join_heads(grads[0], [*grads[1:], *angles], *parts)]
             want = [join_reference(exact(grads), parts, Angles.of(exact(angles)))]
         case = f"case {number}: {list(mixed.shape)}, {parts}, tables {[list(table.shape) for table in angles[::2]]}"
         for index, (ours, theirs) in enumerate(zip(got, want, strict=True)):
@@ -75,17 +76,17 @@ def test_the_join_is_the_transpose_of_the_split():
 def test_an_overflow_reaches_its_own_pair_and_no_other(device, channels):
     mixed, table = torch.randn(2, 3, channels, device=device).half(), torch.randn(2, 1, 1, 16, device=device)
     mixed[1, :, 3], mixed[0, :, 20] = torch.inf, torch.nan
-    q, k, v = split_heads(mixed, Parts(1, 0, 0, [1, 1, 1]).flat(), [table, None])
+    q, k, v = split_heads(mixed, [table, None], *Parts(1, 0, False, [1, 1, 1]))
     for t in (q, k):
         assert (~t.isfinite()).nonzero().tolist() == [[0, 0, 20], [1, 0, 3], [1, 0, 11]]
     assert same_bits(v, mixed[:, 2:])
 
 
-@pytest.mark.parametrize("turns", [False, True])
-def test_opcheck(device, turns):
-    mixed, parts = torch.randn(2, 5, 8, 16, device=device).transpose(0, 1), Parts(2, 0, 0, [4, 2, 2]).flat()
+@pytest.mark.parametrize("rotates", [False, True])
+def test_opcheck(device, rotates):
+    mixed, parts = torch.randn(2, 5, 8, 16, device=device).transpose(0, 1), Parts(2, 0, False, [4, 2, 2])
     table, positions = torch.randn(9, 1, 1, 16, device=device), torch.randint(9, (5, 1), device=device)
-    angles = [table, None, table[..., :8], positions] if turns else []
-    opcheck(split_heads, (mixed, parts, angles))
+    angles = [table, None, table[..., :8], positions] if rotates else []
+    opcheck(split_heads, (mixed, angles, *parts))
     q, *rest = mixed.split([4, 2, 2], 2)
-    opcheck(join_heads, (q, rest, parts, angles))
+    opcheck(join_heads, (q, [*rest, *angles], *parts))

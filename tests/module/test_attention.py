@@ -6,7 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from distfp8.attention.dot_product import DotProductAttention
-from distfp8.functional.attention_call import AttentionConfig
+from distfp8.functional.attention_call import AttentionCall, AttentionConfig, FixedTensors
 from tests.helpers import error, same_bits
 from tests.kernels.attention_reference import assert_matches, dense, inputs, opcheck_attention, through, window_mask
 
@@ -167,9 +167,9 @@ def test_compiles_to_one_graph_for_any_length(device, case):
 def test_operations_pass_opcheck(monkeypatch, device, dtype, packed):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", str(int(not packed)))
     q, k, v, grad = inputs(device, dtype, 1 if packed else 6, 6, 6, value_channels=16 if packed else 12)
-    config = AttentionConfig(sequence_first=int(not packed), right=0, paired=1)
-    call = (q, k, v, list(config), 0.25, 0.25, torch.tensor(5), [None, offsets([2, 3], device) if packed else None])
-    opcheck_attention(grad, *call)
+    sizes, fixed = (4, 2, 16, v.shape[3]), FixedTensors(offsets([2, 3], device) if packed else None)
+    config = AttentionConfig("bshd" if packed else "sbhd", *sizes, 0.25, right=0, paired=True, dropout=0.25)
+    opcheck_attention(grad, AttentionCall(config, (0, 0), fixed, q, k, v), torch.tensor(5))
 
 
 def test_torch_autocast_lowers_the_inputs(device):

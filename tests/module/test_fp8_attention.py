@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 import distfp8 as te
 from distfp8 import settings
 from distfp8.kernels.attention import Softmax
-from distfp8.kernels.attention.factors import Factors
 from distfp8.kernels.attention.quantized import quantize_gradient, quantize_inputs
+from distfp8.kernels.attention.scales import HeadScales
 from distfp8.quantization.specs import Attention
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 from tests.helpers import error, same_bits
@@ -200,9 +200,9 @@ def test_it_works_under_compile_recompute_and_opcheck(device):
             out = checkpoint(layer, *leaves, use_reentrant=reentrant)
         out.backward(stored[3].flatten(2))
         assert all(same_bits(leaf.grad.transpose(0, 1), exact) for leaf, exact in zip(leaves, want[1:]))
-    for as_bytes in (0, 1):
-        config = layer._prepare(*stored[:3]).call.config._replace(precision=Attention.FP8, output_as_bytes=as_bytes)
-        opcheck_attention(stored[3], *stored[:3], list(config), 0.25, 0.0, None, [])
+    call, _ = layer._describe(*stored[:3], None, {})
+    for quantizes_output in (False, True):
+        opcheck_attention(stored[3], call, precision=Attention.FP8, quantizes_output=quantizes_output)
 
 
 def test_the_output_can_be_saved_as_bytes(device, monkeypatch):
@@ -236,7 +236,7 @@ def test_the_quantizers_match_their_references():
             *operands, table = quantize_inputs(*given[:3], given[4:], lambda _: None, softmax)
             grad8, table = quantize_gradient(given[3], table, k.shape[2], given[4], lambda _: None, softmax)
             results.append([t.cpu() for t in (table, *operands, grad8)])
-        want, got = (Factors.of(side[0]) for side in results)
-        for name, ours, exact in zip(Factors._fields, got, want):
+        want, got = (HeadScales.of(side[0]) for side in results)
+        for name, ours, exact in zip(HeadScales._fields, got, want):
             assert torch.allclose(ours, exact, 1e-5, 1e-5 if "centre" in name else 1e-30), (number, name)
         assert all((a != b).sum() <= 2 + a.numel() / 200 for a, b in zip(results[0][1:], results[1][1:])), number

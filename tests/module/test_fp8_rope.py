@@ -7,24 +7,25 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
-from distfp8.functional import split_heads as rope
+from distfp8.kernels import rope
 from distfp8.kernels.attention import Softmax
-from distfp8.kernels.attention.factors import forward_factors
 from distfp8.kernels.attention.quantized import (
     KEY,
     QUERY,
     VALUE,
-    Side,
+    AttentionOperand,
     measure,
     measure_reference,
-    to_bytes,
-    to_bytes_reference,
+    quantize_heads,
+    quantize_heads_reference,
 )
-from distfp8.kernels.rope import Angles, Turns
+from distfp8.kernels.attention.scales import forward_scales
+from distfp8.kernels.rope import Angles, RopeTable
 from distfp8.recipe import Float8CurrentScaling
 from tests.helpers import error, same_bits
 from tests.module.test_qkv import call_of, layer_on, step_by_step
 from tests.module.test_rope import held
+from userbuffers import plan
 
 RECIPE = Float8CurrentScaling(fp8_dpa=True)
 
@@ -41,7 +42,7 @@ def test_the_table_holds_cosines_and_sines(device):
     for number in range(20):
         t = torch.empty(rng.choice([1, 3]), rng.choice([0, 1, 17, 150]), 1, 128, device=device, dtype=torch.half)
         angles = random_angles(rng, device, *t.shape[:2], 128)
-        got, chosen = Turns.of(angles, t, False).table, angles.for_tokens(t, 1).double()
+        got, chosen = RopeTable.of(angles, t, False).table, angles.for_tokens(t, 1).double()
         miss = (got - torch.cat([chosen.cos(), chosen.sin()], -2)).abs()
         assert (miss < 2.5e-4).all(), f"case {number}, {list(got.shape)}: off by {miss.max()}"
 
@@ -49,7 +50,7 @@ def test_the_table_holds_cosines_and_sines(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_the_turning_quantizers_match_their_references(dtype, interleaved, device="cuda"):
+def test_the_rotating_quantizers_match_their_references(dtype, interleaved, device="cuda"):
     rng = random.Random(f"{dtype} {interleaved}")
     for number in range(15):
         batch, tokens, channels = rng.choice([1, 3]), rng.choice([1, 17, 64, 150]), rng.choice([16, 40, 64, 80, 128])
@@ -58,26 +59,29 @@ def test_the_turning_quantizers_match_their_references(dtype, interleaved, devic
         groups, share, shift = rng.choice([1, 2, 5]), rng.choice([1, 3, 4]), rng.choice([0, 0, 1])
         stored = torch.randn(tokens, batch, groups * (share + 2), channels + shift, device=device).add(1).to(dtype)
         heads = stored[..., shift:].transpose(0, 1).split([groups * share, groups, groups], 2)
-        turns = [Turns.of(random_angles(rng, device, batch, tokens, channels), t, interleaved) for t in heads[:2]]
+        tables = [RopeTable.of(random_angles(rng, device, batch, tokens, channels), t, interleaved) for t in heads[:2]]
         real = rng.choice(
             [None, (torch.rand(tokens, device=device) < 0.7).index_fill(0, torch.tensor(0).to(device), 1)]
         )
-        sides = [Side(role, x, real, own) for role, x, own in zip((QUERY, KEY, VALUE), heads, [*turns, None])]
-        case = f"case {number}: {[list(x.shape) for x in heads]}, tables {[list(t.table.shape) for t in turns]}"
+        sides = [
+            AttentionOperand(role, x, real, own) for role, x, own in zip((QUERY, KEY, VALUE), heads, [*tables, None])
+        ]
+        case = f"case {number}: {[list(x.shape) for x in heads]}, tables {[list(t.table.shape) for t in tables]}"
         ranges, exact = measure(sides), torch.cat([measure_reference(side) for side in sides])
         assert torch.allclose(ranges, exact, 1e-5, 1e-5), f"{case}: ranges are off by {(ranges - exact).abs().max()}"
-        table = forward_factors(exact, groups, Softmax(0.1)).contiguous()
-        for side, got in zip(sides, to_bytes(sides, table)):
-            miss = (got.int() - to_bytes_reference(side, table)).abs()
+        table = forward_scales(exact, groups, Softmax(0.1)).contiguous()
+        for side, got in zip(sides, quantize_heads(sides, table)):
+            miss = (got.int() - quantize_heads_reference(side, table)).abs()
             if tokens > 1 and (real is None or real.sum() > 1):  # a lone key's step is below FP32's rounding
                 assert miss.max() <= 1 and miss.sum() <= 2 + miss.numel() / 1000, f"{case}: {side.role}, {miss.sum()}"
 
 
 @pytest.fixture
 def splits(monkeypatch):
-    """The calls of the kernel that writes turned Q and K."""
-    calls, split_heads = [], rope.split_heads
-    monkeypatch.setattr(rope, "split_heads", lambda *args: calls.append(args) or split_heads(*args))
+    """The calls of the kernel that writes rotated Q and K, as plans are built."""
+    plan.forget_all()
+    calls, empty_parts = [], rope.empty_parts
+    monkeypatch.setattr(rope, "empty_parts", lambda *args: calls.append(args) or empty_parts(*args))
     return calls
 
 
@@ -110,7 +114,7 @@ def wide(linear, x):
         ("sbhd", 1, True, "bf16_backward"),
     ],
 )
-def test_turning_in_the_quantizers_costs_no_accuracy(device, splits, qkv_format, tables, interleaved, extra):
+def test_rotating_in_the_quantizers_costs_no_accuracy(device, splits, qkv_format, tables, interleaved, extra):
     options = {"rotary_pos_interleaved": interleaved, "init_method": lambda w: torch.nn.init.normal_(w, std=0.2)}
     layer = wide_projections(layer_on(device, qkv_format=qkv_format, **options)).bfloat16()
     x, rotary, attention = call_of(device, qkv_format, tables, 150)
@@ -127,7 +131,7 @@ def test_turning_in_the_quantizers_costs_no_accuracy(device, splits, qkv_format,
 @pytest.mark.parametrize(
     "reason", ["hook", "backward hook", "wrapper", "forward", "by_group", "padding", "learned", "width"]
 )
-def test_otherwise_attention_is_given_turned_heads(device, splits, reason):
+def test_otherwise_attention_is_given_rotated_heads(device, splits, reason):
     layer = layer_on(device, fuse_qkv_params=reason == "by_group", params_dtype=torch.bfloat16)
     (x, rotary, attention), core = call_of(device, "sbhd", 1), layer.core_attention
     if reason == "hook":
@@ -144,7 +148,7 @@ def test_otherwise_attention_is_given_turned_heads(device, splits, reason):
     rotary = rotary[..., : 20 if reason == "width" else None].requires_grad_(reason == "learned")
     with te.autocast(recipe=RECIPE):
         got = layer(x.bfloat16(), rotary_pos_emb=rotary, **attention)
-        assert len(splits) == (reason != "learned")
+        assert bool(splits) == (reason != "learned")
         want = step_by_step(layer, x.bfloat16(), rotary, **attention)
     assert same_bits(got, want), error(got, want)
 
@@ -173,6 +177,6 @@ def split_sequence_errors(group, device):
     return [error(ours, theirs[rows]) for ours, theirs in zip(part, whole)]
 
 
-def test_context_parallel_ranks_turn_by_their_own_positions(ranks):
+def test_context_parallel_ranks_rotate_by_their_own_positions(ranks):
     found = ranks.run(2, split_sequence_errors)
     assert max(map(max, found)) < 0.15, found  # tiles round FP8 weights differently; wrong positions give about 1

@@ -1,6 +1,6 @@
 """The attention primitive: query segments against key segments under a window, giving output and log-sum-exp.
 
-Tensors are [batch, tokens, heads, channels] with any strides. Log-sum-exps are [batch, heads, tokens].
+Tensors are [batch, tokens, heads, head_dim] with any strides. Log-sum-exps are [batch, heads, tokens].
 """
 
 from distfp8.kernels.attention.backends import Choice
@@ -15,20 +15,20 @@ from distfp8.kernels.attention.primitive import (
     completed,
 )
 from distfp8.kernels.attention.rows import Rows
-from distfp8.kernels.attention.scores import Scores
+from distfp8.kernels.attention.score_mod import BoundScoreMod
 from distfp8.kernels.attention.segments import Segments
 from distfp8.kernels.attention.task import CAUSAL, UNMASKED, Gradients, Packed, Quantized, Segment, Softmax, Window
 
 __all__ = [
     "CAUSAL",
     "UNMASKED",
+    "BoundScoreMod",
     "Choice",
     "Gradients",
     "Packed",
     "Partial",
     "Quantized",
     "Rows",
-    "Scores",
     "Segment",
     "Segments",
     "Softmax",

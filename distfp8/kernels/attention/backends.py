@@ -2,33 +2,43 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8 import debug, settings
-from distfp8.kernels.attention import bytes_kernel, bytes_reference, cudnn, flash, plain, scored_kernel
-from distfp8.kernels.attention.merge import Partial
-from distfp8.kernels.attention.task import Gradients, Task
+from distfp8.kernels.attention import cudnn, flash, plain, quantized_kernel, quantized_reference, score_mod_kernel
+from distfp8.kernels.attention.merge import Partial, accumulator_dtype, empty_lse
+from distfp8.kernels.attention.scales import WIDEST
+from distfp8.kernels.attention.task import Band, Gradients, Softmax, Task
 from distfp8.kernels.gemm import has_kernel
 from distfp8.kernels.native import capability
+from userbuffers import plan
+
+HIGH_PRECISION, FP8 = "high precision", "FP8"
+_NEEDS_HOPPER = "needs a Hopper GPU and a build for sm_90"
+
+
+def _deterministic() -> bool:
+    """`settings.deterministic`, in the reads that a plan repeats soonest."""
+    return not settings.ALLOW_NONDETERMINISTIC() or plan.guarded(torch.are_deterministic_algorithms_enabled)
 
 
 def _operand_objections(q: Tensor, v: Tensor, widest: int) -> Iterator[str]:
     if q.dtype not in (torch.float16, torch.bfloat16):
         yield f"needs FP16 or BF16, not {q.dtype}"
-    if (channels := max(q.shape[-1], v.shape[-1])) > widest:
-        yield f"takes heads of at most {widest} channels, not {channels}"
+    if (head_dim := max(q.shape[-1], v.shape[-1])) > widest:
+        yield f"takes heads of at most {widest} channels, not {head_dim}"
 
 
 def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterator[str]:
     if capability(q.device) < (8, 0):
         yield "needs a CUDA device of compute capability 8.0 or more"
     yield from _operand_objections(q, v, widest)
-    if task.softmax.hidden is not None:
+    if task.softmax.mask is not None:
         yield "has no arbitrary masks"
-    if task.softmax.scores is not None:
+    if task.softmax.score_mod is not None:
         yield "has no bias, ALiBi, softcap or return_max_logit"
     if task.softmax.scale <= 0:
         yield "needs a softmax_scale above 0"
@@ -44,7 +54,7 @@ def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
         yield "drops much the same keys for neighbouring queries"  # a correlation of 0.75 in cuDNN 9.19
     if min(q.shape[1], k.shape[1]) < 2:
         yield "needs at least 2 queries and 2 keys"
-    if settings.deterministic():
+    if _deterministic():
         yield "has no deterministic backward"
 
 
@@ -55,61 +65,83 @@ def _flash_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
         yield "has no top-left diagonal for packed cross-attention"
 
 
-def _kernel_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+def _score_mod_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
     if not has_kernel(q):
-        yield "needs a Hopper GPU and a build for sm_90"
-
-
-def _scored_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
-    yield from _kernel_objections(q, k, v, task)
+        yield _NEEDS_HOPPER
     yield from _operand_objections(q, v, 256)
-    bias = None if task.softmax.scores is None else task.softmax.scores.bias
-    if bias is not None and settings.deterministic():
+    bias = None if task.softmax.score_mod is None else task.softmax.score_mod.bias
+    if bias is not None and _deterministic():
         yield "sums a bias's gradient in no fixed order"
 
 
-def _no_objections(*_: object) -> Iterator[str]:
-    return iter(())
+def _fp8_objections(q: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+    if q.shape[-1] != v.shape[-1]:
+        yield "does not cover unequal K and V sizes"
+    if q.shape[-1] > WIDEST:
+        yield f"does not cover heads of more than {WIDEST} channels"
+    if q.dtype == torch.float64:
+        yield "does not cover FP64"
+    if task.softmax.scale <= 0:
+        yield "does not cover a softmax_scale of 0 or less"
+
+
+def _fp8_kernel_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+    yield from _fp8_objections(q, v, task)
+    if not has_kernel(q):
+        yield _NEEDS_HOPPER
+
+
+def _emulation_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+    yield from _fp8_objections(q, v, task)
+    if q.is_cuda and not settings.EMULATE_FP8_ATTN():
+        yield f"needs {settings.EMULATE_FP8_ATTN.name}=1 on a GPU"
+
+
+class _AsSteps(NamedTuple):
+    """Makes each pass of a backend in PyTorch's operations one step of a plan."""
+
+    module: Any
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
+        def empty() -> Partial:
+            return Partial(q.new_empty((*q.shape[:3], v.shape[3]), dtype=accumulator_dtype(q)), empty_lse(q))
+
+        return plan.produce(empty, self.module.forward, q, k, v, task)
+
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
+        def empty() -> Any:
+            return [x.new_empty(x.shape, dtype=accumulator_dtype(q)) for x in (q, k, v)]
+
+        return plan.produce(empty, self.module.backward, grad, q, k, v, result, task)
 
 
 class Backend(NamedTuple):
-    name: str
+    precision: str
     switch: settings.Setting[bool]
     objections: Callable[[Tensor, Tensor, Tensor, Task], Iterator[str]]
-    forward: Callable[..., Partial]  # of q, k, v and a task
-    backward: Callable[..., Gradients]  # of the output's gradient, q, k, v, the forward's result and a task
-    quantized: bool = False
+    passes: Any  # its `forward` and `backward`, as `plain` has them
     accumulates: bool = False  # both also take a total, of the output or of dq, to which they add
+
+    def objection(self, q: Tensor, k: Tensor, v: Tensor, task: Task) -> str | None:
+        off = None if self.switch() else f"is turned off by {self.switch.name}=0"
+        return off or next(self.objections(q, k, v, task), None)
 
 
 BACKENDS = {
-    backend.name: backend
-    for backend in (
-        Backend("cuDNN", settings.FUSED_ATTN, _cudnn_objections, cudnn.forward, cudnn.backward),
-        Backend("FlashAttention", settings.FLASH_ATTN, _flash_objections, flash.forward, flash.backward),
-        Backend(
-            "16-bit kernel", settings.FUSED_ATTN, _scored_objections, scored_kernel.forward, scored_kernel.backward
-        ),
-        Backend("PyTorch", settings.UNFUSED_ATTN, _no_objections, plain.forward, plain.backward),
-        Backend(
-            "FP8 kernel",
-            settings.FUSED_ATTN,
-            _kernel_objections,
-            bytes_kernel.forward,
-            bytes_kernel.backward,
-            quantized=True,
-            accumulates=True,
-        ),
-        Backend(
-            "FP8 in PyTorch",
-            settings.UNFUSED_ATTN,
-            _no_objections,
-            bytes_reference.forward,
-            bytes_reference.backward,
-            True,
-        ),
-    )
+    "cuDNN": Backend(HIGH_PRECISION, settings.FUSED_ATTN, _cudnn_objections, cudnn),
+    "FlashAttention": Backend(HIGH_PRECISION, settings.FLASH_ATTN, _flash_objections, flash),
+    "16-bit kernel": Backend(HIGH_PRECISION, settings.FUSED_ATTN, _score_mod_objections, score_mod_kernel),
+    "PyTorch": Backend(HIGH_PRECISION, settings.UNFUSED_ATTN, lambda *_: iter(()), _AsSteps(plain)),
+    "FP8 kernel": Backend(FP8, settings.FUSED_ATTN, _fp8_kernel_objections, quantized_kernel, accumulates=True),
+    "FP8 in PyTorch": Backend(FP8, settings.UNFUSED_ATTN, _emulation_objections, _AsSteps(quantized_reference)),
 }
+
+
+def fp8_objection(q: Tensor, v: Tensor, scale: float) -> str | None:
+    """Why no FP8 backend takes heads like these, in the words of the one that is usual on their device."""
+    task = Task(Band(None, None), None, Softmax(scale))
+    found = [backend.objection(q, q, v, task) for backend in BACKENDS.values() if backend.precision == FP8]
+    return found[0 if q.is_cuda else -1] if all(found) else None
 
 
 class Choice(NamedTuple):
@@ -126,22 +158,20 @@ class Choice(NamedTuple):
         return f"{self.name} ({self.reasons})" if self.passed_over else self.name
 
 
-# The choices made so far, by query heads, key heads and channels.
+# The choices made so far, by query heads, key heads and head_dim.
 taken: dict[tuple[int, int, int], dict[str, Choice]] = defaultdict(dict)
 
 
 def choose(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Choice:
     passed_over: dict[str, str] = {}
     for name, backend in BACKENDS.items():
-        if backend.quantized != (task.softmax.quantized is not None):
+        if backend.precision != (HIGH_PRECISION if task.softmax.quantized is None else FP8):
             continue
-        off = None if backend.switch() else f"is turned off by {backend.switch.name}=0"
-        objection = off or next(backend.objections(q, k, v, task), None)
-        if objection is None:
+        if (objection := backend.objection(q, k, v, task)) is None:
             choice = Choice(name, passed_over)
             taken[q.shape[-2], k.shape[-2], q.shape[-1]][name] = choice
-            if debug.LEVEL:
-                debug.chose(f"attention by {name}", choice.reasons)
+            if debug.LEVEL:  # at each run, since layers share plans
+                plan.call(debug.chose, f"attention by {name}", choice.reasons)
             return choice
         passed_over[name] = objection
     raise ValueError(

@@ -1,13 +1,15 @@
-"""cuDNN's attention, through aten. It takes [batch, heads, tokens, channels] views of any layout."""
+"""cuDNN's attention, through aten. It takes [batch, heads, tokens, head_dim] views of any layout."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from distfp8.kernels.attention.merge import Partial
-from distfp8.kernels.attention.operands import aligned, common_width, cropped
+from distfp8._torch import cudnn_backward, cudnn_forward
+from distfp8.kernels.attention.merge import Partial, empty_lse
+from distfp8.kernels.attention.operands import aligned, common_width, cropped, empty_like, strides_like
 from distfp8.kernels.attention.task import Gradients, Task
-
-_aten = torch.ops.aten
+from userbuffers import plan
 
 
 def _operands(width: int, *tensors: Tensor) -> list[Tensor]:
@@ -20,41 +22,35 @@ def _laid_out_like(query: Tensor, tensor: Tensor) -> Tensor:
     aten caches its backward plans by the strides of q, k and v alone. An output or a gradient in another
     layout than last time would be read with the old strides.
     """
-    order = sorted(range(4), key=query.stride().__getitem__, reverse=True)
-    return tensor if tensor.permute(order).is_contiguous() else torch.empty_like(query).copy_(tensor)
+    alike = [
+        size == 1 or ours == theirs for size, ours, theirs in zip(query.shape, tensor.stride(), strides_like(query))
+    ]
+    return tensor if all(alike) else empty_like(query).copy_(tensor)
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = cudnn_forward(query, key, value, None, True, 0.0, causal, False, scale=scale)
+    return out, lse.reshape(query.shape[:3])
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
-    softmax, causal = task.softmax, task.band.high is not None
     query, key, value = _operands(common_width(q, v), q, k, v)
-    out, lse, *_ = _aten._scaled_dot_product_cudnn_attention.default(
-        query, key, value, None, True, 0.0, causal, False, scale=softmax.scale
-    )
-    return Partial(cropped(out.transpose(1, 2), v), lse.reshape(query.shape[:3]))
+    arguments = query, key, value, task.band.high is not None, task.softmax.scale
+    out, lse = plan.produce(lambda: (empty_like(query), empty_lse(q)), _forward, *arguments)
+    return Partial(cropped(out.transpose(1, 2), v.shape[3]), lse)
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
-    softmax, causal = task.softmax, task.band.high is not None
     d_out, query, key, value, out = _operands(common_width(q, v), grad, q, k, v, result.out)
-    # Fresh tensors: the plan fixes the strides of `lse`, and wants every address aligned to 16 bytes.
-    lse = result.lse.unsqueeze(-1).clone(memory_format=torch.contiguous_format)
-    seed, offset = q.new_empty(2, dtype=torch.int64)  # not read without dropout
-    dq, dk, dv = _aten._scaled_dot_product_cudnn_attention_backward.default(
-        _laid_out_like(query, d_out),
-        query,
-        key,
-        value,
-        _laid_out_like(query, out),
-        lse,
-        philox_seed=seed,
-        philox_offset=offset,
-        attn_bias=None,
-        cum_seq_q=None,
-        cum_seq_k=None,
-        max_q=q.shape[1],
-        max_k=k.shape[1],
-        dropout_p=0.0,
-        is_causal=causal,
-        scale=softmax.scale,
+    # cuDNN's plan fixes the strides of `lse`, and wants its address aligned to 16 bytes.
+    lse = result.lse.contiguous()
+    lse = (lse.clone() if lse.data_ptr() % 16 else lse).view(*lse.shape, 1)
+    tensors = _laid_out_like(query, d_out), query, key, value, _laid_out_like(query, out), lse
+    philox = q.new_empty((), dtype=torch.int64)  # its seed and offset, which are not read without dropout
+    options = None, None, None, q.shape[1], k.shape[1], 0.0, task.band.high is not None  # no bias, packing or dropout
+    run = partial(cudnn_backward, scale=task.softmax.scale)
+    gradients = plan.produce(
+        lambda: list(map(empty_like, (query, key, value))), run, *tensors, philox, philox, *options
     )
-    return cropped(dq.transpose(1, 2), q), cropped(dk.transpose(1, 2), k), cropped(dv.transpose(1, 2), v)
+    dq, dk, dv = (cropped(each.transpose(1, 2), x.shape[3]) for each, x in zip(gradients, (q, k, v)))
+    return dq, dk, dv

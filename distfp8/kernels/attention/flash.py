@@ -8,25 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8 import settings
-from distfp8.kernels.attention.merge import Partial
-from distfp8.kernels.attention.operands import (
-    aligned,
-    as_batch,
-    common_width,
-    cropped,
-    end_to_end,
-    philox_state,
-    seeded,
-)
+from distfp8 import _torch, settings
+from distfp8.kernels.attention.merge import Partial, empty_lse
+from distfp8.kernels.attention.operands import aligned, as_batch, common_width, cropped, empty_like, end_to_end
 from distfp8.kernels.attention.padding import check_bounds
-from distfp8.kernels.attention.task import Gradients, Packed, Task, Window
-
-_aten = torch.ops.aten
+from distfp8.kernels.attention.task import Gradients, Packed, Softmax, Task, Window
+from userbuffers import plan
 
 
 def _window(q: Tensor, k: Tensor, task: Task) -> Window:
-    low, high = task.band if task.packed else task.band.shifted(q.shape[1] - k.shape[1])
+    low, high = task.band if task.packed else task.band.shifted(q.shape[-3] - k.shape[-3])
     return Window(-1 if low is None else -low, -1 if high is None else high)
 
 
@@ -35,6 +26,7 @@ def _repacked(q: Tensor, k: Tensor, task: Task) -> Task | None:
     (batch, queries), keys = q.shape[:2], k.shape[1]
     if task.packed or task.band == (None, None) or queries <= keys or 0 <= _window(q, k, task).right < keys:
         return None
+    plan.needs_tensors()
     entries = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
     packed = Packed(entries * queries, entries * keys, queries, keys, bottom_right=True, paired=False)
     return Task(task.band.shifted(queries - keys), packed, task.softmax)
@@ -48,7 +40,7 @@ def _longest(cu_seqlens: Tensor, given: int, tokens: int) -> int:
 
 def _arguments(q: Tensor, k: Tensor, task: Task) -> dict[str, Any]:
     window, packed = _window(q, k, task), task.packed
-    cu_queries, cu_keys, max_q, max_k = None, None, q.shape[1], k.shape[1]
+    cu_queries, cu_keys, max_q, max_k = None, None, q.shape[-3], k.shape[-3]
     if packed:
         cu_queries, cu_keys = packed.cu_queries.contiguous(), packed.cu_keys.contiguous()
         # A bound of 1 selects a decoding path that assumes one query in every document, and the bound on keys
@@ -72,7 +64,7 @@ def _check_on_device(packed: Packed, task: Task, queries: int, keys: int) -> Non
     check_bounds(packed, queries, keys)
     if packed.cu_keys is not packed.cu_queries and not packed.bottom_right and task.band != (None, None):
         message = "cu_seqlens_q and cu_seqlens_kv differ. Build the layer with attention_type='cross'."
-        torch._assert_async((packed.cu_queries == packed.cu_keys).all(), message)
+        _torch.assert_async((packed.cu_queries == packed.cu_keys).all(), message)
 
 
 def _padding(cu_seqlens: Tensor, tokens: int) -> Tensor:
@@ -89,28 +81,75 @@ def _repeatable() -> Iterator[None]:
     """aten takes the choice of a deterministic backward from torch's global flag alone."""
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=False)
+    _torch.set_deterministic(True, warn_only=False)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+        _torch.set_deterministic(enabled, warn_only=warn_only)
+
+
+@contextlib.contextmanager
+def _seeded(softmax: Softmax, device: torch.device) -> Iterator[None]:
+    """aten draws from the default generator. Inside, its Philox state is (seed, offset 0)."""
+    if not softmax.dropout:
+        yield
+        return
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.get_state()
+    generator.manual_seed(softmax.seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def _philox_state(softmax: Softmax, device: torch.device) -> Tensor:
+    """What a forward under `_seeded` started from, as int64 [seed, offset]. It is not read without dropout."""
+    if not softmax.dropout:
+        return torch.empty(2, dtype=torch.int64, device=device)
+    state = torch.zeros(2, dtype=torch.int64, device=device)
+    state[:1].fill_(softmax.seed)  # a copy from the host would wait for the stream
+    return state
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> tuple[Tensor, Tensor]:
+    """This and `_backward` take `_operands`."""
+    packed = None if task.packed is None or task.packed.exact else task.packed
+    if packed:
+        _check_on_device(packed, task, len(q), len(k))
+    with _seeded(task.softmax, q.device):
+        out, lse, *_ = _torch.flash_forward(q, k, v, return_debug_mask=False, **_arguments(q, k, task))
+    if packed:  # only here can a row be empty, which the kernel marks with +inf
+        padding = _padding(packed.cu_queries, len(q))
+        out.masked_fill_(padding, 0)
+        lse.masked_fill_(padding.view(-1) | (lse == math.inf), -math.inf)
+    return out, lse
+
+
+def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, task: Task) -> list[Tensor]:
+    lse = lse.masked_fill(lse == -math.inf, math.inf) if task.packed else lse
+    state = _philox_state(task.softmax, q.device).view(torch.uint64)
+    with contextlib.nullcontext() if settings.ALLOW_NONDETERMINISTIC() else _repeatable():
+        dq, dk, dv = _torch.flash_backward(
+            grad, q, k, v, out, lse.contiguous(), rng_state=state, unused=state[1], **_arguments(q, k, task)
+        )
+    if (packed := task.packed) and not packed.exact:
+        dq.masked_fill_(padding := _padding(packed.cu_queries, len(q)), 0)
+        if packed.cu_keys is not packed.cu_queries or len(k) != len(q):
+            padding = _padding(packed.cu_keys, len(k))
+        dk.masked_fill_(padding, 0)
+        dv.masked_fill_(padding, 0)
+    return [dq, dk, dv]
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
     if repacked := _repacked(q, k, task):
         out, lse = forward(end_to_end(q), end_to_end(k), end_to_end(v), repacked)
         return Partial(as_batch(out, len(q)), as_batch(lse, len(q), 2))
-    if task.packed and not task.packed.exact:
-        _check_on_device(task.packed, task, q.shape[1], k.shape[1])
-    with seeded(task.softmax, q.device):
-        out, lse, *_ = _aten._flash_attention_forward.default(
-            *_operands(task, common_width(q, v), q, k, v), return_debug_mask=False, **_arguments(q, k, task)
-        )
-    if task.packed and not task.packed.exact:  # only here can a row be empty, which the kernel marks with +inf
-        padding = _padding(task.packed.cu_queries, q.shape[1])
-        out.masked_fill_(padding, 0)
-        lse.masked_fill_(padding.view(-1) | (lse == math.inf), -math.inf)
-    return Partial(cropped(out[None], v), lse[None]) if task.packed else Partial(cropped(out, v), lse)
+    query, key, value = _operands(task, common_width(q, v), q, k, v)
+    out, lse = plan.produce(lambda: (empty_like(query), empty_lse(query)), _forward, query, key, value, task)
+    out = cropped(out, v.shape[3])
+    return Partial(out[None], lse[None]) if task.packed else Partial(out, lse)
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
@@ -119,21 +158,8 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
         result = Partial(out, end_to_end(result.lse, 2))
         dq, dk, dv = backward(grads, queries, keys, values, result, repacked)
         return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
-    lse = result.lse[0].masked_fill(result.lse[0] == -math.inf, math.inf) if task.packed else result.lse
-    state = philox_state(task.softmax, q.device).view(torch.uint64)
-    with contextlib.nullcontext() if settings.ALLOW_NONDETERMINISTIC() else _repeatable():
-        dq, dk, dv = _aten._flash_attention_backward.default(
-            *_operands(task, common_width(q, v), grad, q, k, v, result.out),
-            lse.contiguous(),
-            rng_state=state,
-            unused=state[1],
-            **_arguments(q, k, task),
-        )
-    if task.packed and not task.packed.exact:
-        dq.masked_fill_(_padding(task.packed.cu_queries, q.shape[1]), 0)
-        padding = _padding(task.packed.cu_keys, k.shape[1])
-        dk.masked_fill_(padding, 0)
-        dv.masked_fill_(padding, 0)
-    if task.packed:
-        dq, dk, dv = dq[None], dk[None], dv[None]
-    return cropped(dq, q), cropped(dk, k), cropped(dv, v)
+    d_out, *inputs, out = _operands(task, common_width(q, v), grad, q, k, v, result.out)
+    lse = result.lse[0] if task.packed else result.lse
+    gradients = plan.produce(lambda: list(map(empty_like, inputs)), _backward, d_out, *inputs, out, lse, task)
+    dq, dk, dv = (cropped(each[None] if task.packed else each, x.shape[3]) for each, x in zip(gradients, (q, k, v)))
+    return dq, dk, dv

@@ -10,12 +10,17 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels import native
+from distfp8.kernels.attention.operands import with_dense_channels
 from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.task import Softmax
 
 
 def accumulator_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[:-3], q.shape[-2], q.shape[-3]), dtype=accumulator_dtype(q))
 
 
 def partial_dtype(tensor: Tensor, softmax: Softmax) -> torch.dtype:
@@ -26,14 +31,13 @@ def partial_dtype(tensor: Tensor, softmax: Softmax) -> torch.dtype:
 class Partial(NamedTuple):
     """Attention over the keys seen so far. A row that has seen none holds zeros, and -inf in `lse`."""
 
-    out: Tensor  # [batch, tokens, heads, channels]
+    out: Tensor  # [batch, tokens, heads, head_dim]
     lse: Tensor  # [batch, heads, tokens]
 
     @staticmethod
     def empty(q: Tensor, v: Tensor) -> "Partial":
-        (batch, tokens, heads, _), wide = q.shape, accumulator_dtype(q)
-        out = q.new_zeros(batch, tokens, heads, v.shape[-1], dtype=wide)
-        return Partial(out, q.new_full((batch, heads, tokens), -math.inf, dtype=wide))
+        out = q.new_zeros(*q.shape[:3], v.shape[-1], dtype=accumulator_dtype(q))
+        return Partial(out, empty_lse(q).fill_(-math.inf))
 
 
 def accumulate_reference(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:
@@ -47,17 +51,17 @@ def accumulate_reference(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Te
 
 
 def accumulate(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:
-    """Add `part` to those rows of the wide `total`. With both their log-sum-exps, merge two softmaxes instead."""
+    """Add `part` to those rows of the high-precision `total`. Given both log-sum-exps, merge two softmaxes."""
     if not (part.numel() and len(part) < 65536 and native.runs_kernels(total)):
         return accumulate_reference(total, part, rows, lses)
-    part = native.with_dense_channels(part)
+    part = with_dense_channels(part)
     index, first = (rows.index(total.device), 0) if rows.span is None else (None, rows.span.start)
     ours, theirs = (None, None) if lses is None else (lses[0], lses[1].contiguous())
     places = (native.address(index), first, native.address(ours), native.address(theirs))
     native.kernels.accumulate(native.heads(total), native.heads(part), *places, native.stream(total))
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _high_precision(tensor: Tensor) -> Tensor:
     return tensor.to(accumulator_dtype(tensor), memory_format=torch.contiguous_format).contiguous()
 
 
@@ -65,7 +69,7 @@ def added(total: Tensor | None, part: Tensor, rows: Rows, like: Tensor) -> Tenso
     """`part` is those rows of a gradient of `like`. `total` may be changed."""
     if total is None and rows.are_all(like.shape[1]):
         return part
-    total = like.new_zeros(like.shape, dtype=accumulator_dtype(like)) if total is None else _wide(total)
+    total = like.new_zeros(like.shape, dtype=accumulator_dtype(like)) if total is None else _high_precision(total)
     accumulate(total, part, rows)
     return total
 
@@ -74,6 +78,6 @@ def merged(total: Partial | None, part: Partial, rows: Rows, q: Tensor) -> Parti
     """`part` is for those rows of q. `total` may be changed."""
     if total is None and rows.are_all(q.shape[1]):
         return part
-    total = Partial.empty(q, part.out) if total is None else Partial(_wide(total.out), total.lse.contiguous())
+    total = Partial.empty(q, part.out) if total is None else Partial(_high_precision(total.out), total.lse.contiguous())
     accumulate(total.out, part.out, rows, (total.lse, part.lse))
     return total

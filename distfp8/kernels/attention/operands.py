@@ -1,14 +1,16 @@
-"""What the 16-bit backends demand of their operands, and the libraries of the random generator."""
+"""What the backends demand of their operands, and how our kernels are told of a task: see csrc/attention/api.h."""
 
-import contextlib
-from collections.abc import Iterator
+import math
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from distfp8.kernels.attention.task import Softmax
+from distfp8.kernels.attention.task import Task
+
+FORWARD, QUERIES, KEYS = range(3)
 
 _VECTOR = 8  # 16-bit elements in the 16 bytes that the kernels load at once
+_UNBOUNDED = 1 << 29
 
 
 def common_width(q: Tensor, v: Tensor) -> int:
@@ -18,17 +20,34 @@ def common_width(q: Tensor, v: Tensor) -> int:
 def aligned(tensor: Tensor, width: int) -> Tensor:
     """The tensor itself if it has `width` dense channels in aligned rows, and otherwise a copy padded with zeros."""
     *outer, inner = tensor.stride()
-    channels = tensor.shape[-1]
-    if channels == width and inner == 1 and tensor.data_ptr() % 16 == 0 and all(s and s % _VECTOR == 0 for s in outer):
+    head_dim = tensor.shape[-1]
+    if head_dim == width and inner == 1 and tensor.data_ptr() % 16 == 0 and all(s and s % _VECTOR == 0 for s in outer):
         return tensor
-    copy = (tensor.new_empty if channels == width else tensor.new_zeros)(*tensor.shape[:-1], width)
-    copy[..., :channels] = tensor
+    copy = tensor.new_empty(*tensor.shape[:-1], width)
+    (copy if head_dim == width else copy.zero_())[..., :head_dim] = tensor
     return copy
 
 
-def cropped(tensor: Tensor, like: Tensor) -> Tensor:
-    """Without the channels that `aligned` added."""
-    return tensor if tensor.shape[-1] == like.shape[-1] else tensor[..., : like.shape[-1]]
+def cropped(tensor: Tensor, head_dim: int) -> Tensor:
+    """Without the channels that pad it."""
+    return tensor if tensor.shape[-1] == head_dim else tensor[..., :head_dim]
+
+
+def with_dense_channels(x: Tensor) -> Tensor:
+    return x if x.stride(3) == 1 else x.new_empty(x.shape).copy_(x)
+
+
+def strides_like(x: Tensor) -> list[int]:
+    """Dense, in the order of its own."""
+    shape, strides, step = x.shape, list(x.stride()), 1
+    for _, size, dim in sorted(zip(strides, shape, range(len(shape)))):
+        strides[dim], step = step, step * size
+    return strides
+
+
+def empty_like(x: Tensor) -> Tensor:
+    """As torch's, which the libraries' results follow."""
+    return x.new_empty_strided(x.shape, strides_like(x))
 
 
 def end_to_end(tensor: Tensor, tokens: int = 1) -> Tensor:
@@ -41,25 +60,12 @@ def as_batch(tensor: Tensor, batch: int, tokens: int = 1) -> Tensor:
     return tensor if len(tensor) == batch else tensor[0].unflatten(tokens - 1, (batch, -1)).movedim(tokens - 1, 0)
 
 
-@contextlib.contextmanager
-def seeded(softmax: Softmax, device: torch.device) -> Iterator[None]:
-    """The libraries draw from the default generator. Inside, its Philox state is (seed, offset 0)."""
-    if not softmax.dropout:
-        yield
-        return
-    generator = torch.cuda.default_generators[device.index]
-    state = generator.get_state()
-    generator.manual_seed(softmax.seed)
-    try:
-        yield
-    finally:
-        generator.set_state(state)
-
-
-def philox_state(softmax: Softmax, device: torch.device) -> Tensor:
-    """What a forward under `seeded` started from, as int64 [seed, offset]. It is not read without dropout."""
-    if not softmax.dropout:
-        return torch.empty(2, dtype=torch.int64, device=device)
-    state = torch.zeros(2, dtype=torch.int64, device=device)
-    state[:1].fill_(softmax.seed)  # a copy from the host would wait for the stream
-    return state
+def visibility_and_dropout(task: Task) -> tuple[tuple[Any, ...], tuple[int, int]]:
+    (low, high), packed, softmax = task
+    low = -_UNBOUNDED if low is None else max(low, -_UNBOUNDED)
+    high = _UNBOUNDED if high is None else min(high, _UNBOUNDED)
+    documents: tuple[Any, ...] = (0, None, None, False)
+    if packed:
+        bounds = packed.cu_queries.contiguous(), packed.cu_keys.contiguous()
+        documents = (len(bounds[0]) - 1, *bounds, packed.bottom_right)
+    return (low, high, *documents), (softmax.seed, min(math.ceil(softmax.dropout * 2**32), 2**32 - 1))

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8._torch import assert_async
 from distfp8.kernels.attention.task import Packed
+from userbuffers import plan
 
 
 class Packing(NamedTuple):
@@ -31,7 +33,7 @@ class Packing(NamedTuple):
             return Packing(cu_seqlens, None)
         lengths = cu_seqlens.diff()
         fits = (lengths <= cu_seqlens_padded.diff()).all() & (cu_seqlens_padded[-2] + lengths[-1] <= tokens)
-        torch._assert_async(fits, "Each sequence of cu_seqlens must fit in its place in cu_seqlens_padded.")
+        assert_async(fits, "Each sequence of cu_seqlens must fit in its place in cu_seqlens_padded.")
         document, place = locate(cu_seqlens_padded, tokens)
         return Packing(cu_seqlens, _real_first((place < 0) | (place >= lengths[document])))
 
@@ -42,6 +44,7 @@ class Packing(NamedTuple):
         return rows if self.order is None else rows.index_select(0, self.order.argsort())
 
 
+@plan.step
 def check_bounds(packed: Packed, queries: int, keys: int) -> None:
     """On the device. Kernels trust their bounds, and the host cannot read them without waiting."""
     sides = [(packed.cu_queries, packed.longest_query, queries), (packed.cu_keys, packed.longest_key, keys)]
@@ -49,7 +52,7 @@ def check_bounds(packed: Packed, queries: int, keys: int) -> None:
         lengths = cu_seqlens.diff()
         fits = (lengths.clamp(0, longest or tokens) == lengths).all() & (cu_seqlens[0] == 0)
         message = "cu_seqlens must start at 0, rise by at most max_seqlen, and end within the tokens."
-        torch._assert_async(fits & (cu_seqlens[-1] <= tokens), message)
+        assert_async(fits & (cu_seqlens[-1] <= tokens), message)
 
 
 def locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Attention in PyTorch's own operations: the specification, and the backend that takes anything.
 
 It works in FP32 tiles, so memory is linear in the length. Inside, the query heads that share a KV head are
-neighbouring rows of one matrix, [batch * KV heads, tokens * group, channels], so K and V are never repeated.
+neighbouring rows of one matrix, [batch * KV heads, tokens * group, head_dim], so K and V are never repeated.
 Scores are kept in base 2: on a CPU, exp takes a slow path for masked entries and exp2 does not.
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels.attention.merge import Partial, accumulator_dtype
-from distfp8.kernels.attention.scores import LOG2_E, Scores
+from distfp8.kernels.attention.score_mod import LOG2_E, BoundScoreMod
 from distfp8.kernels.attention.task import Band, Gradients, Packed, Task, rows
 
 # Queries and keys per tile. A CPU wants tiles that stay in cache, and a GPU wants few launches.
@@ -29,7 +29,7 @@ class _Tile(NamedTuple):
     scores: Tensor  # [batch * KV heads, queries * group, keys], -inf where hidden
     kept: Tensor | None  # dropout's factor for each score
     first: bool  # no earlier tile has these queries
-    terms: Scores | None  # of these rows
+    terms: BoundScoreMod | None  # of these rows
     derivative: Tensor | None  # of their cap
 
 
@@ -81,17 +81,17 @@ def _tiles(q: Tensor, k: Tensor, shape: torch.Size, task: Task) -> Iterator[_Til
     group, previous = heads // kv_heads, None
     generator = torch.Generator(q.device).manual_seed(softmax.seed) if softmax.dropout else None
     for queries, keys, band in _blocks(task, tokens, k.shape[1], *(_CPU_TILE if q.is_cpu else _GPU_TILE)):
-        hidden = None if softmax.hidden is None else softmax.hidden[:, :, rows(queries), rows(keys)]
-        if hidden is not None and hidden.is_cpu and hidden.all():  # on a GPU, asking would stall the host
+        mask = None if softmax.mask is None else softmax.mask[:, :, rows(queries), rows(keys)]
+        if mask is not None and mask.is_cpu and mask.all():  # on a GPU, asking would stall the host
             continue
         down = slice(queries.start * group, queries.stop * group)
         scores = torch.bmm(q[:, down], k[:, rows(keys)].mT)
         by_head = scores.view(batch, kv_heads, len(queries), group, len(keys))
-        terms = None if softmax.scores is None else softmax.scores.of_rows(rows(queries), rows(keys))
+        terms = None if softmax.score_mod is None else softmax.score_mod.of_rows(rows(queries), rows(keys))
         derivative = None if terms is None else terms.apply_(by_head.transpose(2, 3), softmax.scale)
         _hide(by_head, band)
-        if hidden is not None:
-            by_head.masked_fill_(hidden.unflatten(1, (kv_heads, group)).transpose(2, 3), -math.inf)
+        if mask is not None:
+            by_head.masked_fill_(mask.unflatten(1, (kv_heads, group)).transpose(2, 3), -math.inf)
         kept = None
         if generator is not None:
             kept = torch.empty_like(scores).uniform_(generator=generator).ge_(softmax.dropout).div_(1 - softmax.dropout)
@@ -105,7 +105,7 @@ def _by_head(scores: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
 
 def grouped(tensor: Tensor, kv_heads: int) -> Tensor:
-    """A wide copy of [batch, tokens, heads, channels] as [batch * KV heads, tokens * group, channels]."""
+    """A high-precision copy of [batch, tokens, heads, head_dim] as [batch * KV heads, tokens * group, head_dim]."""
     by_head = tensor.unflatten(2, (kv_heads, -1)).transpose(1, 2)
     copy = by_head.to(accumulator_dtype(tensor), copy=True, memory_format=torch.contiguous_format)
     return copy.flatten(2, 3).flatten(0, 1)

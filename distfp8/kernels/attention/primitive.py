@@ -13,6 +13,7 @@ from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.segments import Call, Segments
 from distfp8.kernels.attention.task import Band, Gradients, Packed, Segment, Softmax, Task, Window, rows
 from distfp8.settings import notice
+from userbuffers import plan
 
 AnySegments = Segment | Segments | Packed
 Sums = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the gradients of q, k and v so far
@@ -52,18 +53,19 @@ def _slices(queries: Rows, keys: Rows) -> tuple[slice, slice]:
 
 
 def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Iterator[_Cut]:
-    if not (q.numel() and k.numel() and v.numel()):
-        return
-    scores = softmax.scores
-    if scores is not None and isinstance(segments, Segments):
-        scores = scores._replace(places=segments.places(q.device))
-    for number, (queries, keys, band, bounds) in enumerate(_calls(q, k, segments, window, scores is not None)):
+    score_mod = softmax.score_mod
+    calls = _calls(q, k, segments, window, score_mod is not None) if q.numel() and k.numel() and v.numel() else []
+    if not (len(calls) == 1 and calls[0].queries.are_all(q.shape[1]) and calls[0].keys.are_all(k.shape[1])):
+        plan.needs_tensors()  # to pick rows, and to merge results
+    if calls and score_mod is not None and isinstance(segments, Segments):
+        score_mod = score_mod._replace(places=segments.places(q.device))
+    for number, (queries, keys, band, bounds) in enumerate(calls):
         own = softmax.forked(number) if number else softmax
-        if scores is not None:
-            own = own._replace(scores=scores.of_rows(*_slices(queries, keys)))
-        if softmax.hidden is not None:
-            hidden = softmax.hidden.to(q.device).expand(len(q), q.shape[2], q.shape[1], k.shape[1])
-            own = own._replace(hidden=hidden[(..., *_slices(queries, keys))])
+        if score_mod is not None:
+            own = own._replace(score_mod=score_mod.of_rows(*_slices(queries, keys)))
+        if softmax.mask is not None:
+            mask = softmax.mask.to(q.device).expand(len(q), q.shape[2], q.shape[1], k.shape[1])
+            own = own._replace(mask=mask[(..., *_slices(queries, keys))])
         tensors = queries.take(q), keys.take(k), keys.take(v)
         packed = segments if isinstance(segments, Packed) else None
         if bounds is not None:
@@ -86,17 +88,17 @@ def attend_onto(
     for cut in _cuts(q, k, v, segments, window, softmax):
         backend = cut.backend()
         if total is not None and cut.adds_in_place(backend, *total):
-            backend.forward(
+            backend.passes.forward(
                 *cut.tensors, cut.task, Partial(cut.queries.take(total.out), cut.queries.take(total.lse, 2))
             )
             continue
-        out, lse = backend.forward(*cut.tensors, cut.task)
+        out, lse = backend.passes.forward(*cut.tensors, cut.task)
         total = merged(total, Partial(as_batch(out, len(q)), as_batch(lse, len(q), 2)), cut.queries, q)
     return total
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Partial:
-    """Output and log-sum-exp for all rows of q. The output is as wide as it was made, for the caller to round once."""
+    """Output and log-sum-exp for all rows of q. The output keeps its precision, for the caller to round once."""
     return attend_onto(None, q, k, v, segments, window, softmax) or Partial.empty(q, v)
 
 
@@ -121,7 +123,8 @@ def attend_backward_onto(
             d_out, out, lse = end_to_end(d_out), end_to_end(out), end_to_end(lse, 2)
         backend, (dq, dk, dv) = cut.backend(), sums
         into = [cut.queries.take(dq)] if dq is not None and cut.adds_in_place(backend, dq) else []
-        parts = [as_batch(x, len(q)) for x in backend.backward(d_out, *cut.tensors, Partial(out, lse), cut.task, *into)]
+        gradients = backend.passes.backward(d_out, *cut.tensors, Partial(out, lse), cut.task, *into)
+        parts = [as_batch(x, len(q)) for x in gradients]
         dq = dq if into else added(dq, parts[0], cut.queries, q)
         sums = dq, added(dk, parts[1], cut.keys, k), added(dv, parts[2], cut.keys, v)
     return sums

@@ -115,7 +115,7 @@ class Segments:
     ) -> list["Segments"]:
         """For each step. With `recurring`, the shapes are likely to come again.
 
-        A step's `places` makes those that `Scores` need, on the host.
+        A step's `places` makes those that `BoundScoreMod` need, on the host.
         """
         bounds = np.searchsorted(blocks.step, np.arange(len(places) + 1, dtype=np.int32)).tolist()
         steps = [Segments(blocks.at(slice(*span)), make) for span, make in zip(itertools.pairwise(bounds), places)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.kernels.attention.scores import Scores
+from distfp8.kernels.attention.score_mod import BoundScoreMod
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of q, k and v
 
@@ -56,9 +56,9 @@ class Packed(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    """Says that q, k, v and the output's gradient are bytes. See `quantized`."""
+    """Says that q, k, v and the output's gradient are quantized. See `quantized`."""
 
-    factors: Tensor  # a row for each query head
+    scales: Tensor  # a row for each query head
     dtype: torch.dtype  # of the results
     cache: list[Any] | None = None  # where a backend may keep what it made of the queries, for its next call
 
@@ -67,9 +67,9 @@ class Softmax(NamedTuple):
     scale: float
     dropout: float = 0.0
     seed: int = 0
-    hidden: Tensor | None = None  # bool, broadcasts to [batch, heads, rows of q, rows of k]
+    mask: Tensor | None = None  # bool, broadcasts to [batch, heads, rows of q, rows of k]
     quantized: Quantized | None = None
-    scores: Scores | None = None  # never with `quantized`
+    score_mod: BoundScoreMod | None = None  # never with `quantized`
 
     def dtype_of(self, operand: Tensor) -> torch.dtype:
         """That of a finished result."""
@@ -83,11 +83,11 @@ class Softmax(NamedTuple):
         return self._replace(quantized=rest._replace(dtype=torch.float32)), self._replace(quantized=rest)
 
     def of_heads(self, heads: range) -> "Softmax":
-        if self.scores is not None:
-            return self._replace(scores=self.scores.of_heads(rows(heads)))
+        if self.score_mod is not None:
+            return self._replace(score_mod=self.score_mod.of_heads(rows(heads)))
         if self.quantized is None:
             return self
-        return self._replace(quantized=self.quantized._replace(factors=self.quantized.factors[rows(heads)]))
+        return self._replace(quantized=self.quantized._replace(scales=self.quantized.scales[rows(heads)]))
 
     def forked(self, stream: int | str) -> "Softmax":
         """The same, with a dropout mask unrelated to that of any other stream."""

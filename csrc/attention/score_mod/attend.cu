@@ -1,10 +1,10 @@
 // The forward, and the backward's two passes, for sm_90a. Only the bias's gradient is summed atomically.
 #include "common/grid.cuh"
 #include "common/lanes.cuh"
-#include "scored/logits.cuh"
+#include "attention/score_mod/logits.cuh"
 
 namespace distfp8 {
-namespace scored {
+namespace with_score_mod {
 
 __device__ inline float dropout_gain(const Problem& p) { return 0x1p32f / (0x1p32f - p.dropout.threshold); }
 
@@ -55,9 +55,9 @@ __device__ void forward(const B& b) {
     const float lse = (tops[which] + log2f(total)) * (1 / kLog2E);
     if (b.row(which) < b.end_row) p.lse[b.statistic(b.head, b.row(which))] = lse;
   }
-  if (p.terms.peaks) {
+  if (p.score_mod.peaks) {
     const float peak = across_lanes<32>(larger(tops[0], tops[1]), larger) * (1 / kLog2E);
-    if (threadIdx.x % 32 == 0) raise_peak(in_global<float>(p.terms.peaks) + b.head, peak);
+    if (threadIdx.x % 32 == 0) raise_peak(in_global<float>(p.score_mod.peaks) + b.head, peak);
   }
 }
 
@@ -67,7 +67,7 @@ __device__ Statistics statistics_of_row(const B& b, int which) {
   using T = typename B::T;
   const int row = min(b.row(which), b.end_row - 1);
   float sum = 0;
-  for (int channel = threadIdx.x % 4 * kPack; channel < b.p.own[0].channels; channel += 4 * kPack) {
+  for (int channel = threadIdx.x % 4 * kPack; channel < b.p.own[0].head_dim; channel += 4 * kPack) {
     const auto read = [&](const Heads& x) {
       return *reinterpret_cast<const Pack<T>*>(in_global<const T>(x.data) + offset(x, b.entry, row, b.head) + channel);
     };
@@ -106,7 +106,7 @@ __device__ void backward(const B& b) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) gradients[i] = gradients[i] * gain - query(i).expected;
       // A late bias is added after the cap, so its gradient lacks the cap's derivative.
-      const bool trains_bias = !B::kKeys && p.terms.bias_gradient.data && b.part == 0;
+      const bool trains_bias = !B::kKeys && p.score_mod.bias_gradient.data && b.part == 0;
       float derivatives[kValues];
       logits.apply(x, at, [&](int i, float derivative) {
         if constexpr (B::kKeys) gradients[i] *= derivative;
@@ -114,12 +114,12 @@ __device__ void backward(const B& b) {
       });
 #pragma unroll
       for (int i = 0; i < kValues; ++i) gradients[i] *= x[i] = quick_exp2(x[i] - query(i).lse);
-      if (trains_bias && !p.terms.early) logits.add_to_bias(gradients, at, 1);
-      if (!B::kKeys && p.terms.cap) {
+      if (trains_bias && !p.score_mod.early) logits.add_to_bias(gradients, at, 1);
+      if (!B::kKeys && p.score_mod.cap) {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) gradients[i] *= derivatives[i];
       }
-      if (trains_bias && p.terms.early) logits.add_to_bias(gradients, at, p.terms.scale);
+      if (trains_bias && p.score_mod.early) logits.add_to_bias(gradients, at, p.score_mod.scale);
       if (B::kKeys && p.dropout.threshold) {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) x[i] = dropped >> i & 1 ? 0 : x[i];
@@ -129,13 +129,13 @@ __device__ void backward(const B& b) {
   }
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
-    b.store(sums, 0, which, p.terms.scale);
+    b.store(sums, 0, which, p.score_mod.scale);
     if constexpr (B::kKeys) b.store(sums, 1, which, gain);
   }
 }
 
 template <class B>
-__global__ void __launch_bounds__(B::kThreads) scored_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(B::kThreads) score_mod_kernel(const __grid_constant__ Problem p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) uint8_t memory[];
   follow_previous_kernel();
@@ -151,37 +151,39 @@ template <class B>
 void launch(Problem p, const OnStream& on) {
   static_assert(sizeof(typename B::Shared) <= 227 * 1024);
   p.tiles = p.extent.tiles(B::kRows);
-  FittedKernel(scored_kernel<B>, B::kThreads, sizeof(typename B::Shared), on)
+  FittedKernel(score_mod_kernel<B>, B::kThreads, sizeof(typename B::Shared), on)
       .launch(p.tiles * p.own[0].batch * p.own[0].heads * B::kParts, p);
 }
 
 template <class T, Pass P>
 void launch(const Problem& p, const OnStream& on) {
-  const int channels = p.own[0].channels;
-  (channels <= 64 ? launch<Block<T, P, 1>> : channels <= 128 ? launch<Block<T, P, 2>> : launch<Block<T, P, 4>>)(p, on);
+  const int head_dim = p.own[0].head_dim;
+  (head_dim <= 64 ? launch<Block<T, P, 1>> : head_dim <= 128 ? launch<Block<T, P, 2>> : launch<Block<T, P, 4>>)(p, on);
 }
 
 template <Pass P>
-void launch(const ScoredPass& t, const Visibility& visibility, Dropout dropout, const Terms& terms, const OnStream& on) {
+void launch(const ScoreModPass& t, const Visibility& visibility, Dropout dropout, const ScoreMod& score_mod,
+            const OnStream& on) {
   const Heads &own = t.own.at(0), &other = t.other.at(0);
   Problem p = {};
   std::copy(t.own.begin(), t.own.end(), p.own), std::copy(t.other.begin(), t.other.end(), p.other);
   std::copy(t.results.begin(), t.results.end(), p.results);
   p.extent = Extent::of(P, own, other, visibility);
   p.heads = std::max(own.heads, other.heads), p.group = p.heads / std::min(own.heads, other.heads);
-  p.dropout = dropout, p.terms = terms;
+  p.dropout = dropout, p.score_mod = score_mod;
   p.lse = reinterpret_cast<float*>(t.lse), p.statistics = reinterpret_cast<Statistics*>(t.statistics);
   own.type == Type::float16 ? launch<__half, P>(p, on) : launch<__nv_bfloat16, P>(p, on);
 }
 
-}  // namespace scored
+}  // namespace with_score_mod
 
-void attend_scored(int pass, ScoredPass tensors, Visibility visibility, Dropout dropout, Terms terms, Stream stream) {
+void attend_score_mod(int pass, ScoreModPass tensors, Visibility visibility, Dropout dropout, ScoreMod score_mod,
+                      Stream stream) {
   const OnStream on(stream);
   switch (Pass(pass)) {
-    case Pass::forward: return scored::launch<Pass::forward>(tensors, visibility, dropout, terms, on);
-    case Pass::queries: return scored::launch<Pass::queries>(tensors, visibility, dropout, terms, on);
-    case Pass::keys: return scored::launch<Pass::keys>(tensors, visibility, dropout, terms, on);
+    case Pass::forward: return with_score_mod::launch<Pass::forward>(tensors, visibility, dropout, score_mod, on);
+    case Pass::queries: return with_score_mod::launch<Pass::queries>(tensors, visibility, dropout, score_mod, on);
+    case Pass::keys: return with_score_mod::launch<Pass::keys>(tensors, visibility, dropout, score_mod, on);
   }
 }
 

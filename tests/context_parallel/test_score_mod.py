@@ -13,7 +13,7 @@ from tests.context_parallel.test_layer import shards
 from tests.helpers import error
 from tests.kernels.attention_reference import TOLERANCE, inputs
 from tests.module import test_transformer as transformer
-from tests.module.test_attention_scoring import HEADS, assert_all_close, computed, drawn_layer
+from tests.module.test_attention_score_mod import HEADS, assert_all_close, computed, drawn_layer
 
 OPTIONS = {"softmax_type": "learnable", "softcap": 2.0, "return_max_logit": True}
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])

@@ -1,4 +1,4 @@
-"""Attention on bytes in PyTorch's operations, rounding where the kernels do: their specification, and the CPU path."""
+"""Quantized attention in PyTorch's operations, rounding as the kernels do: their specification and the CPU path."""
 
 import math
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels.attention import plain
-from distfp8.kernels.attention.factors import BACKWARD_BITS, Factors
 from distfp8.kernels.attention.merge import Partial
+from distfp8.kernels.attention.scales import BACKWARD_BITS, HeadScales
 from distfp8.kernels.attention.task import Gradients, Task
 from distfp8.kernels.matrix import E4M3
 
@@ -31,25 +31,25 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype).float()
 
 
-def _unpacked(q: Tensor, task: Task) -> tuple[Factors, Tensor, Task]:
-    """The factors as columns, and queries that give the logits under a scale of 1."""
+def _unpacked(q: Tensor, task: Task) -> tuple[HeadScales, Tensor, Task]:
+    """The scales as columns, and queries that give the logits under a scale of 1."""
     assert task.softmax.quantized is not None
-    factors = Factors.of(task.softmax.quantized.factors)
-    return factors, q * (factors.score * math.log(2)), task._replace(softmax=task.softmax._replace(scale=1.0))
+    scales = HeadScales.of(task.softmax.quantized.scales)
+    return scales, q * (scales.score * math.log(2)), task._replace(softmax=task.softmax._replace(scale=1.0))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
-    factors, queries, unit = _unpacked(q, task)
+    scales, queries, unit = _unpacked(q, task)
     out, lse = plain.forward(queries, k.float(), v.view(E4M3).float(), unit, _e4m3_power)
-    centre = torch.where(lse.transpose(1, 2)[..., None] == -math.inf, 0, factors.value_centre[:, : v.shape[3]])
-    return Partial(out * (factors.output_step * (1 - task.softmax.dropout)) + centre, lse)
+    centre = torch.where(lse.transpose(1, 2)[..., None] == -math.inf, 0, scales.value_centre[:, : v.shape[3]])
+    return Partial(out * (scales.output_step * (1 - task.softmax.dropout)) + centre, lse)
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
-    (factors, queries, unit), keep, heads = _unpacked(q, task), 1 - task.softmax.dropout, k.shape[2]
-    grad, gain = grad.view(E4M3).float(), factors.weight_gradient * keep
+    (scales, queries, unit), keep, heads = _unpacked(q, task), 1 - task.softmax.dropout, k.shape[2]
+    grad, gain = grad.view(E4M3).float(), scales.weight_gradient * keep
     out = torch.nn.functional.pad(result.out.float(), (0, v.shape[3] - result.out.shape[3]))
-    scaled = Partial((out - factors.value_centre[:, : v.shape[3]]) * (factors.expectation / gain), result.lse)
+    scaled = Partial((out - scales.value_centre[:, : v.shape[3]]) * (scales.expectation / gain), result.lse)
     tiles = plain.score_gradients(
         grad * (gain * 2**BACKWARD_BITS), queries, k.float(), v.view(E4M3).float(), scaled, unit, _fp32_power
     )
@@ -64,7 +64,7 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
         dv[:, across] += _rounded(weights * (keep * 2**BACKWARD_BITS), E5M2).mT @ grads[:, down]
     first = slice(None, None, q.shape[2] // heads)
     return (
-        plain.ungrouped(dq, q) * factors.query_result,
-        plain.ungrouped(dk, k) * factors.key_result[first],
-        plain.ungrouped(dv, v) * factors.value_result[first],
+        plain.ungrouped(dq, q) * scales.query_result,
+        plain.ungrouped(dk, k) * scales.key_result[first],
+        plain.ungrouped(dv, v) * scales.value_result[first],
     )

@@ -9,11 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
 from distfp8 import settings
-from distfp8.functional.attention_scoring import scored_attention_backward, scored_attention_forward
 from distfp8.kernels.gemm import has_kernel
 from distfp8.recipe import Float8CurrentScaling
-from tests.helpers import error, opcheck, same_bits
-from tests.kernels.attention_reference import TOLERANCE, inputs, through
+from tests.helpers import error, same_bits
+from tests.kernels.attention_reference import TOLERANCE, inputs, opcheck_attention, through
 from tests.module import plain_transformer as plain
 
 KINDS = ["no_bias", "pre_scale_bias", "post_scale_bias", "alibi"]
@@ -155,8 +154,8 @@ def test_stacked_inputs_give_what_separate_ones_do(device, dim):
     ("init", "call", "reason"),
     [
         ({"softcap": 3.0}, {}, "softcap"),
-        ({"softmax_type": "learnable"}, {}, "softmax_type='learnable'"),
-        ({}, {"core_attention_bias_type": "alibi"}, "core_attention_bias_type='alibi'"),
+        ({"softmax_type": "learnable"}, {}, "a softmax offset"),
+        ({}, {"core_attention_bias_type": "alibi"}, "ALiBi"),
     ],
 )
 def test_fp8_attention_steps_aside_and_says_so_once(device, caplog, init, call, reason):
@@ -203,12 +202,10 @@ def test_it_works_under_compile_and_recompute(device, kind):
 
 def test_opcheck(device):
     q, k, v, grad = inputs(device, torch.float32, 2, 5, 7)
-    call = te.DotProductAttention(4, 16, num_gqa_groups=2, qkv_format="bshd")._prepare(q, k, v).call
-    terms = [torch.randn(1, 4, 5, 7, device=device), torch.randn(4, device=device), None, None, None]
-    rest = (list(call.config), 0.25, 0.0, None, list(call[6:]), terms, 2.0, [0, 0, 1])
-    opcheck(scored_attention_forward, (q, k, v, *rest))
-    out, lse, _ = scored_attention_forward(q, k, v, *rest)
-    opcheck(scored_attention_backward, (grad, [q, k, v, out, lse], [True, True], *rest))
+    layer = te.DotProductAttention(4, 16, num_gqa_groups=2, qkv_format="bshd", softcap=2.0, return_max_logit=True)
+    bias, sinks = torch.randn(1, 4, 5, 7, device=device), torch.randn(4, device=device)
+    call, _ = layer._describe(q, k, v, None, LATE | {"core_attention_bias": bias}, sinks)
+    opcheck_attention(grad, call, learns_bias=True, learns_sinks=True)
 
 
 ALIBI, LATE = {"core_attention_bias_type": "alibi"}, {"core_attention_bias_type": "post_scale_bias"}

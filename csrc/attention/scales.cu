@@ -1,4 +1,4 @@
-// From ranges to factors; distfp8/kernels/attention/factors.py is the reference, and gives the reasons.
+// From ranges to scales; distfp8/kernels/attention/scales.py is the reference, and gives the reasons.
 // A block takes one query head, and a thread one channel.
 #include "attention/heads.cuh"
 #include "common/grid.cuh"
@@ -36,7 +36,7 @@ __device__ float longest(float square, float step) {
 }
 
 __global__ void __launch_bounds__(kWidest)
-    forward_factors_kernel(const Ranges* ranges, Factors* table, int group, float softmax_scale, float dropout) {
+    forward_scales_kernel(const Ranges* ranges, HeadScales* table, int group, float softmax_scale, float dropout) {
   follow_previous_kernel();
   const int head = blockIdx.x, channel = threadIdx.x;
   const Ranges *k = ranges + gridDim.x + head / group, *v = k + gridDim.x / group;
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kWidest)
   const float square = found(v->square);
   const float own = amax_of(reaches[0]), key_amax = amax_of(reaches[1]), centred = amax_of(reaches[2]);
   const float uncentred = amax_of(reaches[3]), neighbours = amax_of(reaches[4]);
-  Factors& f = table[head];
+  HeadScales& f = table[head];
   f.key_centre[channel] = key_centre, f.value_centre[channel] = value_centre;
   if (channel > 0) return;
   const float q_step = at_least(at_least(own, neighbours / 8) / 127, kTiny), k_step = at_least(key_amax / 127, kTiny);
@@ -63,24 +63,24 @@ __global__ void __launch_bounds__(kWidest)
   f.gradient_step = f.weight_gradient = f.expectation = f.results[0] = f.results[1] = f.results[2] = 0;
 }
 
-__global__ void __launch_bounds__(kWidest) backward_factors_kernel(const Ranges* ranges, const Factors* known,
-                                                                   Factors* table, int group, float softmax_scale,
+__global__ void __launch_bounds__(kWidest) backward_scales_kernel(const Ranges* ranges, const HeadScales* known,
+                                                                   HeadScales* table, int group, float softmax_scale,
                                                                    float dropout) {
   follow_previous_kernel();
   const int head = blockIdx.x, first = head / group * group;
   const float amax = amax_of(reach(ranges + first, group));
-  for (int i = threadIdx.x; i < offsetof(Factors, gradient_step) / sizeof(float); i += kWidest)
+  for (int i = threadIdx.x; i < offsetof(HeadScales, gradient_step) / sizeof(float); i += kWidest)
     reinterpret_cast<float*>(table + head)[i] = reinterpret_cast<const float*>(known + head)[i];
   if (threadIdx.x > 0) return;
   float square = 0, coarsest = 0;
   for (int i = first; i < first + group; ++i)
     square = fmaxf(square, ranges[i].square), coarsest = fmaxf(coarsest, known[i].query_step);
-  const Factors& before = known[head];
+  const HeadScales& before = known[head];
   const float step = at_least(amax / 448, kTiny), kept = 1 / (1 - dropout), lowering = exp2f(-kBackwardBits);
   const float room = 2 * 57344 / kept / (longest(square, step) * before.longest_value);
   const float raised = __uint_as_float(__float_as_uint(room) & kInfinityBits);
   const float own = raised * (before.query_step / coarsest), unit = step * before.value_step * softmax_scale;
-  Factors& f = table[head];
+  HeadScales& f = table[head];
   f.gradient_step = step, f.weight_gradient = own * lowering * kept, f.expectation = own * lowering / before.value_step;
   f.results[0] = unit / own * before.key_step, f.results[1] = unit / raised * coarsest;
   f.results[2] = step * (lowering * kept);
@@ -88,16 +88,16 @@ __global__ void __launch_bounds__(kWidest) backward_factors_kernel(const Ranges*
 
 }  // namespace
 
-void derive_factors(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
+void derive_scales(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
                     float dropout, Stream stream) {
   const OnStream on(stream);
   const auto from = reinterpret_cast<const Ranges*>(ranges);
-  const auto to = reinterpret_cast<Factors*>(table);
+  const auto to = reinterpret_cast<HeadScales*>(table);
   if (known) {
-    FittedKernel(backward_factors_kernel, kWidest, 0, on)
-        .launch(heads, from, reinterpret_cast<const Factors*>(known), to, heads / key_heads, softmax_scale, dropout);
+    FittedKernel(backward_scales_kernel, kWidest, 0, on)
+        .launch(heads, from, reinterpret_cast<const HeadScales*>(known), to, heads / key_heads, softmax_scale, dropout);
   } else {
-    FittedKernel(forward_factors_kernel, kWidest, 0, on)
+    FittedKernel(forward_scales_kernel, kWidest, 0, on)
         .launch(heads, from, to, heads / key_heads, softmax_scale, dropout);
   }
 }

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from distfp8.kernels.attention import CAUSAL, UNMASKED, Partial, Scores, Softmax, Window, plain, scored_kernel
+from distfp8.kernels.attention import CAUSAL, UNMASKED, BoundScoreMod, Partial, Softmax, Window, plain, score_mod_kernel
 from distfp8.kernels.attention.padding import locate
 from distfp8.kernels.attention.task import Band, Packed, Task
 from tests.helpers import same_bits
@@ -40,14 +40,16 @@ def draw_task(draw, dtype, channels):
     packed = Packed(cu_queries, cu_keys, 0, 0, draw.random() < 0.5, False) if documents > 1 else None
     for tensor, bounds in zip(tensors, (cu_queries, cu_keys, cu_keys, cu_queries)):
         tensor[:, bounds[-1] :] = torch.nan
-    scores = Scores(None, draw.random() < 0.5, draw.choice([0, 1.5, 30]), None, documents > 1, (down, across))
+    score_mod = BoundScoreMod(None, draw.random() < 0.5, draw.choice([0, 1.5, 30]), None, documents > 1, (down, across))
     if draw.random() < 0.7:
         bias = broadcast(draw, batch * documents, heads, 415, draw.choice([415, 416, 416]))
-        scores = scores._replace(bias=bias.masked_fill(bias < -2, -torch.inf).to(draw.choice([dtype, torch.float32])))
+        score_mod = score_mod._replace(
+            bias=bias.masked_fill(bias < -2, -torch.inf).to(draw.choice([dtype, torch.float32]))
+        )
     if draw.random() < 0.4:
-        scores = scores._replace(slopes=broadcast(draw, batch * documents, heads).double().abs() / 16)
-    hidden = (broadcast(draw, batch, heads, queries, keys) > 0.5).expand(batch, heads, queries, keys)
-    softmax = Softmax(channels[0] ** -0.5, hidden=draw.choice([None, hidden]), scores=scores)
+        score_mod = score_mod._replace(slopes=broadcast(draw, batch * documents, heads).double().abs() / 16)
+    mask = (broadcast(draw, batch, heads, queries, keys) > 0.5).expand(batch, heads, queries, keys)
+    softmax = Softmax(channels[0] ** -0.5, mask=draw.choice([None, mask]), score_mod=score_mod)
     return tensors, Task(Band.of(draw.choice([CAUSAL, UNMASKED, Window(70, 3), Window(5, -1)])), packed, softmax)
 
 
@@ -56,9 +58,9 @@ def run(backend, q, k, v, grad, task, rounded=None):
 
     The backward may start from a `rounded` output, since a bias's gradient can be a sum that all but cancels.
     """
-    scores, peaks = task.softmax.scores, torch.full((q.shape[2],), -torch.inf, device=GPU)
-    sums = None if scores.bias is None else torch.zeros(scores.bias.shape, device=GPU)
-    task = task._replace(softmax=task.softmax._replace(scores=scores._replace(peaks=peaks, bias_gradient=sums)))
+    score_mod, peaks = task.softmax.score_mod, torch.full((q.shape[2],), -torch.inf, device=GPU)
+    sums = None if score_mod.bias is None else torch.zeros(score_mod.bias.shape, device=GPU)
+    task = task._replace(softmax=task.softmax._replace(score_mod=score_mod._replace(peaks=peaks, bias_gradient=sums)))
     out, lse = backend.forward(q, k, v, task)
     result = Partial(out if rounded is None else rounded, lse)
     return out, *backend.backward(grad, q, k, v, result, task), lse, peaks, sums
@@ -69,7 +71,7 @@ def run(backend, q, k, v, grad, task, rounded=None):
 def test_random_tasks_match_the_pytorch_backend(dtype, channels):
     for number in range(16):
         tensors, task = draw_task(random.Random(f"{number} {dtype} {channels}"), dtype, channels)
-        got = run(scored_kernel, *tensors, task)
+        got = run(score_mod_kernel, *tensors, task)
         want = run(plain, *(each.nan_to_num() for each in tensors), task, got[0])
         for ours, exact in zip(got[4:6], want[4:6]):
             torch.testing.assert_close(ours, exact, rtol=1e-3, atol=2e-3)
@@ -83,10 +85,12 @@ def test_random_tasks_match_the_pytorch_backend(dtype, channels):
 def test_a_long_bias_and_mask_match_at_any_alignment(dtype, channels, first):
     tensors = inputs(GPU, torch.bfloat16, 2, 700, 1008, 4, 2, channels)
     bias = torch.randn(1, 4, 700, 1024, device=GPU, dtype=dtype)[..., first : first + 1008]
-    hidden = (torch.rand(2, 4, 700, 1024, device=GPU) < 0.5)[..., 2 * first : 2 * first + 1008]
+    mask = (torch.rand(2, 4, 700, 1024, device=GPU) < 0.5)[..., 2 * first : 2 * first + 1008]
     places = tuple(torch.arange(tokens, device=GPU).expand(3, -1) for tokens in (700, 1008))
-    task = Task(Band.of(UNMASKED), None, Softmax(channels**-0.5, hidden=hidden, scores=Scores(bias, places=places)))
-    got = run(scored_kernel, *tensors, task)
+    task = Task(
+        Band.of(UNMASKED), None, Softmax(channels**-0.5, mask=mask, score_mod=BoundScoreMod(bias, places=places))
+    )
+    got = run(score_mod_kernel, *tensors, task)
     want = run(plain, *tensors, task, got[0])
     assert_matches(got, want, torch.bfloat16)
     assert (got[6] - want[6]).norm() < 2e-3 * want[6].norm()
@@ -95,13 +99,13 @@ def test_a_long_bias_and_mask_match_at_any_alignment(dtype, channels, first):
 def test_reruns_have_the_same_bits_and_nan_stays_visible():
     q, k, v, grad = inputs(GPU, torch.bfloat16, 2, 1100, 1100, 8, 2, 128)
     places = torch.arange(1100, device=GPU).expand(3, -1)
-    scores = Scores(cap=20.0, slopes=torch.rand(1, 8, device=GPU) / 16, places=(places, places))
-    task = Task(Band.of(CAUSAL), None, Softmax(0.1, scores=scores))
-    first = run(scored_kernel, q, k, v, grad, task)
+    score_mod = BoundScoreMod(cap=20.0, slopes=torch.rand(1, 8, device=GPU) / 16, places=(places, places))
+    task = Task(Band.of(CAUSAL), None, Softmax(0.1, score_mod=score_mod))
+    first = run(score_mod_kernel, q, k, v, grad, task)
     assert_matches(first, run(plain, q, k, v, grad, task), torch.bfloat16)
     for _ in range(3):
-        assert all(map(same_bits, run(scored_kernel, q, k, v, grad, task)[:6], first))
+        assert all(map(same_bits, run(score_mod_kernel, q, k, v, grad, task)[:6], first))
     q[0, 7, 0, 0] = torch.nan
-    out, dq, _, _, _, peaks, _ = run(scored_kernel, q, k, v, grad, task)
+    out, dq, _, _, _, peaks, _ = run(score_mod_kernel, q, k, v, grad, task)
     assert out[0, 7, 0].isnan().all() and dq[0, 7, 0].isnan().all() and out[0, 8:].isfinite().all()
     assert peaks.isnan().tolist() == [True] + [False] * 7

@@ -11,7 +11,7 @@ LOG2_E = math.log2(math.e)
 DOCUMENT, POSITION, INDEX = range(3)
 
 
-class Scores(NamedTuple):
+class BoundScoreMod(NamedTuple):
     """logits = cap(scale * (q k + an early bias)) + a late bias - slopes * |the distance between the positions|."""
 
     bias: Tensor | None = None  # [entries, heads, queries, keys], each of which may be 1
@@ -23,12 +23,12 @@ class Scores(NamedTuple):
     peaks: Tensor | None = None  # [heads]; a forward raises them to the largest logits that it meets
     bias_gradient: Tensor | None = None  # a backward adds to it
 
-    def of_heads(self, heads: slice) -> "Scores":
+    def of_heads(self, heads: slice) -> "BoundScoreMod":
         assert self.bias is None  # a rank has the bias of its own queries only
         slopes, peaks = (None if each is None else each[..., heads] for each in (self.slopes, self.peaks))
         return self._replace(slopes=slopes, peaks=peaks)
 
-    def of_rows(self, queries: slice, keys: slice) -> "Scores":
+    def of_rows(self, queries: slice, keys: slice) -> "BoundScoreMod":
         assert self.places is not None
         return self._replace(places=(self.places[0][:, queries], self.places[1][:, keys]))
 

@@ -20,50 +20,50 @@ constexpr int kInFlight = 16;     // a thread's packs, in the pass that it uses 
 constexpr int kTokensInLine = 4;  // of a lone head, in a pass
 
 // Keys have fewer, since each of their channels holds registers.
-__host__ __device__ constexpr int heads_abreast(Role role, bool turned) {
-  return role == Role::query ? 8 : role == Role::key && turned ? 4 : 1;
+__host__ __device__ constexpr int heads_abreast(Role role, bool rotated) {
+  return role == Role::query ? 8 : role == Role::key && rotated ? 4 : 1;
 }
 
-struct PassSide : Side {
-  unsigned first_head;  // among those of all sides
+struct PassOperand : AttentionOperand {
+  unsigned first_head;  // among those of all operands
   bool regular;         // whether every pack is aligned, and whole or absent
   Address out;
 };
 
-struct Sides {
-  PassSide each[3] = {};
+struct PassOperands {
+  PassOperand each[3] = {};
   unsigned heads = 0;   // of all of them
   unsigned passes = 0;  // over a lone head of the longest
-  bool turned = false;
+  bool rotated = false;
 
-  explicit Sides(const std::vector<Side>& sides) {
-    if (sides.size() > 3) throw std::invalid_argument("at most three tensors share a pass");
-    for (size_t i = 0; i < sides.size(); ++i) {
-      const Heads& x = sides[i].x;
-      const Turns& turns = sides[i].turns;
-      if (turns.batch_stride && turns.batch_stride != x.tokens * 2 * turns.width && x.tokens)
-        throw std::invalid_argument("a table of turns must be dense, with a row for each of its side's tokens");
-      each[i] = {sides[i], heads};
+  explicit PassOperands(const std::vector<AttentionOperand>& operands) {
+    if (operands.size() > 3) throw std::invalid_argument("at most three tensors share a pass");
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const Heads& x = operands[i].x;
+      const RopeTable& rope = operands[i].rope;
+      if (rope.batch_stride && rope.batch_stride != x.tokens * 2 * rope.width && x.tokens)
+        throw std::invalid_argument("a RoPE table must be dense, with a row for each of its operand's tokens");
+      each[i] = {operands[i], heads};
       with_float_type(x.type, [&](auto element) {
-        each[i].regular = head_reader<decltype(element)>(x).aligned && x.channels % kPack == 0;
+        each[i].regular = head_reader<decltype(element)>(x).aligned && x.head_dim % kPack == 0;
       });
-      heads += x.heads, turned |= turns.width > 0;
+      heads += x.heads, rotated |= rope.width > 0;
       passes = std::max<unsigned>(passes, ceil_div(x.tokens, kPassRows * kTokensInLine) * x.batch);
     }
-    for (size_t i = sides.size(); i < 3; ++i) each[i].first_head = heads;
+    for (size_t i = operands.size(); i < 3; ++i) each[i].first_head = heads;
   }
 
-  // Calls `body` with a value of the elements' type, and `turned` as a constant.
+  // Calls `body` with a value of the elements' type, and `rotated` as a constant.
   template <class Body>
   void dispatch(Body body) const {
     with_float_type(each[0].x.type, [&](auto element) {
-      if (!turned) return body(element, std::false_type{});
+      if (!rotated) return body(element, std::false_type{});
       if constexpr (sizeof(element) == 2) return body(element, std::true_type{});
-      throw std::invalid_argument("only 16-bit heads turn as they are quantized");
+      throw std::invalid_argument("only 16-bit heads rotate as they are quantized");
     });
   }
 
-  __device__ const PassSide& own() const {
+  __device__ const PassOperand& own() const {
     return each[(blockIdx.x >= each[1].first_head) + (blockIdx.x >= each[2].first_head)];
   }
 };
@@ -72,9 +72,9 @@ struct Sides {
 struct Bundle {
   int first, size, member;
 
-  __device__ Bundle(const PassSide& side, int most) {
-    const int head = blockIdx.x - side.first_head;
-    member = head % unsigned(most), first = head - member, size = min(most, int(side.x.heads) - first);
+  __device__ Bundle(const PassOperand& operand, int most) {
+    const int head = blockIdx.x - operand.first_head;
+    member = head % unsigned(most), first = head - member, size = min(most, int(operand.x.heads) - first);
   }
 };
 
@@ -99,16 +99,16 @@ class Cursor {
   const unsigned entries_, rest_, spans_;
 };
 
-// Turns a thread's channels. (a, b) needs (-b, a), from within a word or from another thread.
+// Rotates a thread's channels. (a, b) needs (-b, a), from within a word or from another thread.
 template <class T>
-class Turner {
+class Rotator {
  public:
-  __device__ explicit Turner(const Turns& turns) {
-    const int lane = threadIdx.x % kLanes, half = turns.width / (2 * kPack);
-    const bool turning = own_channel() < turns.width;
-    partner_ = turns.interleaved || !turning ? lane : lane < half ? lane + half : lane - half;
-    order_ = held(turns.interleaved && turning ? 0x1032 : 0x3210);
-    signs_ = turns.interleaved ? 0x8000 : lane < half ? 0x80008000 : 0;
+  __device__ explicit Rotator(const RopeTable& rope) {
+    const int lane = threadIdx.x % kLanes, half = rope.width / (2 * kPack);
+    const bool rotating = own_channel() < rope.width;
+    partner_ = rope.interleaved || !rotating ? lane : lane < half ? lane + half : lane - half;
+    order_ = held(rope.interleaved && rotating ? 0x1032 : 0x3210);
+    signs_ = rope.interleaved ? 0x8000 : lane < half ? 0x80008000 : 0;
   }
 
   // Both hold FP16, whatever T is.
@@ -137,15 +137,15 @@ class Turner {
   Values cosines_, sines_;
 };
 
-// A thread's eight channels, on their way through a side. The first passes start to arrive when it is made.
-template <class T, bool Turned, Role Kind>
+// A thread's eight channels, on their way through an operand. The first passes start to arrive when it is made.
+template <class T, bool Rotated, Role Kind>
 class Lane {
  public:
-  static constexpr int kHeads = heads_abreast(Kind, Turned), kTokens = kHeads > 1 ? 1 : kTokensInLine;
+  static constexpr int kHeads = heads_abreast(Kind, Rotated), kTokens = kHeads > 1 ? 1 : kTokensInLine;
   // A stage of slots holds a pass: its packs, and then its token's cosines and sines.
-  static constexpr int kPacks = kHeads * kTokens, kStages = kInFlight / kPacks, kStageSlots = kPacks + 2 * Turned;
+  static constexpr int kPacks = kHeads * kTokens, kStages = kInFlight / kPacks, kStageSlots = kPacks + 2 * Rotated;
   static constexpr int kBlockBytes = Slots<T, kStages * kStageSlots>::kBytesPerThread * kPassThreads;
-  static_assert(kStages > 1 && (kTokens == 1 || !Turned));
+  static_assert(kStages > 1 && (kTokens == 1 || !Rotated));
 
   struct Pass {
     unsigned exists;   // the same for the whole block
@@ -156,9 +156,9 @@ class Lane {
     __device__ bool has(int token) const { return present >> token & 1; }
   };
 
-  __device__ Lane(const PassSide& side, bool backwards)
-      : bundle(side, kHeads), side_(side), slots_(threadIdx.x), backwards_(backwards),
-        tokens_(held(side.x.tokens)), batch_(held(tokens_ ? side.x.batch : 0)),
+  __device__ Lane(const PassOperand& operand, bool backwards)
+      : bundle(operand, kHeads), operand_(operand), slots_(threadIdx.x), backwards_(backwards),
+        tokens_(held(operand.x.tokens)), batch_(held(tokens_ ? operand.x.batch : 0)),
         ahead_(blockIdx.y * bundle.size + bundle.member, gridDim.y * bundle.size, (max(tokens_, 1) - 1) / kSpan + 1) {
     fill_unfetched_slots();
 #pragma unroll
@@ -169,7 +169,7 @@ class Lane {
   // is not present.
   template <class Use>
   __device__ void each_pack(Use use) {
-    Turner<T> turner(side_.turns);
+    Rotator<T> rotator(operand_.rope);
     int stage = 0, vacant = kStages - 1;
 #pragma unroll 1
     while (arriving_[0].exists) {
@@ -179,11 +179,11 @@ class Lane {
       arriving_[kStages - 2] = fetch(vacant);
       await_copies<kStages - 1>();
       const auto pack = [&](int r) { return slots_.get(stage * kStageSlots + r); };
-      if constexpr (Turned) turner.aim(pack(kPacks), pack(kPacks + 1));
+      if constexpr (Rotated) rotator.aim(pack(kPacks), pack(kPacks + 1));
 #pragma unroll
       for (int r = 0; r < kPacks; ++r) {
         Values values;
-        if constexpr (Turned) turner.apply(pack(r), values);
+        if constexpr (Rotated) rotator.apply(pack(r), values);
         else unpack(pack(r), values);
         use(pass, r / kTokens, r % kTokens, values);
         if (kHeads > 1 && r + 1 == bundle.size) break;
@@ -202,11 +202,11 @@ class Lane {
     constexpr uint32_t kOnes = 0x3c003c00;
 #pragma unroll 1
     for (int first = 0; first < kStages * kStageSlots; first += kStageSlots) {
-      if (own_channel() >= side_.x.channels) {
+      if (own_channel() >= operand_.x.head_dim) {
 #pragma unroll
         for (int r = 0; r < kPacks; ++r) slots_.put(first + r, {});
       }
-      if (Turned && own_channel() >= side_.turns.width)
+      if (Rotated && own_channel() >= operand_.rope.width)
         slots_.put(first + kPacks, {kOnes, kOnes, kOnes, kOnes}), slots_.put(first + kPacks + 1, {});
     }
   }
@@ -220,11 +220,12 @@ class Lane {
       pass.row = entry * tokens_ + first;
       pass.tokens = min((tokens_ + kPassRows - 1 - first) / kPassRows, kTokens);
       pass.present = (1u << pass.tokens) - 1;
-      if (pass.tokens && own_channel() < int(side_.x.channels)) start_copies(pass, entry, first, stage * kStageSlots);
-      if (side_.real) {
+      if (pass.tokens && own_channel() < int(operand_.x.head_dim))
+        start_copies(pass, entry, first, stage * kStageSlots);
+      if (operand_.real) {
 #pragma unroll
         for (int t = 0; t < kTokens; ++t)
-          pass.present &= ~(!in_global<const bool>(side_.real)[min(first + t * kPassRows, tokens_ - 1)] << t);
+          pass.present &= ~(!in_global<const bool>(operand_.real)[min(first + t * kPassRows, tokens_ - 1)] << t);
       }
       ahead_.advance();
     }
@@ -233,29 +234,29 @@ class Lane {
   }
 
   __device__ void start_copies(const Pass& pass, unsigned entry, unsigned first, int slot) const {
-    const Turns& turns = side_.turns;
-    if (Turned && own_channel() < turns.width) {
-      const uint64_t row = turns.batch_stride ? pass.row : first;
-      const T* cosines = in_global<const T>(turns.table) + own_channel() + row * unsigned(2 * turns.width);
-      slots_.fetch(slot + kPacks, cosines), slots_.fetch(slot + kPacks + 1, cosines + turns.width);
+    const RopeTable& rope = operand_.rope;
+    if (Rotated && own_channel() < rope.width) {
+      const uint64_t row = rope.batch_stride ? pass.row : first;
+      const T* cosines = in_global<const T>(rope.table) + own_channel() + row * unsigned(2 * rope.width);
+      slots_.fetch(slot + kPacks, cosines), slots_.fetch(slot + kPacks + 1, cosines + rope.width);
     }
-    const Heads& x = side_.x;
+    const Heads& x = operand_.x;
     const T* from = in_global<const T>(x.data) + offset(x, entry, first, unsigned(bundle.first)) + own_channel();
     const int64_t step = kHeads > 1 ? x.head_stride : kPassRows * x.token_stride;
     const int count = kHeads > 1 ? bundle.size : pass.tokens;
-    if (side_.regular && count == kPacks) {
+    if (operand_.regular && count == kPacks) {
 #pragma unroll
       for (int r = 0; r < kPacks; ++r, from += step) slots_.fetch(slot + r, from);
       return;
     }
 #pragma unroll 1
     for (int r = 0; r < count; ++r, from += step) {
-      const Reader<T> pack({Address(from), x.type, 1, min(int(x.channels) - own_channel(), kPack), 0});
+      const Reader<T> pack({Address(from), x.type, 1, min(int(x.head_dim) - own_channel(), kPack), 0});
       slots_.fetch_clipped(slot + r, pack, 0, 0);
     }
   }
 
-  const PassSide& side_;
+  const PassOperand& operand_;
   const Slots<T, kStages * kStageSlots> slots_;
   const bool backwards_;
   const unsigned tokens_, batch_;
@@ -263,8 +264,9 @@ class Lane {
   Pass arriving_[kStages - 1];
 };
 
-template <class T, bool Turned>
-constexpr int kPassBytes = std::max({Lane<T, Turned, Role::query>::kBlockBytes, Lane<T, Turned, Role::key>::kBlockBytes,
-                                     Lane<T, false, Role::value>::kBlockBytes});
+template <class T, bool Rotated>
+constexpr int kPassBytes =
+    std::max({Lane<T, Rotated, Role::query>::kBlockBytes, Lane<T, Rotated, Role::key>::kBlockBytes,
+              Lane<T, false, Role::value>::kBlockBytes});
 
 }  // namespace distfp8

@@ -5,9 +5,9 @@
 #include "common/lanes.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
-#include "scored/patch.cuh"
+#include "attention/score_mod/patch.cuh"
 
-namespace distfp8::scored {
+namespace distfp8::with_score_mod {
 
 using attention::column_of, attention::Extent, attention::row_of;
 
@@ -25,7 +25,7 @@ struct Problem {
   Extent extent;
   int tiles, heads, group;  // the query heads, and how many share a key head
   Dropout dropout;
-  Terms terms;
+  ScoreMod score_mod;
   float* lse;
   Statistics* statistics;
 };
@@ -59,9 +59,9 @@ struct Block {
   struct Patches {
     union {
       Patch<T, kKeys> bias;
-      Patch<float, kKeys> wide;  // the bias, and later its gradient
+      Patch<float, kKeys> fp32;  // the bias, and later its gradient
     };
-    Patch<uint8_t, kKeys> hidden;
+    Patch<uint8_t, kKeys> mask;
   };
 
   struct Shared {
@@ -99,13 +99,13 @@ struct Block {
   }
 
   // Its lower word. Only a bias and slopes need places, and come with them.
-  __device__ bool has_places() const { return p.terms.bias.data || p.terms.slopes.data; }
+  __device__ bool has_places() const { return p.score_mod.bias.data || p.score_mod.slopes.data; }
   __device__ const int* place(bool of_query, Place what, int token) const {
-    const Places& places = of_query ? p.terms.queries : p.terms.keys;
+    const Places& places = of_query ? p.score_mod.queries : p.score_mod.keys;
     return in_global<const int>(places.data) + 2 * (what * places.stride + token);
   }
 
-  __device__ bool has_patches() const { return p.terms.bias.data | p.terms.hidden.data; }
+  __device__ bool has_patches() const { return p.score_mod.bias.data | p.score_mod.mask.data; }
   __device__ Patches& patches() const { return shared.patches[warp]; }
   __device__ const Note* warp_notes() const { return shared.own_notes + warp * kWarpRows; }
   __device__ Note* notes(const Step& at) const { return shared.notes[at.number & 3]; }
@@ -150,7 +150,7 @@ struct Block {
 #pragma unroll
     for (int j = 0; j < 8 * kHeld; ++j) {
       const float* pair = sums[result][j / 8] + j % 8 * 4 + 2 * which;
-      if (first + 8 * j >= to.channels) break;
+      if (first + 8 * j >= to.head_dim) break;
       *reinterpret_cast<uint32_t*>(out + 8 * j) = pack_pair<T>(pair[0] * factor, pair[1] * factor);
     }
   }
@@ -212,7 +212,7 @@ struct Block {
 #pragma unroll
     for (int n = 0; n < kSlabBytes / 16 / kThreads * Slabs; ++n) {
       const int down = n / Slabs * (kThreads / 8), slab = n % Slabs;
-      const bool real = token + down < tokens && slab * kSide + pack * kPack < int(x.channels);
+      const bool real = token + down < tokens && slab * kSide + pack * kPack < int(x.head_dim);
       start_copy_or_clear(to + slab * kSlabBytes + down * 128, from + down * x.token_stride + slab * kSide, real);
     }
   }
@@ -257,4 +257,4 @@ struct Block {
   }
 };
 
-}  // namespace distfp8::scored
+}  // namespace distfp8::with_score_mod

@@ -1,4 +1,4 @@
-// 16-bit attention with the terms of distfp8/kernels/attention/scores.py, and with arbitrary masks.
+// 16-bit attention with the terms of distfp8/kernels/attention/score_mod.py, and with arbitrary masks.
 #pragma once
 
 #include "attention/api.h"
@@ -17,13 +17,13 @@ struct Places {
   int64_t stride;
 };
 
-// `hidden` is bool, and goes by batch entry and token. The next three go by `Places`. The bias is FP32 or has the
+// `mask` is bool, and goes by batch entry and token. The next three go by `Places`. The bias is FP32 or has the
 // heads' type. The slopes, the `peaks` and the bias's gradient, which is added to, are FP32.
-struct Terms {
-  PerScore hidden, bias, bias_gradient, slopes;
+struct ScoreMod {
+  PerScore mask, bias, bias_gradient, slopes;
   Places queries, keys;
   Address peaks;
-  bool wide_bias, early, by_document;
+  bool fp32_bias, early, by_document;
   float scale, cap;
 };
 
@@ -32,11 +32,12 @@ struct Terms {
 //   forward: own q, other k and v; gives the output and `lse`
 //   queries: own q, grad and the output, other k and v; gives dq, `statistics` and the bias's gradient
 //   keys:    own k and v, other q and grad; gives dk and dv
-struct ScoredPass {
+struct ScoreModPass {
   std::vector<Heads> own, other, results;
   Address lse, statistics;
 };
 
-void attend_scored(int pass, ScoredPass tensors, Visibility visibility, Dropout dropout, Terms terms, Stream stream);
+void attend_score_mod(int pass, ScoreModPass tensors, Visibility visibility, Dropout dropout, ScoreMod score_mod,
+                      Stream stream);
 
 }  // namespace distfp8

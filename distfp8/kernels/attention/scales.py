@@ -1,6 +1,6 @@
-"""The numbers that go with attention's bytes: a table with a row for each query head.
+"""The scales of attention's quantized operands: a table with a row for each query head.
 
-This is the reference for csrc/attention/factors.cu.
+This is the reference for csrc/attention/scales.cu.
 """
 
 import math
@@ -38,7 +38,7 @@ class Ranges(NamedTuple):
         return (self.square.sqrt() / step).clamp(448, 448 * math.sqrt(WIDEST))
 
 
-class Factors(NamedTuple):
+class HeadScales(NamedTuple):
     """The table's columns, as in csrc/attention/heads.cuh. A byte stands for `centre + step * byte`."""
 
     key_centre: Tensor
@@ -58,18 +58,18 @@ class Factors(NamedTuple):
     value_result: Tensor
 
     @staticmethod
-    def of(table: Tensor) -> "Factors":
-        return Factors(*table.split(FACTOR_WIDTHS, -1))
+    def of(table: Tensor) -> "HeadScales":
+        return HeadScales(*table.split(SCALE_WIDTHS, -1))
 
     def table(self) -> Tensor:
         """From columns that broadcast to [key heads, query heads of each, ...]."""
         return torch.cat([column.expand(*self.query_step.shape[:2], -1) for column in self], -1).flatten(0, 1)
 
 
-RANGE_WIDTHS, FACTOR_WIDTHS = [WIDEST] * 4 + [1], [WIDEST] * 2 + [1] * 12
+RANGE_WIDTHS, SCALE_WIDTHS = [WIDEST] * 4 + [1], [WIDEST] * 2 + [1] * 12
 
 
-def forward_factors(ranges: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
+def forward_scales(ranges: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     """`ranges` has Q's heads, then K's and V's."""
     parts = ranges.split([len(ranges) - 2 * key_heads, key_heads, key_heads])
     q, k, v = (Ranges.of(part.unflatten(0, (key_heads, -1))) for part in parts)
@@ -89,13 +89,13 @@ def forward_factors(ranges: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     # bounds and one-hot above them.
     score = (score.nan_to_num(4).clamp(max=4) * 2**23).round().clamp(min=1) / 2**23
     known = [key_centre, value_centre, *steps, output_step, v.longest(steps[2]), score]
-    return Factors(*known, *[torch.zeros_like(score)] * 6).table()
+    return HeadScales(*known, *[torch.zeros_like(score)] * 6).table()
 
 
-def backward_factors(ranges: Tensor, table: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
+def backward_scales(ranges: Tensor, table: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     """A score's gradient is at most half the product of the two longest tokens. The heads that add to one dv share
     the gradient's step, and those that add to one dk bring their steps of Q with them."""
-    known = Factors.of(table.unflatten(0, (key_heads, -1)))
+    known = HeadScales.of(table.unflatten(0, (key_heads, -1)))
     grad, kept = Ranges.of(ranges.unflatten(0, (key_heads, -1)).amax(1, keepdim=True)), 1 / (1 - softmax.dropout)
     step = (grad.amax() / 448).clamp(min=_TINY)
     raised = (2 * 57344 / kept / (grad.longest(step) * known.longest_value)).log2().floor().exp2()

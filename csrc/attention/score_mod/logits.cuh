@@ -1,9 +1,9 @@
 // From a thread's scores to its logits, in base 2, and from their gradients to the bias's.
 #pragma once
 
-#include "scored/block.cuh"
+#include "attention/score_mod/block.cuh"
 
-namespace distfp8::scored {
+namespace distfp8::with_score_mod {
 
 template <class B>
 class Logits {
@@ -11,25 +11,25 @@ class Logits {
   using Values = float[kValues];
 
   __device__ explicit Logits(const B& block)
-      : b_(block), terms_(block.p.terms),
-        entry_(terms_.by_document && block.has_places()
+      : b_(block), score_mod_(block.p.score_mod),
+        entry_(score_mod_.by_document && block.has_places()
                    ? *block.place(true, kDocument, kKeys ? block.first_column : block.first_row)
                    : block.entry) {}
 
   __device__ void fetch(const Step& at) const {
-    if (terms_.hidden.data) b_.patches().hidden.start_loading(by_token(terms_.hidden, at));
-    if (!terms_.bias.data) return;
-    if (terms_.wide_bias) b_.patches().wide.start_loading(by_index(terms_.bias, at));
-    else b_.patches().bias.start_loading(by_index(terms_.bias, at));
+    if (score_mod_.mask.data) b_.patches().mask.start_loading(by_token(score_mod_.mask, at));
+    if (!score_mod_.bias.data) return;
+    if (score_mod_.fp32_bias) b_.patches().fp32.start_loading(by_index(score_mod_.bias, at));
+    else b_.patches().bias.start_loading(by_index(score_mod_.bias, at));
   }
 
   // Under a cap, `capped(i, derivative)` is called for each value.
   template <class Capped>
   __device__ void apply(Values& x, const Step& at, Capped capped) const {
-    const float scale = terms_.scale * kLog2E, cap = terms_.cap * kLog2E;
+    const float scale = score_mod_.scale * kLog2E, cap = score_mod_.cap * kLog2E;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) x[i] *= scale;
-    if (terms_.bias.data && terms_.early) add_bias(x, scale);
+    if (score_mod_.bias.data && score_mod_.early) add_bias(x, scale);
     if (cap) {
       const float inverse = quick_reciprocal(cap);
 #pragma unroll
@@ -38,8 +38,8 @@ class Logits {
         x[i] = cap * bent, capped(i, 1 - bent * bent);
       }
     }
-    if (terms_.bias.data && !terms_.early) add_bias(x, kLog2E);
-    if (const PerScore& s = terms_.slopes; s.data) {
+    if (score_mod_.bias.data && !score_mod_.early) add_bias(x, kLog2E);
+    if (const PerScore& s = score_mod_.slopes; s.data) {
       const float slope = in_global<const float>(s.data)[entry_ * s.entry + at.head * s.head] * kLog2E;
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
@@ -51,11 +51,11 @@ class Logits {
 
   // Overwrites the bias's patch.
   __device__ void add_to_bias(const Values& gradients, const Step& at, float factor) const {
-    auto& patch = b_.patches().wide;
+    auto& patch = b_.patches().fp32;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kValues; ++i) patch[i] = gradients[i] * factor;
-    patch.add_to(by_index(terms_.bias_gradient, at));
+    patch.add_to(by_index(score_mod_.bias_gradient, at));
   }
 
   __device__ attention::Lottery<B::kPass> lottery(const Step& at) const {
@@ -83,15 +83,15 @@ class Logits {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) x[i] += float(patch[i]) * factor;
     };
-    if (terms_.wide_bias) add(b_.patches().wide);
+    if (score_mod_.fp32_bias) add(b_.patches().fp32);
     else add(b_.patches().bias);
   }
 
   __device__ void hide(Values& x, const Step& at) const {
-    if (terms_.hidden.data) {
-      auto& hidden = b_.patches().hidden;
+    if (score_mod_.mask.data) {
+      auto& mask = b_.patches().mask;
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) x[i] = hidden[i] ? -INFINITY : x[i];
+      for (int i = 0; i < kValues; ++i) x[i] = mask[i] ? -INFINITY : x[i];
     }
     const int lead = at.first - b_.warp_row();
     const bool whole = b_.warp_row() + kWarpRows <= b_.end_row && at.first + kSide <= b_.end_column;
@@ -106,8 +106,8 @@ class Logits {
   }
 
   const B& b_;
-  const Terms& terms_;
+  const ScoreMod& score_mod_;
   const int entry_;
 };
 
-}  // namespace distfp8::scored
+}  // namespace distfp8::with_score_mod

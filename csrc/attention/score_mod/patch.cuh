@@ -4,9 +4,9 @@
 
 #include "attention/extent.cuh"
 #include "common/ptx.cuh"
-#include "scored/api.h"
+#include "attention/score_mod/api.h"
 
-namespace distfp8::scored {
+namespace distfp8::with_score_mod {
 
 constexpr int kSide = 64, kWarpRows = 16, kValues = kSide * kWarpRows / 32;
 
@@ -111,4 +111,4 @@ class alignas(16) Patch {
   E cells_[kQueries][kKeys + kRun];  // padded against bank conflicts
 };
 
-}  // namespace distfp8::scored
+}  // namespace distfp8::with_score_mod

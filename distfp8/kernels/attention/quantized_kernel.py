@@ -1,14 +1,13 @@
-"""Our Hopper kernels for attention on bytes. `quantized` describes their operands."""
+"""Our Hopper kernels for quantized attention. `quantized` describes their operands."""
 
 import functools
 
-import torch
 from torch import Tensor
 
 from distfp8.kernels import native
-from distfp8.kernels.attention.merge import Partial
+from distfp8.kernels.attention.merge import Partial, empty_lse
+from distfp8.kernels.attention.operands import FORWARD, KEYS, QUERIES, visibility_and_dropout, with_dense_channels
 from distfp8.kernels.attention.padding import check_bounds
-from distfp8.kernels.attention.passes import FORWARD, KEYS, QUERIES, visibility_and_dropout
 from distfp8.kernels.attention.task import Gradients, Quantized, Task
 from distfp8.kernels.matrix import aligned
 from distfp8.settings import EXT_MARGIN_SM
@@ -17,8 +16,8 @@ _TILE = 128
 
 
 def _empty_transposed(x: Tensor) -> Tensor:
-    batch, tokens, heads, channels = x.shape
-    return x.new_empty((batch, heads, channels, aligned(tokens)))
+    batch, tokens, heads, head_dim = x.shape
+    return x.new_empty((batch, heads, head_dim, aligned(tokens)))
 
 
 def transposed(x: Tensor, integers: bool) -> Tensor:
@@ -53,7 +52,7 @@ def _run(
         *([native.heads(x) for x in side] for side in (own, early)),
         [x.data_ptr() for x in late],
         [native.heads(x) for x in results],
-        task.softmax.quantized.factors.data_ptr(),
+        task.softmax.quantized.scales.data_ptr(),
         statistics.data_ptr(),
         statistics.stride(-2) if statistics.shape[-2] > 1 else statistics.stride(0),
         scratch.data_ptr(),
@@ -66,7 +65,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = 
     """`into` is a span of the rows of a contiguous FP32 result, with which this one is merged."""
     if task.packed and not task.packed.exact:
         check_bounds(task.packed, q.shape[1], k.shape[1])
-    out, lse = into or (_result(q, task), q.new_empty((len(q), q.shape[2], q.shape[1]), dtype=torch.float32))
+    out, lse = into or (_result(q, task), empty_lse(q))
     _run(FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task, into is not None)
     return Partial(out, lse)
 
@@ -74,15 +73,15 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = 
 def _query_side(grad: Tensor, q: Tensor, result: Partial, quantized: Quantized) -> list[Tensor]:
     """The queries' summaries, and q and grad transposed. The steps of a ring mostly share them."""
     # The cache holds these tensors, so that no others can take their addresses.
-    sources = [grad, q, *result, quantized.factors]
+    sources = [grad, q, *result, quantized.scales]
     key = [(x.data_ptr(), x.shape, x.stride()) for x in sources]
     if quantized.cache and quantized.cache[0] == key:
         return quantized.cache[1]
     if quantized.cache:
         quantized.cache.clear()
-    out, lse = native.with_dense_channels(result.out), result.lse.contiguous()
+    out, lse = with_dense_channels(result.out), result.lse.contiguous()
     summaries = lse.new_empty((*lse.shape[:2], 2, aligned(q.shape[1]) + _TILE))  # a tile may start at any query
-    inputs = native.heads(grad), native.heads(out), lse.data_ptr(), quantized.factors.data_ptr()
+    inputs = native.heads(grad), native.heads(out), lse.data_ptr(), quantized.scales.data_ptr()
     made = [summaries, transposed(q, integers=True), _empty_transposed(grad)]
     outputs = made[2].data_ptr(), summaries.data_ptr(), summaries.shape[-1]
     native.kernels.summarize_queries(*inputs, *outputs, native.stream(q))

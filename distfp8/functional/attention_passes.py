@@ -1,0 +1,214 @@
+"""Attention's two operations, on one rank or split among several, from the split into heads to their merged output.
+
+In FP8 the inputs are quantized once, before anything travels, and are saved only so. The ranks that split a sequence
+pool their ranges first, so they share their scales and none need travel.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distfp8.context_parallel.schedule import Problem
+from distfp8.functional.attention_call import CONFIGS, AttentionCall, AttentionConfig, FixedTensors
+from distfp8.functional.attention_runner import agreed_problem, runner_of
+from distfp8.functional.split_heads import separated
+from distfp8.kernels.attention import Partial, Quantized, accumulator_dtype, quantized
+from distfp8.kernels.attention.merge import empty_lse
+from distfp8.kernels.attention.operands import cropped
+from distfp8.kernels.attention.scales import SCALE_WIDTHS
+from distfp8.kernels.attention.sinks import sink_gradients, with_sinks
+from distfp8.kernels.library import operation
+from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, split_heads
+from distfp8.quantization.specs import Attention
+from distfp8.settings import notice
+from userbuffers import plan
+
+Maybe = Tensor | None
+Key = tuple[AttentionConfig, tuple[int, int]]
+# The output, its log-sum-exp and each head's largest logit. Then, for the backward, FP8's scales, and what stands
+# for the output, q, k and v if those themselves do not. Quantized tensors have the batch first.
+Results = tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]
+Gradients = tuple[Tensor, Maybe, Maybe, Maybe, Maybe]  # of q, k, v, the bias and the sinks
+
+
+def _call_of(key: Key, inputs: Sequence[Any]) -> tuple[AttentionCall, Maybe]:
+    q, k, v, bias, sinks, seed, *fixed = inputs
+    return AttentionCall(*key, FixedTensors(*fixed), q, k, v, bias, sinks), seed
+
+
+def _split(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tensor]:
+    return split_heads(mixed, parts, angles) if angles or not parts.are_views() else parts.cut(mixed)
+
+
+def _with_heads(call: AttentionCall, angles: list[Angles]) -> AttentionCall:
+    q, k, v = separated(call.q, call.k, call.v, call.config.parts, angles, _split)
+    return call._replace(q=q, k=k, v=v)
+
+
+def _copies(call: AttentionCall) -> list[Maybe]:
+    """Those of q, k and v that `_with_heads` has made anew. The backward can make a view again."""
+    config, rotates = call.config, call.fixed.query_angles is not None
+    if config.runs:
+        return [call.q, call.k, call.v] if rotates or not config.parts.are_views() else [None] * 3
+    return [call.q, call.k, None] if rotates else [None] * 3
+
+
+def _rotates_as_it_quantizes(call: AttentionCall) -> bool:
+    fit = [quantized.can_rotate(call.q.dtype, each.table.shape[3]) for each in call.fixed.angles]
+    return call.config.precision != Attention.WIDE and bool(fit) and all(fit) and call.config.parts.are_views()
+
+
+def _rope_tables(call: AttentionCall, q: Tensor, k: Tensor) -> list[RopeTable | None]:
+    config = call.config
+    angles = [Angles(table, rows if rows is None else config.batch_first(rows)[0]) for table, rows in call.fixed.angles]
+    return [RopeTable.of(each, x, config.interleaved) for each, x in zip(angles, (q, k))]
+
+
+def _before_the_end(bounds: Tensor, tokens: int) -> Tensor:
+    return torch.arange(tokens, device=bounds.device) < bounds[-1]
+
+
+def _real_tokens(call: AttentionCall, problem: Problem | None, keys: bool) -> Maybe:
+    """Which queries, or keys, are not padding. None where all are."""
+    bounds, tokens = call.fixed.bounds[keys], call.sizes[1 + keys]
+    if bounds is None:
+        return None
+    if problem is None:
+        return plan.produce(partial(call.q.new_empty, tokens, dtype=torch.bool), _before_the_end, bounds, tokens)
+    return (problem.keys if keys else problem.queries).real_rows(call.config.groups.rank, call.q.device)
+
+
+def _dequantized(config: AttentionConfig, operands: list[Tensor], scales: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    return [quantized.dequantize_heads(role, x, scales, dtype, config.head_dim_v) for role, x in enumerate(operands)]
+
+
+def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """What cuDNN returns is so already."""
+    return x if x.dtype == dtype and x.is_contiguous() else x.new_empty(x.shape, dtype=dtype).copy_(x)
+
+
+def _forward(key: Key, inputs: Sequence[Any]) -> Any:
+    call, seed = _call_of(key, inputs)
+    config, dtype, late = call.config, call.q.dtype, _rotates_as_it_quantizes(call)
+    call = _with_heads(call, [] if late else call.fixed.angles)
+    peaks = None
+    if config.return_max_logit:
+        peaks = call.q.new_full((config.heads,), -math.inf, dtype=accumulator_dtype(call.q))
+    softmax, problem, share = call.softmax(seed, peaks=peaks), agreed_problem(call, "forward"), config.groups.maximum_
+    runner, sinks, (q, k, v) = runner_of(call, problem), call.sinks, config.batch_first(call.q, call.k, call.v)
+    scales, kept_out, kept = None, None, _copies(call)
+    if config.precision != Attention.WIDE:
+        real = _real_tokens(call, problem, False)
+        alike = problem is None and call.fixed.cu_keys is None and q.shape[1] == k.shape[1]
+        sides = real, real if alike else _real_tokens(call, problem, True)
+        rope = _rope_tables(call, q, k) if late else [None]
+        q, k, v, scales = quantized.quantize_inputs(q, k, v, sides, share, softmax, rope)
+        kept = [q, k, v]
+        del call  # with any copies that it holds
+        if softmax.mask is not None:
+            notice("FP8 attention does not cover arbitrary masks, so such calls multiply in their inputs' precision.")
+            q, k, v = _dequantized(config, [q, k, v], scales, dtype)
+        else:
+            softmax = softmax._replace(quantized=Quantized(scales, dtype))
+    result = runner.forward(q, k, v, softmax)
+    out, lse = result if sinks is None else with_sinks(result, sinks)
+    if peaks is not None:
+        share(peaks)
+    if scales is not None and config.quantizes_output:
+        (kept_out,) = quantized.quantize_heads([quantized.AttentionOperand(quantized.OUTPUT, out)], scales)
+    (out,) = config.as_given(cropped(out, config.head_dim_v))
+    return _dense(out, dtype).flatten(-2), lse.contiguous(), peaks, scales, kept_out, *kept
+
+
+def _backward(key: Key, tensors: Sequence[Any]) -> Any:
+    grad, out, lse, scales, *inputs = tensors
+    call, seed = _call_of(key, inputs)
+    config, dtype, bias, sinks = call.config, grad.dtype, call.bias, call.sinks
+    if scales is None:
+        call = _with_heads(call, [])
+    else:
+        q, k, v = config.as_given(call.q, call.k, call.v)
+        call = call._replace(q=q, k=k, v=v)
+    dbias = None if bias is None or not config.learns_bias else grad.new_zeros(bias.shape, dtype=lse.dtype)
+    softmax, problem = call.softmax(seed, bias_gradient=dbias), agreed_problem(call, "backward")
+    grad, q, k, v = config.batch_first(grad.unflatten(-1, (config.heads, -1)), call.q, call.k, call.v)
+    if config.quantizes_output:
+        out = quantized.dequantize_heads(quantized.OUTPUT, out, scales, dtype, config.head_dim_v)
+    else:
+        (out,) = config.batch_first(out.unflatten(-1, (config.heads, -1)))
+    if config.precision == Attention.FP8 and softmax.mask is None:
+        real, share = _real_tokens(call, problem, False), config.groups.maximum_
+        grad, scales = quantized.quantize_gradient(grad, scales, config.kv_heads, real, share, softmax)
+        softmax = softmax._replace(quantized=Quantized(scales, dtype))
+    elif scales is not None:
+        q, k, v = _dequantized(config, [q, k, v], scales, dtype)
+    gradients = runner_of(call, problem).backward(grad, q, k, v, Partial(out, lse), softmax)
+    dsinks = sink_gradients(grad, Partial(out, lse), sinks) if sinks is not None and config.learns_sinks else None
+    del grad, q, k, v, out  # any copies, before the join allocates
+    return *_joined(call, gradients, dtype), None if bias is None or dbias is None else dbias.to(bias.dtype), dsinks
+
+
+def _joined(call: AttentionCall, gradients: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Maybe]:
+    """The transpose of the prologue."""
+    config, angles, parts = call.config, call.fixed.angles, call.config.parts
+    dq, dk, dv = config.as_given(*map(cropped, gradients, (config.head_dim_qk, config.head_dim_qk, config.head_dim_v)))
+    if config.runs:
+        return join_heads([x.to(dtype) for x in (dq, dk, dv)], parts, angles).flatten(-2), None, None
+    if angles:
+        dq, dk = (join_heads([x.to(dtype)], parts.alone(x), [own]) for x, own in ((dq, angles[0]), (dk, angles[-1])))
+    return [_dense(x, dtype) for x in (dq, dk, dv)]
+
+
+def _empty_heads(call: AttentionCall, like: Tensor) -> list[Tensor]:
+    """q, k and v, of a call whose own may be packed or padded."""
+    config, shapes = call.config, [x.shape for x in (call.q, call.q if call.k is None else call.k)]
+    queries, keys = (shape[: len(config.qkv_format) - 2] for shape in shapes)
+    key_shapes = [(*keys, config.kv_heads, head_dim) for head_dim in (config.head_dim_qk, config.head_dim_v)]
+    return [like.new_empty(shape) for shape in ((*queries, config.heads, config.head_dim_qk), *key_shapes)]
+
+
+def _forward_fake(q: Tensor, others: list[Maybe], digest: str, longest: Any) -> Any:
+    call, _ = _call_of((config := CONFIGS[digest], longest), [q, *others])
+    q, k, v = _empty_heads(call, q)
+    out, lse = q.new_empty(*q.shape[:-2], config.heads * config.head_dim_v), empty_lse(config.batch_first(q)[0])
+    peaks = lse.new_empty(config.heads) if config.return_max_logit else None
+    if config.precision == Attention.WIDE:
+        return out, lse, peaks, None, None, *_copies(call._replace(q=q, k=k, v=v))
+    kept_out, *kept = map(quantized.empty_quantized, config.batch_first(q, q, k, v))
+    scales = lse.new_empty(config.heads, sum(SCALE_WIDTHS))
+    return out, lse, None, scales, kept_out if config.quantizes_output else None, *kept
+
+
+def _backward_fake(grad: Tensor, saved: list[Any], digest: str, longest: Any) -> Any:
+    _out, _lse, scales, *inputs = saved
+    call, _ = _call_of((config := CONFIGS[digest], longest), inputs)
+    learned = (call.bias if config.learns_bias else None, call.sinks if config.learns_sinks else None)
+    others = [None if x is None else x.new_empty(x.shape) for x in learned]
+    if config.runs:
+        return grad.new_empty(*grad.shape[:-1], sum(config.parts.heads) * config.head_dim_qk), None, None, *others
+    q, k = (call.q, call.k) if scales is None else config.as_given(call.q, call.k)
+    return *_empty_heads(call._replace(q=q, k=k), grad), *others
+
+
+@operation(_forward_fake)
+def attention_forward(q: Tensor, others: list[Tensor | None], digest: str, longest: list[int]) -> Results:
+    """`others` are k, v, the bias, the sinks, dropout's seed and the `FixedTensors`."""
+    key, inputs = (config := CONFIGS[digest], (longest[0], longest[1])), (q, *others)
+    return plan.run(_forward, key, inputs) if config.planned else _forward(key, inputs)
+
+
+@operation(_backward_fake)
+def attention_backward(grad: Tensor, saved: list[Tensor | None], digest: str, longest: list[int]) -> Gradients:
+    """`saved` is as `saved_for_backward` gives it."""
+    key, tensors = (config := CONFIGS[digest], (longest[0], longest[1])), (grad, *saved)
+    return plan.run(_backward, key, tensors) if config.planned else _backward(key, tensors)
+
+
+def saved_for_backward(q: Tensor, others: list[Maybe], results: Results) -> list[Maybe]:
+    (out, lse, _peaks, scales, kept_out, kept_q, kept_k, kept_v), (k, v, *rest) = results, others
+    operands = (q, k, v) if kept_q is None else (kept_q, kept_k, v if kept_v is None else kept_v)
+    return [out if kept_out is None else kept_out, lse, scales, *operands, *rest]

@@ -1,0 +1,129 @@
+"""Which row of a table of rotary angles each token takes."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from distfp8._torch import assert_async
+from distfp8.context_parallel import shards
+from distfp8.context_parallel.layout import SequenceLayout, check_layout
+from distfp8.functional.token_formats import (
+    Lengths,
+    batch_and_tokens,
+    check_offsets,
+    described,
+    entry_lengths,
+    whole_positions,
+)
+from distfp8.kernels.attention.padding import locate
+from distfp8.kernels.rope import Angles
+
+
+def angles_for(
+    t: Tensor,
+    head_dim: int,
+    freqs: Tensor,
+    tensor_format: str,
+    cu_seqlens: Tensor | None,
+    cp_size: int,
+    cp_rank: int,
+    layout: SequenceLayout | None,
+    starts: Tensor | None = None,
+) -> Angles:
+    """From the arguments of `apply_rotary_pos_emb`. Whole sequences that start at 0 need no work on the device."""
+    _check_table(freqs, head_dim)
+    table = freqs.to(t.device, torch.float64 if t.dtype == torch.float64 else torch.float32)
+    (batch, tokens), rows = batch_and_tokens(t, tensor_format), table.shape[0]
+    lengths = Lengths("q", cu_seqlens, None, None)
+    if layout is not None:
+        check_layout(layout, (cp_rank, cp_size) if cp_size > 1 else None)
+        if cu_seqlens is not None:
+            raise ValueError("layout already gives the lengths. Leave cu_seqlens out.")
+        positions = _laid_out(t, tokens, rows, layout, starts)
+        if rows == tokens and (is_dynamo_compiling() or id(freqs) not in shards.counting_tables):
+            positions = _rows_of(table, positions)
+    elif tensor_format == "thd" or lengths.in_one_row(batch):
+        positions = _packed(tokens, check_offsets("cu_seqlens", cu_seqlens, t.device), cp_size, cp_rank, starts)
+        starts = None
+    else:
+        if cu_seqlens is not None and cu_seqlens.numel() != batch + 1:  # each entry's length would move no position
+            entry_lengths(lengths, batch, tokens, None)
+        _check_dense(tokens, rows, cp_size)
+        if cp_size == 1 and starts is None:
+            return Angles(table, None)
+        positions = whole_positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)
+    if tensor_format == "thd":
+        return Angles(table, positions)
+    positions = positions[:, None]
+    if starts is not None:
+        positions = positions + _starts(starts, batch, t.device)
+    return Angles(table, positions if tensor_format == "sbhd" else positions.t())
+
+
+def _packed(tokens: int, offsets: Tensor, cp_size: int, cp_rank: int, starts: Tensor | None) -> Tensor:
+    if cp_size > 1:
+        assert_async((offsets % (2 * cp_size) == 0).all(), "Pad cu_seqlens to multiples of 2 * cp_size.")
+        offsets = offsets // cp_size
+    document, place = locate(offsets, tokens)
+    lengths = offsets.diff()[document]
+    positions = place if cp_size == 1 else whole_positions(place, lengths // 2, cp_size, cp_rank)
+    if starts is not None:
+        positions = positions + _starts(starts, offsets.shape[0] - 1, offsets.device)[document]
+    return positions * (place < lengths)
+
+
+def _check_dense(tokens: int, rows: int, cp_size: int) -> None:
+    if tokens * cp_size > rows:
+        raise ValueError(
+            f"freqs has {rows} positions, but whole sequences have {tokens * cp_size} tokens "
+            f"(cp_size={cp_size}). Make the table at least that long, or pass the tokens' layout."
+        )
+    if cp_size > 1 and tokens % 2:
+        raise ValueError(f"t has {tokens} tokens, not two equal chunks. Pad sequences to a multiple of {2 * cp_size}.")
+
+
+def _laid_out(t: Tensor, tokens: int, rows: int, layout: SequenceLayout, starts: Tensor | None) -> Tensor:
+    if starts is not None:
+        raise ValueError("start_positions cannot be used with a layout. Offset the table of angles instead.")
+    if tokens != layout.positions.shape[0]:
+        raise ValueError(
+            f"t has shape {list(t.shape)}, but this rank's part of the layout has {layout.local_length} tokens."
+        )
+    if layout._longest > rows:
+        message = (
+            f"freqs has {rows} positions, but the longest document has {layout._longest} tokens. "
+            "Pass the table of whole documents, and leave it to the layout to pick each token's row."
+        )
+        if is_dynamo_compiling() or rows != tokens:
+            raise ValueError(message)
+        layout._groups.refuse(message)  # a rank with one more token may have enough rows
+    return layout.positions.to(t.device)
+
+
+def _rows_of(table: Tensor, positions: Tensor) -> Tensor:
+    """Each token's row, in a table with as many rows as there are tokens. The host does not wait for it.
+
+    The angles of `whole[positions]` rise and fall with the positions. A whole table's only rise, and positions that
+    only rise within it are the rows themselves.
+    """
+    steps = table.detach().flatten(1).abs().diff(dim=0).sign()
+    gathered = ((steps == positions.diff().sign()[:, None]) | (steps == 0)).all()
+    return torch.where(gathered, torch.arange(positions.shape[0], device=positions.device), positions)
+
+
+def _starts(start_positions: Tensor, batch: int, device: torch.device) -> Tensor:
+    if start_positions.shape != (batch,) or start_positions.is_floating_point():
+        raise ValueError(
+            f"start_positions is {start_positions.dtype} {list(start_positions.shape)}. "
+            f"Pass one integer for each of the {batch} sequences."
+        )
+    return start_positions.to(device)
+
+
+def _check_table(freqs: object, head_dim: int) -> None:
+    shape = freqs.shape if isinstance(freqs, Tensor) else ()
+    if len(shape) != 4 or shape[1:3] != (1, 1) or shape[3] % 2 or shape[3] > head_dim:
+        raise ValueError(
+            f"freqs, the table of rotary angles, {f'has shape {list(shape)}' if shape else f'is {described(freqs)}'}. "
+            f"Pass [positions, 1, 1, width], with an even width of at most {head_dim}."
+        )
