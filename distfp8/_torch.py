@@ -31,6 +31,7 @@ any_autocast_enabled = _C._is_any_autocast_enabled
 below_views = _C._AutoDispatchBelowADInplaceOrView  # autograd learns of no view or change in place
 dispatch_modes = _C._len_torch_dispatch_stack  # how many are active
 dispatch_modes_disabled = _python_dispatch._disable_current_modes
+is_mutating = attrgetter("_schema.is_mutable")  # of an operation
 dispatch_disabled = _C._DisableTorchDispatch
 subclass_functions_disabled = _C.DisableTorchFunctionSubclass
 
@@ -74,6 +75,12 @@ is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 def local(tensor: Tensor) -> Tensor:
     """A DTensor's own memory, with no autograd in between. Any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def jagged_like(values: Tensor, like: Any) -> Tensor:
+    """It keeps the lengths that `like` has cached, which would cost a wait for the GPU to find again."""
+    shortest, longest = like._maybe_min_seqlen, like._maybe_max_seqlen
+    return torch.nested.nested_tensor_from_jagged(values, like.offsets(), None, like._ragged_idx, shortest, longest)
 
 
 # Operations

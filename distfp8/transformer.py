@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8._torch import untouched
 from distfp8.attention import missing_layout
 from distfp8.attention.masks import AttentionMask
 from distfp8.attention.multihead import MultiheadAttention, child_name
 from distfp8.functional.dense import Skip
 from distfp8.functional.residual import drop, drop_path
 from distfp8.module.arguments import check_choice, check_probability
-from distfp8.module.base import Layer, untouched
+from distfp8.module.base import Layer
 from distfp8.module.mlp import LayerNormMLP
 from distfp8.module.norm import LayerNorm, RMSNorm
 from distfp8.module.projection import InitMethod

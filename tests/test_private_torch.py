@@ -30,22 +30,6 @@ PACKAGES = ("distfp8", "userbuffers")
 GATES = [ROOT / package / "_torch.py" for package in PACKAGES]
 SOURCES = sorted(path for package in PACKAGES for path in (ROOT / package).rglob("*.py") if path not in GATES)
 
-NOT_CONVERTED_YET = {
-    "distfp8/functional/dense.py",
-    "distfp8/functional/dense_reference.py",
-    "distfp8/functional/flops.py",
-    "distfp8/functional/last_run.py",
-    "distfp8/kernels/gathered.py",
-    "distfp8/kernels/gemm.py",
-    "distfp8/kernels/library.py",
-    "distfp8/kernels/native.py",
-    "distfp8/functional/inputs.py",
-    "distfp8/module/projection_layer.py",
-    "distfp8/module/split_logits.py",
-    "distfp8/quantization/stack.py",
-    "distfp8/quantization/weight_cache.py",
-    "distfp8/tensor_parallel/wgrad_queue.py",
-}
 ALLOWED = {
     # What nn.Module gives its subclasses
     *("_parameters", "_buffers", "_modules", "_apply", "_load_from_state_dict", "_save_to_state_dict"),
@@ -129,7 +113,7 @@ def private_uses():
 
 def test_no_other_file_uses_private_api(private_uses):
     found = {str(path.relative_to(ROOT)): private_uses(path.read_text()) for path in SOURCES}
-    assert {name: uses for name, uses in found.items() if uses and name not in NOT_CONVERTED_YET} == {}
+    assert {name: uses for name, uses in found.items() if uses} == {}
 
 
 def test_the_check_finds_each_kind_of_use(private_uses):
@@ -282,6 +266,16 @@ def test_a_wrapper_subclass_gets_the_dispatchers_calls():
     assert type(result) is torch.Tensor and result
     with ours.subclass_functions_disabled():
         assert type(-result.float().as_subclass(Plain)) is torch.Tensor
+
+
+def test_an_operation_says_whether_it_changes_its_arguments():
+    assert ours.is_mutating(torch.ops.aten.add_.Tensor) and not ours.is_mutating(torch.ops.aten.add.Tensor)
+
+
+def test_new_values_are_nested_like_the_old():
+    like = torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(3, 2)], layout=torch.jagged)
+    made = ours.jagged_like(torch.zeros(4, 2), like)
+    assert made.shape == like.shape and (made._maybe_min_seqlen, made._maybe_max_seqlen) == (1, 3)
 
 
 def test_operations_on_lists_and_assertions():
@@ -455,7 +449,7 @@ def fsdp(group, device):
     assert gather in ours.fsdp_groups() and ours.mesh_of(gather) == mesh and ours.divide_factor_of(gather) == 2
     assert ours.owner_and_name(record) == (model, "weight") and ours.sharded_parameter(record) is model.weight
     assert ours.shard_counts(record) == (4, 4) and not ours.other_owners(record) and not ours.is_offloaded(record)
-    assert ours.gathered_parameter(record) is None
+    assert ours.gathered_parameter(record) is None and model._is_fsdp_managed_module  # which our layers read
 
     def before(mesh, shape, stride, module, policy):
         shard = ours.padded_shard(record)

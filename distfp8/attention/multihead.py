@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distfp8 import debug
+from distfp8._torch import untouched
 from distfp8.attention import missing_layout
 from distfp8.attention.dot_product import DotProductAttention
 from distfp8.attention.head_norm import HeadNorm
@@ -18,7 +19,7 @@ from distfp8.functional.split_heads import separated
 from distfp8.functional.token_formats import FORMATS, check_format, token_dim
 from distfp8.kernels.rope import Parts
 from distfp8.module.arguments import check_sizes
-from distfp8.module.base import Layer, untouched
+from distfp8.module.base import Layer
 from distfp8.module.linear import LayerNormLinear, Linear
 from distfp8.module.projection import InitMethod, Sections, Split
 from distfp8.settings import DPA_OUTPUT_IN_F16

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
+from distfp8._torch import dispatch_disabled, dispatch_modes
 from distfp8.functional.attention_call import WHOLE, AttentionCall
 from distfp8.functional.dense_config import DenseConfig
 
@@ -32,7 +32,7 @@ _linear, _attention = _carrier("linear"), _carrier("attention")
 
 
 def watched() -> bool:
-    return not is_dynamo_compiling() and _len_torch_dispatch_stack() > 0 and not is_compiling()
+    return not is_dynamo_compiling() and dispatch_modes() > 0 and not is_compiling()
 
 
 def count_dense_forward(config: DenseConfig, x: Tensor) -> None:
@@ -62,7 +62,7 @@ def attention_flops(call: AttentionCall) -> tuple[int, int]:
     if offsets is None or offsets.is_meta or type(offsets) is not Tensor:
         scores = batch * queries * keys * ranks
     else:
-        with torch._C._DisableTorchDispatch():
+        with dispatch_disabled():
             scores = packed_scores(offsets, call.fixed.cu_keys) * batch // ranks
     scoring, weighting = (2 * scores * config.heads * size for size in (config.head_dim_qk, config.head_dim_v))
     return scoring + weighting, (3 if call.q.is_cuda else 2) * scoring + 2 * weighting

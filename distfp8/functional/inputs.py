@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfp8._torch import jagged_like
+
 
 def _name(layer: object) -> str:
     return layer if isinstance(layer, str) else type(layer).__name__
@@ -38,6 +40,4 @@ def over_jagged(layer: nn.Module, inp: Any, function: Callable[[Tensor], Tensor]
             f"{_name(layer)} cannot take this nested tensor. A linear without tensor parallelism takes one "
             "with layout=torch.jagged and no holes. Otherwise pass the tokens as one plain tensor."
         ) from None
-    shortest, longest = inp._maybe_min_seqlen, inp._maybe_max_seqlen
-    out = function(inp.values())
-    return torch.nested.nested_tensor_from_jagged(out, inp.offsets(), None, inp._ragged_idx, shortest, longest)
+    return jagged_like(function(inp.values()), inp)

@@ -4,10 +4,10 @@ import math
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as even_in_a_checkpoint
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
+from distfp8._torch import even_in_a_checkpoint
 from distfp8.functional.attention_call import AttentionCall
 from distfp8.quantization.specs import Precision
 

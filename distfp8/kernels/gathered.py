@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from distfp8 import _torch
+from distfp8._torch import is_mutating
 from distfp8.kernels.matrix import E4M3, dequantized
 from distfp8.kernels.quantizer import Quantizer
 
@@ -61,7 +62,7 @@ class GatheredWeight(Tensor):
             return func(first.payload, **(kwargs | {"dtype": kwargs.get("dtype") or first.dtype}))
         if func is _aten.cat.default and isinstance(first[0], cls) and all(map(first[0]._shares_scale, first)):
             return first[0]._with(func([part.payload for part in first], *args[1:], **kwargs))
-        if func._schema.is_mutable and isinstance(first, cls):
+        if is_mutating(func) and isinstance(first, cls):
             raise RuntimeError(f"{func} cannot change a weight that was gathered in FP8. Call reshard() first.")
         args, kwargs = _torch.tree_map_only(cls, cls._values, (args, kwargs))
         return func(*args, **kwargs)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from distfp8 import debug, settings
-from distfp8._torch import disable_dynamo, untouched
+from distfp8._torch import disable_dynamo
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.kernels.matrix import E4M3
 from distfp8.module import conventions, frozen, hf_init
@@ -18,7 +18,7 @@ from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, de
 from userbuffers.workspace import Workspace
 
 # Transformer Engine's scripts look for the last three here.
-__all__ = ["Layer", "UserBufferQuantizationMode", "destroy_ub", "initialize_ub", "untouched"]
+__all__ = ["Layer", "UserBufferQuantizationMode", "destroy_ub", "initialize_ub"]
 
 
 class Layer(nn.Module):

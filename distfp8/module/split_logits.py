@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakIdKeyDictionary
 
 import userbuffers
-from distfp8._torch import even_in_a_checkpoint
+from distfp8._torch import base_of, even_in_a_checkpoint, incoming_gradients
 from distfp8.functional.dense import last_linear_of
 from userbuffers.workspace import Workspace
 
@@ -69,7 +69,7 @@ def _assign(words: int, vocabulary: int | None, layer: weakref.ref[Any] | None) 
 def note_vocabulary(logits: Tensor, vocabulary: int) -> None:
     """On the base's node, since a view's is replaced when it is written to."""
     if not is_dynamo_compiling():
-        node: Any = (logits if logits._base is None else logits._base).grad_fn
+        node: Any = (logits if (base := base_of(logits)) is None else base).grad_fn
         if node is not None:
             node.metadata["vocabulary"] = vocabulary
 
@@ -147,7 +147,7 @@ def _origins(logits: Tensor) -> Iterator[_Origin]:
     for node, output in edges:
         if node is None or len(edges) > _MOST_NODES:
             yield _Origin()
-        elif tuple(node._input_metadata[output].shape[-1:]) != logits.shape[-1:]:
+        elif tuple(incoming_gradients(node)[output].shape[-1:]) != logits.shape[-1:]:
             continue
         elif node.name().startswith(_KEEPING):
             edges += [edge for edge in node.next_functions if edge[0] is not None and edge not in edges]
