@@ -8,12 +8,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import distfp8 as te
 import userbuffers
+from tests.attention.test_attention_score_mod import HEADS, assert_all_close, computed, drawn_layer
 from tests.context_parallel.cases import MODES, group_for
 from tests.context_parallel.test_layer import shards
 from tests.helpers import error
 from tests.kernels.attention_reference import TOLERANCE, inputs
-from tests.module import test_transformer as transformer
-from tests.module.test_attention_score_mod import HEADS, assert_all_close, computed, drawn_layer
+from tests.transformer import test_transformer as transformer
 
 OPTIONS = {"softmax_type": "learnable", "softcap": 2.0, "return_max_logit": True}
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])

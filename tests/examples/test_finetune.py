@@ -13,7 +13,7 @@ import finetune  # noqa: E402
 from tests.examples.recording import assert_follows, recording, records  # noqa: E402
 from tests.examples.test_train import launch, run_recorded  # noqa: E402
 from tests.helpers import error  # noqa: E402
-from tests.integrations.tiny_models import saved  # noqa: E402
+from tests.huggingface.tiny_models import saved  # noqa: E402
 
 TEXT = "Caf\u00e9 tables stand in the square,\nand the square stands in the town.\n" * 12
 

@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 
 import finetune  # noqa: E402
 
-from tests.integrations.tiny_models import tiny  # noqa: E402
+from tests.huggingface.tiny_models import tiny  # noqa: E402
 
 
 @pytest.fixture

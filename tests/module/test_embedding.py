@@ -13,8 +13,8 @@ from torch.distributed.fsdp import fully_shard
 import distfp8 as te
 from distfp8.tensor_parallel.vocabulary import embed
 from tests.helpers import error, opcheck, same_bits
-from tests.integrations.test_sharded import adam, grid, save
-from tests.integrations.test_steady_steps import syncs_raise
+from tests.serialization.test_sharded import adam, grid, save
+from tests.transformer.test_steady_steps import syncs_raise
 
 
 def rows(whole, group):

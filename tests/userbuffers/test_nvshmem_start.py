@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import userbuffers
+from tests.distributed.test_launch import program
 from tests.installing import needs_mpi, needs_nvshmem
-from tests.integrations.test_launch import program
 from tests.jobs import run_job, values
 from tests.launching import ROOT, mpirun, srun, together, torchrun
 from userbuffers.bootstrap import nvshmem

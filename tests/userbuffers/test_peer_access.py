@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import userbuffers
-from tests.integrations.test_launch import program
+from tests.distributed.test_launch import program
 from tests.jobs import run_job, values
 from tests.launching import srun, together
 from userbuffers import native
