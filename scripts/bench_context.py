@@ -22,8 +22,9 @@ from distfp8.context_parallel.placement import place
 from distfp8.context_parallel.ring import Ring
 from distfp8.context_parallel.schedule import Problem
 from distfp8.context_parallel.ulysses import Ulysses
-from distfp8.kernels.attention import CAUSAL, Partial, Quantized, Softmax
+from distfp8.kernels.attention.merge import Partial
 from distfp8.kernels.attention.quantized import Share, quantize_gradient, quantize_inputs
+from distfp8.kernels.attention.task import CAUSAL, Quantized, Softmax
 from userbuffers.peer.layout import MAX_RANKS
 from userbuffers.transports import Messages, Pending, Transport
 from userbuffers.workspace import Workspace

@@ -18,7 +18,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import distfp8
 from distfp8.context_parallel.placement import pool
 from distfp8.context_parallel.schedule import Problem, Schedule, schedule
-from distfp8.kernels.attention import Rows, Segments, Window
+from distfp8.kernels.attention.rows import Rows
+from distfp8.kernels.attention.segments import Segments
+from distfp8.kernels.attention.task import Window
 
 A2A_SIZE = 4  # of a2a+p2p
 MODES = ("p2p", "all_gather", "a2a", "a2a+p2p")

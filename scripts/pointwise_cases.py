@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from distfp8 import RotaryPositionEmbedding
-from distfp8.kernels.attention import Softmax
 from distfp8.kernels.attention.quantized import dequantize_heads, quantize_inputs
+from distfp8.kernels.attention.task import Softmax
 from distfp8.kernels.dropout import dropout, dropout_reference
 from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, join_reference, split_heads, split_reference
 

@@ -149,7 +149,7 @@ struct Piece {
   }
 
   __device__ void rotate(const float2* slots, bool interleaved) {
-    const auto turned = [&](int slot, float own, float other) {
+    const auto rotated = [&](int slot, float own, float other) {
       const float neighbour = value(slot ^ 1), opposite = value(slot ^ N);
       return fmaf(value(slot), own, (interleaved ? neighbour : opposite) * other);
     };
@@ -157,7 +157,7 @@ struct Piece {
 #pragma unroll
     for (int slot = 0; slot < 2 * N; slot += 2) {
       const float4 f = reinterpret_cast<const float4*>(slots)[slot / 2];
-      const float a = turned(slot, f.x, f.y), b = turned(slot + 1, f.z, f.w);
+      const float a = rotated(slot, f.x, f.y), b = rotated(slot + 1, f.z, f.w);
       if constexpr (N == 1) {
         results[0] = T(a), results[1] = T(b);
       } else if constexpr (sizeof(T) == 2) {

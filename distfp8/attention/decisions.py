@@ -30,7 +30,7 @@ _PLAIN = {type(None), bool, int, float, str, tuple}  # asking whether one is a t
 class _Decision(NamedTuple):
     guards: dict[Callable[[], Any], Any]  # the settings that it read
     config: AttentionConfig
-    longest: tuple[int, int]
+    longest: tuple[int, int] | None
     own_keys: bool  # they have offsets of their own
     tables: int | None  # how many of the rotary tables serve as they are. None if each call must prepare them
 
@@ -67,9 +67,9 @@ def recall(
     angles: Any = (tables[0], None, tables[1] if count == 2 else None, None)
     if count is None:
         angles = flattened(angles_of(q, k, config.head_dim_qk, rotary, config.qkv_format, layer._cp, keywords))
-    return key, AttentionCall(
-        config, longest, FixedTensors(cu_queries, cu_keys if own_keys else None, *angles), q, k, v
-    )
+    lengths = None if longest is None else q.new_empty(0, *longest)
+    fixed = FixedTensors(cu_queries, cu_keys if own_keys else None, lengths, *angles)
+    return key, AttentionCall(config, fixed, q, k, v)
 
 
 def decide(key: Hashable, layer: Any, q: Tensor, k: Any, v: Any, keywords: Any, rotary: Any, *options: Any) -> Any:
@@ -90,6 +90,6 @@ def decide(key: Hashable, layer: Any, q: Tensor, k: Any, v: Any, keywords: Any, 
         ready = all([each.table is table and each.positions is None for each, table in zip(fixed.angles, tables)])
         if len(_decisions) >= MOST_DECISIONS:
             _decisions.clear()
-        own_keys, count = fixed.cu_keys is not None, len(fixed.angles) if ready else None
-        _decisions[key] = _Decision(guards, call.config, call.longest, own_keys, count)
+        longest, count = None if fixed.longest is None else fixed.lengths, len(fixed.angles) if ready else None
+        _decisions[key] = _Decision(guards, call.config, longest, fixed.cu_keys is not None, count)
     return call, prepared

@@ -24,9 +24,9 @@ from distfp8.functional.attention_call import AttentionCall
 from distfp8.functional.attention_function import call_of, run_attention
 from distfp8.functional.attention_runner import attention_backend
 from distfp8.functional.last_run import LastRun
-from distfp8.functional.split_heads import are_learned, separated
+from distfp8.functional.split_heads import separated
 from distfp8.functional.token_formats import Lengths, check_format, token_dim
-from distfp8.kernels.attention import Choice
+from distfp8.kernels.attention.backends import Choice
 from distfp8.kernels.rope import Parts
 from distfp8.module.arguments import check_choice, check_probability, default_device
 from distfp8.module.sharded_layer import ShardedLayer
@@ -218,7 +218,7 @@ class DotProductAttention(ShardedLayer):
         keys = Lengths("kv", given.cu_seqlens_kv, given.cu_seqlens_kv_padded, given.max_seqlen_kv)
         prepared = prepare(setting, read_visible(self._mask_type(given), mask, queries, keys, setting))
         score_mod = self._score_mod(given, setting, prepared, sinks)
-        if prepared.moves or are_learned(angles):
+        if prepared.moves:
             (q, k, v), angles, runs = separated(q, k, v, parts, angles), [], 0
         dropout = float(self.attention_dropout) if self.training else 0.0
         stream = self._own_stream() if dropout else 0

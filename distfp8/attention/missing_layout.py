@@ -15,7 +15,7 @@ from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.context_parallel.placement import split_alike
-from distfp8.functional.attention_call import CONFIGS, TWO_CHUNKS, WHOLE, AttentionCall
+from distfp8.functional.attention_call import TWO_CHUNKS, WHOLE, AttentionCall, AttentionConfig
 from distfp8.functional.token_formats import token_dim
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
@@ -173,8 +173,8 @@ def _follows_a_layout(q: Tensor, tokens: int, groups: Groups) -> bool:
         return False
     nodes: list[Any] = [q.grad_fn] if q.grad_fn else []
     for node in nodes:
-        if isinstance(digest := getattr(node, "attention", None), str) and digest in CONFIGS:
-            return CONFIGS[digest].order not in (WHOLE, TWO_CHUNKS)
+        if isinstance(config := getattr(node, "config", None), AttentionConfig):
+            return config.order not in (WHOLE, TWO_CHUNKS)
         if len(nodes) < _MOST_NODES and not hasattr(node, "layout"):  # which an unshard has
             nodes += [parent for parent, _ in node.next_functions if parent is not None and parent not in nodes]
     return False

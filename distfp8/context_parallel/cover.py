@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distfp8.context_parallel.runs import Runs
-from distfp8.kernels.attention import Window
 from distfp8.kernels.attention.rows import Integers
 from distfp8.kernels.attention.segments import FAR, Blocks
+from distfp8.kernels.attention.task import Window
 
 _PAIRS_AT_ONCE = 8192  # whose intermediate results stay in the cache
 

@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distfp8.context_parallel.groups import Group, Groups
-from distfp8.kernels.attention import Rows
-from distfp8.kernels.attention.rows import counting
+from distfp8.kernels.attention.rows import Rows, counting
 
 
 def read_offsets(name: str, offsets: Tensor) -> tuple[int, ...]:

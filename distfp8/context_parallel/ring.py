@@ -8,23 +8,19 @@ from torch import Tensor
 
 from distfp8.context_parallel.link import Link, blank
 from distfp8.context_parallel.schedule import RingStep, Schedule
-from distfp8.kernels.attention import (
-    Gradients,
-    Partial,
-    Softmax,
-    accumulator_dtype,
-    added,
-    attend_backward_onto,
-    attend_onto,
-    completed,
-    partial_dtype,
-)
+from distfp8.kernels.attention.merge import Partial, accumulator_dtype, added, partial_dtype
+from distfp8.kernels.attention.primitive import AnySegments, attend_backward_onto, attend_onto, completed
+from distfp8.kernels.attention.task import Gradients, Softmax, Window
 from userbuffers.transports import Pending
 
 
 class Ring(NamedTuple):
     schedule: Schedule
     link: Link | None  # None for a rank that is alone
+
+    @staticmethod
+    def alone(segments: AnySegments, window: Window) -> "Ring":
+        return Ring(Schedule(window, segments, [], False), None)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) -> Partial:
         window, blocks = self.schedule.window, self._blocks([k, v])

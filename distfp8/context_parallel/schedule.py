@@ -10,11 +10,11 @@ from torch import Tensor
 from distfp8.context_parallel.cover import cover
 from distfp8.context_parallel.placement import Placement
 from distfp8.context_parallel.runs import Runs, rows_at
-from distfp8.kernels.attention import Rows, Segments, Window
 from distfp8.kernels.attention.primitive import AnySegments
-from distfp8.kernels.attention.rows import Integers, counting
+from distfp8.kernels.attention.rows import Integers, Rows, counting
 from distfp8.kernels.attention.score_mod import DOCUMENT, INDEX, POSITION
-from distfp8.kernels.attention.segments import FAR
+from distfp8.kernels.attention.segments import FAR, Segments
+from distfp8.kernels.attention.task import Window
 
 
 class Problem(NamedTuple):

@@ -12,7 +12,8 @@ from distfp8.context_parallel.all_to_all import AllToAll, Cargo
 from distfp8.context_parallel.heads import Stage, stages
 from distfp8.context_parallel.link import blank
 from distfp8.context_parallel.ring import Ring
-from distfp8.kernels.attention import Gradients, Partial, Softmax, accumulator_dtype, partial_dtype
+from distfp8.kernels.attention.merge import Partial, accumulator_dtype, partial_dtype
+from distfp8.kernels.attention.task import Gradients, Softmax
 from userbuffers.transports import Pending
 
 MOST_STAGES = 4

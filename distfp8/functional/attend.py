@@ -12,16 +12,7 @@ from distfp8.functional.attention_arguments import Extent, Mask, ScoreMod
 from distfp8.functional.attention_call import split_fields
 from distfp8.functional.attention_function import call_of, run_attention
 from distfp8.functional.rope_positions import angles_for
-from distfp8.functional.split_heads import are_learned, separated
-from distfp8.functional.token_formats import (
-    Lengths,
-    batch_and_tokens,
-    check_boolean,
-    check_offsets,
-    described,
-    token_dim,
-)
-from distfp8.kernels.rope import Parts
+from distfp8.functional.token_formats import Lengths, batch_and_tokens, check_boolean, check_offsets, described
 from distfp8.quantization.specs import Attention
 from distfp8.quantization.stack import active_mode, constant
 
@@ -70,7 +61,6 @@ def attention(
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout={dropout} must be at least 0 and below 1.")
     config |= {"scale": config["head_dim_qk"] ** -0.5 if scale is None else float(scale), "dropout": float(dropout)}
-    config |= {"paired": mask.cu_seqlens_kv is None}
     if layout is not None:
         config |= _split(check_layout(layout), cp_comm_type, mask, score_mod)
     checked, extent = _checked_mask(mask, q, k, qkv_format, layout)
@@ -79,9 +69,8 @@ def attention(
         sides = [(q, mask.cu_seqlens_q), (k, mask.cu_seqlens_kv)]
         sides = sides[:1] if mask.cu_seqlens_kv is None and q.shape[:-2] == k.shape[:-2] else sides
         angles = [angles_for(t, t.shape[-1], rope, qkv_format, offsets, 1, 0, layout) for t, offsets in sides]
-    if are_learned(angles):
-        (q, k, v), angles = separated(q, k, v, Parts(1, token_dim(qkv_format), bool(rope_interleaved), ()), angles), []
-    config |= {"qkv_format": qkv_format, "interleaved": bool(rope_interleaved), "by_document": qkv_format == "thd"}
+    config |= {"qkv_format": qkv_format, "by_document": qkv_format == "thd", "paired": mask.cu_seqlens_kv is None}
+    config |= {"interleaved": bool(rope_interleaved)}
     precision, score_mod = active_mode(attention).precision, _checked_score_mod(score_mod, extent, q, qkv_format)
     wanted = Attention.WIDE if precision is None else precision.attention
     result = run_attention(call_of((q, k, v), checked, score_mod, angles, wanted, {}, config))

@@ -1,7 +1,5 @@
 """A call of attention in the plain values and tensors that cross an operation's boundary, and what they stand for."""
 
-import functools
-import hashlib
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +13,7 @@ from distfp8.functional.token_formats import token_dim
 from distfp8.kernels.attention.padding import locate
 from distfp8.kernels.attention.score_mod import BoundScoreMod
 from distfp8.kernels.attention.task import UNMASKED, Packed, Segment, Softmax, Window
+from distfp8.kernels.library import Config
 from distfp8.kernels.rope import Angles, Parts
 from distfp8.quantization.specs import Attention
 from userbuffers.workspace import Workspace
@@ -68,6 +67,12 @@ class AttentionConfig(NamedTuple):
         return [tensor.transpose(0, 1) if self.qkv_format == "sbhd" else tensor for tensor in tensors]
 
     @property
+    def digest(self) -> str:
+        digest = Config(self).digest
+        Config.by_digest[digest] = self
+        return digest
+
+    @property
     def parts(self) -> Parts:
         heads = (self.heads, self.kv_heads, self.kv_heads)
         return Parts(self.runs or 1, token_dim(self.qkv_format), self.interleaved, heads)
@@ -82,17 +87,6 @@ class AttentionConfig(NamedTuple):
         return Groups(a2a_group, ring, self.at_once)
 
 
-CONFIGS: dict[str, AttentionConfig] = {}
-
-
-@functools.cache
-def digest(config: AttentionConfig) -> str:
-    """Its key in `CONFIGS`. The compiler never makes text symbolic, and its disk cache tells configs apart by it."""
-    text = hashlib.blake2b(repr(config).encode(), digest_size=12).hexdigest()
-    CONFIGS[text] = config
-    return text
-
-
 def split_fields(order: int, multiple: int, groups: Groups) -> dict[str, Any]:
     """Those of a config that say how sequences are split."""
     a2a_group, ring = (ALONE if level is None else level.handle for level in (groups.a2a_group, groups.ring))
@@ -104,6 +98,7 @@ class FixedTensors(NamedTuple):
 
     cu_queries: Tensor | None = None  # of whole sequences, also where they are split
     cu_keys: Tensor | None = None  # None if the keys lie as the queries do
+    longest: Tensor | None = None  # [0, longest query, longest key]: a shape, since these may be symbolic
     query_angles: Tensor | None = None  # this and the next three are `Angles` by which q and k have yet to rotate
     query_positions: Tensor | None = None
     key_angles: Tensor | None = None  # None if the keys rotate as the queries do
@@ -126,13 +121,17 @@ class FixedTensors(NamedTuple):
         return self.cu_queries, self.cu_queries if self.cu_keys is None else self.cu_keys
 
     @property
+    def lengths(self) -> tuple[int, int]:
+        """Bounds on those of packed queries and keys, or 0."""
+        return (0, 0) if self.longest is None else (self.longest.shape[1], self.longest.shape[2])
+
+    @property
     def masked(self) -> bool:
         return self.mask is not None and (self.matters is None or bool(self.matters))
 
 
 class AttentionCall(NamedTuple):
     config: AttentionConfig
-    longest: tuple[int, int]  # of packed queries and keys, or 0. They may be symbolic
     fixed: FixedTensors
     q: Tensor
     k: Any  # this and v are None under `config.runs`, until the heads are split
@@ -151,6 +150,8 @@ class AttentionCall(NamedTuple):
     def softmax(self, seed: Tensor | None = None, **outputs: Any) -> Softmax:
         """`outputs` are `BoundScoreMod`'s."""
         config, fixed, score_mod = self.config, self.fixed, None
+        if self.q.is_meta:
+            return Softmax(config.scale)
         if self.bias is not None or fixed.slopes is not None or config.softcap or config.return_max_logit:
             terms = self.bias, config.pre_scale, config.softcap, fixed.slopes, config.by_document
             score_mod = BoundScoreMod(*terms, self._places() if config.order == WHOLE else None, **outputs)
@@ -183,7 +184,7 @@ class AttentionCall(NamedTuple):
         config, (_, queries, keys) = self.config, self.sizes
         if self.fixed.cu_queries is None:
             return Segment(range(queries), range(keys), keys - queries if config.bottom_right else 0)
-        return Packed(*self.fixed.bounds, *self.longest, config.bottom_right, config.paired)
+        return Packed(*self.fixed.bounds, *self.fixed.lengths, config.bottom_right, config.paired)
 
     def problem(self, groups: Groups) -> Problem:
         """For split ones."""

@@ -10,9 +10,9 @@ from distfp8 import _torch, settings
 from distfp8.derivatives import first_order_only, refuse_transforms
 from distfp8.functional import flops
 from distfp8.functional.attention_arguments import Mask, ScoreMod, summary
-from distfp8.functional.attention_call import WHOLE, AttentionCall, AttentionConfig, FixedTensors, digest
+from distfp8.functional.attention_call import WHOLE, AttentionCall, AttentionConfig, FixedTensors
 from distfp8.functional.attention_passes import attention_backward, attention_forward, saved_for_backward
-from distfp8.functional.split_heads import flattened
+from distfp8.functional.split_heads import are_learned, flattened, separated
 from distfp8.kernels.attention.backends import fp8_objection
 from distfp8.kernels.rope import Angles
 from distfp8.quantization.specs import Attention
@@ -40,7 +40,7 @@ def _quantizes_output() -> bool:
 
 @assume_constant_result
 def _traced_digest(*fields: Any) -> str:
-    return digest(AttentionConfig(*fields))
+    return AttentionConfig(*fields).digest
 
 
 def call_of(
@@ -48,6 +48,9 @@ def call_of(
 ) -> AttentionCall:
     """From checked arguments and the `precision` that is wanted. The last two have the fields that those leave open."""
     (q, k, v), (bias, sinks), features = qkv, (score_mod.bias, score_mod.sinks), summary(score_mod)
+    if are_learned(angles):  # the prologue has no gradient for them
+        q, k, v = separated(q, k, v, AttentionConfig(**config).parts, angles)
+        angles, config = [], config | {"runs": 0}
     if precision != Attention.WIDE:
         feature = "arbitrary masks" if mask.matrix is not None and fixed.get("matters") is None else features
         numbers = [constant(config[name]) for name in ("head_dim_qk", "head_dim_v", "scale", "dropout")]
@@ -68,18 +71,17 @@ def call_of(
         **config,
     )
     fixed = fixed | {"mask": mask.matrix, "slopes": score_mod.alibi_slopes}
-    tensors = FixedTensors(mask.cu_seqlens_q, mask.cu_seqlens_kv, *flattened(angles), **fixed)
-    return AttentionCall(frozen, (mask.max_seqlen_q or 0, mask.max_seqlen_kv or 0), tensors, q, k, v, bias, sinks)
+    longest = q.new_empty(0, mask.max_seqlen_q, mask.max_seqlen_kv) if mask.max_seqlen_q or mask.max_seqlen_kv else None
+    tensors = FixedTensors(mask.cu_seqlens_q, mask.cu_seqlens_kv, longest, *flattened(angles), **fixed)
+    return AttentionCall(frozen, tensors, q, k, v, bias, sinks)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Any, v: Any, bias: Any, sinks: Any, fixed: Any, name: str, longest: Any) -> Any:
-        others = [k, v, bias, sinks, *fixed]
-        results = attention_forward(q, others, name, longest)
-        ctx.save_for_backward(*saved_for_backward(q, others, results))
-        ctx.attention, ctx.longest = name, longest
-        out, _lse, peaks, *_ = results
+    def forward(ctx: Any, q: Tensor, k: Any, v: Any, bias: Any, sinks: Any, fixed: Any, config: Any) -> Any:
+        results = attention_forward(config, (), inputs := (q, k, v, bias, sinks, *fixed))
+        ctx.save_for_backward(*saved_for_backward(inputs, results))
+        ctx.config, (out, _lse, peaks, *_) = config, results
         if peaks is None:
             return out
         ctx.mark_non_differentiable(peaks)
@@ -88,7 +90,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @first_order_only("attention")
     def backward(ctx: Any, grad: Tensor, _peaks: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        return *attention_backward(grad, list(ctx.saved_tensors), ctx.attention, ctx.longest), None, None, None
+        return *attention_backward(ctx.config, (), (grad, *ctx.saved_tensors)), None, None
 
 
 _apply = _torch.apply_directly(_Attention)
@@ -96,16 +98,16 @@ _apply = _torch.apply_directly(_Attention)
 
 def run_attention(call: AttentionCall) -> Any:
     """The output with its heads merged, or under `return_max_logit` that and each head's largest logit."""
-    config, longest, fixed, q, k, v, bias, sinks = call
+    config, fixed, q, k, v, bias, sinks = call
     refuse_transforms("attention", q, k, v, bias, sinks, *fixed)
     # Drawn on the host, so that reading it stalls nothing, and from the generator that checkpointing restores.
     seed = torch.randint(1 << 62, (), device="cpu") if config.dropout else None
     if is_dynamo_compiling():
         if k is not None and (k is q or v is q or v is k):  # the compiler refuses to be given one tensor twice
             k, v = k.view_as(k), v.view_as(v)
-        name = _traced_digest(*[each if isinstance(each, str) else constant(each) for each in config])
-        return _Attention.apply(q, k, v, bias, sinks, [seed, *fixed], name, list(longest))
-    result = _apply(q, k, v, bias, sinks, (seed, *fixed), digest(config), longest)
+        digest = _traced_digest(*[each if isinstance(each, str) else constant(each) for each in config])
+        return _Attention.apply(q, k, v, bias, sinks, [seed, *fixed], digest)
+    result = _apply(q, k, v, bias, sinks, (seed, *fixed), config)
     if _torch.dispatch_modes() and flops.watched():
         flops.count_attention(call, result[0] if config.return_max_logit else result)
     return result

@@ -5,7 +5,7 @@ pool their ranges first, so they share their scales and none need travel.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,31 +13,32 @@ import torch
 from torch import Tensor
 
 from distfp8.context_parallel.schedule import Problem
-from distfp8.functional.attention_call import CONFIGS, AttentionCall, AttentionConfig, FixedTensors
+from distfp8.functional.attention_call import ALONE, WHOLE, AttentionCall, AttentionConfig, FixedTensors
 from distfp8.functional.attention_runner import agreed_problem, runner_of
 from distfp8.functional.split_heads import separated
-from distfp8.kernels.attention import Partial, Quantized, accumulator_dtype, quantized
-from distfp8.kernels.attention.merge import empty_lse
+from distfp8.kernels.attention import quantized
+from distfp8.kernels.attention.merge import Partial, accumulator_dtype
 from distfp8.kernels.attention.operands import cropped
-from distfp8.kernels.attention.scales import SCALE_WIDTHS
 from distfp8.kernels.attention.sinks import sink_gradients, with_sinks
-from distfp8.kernels.library import operation
+from distfp8.kernels.attention.task import Quantized
+from distfp8.kernels.library import pass_operation
 from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, split_heads
 from distfp8.quantization.specs import Attention
 from distfp8.settings import notice
 from userbuffers import plan
 
 Maybe = Tensor | None
-Key = tuple[AttentionConfig, tuple[int, int]]
-# The output, its log-sum-exp and each head's largest logit. Then, for the backward, FP8's scales, and what stands
-# for the output, q, k and v if those themselves do not. Quantized tensors have the batch first.
-Results = tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]
-Gradients = tuple[Tensor, Maybe, Maybe, Maybe, Maybe]  # of q, k, v, the bias and the sinks
 
 
-def _call_of(key: Key, inputs: Sequence[Any]) -> tuple[AttentionCall, Maybe]:
+def _call_of(config: AttentionConfig, inputs: Sequence[Any]) -> tuple[AttentionCall, Maybe]:
     q, k, v, bias, sinks, seed, *fixed = inputs
-    return AttentionCall(*key, FixedTensors(*fixed), q, k, v, bias, sinks), seed
+    return AttentionCall(config, FixedTensors(*fixed), q, k, v, bias, sinks), seed
+
+
+def _shapes(function: Callable[[Any, Any], Any], config: AttentionConfig, tensors: Any) -> Any:
+    """A pass on meta tensors, which has nothing to send and nothing to read."""
+    with plan.shapes_only():
+        return function(config._replace(order=WHOLE, a2a_group=ALONE, ring=ALONE), tensors)
 
 
 def _split(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tensor]:
@@ -91,9 +92,9 @@ def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype and x.is_contiguous() else x.new_empty(x.shape, dtype=dtype).copy_(x)
 
 
-def _forward(key: Key, inputs: Sequence[Any]) -> Any:
-    call, seed = _call_of(key, inputs)
-    config, dtype, late = call.config, call.q.dtype, _rotates_as_it_quantizes(call)
+def _forward(config: AttentionConfig, inputs: Sequence[Any]) -> Any:
+    call, seed = _call_of(config, inputs)
+    dtype, late = call.q.dtype, _rotates_as_it_quantizes(call)
     call = _with_heads(call, [] if late else call.fixed.angles)
     peaks = None
     if config.return_max_logit:
@@ -124,10 +125,10 @@ def _forward(key: Key, inputs: Sequence[Any]) -> Any:
     return _dense(out, dtype).flatten(-2), lse.contiguous(), peaks, scales, kept_out, *kept
 
 
-def _backward(key: Key, tensors: Sequence[Any]) -> Any:
+def _backward(config: AttentionConfig, tensors: Sequence[Any]) -> Any:
     grad, out, lse, scales, *inputs = tensors
-    call, seed = _call_of(key, inputs)
-    config, dtype, bias, sinks = call.config, grad.dtype, call.bias, call.sinks
+    call, seed = _call_of(config, inputs)
+    dtype, bias, sinks = grad.dtype, call.bias, call.sinks
     if scales is None:
         call = _with_heads(call, [])
     else:
@@ -163,52 +164,23 @@ def _joined(call: AttentionCall, gradients: Sequence[Tensor], dtype: torch.dtype
     return [_dense(x, dtype) for x in (dq, dk, dv)]
 
 
-def _empty_heads(call: AttentionCall, like: Tensor) -> list[Tensor]:
-    """q, k and v, of a call whose own may be packed or padded."""
-    config, shapes = call.config, [x.shape for x in (call.q, call.q if call.k is None else call.k)]
-    queries, keys = (shape[: len(config.qkv_format) - 2] for shape in shapes)
-    key_shapes = [(*keys, config.kv_heads, head_dim) for head_dim in (config.head_dim_qk, config.head_dim_v)]
-    return [like.new_empty(shape) for shape in ((*queries, config.heads, config.head_dim_qk), *key_shapes)]
+@pass_operation(partial(_shapes, _forward), results=8)
+def attention_forward(config: AttentionConfig, _handles: Any, inputs: Any) -> Any:
+    """From q, k, v, the bias, the sinks, dropout's seed and the `FixedTensors`.
+
+    It gives the output, its log-sum-exp and each head's largest logit. Then, for the backward, FP8's scales, and what
+    stands for the output, q, k and v if those themselves do not. Quantized tensors have the batch first.
+    """
+    return plan.run(_forward, config, inputs) if config.planned else _forward(config, inputs)
 
 
-def _forward_fake(q: Tensor, others: list[Maybe], digest: str, longest: Any) -> Any:
-    call, _ = _call_of((config := CONFIGS[digest], longest), [q, *others])
-    q, k, v = _empty_heads(call, q)
-    out, lse = q.new_empty(*q.shape[:-2], config.heads * config.head_dim_v), empty_lse(config.batch_first(q)[0])
-    peaks = lse.new_empty(config.heads) if config.return_max_logit else None
-    if config.precision == Attention.WIDE:
-        return out, lse, peaks, None, None, *_copies(call._replace(q=q, k=k, v=v))
-    kept_out, *kept = map(quantized.empty_quantized, config.batch_first(q, q, k, v))
-    scales = lse.new_empty(config.heads, sum(SCALE_WIDTHS))
-    return out, lse, None, scales, kept_out if config.quantizes_output else None, *kept
+@pass_operation(partial(_shapes, _backward), results=5)
+def attention_backward(config: AttentionConfig, _handles: Any, tensors: Any) -> Any:
+    """From the output's gradient and what is `saved_for_backward`, to those of q, k, v, the bias and the sinks."""
+    return plan.run(_backward, config, tensors) if config.planned else _backward(config, tensors)
 
 
-def _backward_fake(grad: Tensor, saved: list[Any], digest: str, longest: Any) -> Any:
-    _out, _lse, scales, *inputs = saved
-    call, _ = _call_of((config := CONFIGS[digest], longest), inputs)
-    learned = (call.bias if config.learns_bias else None, call.sinks if config.learns_sinks else None)
-    others = [None if x is None else x.new_empty(x.shape) for x in learned]
-    if config.runs:
-        return grad.new_empty(*grad.shape[:-1], sum(config.parts.heads) * config.head_dim_qk), None, None, *others
-    q, k = (call.q, call.k) if scales is None else config.as_given(call.q, call.k)
-    return *_empty_heads(call._replace(q=q, k=k), grad), *others
-
-
-@operation(_forward_fake)
-def attention_forward(q: Tensor, others: list[Tensor | None], digest: str, longest: list[int]) -> Results:
-    """`others` are k, v, the bias, the sinks, dropout's seed and the `FixedTensors`."""
-    key, inputs = (config := CONFIGS[digest], (longest[0], longest[1])), (q, *others)
-    return plan.run(_forward, key, inputs) if config.planned else _forward(key, inputs)
-
-
-@operation(_backward_fake)
-def attention_backward(grad: Tensor, saved: list[Tensor | None], digest: str, longest: list[int]) -> Gradients:
-    """`saved` is as `saved_for_backward` gives it."""
-    key, tensors = (config := CONFIGS[digest], (longest[0], longest[1])), (grad, *saved)
-    return plan.run(_backward, key, tensors) if config.planned else _backward(key, tensors)
-
-
-def saved_for_backward(q: Tensor, others: list[Maybe], results: Results) -> list[Maybe]:
-    (out, lse, _peaks, scales, kept_out, kept_q, kept_k, kept_v), (k, v, *rest) = results, others
+def saved_for_backward(inputs: Sequence[Maybe], results: Sequence[Maybe]) -> list[Maybe]:
+    (out, lse, _peaks, scales, kept_out, kept_q, kept_k, kept_v), (q, k, v, *rest) = results, inputs
     operands = (q, k, v) if kept_q is None else (kept_q, kept_k, v if kept_v is None else kept_v)
     return [out if kept_out is None else kept_out, lse, scales, *operands, *rest]

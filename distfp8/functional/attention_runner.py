@@ -3,10 +3,12 @@
 from distfp8 import settings
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.ring import Ring
-from distfp8.context_parallel.schedule import Problem, Schedule, own_segments
+from distfp8.context_parallel.schedule import Problem, own_segments
 from distfp8.context_parallel.ulysses import Ulysses
 from distfp8.functional.attention_call import WHOLE, AttentionCall
-from distfp8.kernels.attention import Choice, choose_backend
+from distfp8.kernels.attention.backends import Choice
+from distfp8.kernels.attention.merge import Unwritten
+from distfp8.kernels.attention.primitive import choose_backend
 from distfp8.quantization.specs import Attention
 
 
@@ -44,9 +46,11 @@ def _statement(call: AttentionCall, problem: Problem, groups: Groups, direction:
     return "; ".join(clauses)
 
 
-def runner_of(call: AttentionCall, problem: Problem | None) -> Ring | Ulysses:
-    if problem is None:  # a ring of one
-        return Ring(Schedule(call.config.window, call.segments(), [], False), None)
+def runner_of(call: AttentionCall, problem: Problem | None) -> Ring | Ulysses | Unwritten:
+    if call.q.is_meta:
+        return Unwritten()
+    if problem is None:
+        return Ring.alone(call.segments(), call.config.window)
     return call.config.groups.runner(problem, call.q.device)
 
 

@@ -51,6 +51,6 @@ def _assign(run: LastRun, precision: Precision | None, x: Tensor, transformed: b
 
 def _assign_attention(run: LastRun, call: AttentionCall) -> None:
     run.attention, run.dtype, (batch, queries, keys) = call.config.precision, call.q.dtype, call.sizes
-    tokens, keys = batch * queries, call.longest[1] or keys
+    tokens, keys = batch * queries, call.fixed.lengths[1] or keys
     if has_static_value(tokens) and has_static_value(keys):
         run.tokens, run.keys, run.offsets = int(tokens), int(keys), (None, None)

@@ -169,7 +169,7 @@ def test_operations_pass_opcheck(monkeypatch, device, dtype, packed):
     q, k, v, grad = inputs(device, dtype, 1 if packed else 6, 6, 6, value_channels=16 if packed else 12)
     sizes, fixed = (4, 2, 16, v.shape[3]), FixedTensors(offsets([2, 3], device) if packed else None)
     config = AttentionConfig("bshd" if packed else "sbhd", *sizes, 0.25, right=0, paired=True, dropout=0.25)
-    opcheck_attention(grad, AttentionCall(config, (0, 0), fixed, q, k, v), torch.tensor(5))
+    opcheck_attention(grad, AttentionCall(config, fixed, q, k, v), torch.tensor(5))
 
 
 def test_torch_autocast_lowers_the_inputs(device):

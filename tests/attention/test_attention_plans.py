@@ -13,9 +13,9 @@ import distfp8 as te
 from distfp8 import _torch
 from distfp8.attention import decisions
 from distfp8.functional import attention_passes
-from distfp8.functional.attention_call import digest
 from distfp8.kernels import native
-from distfp8.kernels.attention import Partial, backends, cudnn, plain, quantized_kernel
+from distfp8.kernels.attention import backends, cudnn, plain, quantized_kernel
+from distfp8.kernels.attention.merge import Partial
 from distfp8.kernels.attention.task import Band, Packed, Softmax, Task, Window
 from distfp8.recipe import Float8CurrentScaling
 from tests.attention.test_qkv import CHANNELS, GROUPS, HEADS, call_of, layer_on
@@ -139,10 +139,10 @@ def test_our_kernels_launchers_take_a_plans_buffers(monkeypatch, qkv_format, fp8
     def build_only(function, config, tensors):
         steps = plan.build(function, config, tensors).steps
         launches.append([repr(step).split('"')[1] for step in steps if type(step).__name__ == "PyCapsule"])
-        fake = (
-            attention_passes._forward_fake if function is attention_passes._forward else attention_passes._backward_fake
-        )
-        return fake(tensors[0], tensors[1:], digest(config[0]), config[1])
+        with monkeypatch.context() as references:
+            references.setattr(native, "runs_kernels", lambda _: False)
+            references.setattr(backends, "has_kernel", lambda _: False)
+            return function(config, tensors)
 
     for owner, name, value in (
         (plan, "run", build_only),

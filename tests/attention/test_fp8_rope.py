@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
 from distfp8.kernels import rope
-from distfp8.kernels.attention import Softmax
 from distfp8.kernels.attention.quantized import (
     KEY,
     QUERY,
@@ -20,6 +19,7 @@ from distfp8.kernels.attention.quantized import (
     quantize_heads_reference,
 )
 from distfp8.kernels.attention.scales import forward_scales
+from distfp8.kernels.attention.task import Softmax
 from distfp8.kernels.rope import Angles, RopeTable
 from distfp8.recipe import Float8CurrentScaling
 from tests.attention.test_qkv import call_of, layer_on, step_by_step

@@ -11,7 +11,8 @@ from distfp8.context_parallel import ulysses
 from distfp8.context_parallel.groups import Groups, runner
 from distfp8.context_parallel.placement import place
 from distfp8.context_parallel.schedule import Problem
-from distfp8.kernels.attention import CAUSAL, Partial, Softmax
+from distfp8.kernels.attention.merge import Partial
+from distfp8.kernels.attention.task import CAUSAL, Softmax
 from tests.context_parallel.cases import MODES, assert_close, build, documents_mask, errors, group_for, mask_arguments
 from tests.context_parallel.test_schedule import token_ids
 from tests.helpers import GROUPS

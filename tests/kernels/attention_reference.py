@@ -2,7 +2,6 @@
 
 import torch
 
-from distfp8.functional.attention_call import digest
 from distfp8.functional.attention_passes import attention_backward, attention_forward, saved_for_backward
 from distfp8.kernels.attention.backends import BACKENDS
 from tests.helpers import error, opcheck
@@ -65,8 +64,7 @@ def assert_matches(got, want, dtype, case=""):
 
 def opcheck_attention(grad, call, seed=None, **changes):
     """`changes` are to the call's config."""
-    others = [call.k, call.v, call.bias, call.sinks, seed, *call.fixed]
-    options = digest(call.config._replace(**changes)), list(call.longest)
-    opcheck(attention_forward, (call.q, others, *options))
-    saved = saved_for_backward(call.q, others, attention_forward(call.q, others, *options))
-    opcheck(attention_backward, (grad.flatten(-2), saved, *options))
+    config, inputs = call.config._replace(**changes), [call.q, call.k, call.v, call.bias, call.sinks, seed, *call.fixed]
+    opcheck(attention_forward, (config.digest, [], inputs))
+    saved = saved_for_backward(inputs, attention_forward(config, (), tuple(inputs)))
+    opcheck(attention_backward, (config.digest, [], [grad.flatten(-2), *saved]))

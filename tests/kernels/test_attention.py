@@ -6,19 +6,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from distfp8.kernels.attention import (
-    CAUSAL,
-    UNMASKED,
-    Partial,
-    Segment,
-    Segments,
-    Softmax,
-    Window,
-    attend,
-    attend_backward,
-    choose_backend,
-)
-from distfp8.kernels.attention.segments import Blocks
+from distfp8.context_parallel.ring import Ring
+from distfp8.kernels.attention.merge import Partial
+from distfp8.kernels.attention.primitive import choose_backend
+from distfp8.kernels.attention.segments import Blocks, Segments
+from distfp8.kernels.attention.task import CAUSAL, UNMASKED, Segment, Softmax, Window
 from tests.helpers import error, same_bits
 from tests.kernels.attention_reference import TOLERANCE, assert_matches, dense, force, inputs, window_mask
 
@@ -40,9 +32,9 @@ def whole(q, k, offset=0):
 
 
 def run(q, k, v, grad, window, offset=0, **softmax):
-    description = (whole(q, k, offset), window, Softmax(q.shape[-1] ** -0.5, **softmax))
-    out, lse = attend(q, k, v, *description)
-    return out, *attend_backward(grad, q, k, v, Partial(out.to(q.dtype), lse), *description), lse
+    alone, softmax = Ring.alone(whole(q, k, offset), window), Softmax(q.shape[-1] ** -0.5, **softmax)
+    out, lse = alone.forward(q, k, v, softmax)
+    return out, *alone.backward(grad, q, k, v, Partial(out.to(q.dtype), lse), softmax), lse
 
 
 def assert_same_lse(got, want, dtype):
@@ -96,8 +88,8 @@ def test_segments_merge_into_whole_attention(monkeypatch, backend, where, dtype,
     blocks = [range(50, 90), range(13), range(13, 50)]
     segments = np.array([(0, 0, 90, keys.start, len(keys), -keys.start) for keys in blocks], np.int32)
     (several,), softmax = Segments.each(Blocks.visible(*segments.T, window=CAUSAL), recurring, [None]), Softmax(0.25)
-    merged = attend(q, k, v, several, CAUSAL, softmax)
-    sums = attend_backward(grad, q, k, v, Partial(merged.out.to(dtype), merged.lse), several, CAUSAL, softmax)
+    merged = Ring.alone(several, CAUSAL).forward(q, k, v, softmax)
+    sums = Ring.alone(several, CAUSAL).backward(grad, q, k, v, Partial(merged.out.to(dtype), merged.lse), softmax)
     want = dense(q, k, v, grad, window_mask(90, 90, *CAUSAL))
     assert merged.out.dtype == torch.float32
     assert_matches((merged.out, *sums), want, dtype)

@@ -2,8 +2,8 @@ import random
 
 import torch
 
-from distfp8.kernels.attention import Rows
 from distfp8.kernels.attention.merge import accumulate
+from distfp8.kernels.attention.rows import Rows
 from tests.helpers import error
 
 

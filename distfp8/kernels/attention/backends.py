@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from distfp8 import debug, settings
 from distfp8.kernels.attention import cudnn, flash, plain, quantized_kernel, quantized_reference, score_mod_kernel
-from distfp8.kernels.attention.merge import Partial, accumulator_dtype, empty_lse
+from distfp8.kernels.attention.merge import Partial, Unwritten
 from distfp8.kernels.attention.scales import WIDEST
 from distfp8.kernels.attention.task import Band, Gradients, Softmax, Task
 from distfp8.kernels.gemm import has_kernel
@@ -102,17 +103,11 @@ class _AsSteps(NamedTuple):
 
     module: Any
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
-        def empty() -> Partial:
-            return Partial(q.new_empty((*q.shape[:3], v.shape[3]), dtype=accumulator_dtype(q)), empty_lse(q))
+    def forward(self, *arguments: Any) -> Partial:
+        return plan.produce(partial(Unwritten().forward, *arguments), self.module.forward, *arguments)
 
-        return plan.produce(empty, self.module.forward, q, k, v, task)
-
-    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
-        def empty() -> Any:
-            return [x.new_empty(x.shape, dtype=accumulator_dtype(q)) for x in (q, k, v)]
-
-        return plan.produce(empty, self.module.backward, grad, q, k, v, result, task)
+    def backward(self, *arguments: Any) -> Gradients:
+        return plan.produce(partial(Unwritten().backward, *arguments), self.module.backward, *arguments)
 
 
 class Backend(NamedTuple):

@@ -4,7 +4,7 @@ A total starts as None. A first part that covers it is kept as it is, and is wid
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,16 @@ class Partial(NamedTuple):
     def empty(q: Tensor, v: Tensor) -> "Partial":
         out = q.new_zeros(*q.shape[:3], v.shape[-1], dtype=accumulator_dtype(q))
         return Partial(out, empty_lse(q).fill_(-math.inf))
+
+
+class Unwritten:
+    """Gives a backend's results in high precision, without computing them."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Partial:
+        return Partial(q.new_empty((*q.shape[:3], v.shape[3]), dtype=accumulator_dtype(q)), empty_lse(q))
+
+    def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Any:
+        return [x.new_empty(x.shape, dtype=accumulator_dtype(q)) for x in (q, k, v)]
 
 
 def accumulate_reference(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:

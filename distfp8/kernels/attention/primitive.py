@@ -75,7 +75,7 @@ def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window
 
 
 def choose_backend(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Choice:
-    """The backend that `attend` and `attend_backward` take first for these arguments, and why."""
+    """The backend that either pass takes first for these arguments, and why."""
     for cut in _cuts(q, k, v, segments, window, softmax):
         return choose(*cut.tensors, cut.task)
     return Choice("none", {"every backend": "is idle, as no query sees a key"})
@@ -84,7 +84,10 @@ def choose_backend(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, windo
 def attend_onto(
     total: Partial | None, q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax
 ) -> Partial | None:
-    """`total`, which may be changed, merged with these segments. None until some query has seen a key."""
+    """`total`, which may be changed, merged with these segments. None until some query has seen a key.
+
+    The output keeps the precision in which it was made, for the caller to round once.
+    """
     for cut in _cuts(q, k, v, segments, window, softmax):
         backend = cut.backend()
         if total is not None and cut.adds_in_place(backend, *total):
@@ -95,11 +98,6 @@ def attend_onto(
         out, lse = backend.passes.forward(*cut.tensors, cut.task)
         total = merged(total, Partial(as_batch(out, len(q)), as_batch(lse, len(q), 2)), cut.queries, q)
     return total
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Partial:
-    """Output and log-sum-exp for all rows of q. The output keeps its precision, for the caller to round once."""
-    return attend_onto(None, q, k, v, segments, window, softmax) or Partial.empty(q, v)
 
 
 def attend_backward_onto(
@@ -133,16 +131,3 @@ def attend_backward_onto(
 def completed(sums: Sums, q: Tensor, k: Tensor, v: Tensor) -> Gradients:
     dq, dk, dv = (like.new_zeros(like.shape) if total is None else total for total, like in zip(sums, (q, k, v)))
     return dq, dk, dv
-
-
-def attend_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    result: Partial,
-    segments: AnySegments,
-    window: Window,
-    softmax: Softmax,
-) -> Gradients:
-    return completed(attend_backward_onto((None,) * 3, grad, q, k, v, result, segments, window, softmax), q, k, v)
