@@ -25,6 +25,20 @@ disable_dynamo = torch._disable_dynamo
 even_in_a_checkpoint = _disable_side_effect_safety_checks_for_current_subtracer  # calls a function with side effects
 guard_scalar = symbolic_shapes.guard_scalar
 
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `disable_dynamo`, which costs several microseconds even when nothing is being compiled."""
+    disabled = disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _C._dynamo.eval_frame.get_eval_frame_callback() is not None:
+            return disabled(*arguments)
+        return function(*arguments)
+
+    return call
+
+
 # The dispatcher
 autocast_disabled = _C._DisableAutocast
 any_autocast_enabled = _C._is_any_autocast_enabled
@@ -84,7 +98,6 @@ def jagged_like(values: Tensor, like: Any) -> Tensor:
 
 
 # Operations
-unsafe_view = torch.ops.aten._unsafe_view.default
 scaled_mm = torch._scaled_mm
 assert_async = torch._assert_async
 foreach_copy_ = torch._foreach_copy_

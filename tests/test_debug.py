@@ -45,7 +45,14 @@ def output_of(commands, tmp_path, monkeypatch, device, **variables):
 def test_ranges_and_the_first_layers_choices_also_with_the_compiler(tmp_path, monkeypatch, device):
     commands = [[sys.executable, "program.py", "compile"]]
     log, ranges = output_of(commands, tmp_path, monkeypatch, device, NVTE_DEBUG="1", NVTE_NVTX_ENABLED="1")
-    names = ("TransformerLayer", "MultiheadAttention", "LayerNormMLP", "linear backward", "cast", "gemm")
+    names = (
+        "TransformerLayer",
+        "MultiheadAttention",
+        "LayerNormMLP",
+        "linear backward",
+        "dense_forward",
+        "dense_backward",
+    )
     assert {f"distfp8.{name}" for name in names} <= set(ranges)
     assert len(log) == len(set(log)) == 5 and all(line.startswith("distfp8 [rank 0, layer 1, ") for line in log)
     assert sum("in FP8: casts by" in line for line in log) == 4 and sum("attention by" in line for line in log) == 1

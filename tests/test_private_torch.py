@@ -157,7 +157,7 @@ def test_a_compiled_checkpoint_can_have_a_side_effect_and_a_constant_float():
 
     def inner(x, factor):
         ours.even_in_a_checkpoint(note, ours.guard_scalar(factor))
-        return ours.unsafe_view(x * factor, (1, 2))
+        return (x * factor).view(1, 2)
 
     run = torch.compile(lambda *args: checkpoint(inner, *args, use_reentrant=False), backend="eager", fullgraph=True)
     for factor in (2.0, 3.0):
@@ -186,7 +186,7 @@ def test_dispatch_modes_are_counted_and_can_be_left(hidden):
 
 def test_views_and_changes_are_recorded_unless_hidden():
     x = torch.ones(4)
-    assert ours.base_of(x.view(2, 2)) is x and ours.base_of(ours.unsafe_view(x, (2, 2))) is None
+    assert ours.base_of(x.view(2, 2)) is x and ours.base_of(x) is None
     with ours.below_views():
         assert ours.base_of(x.view(2, 2)) is None
     assert ours.version_of(x) == 0 and ours.version_of(x.add_(1)) == 1

@@ -15,6 +15,7 @@ tree_unflatten = _pytree.tree_unflatten
 
 # A build of torch without CUDA lacks these, and has no tensor that would need them.
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from userbuffers import settings
-from userbuffers.bootstrap import LETTER_BYTES, Bootstrap, Link, Silent
+from userbuffers.bootstrap import LETTER_BYTES, Bootstrap, Link, Seconds, Silent
 from userbuffers.errors import PeerError, Unavailable
 from userbuffers.notices import say_once
 from userbuffers.peer.mailbox import Mailboxes
@@ -93,9 +93,10 @@ class HostChannel:
         if self._failure is not None:
             raise PeerError(f"{self._failure} This group cannot be used again.")
 
-    def _swap(self, value: bytes, round: _Round, seconds: float) -> list[bytes]:
+    def _swap(self, value: bytes, round: _Round, seconds: Seconds) -> list[bytes]:
         """A long value goes in pieces. The last is never full, so unequal lengths show in one of them."""
-        self._raise_if_failed()
+        if self._failure is not None:
+            self._raise_if_failed()
         assert self._link is not None
         try:
             letters = self._link.swap(value[:LETTER_BYTES], *round, seconds)
@@ -107,7 +108,7 @@ class HostChannel:
             )
             raise PeerError(self._failure) from None
         length = min(len(value), LETTER_BYTES)
-        for source, letter in zip(round.sources, letters):
+        for source, letter in () if letters.count(value) == len(letters) else zip(round.sources, letters):
             if len(letter) != length:
                 raise ValueError(
                     f"Ranks disagree: rank {self.names[source]} is in another collective than rank "
@@ -117,25 +118,28 @@ class HostChannel:
             return letters
         return [first + rest for first, rest in zip(letters, self._swap(value[LETTER_BYTES:], round, seconds))]
 
-    def merge(self, value: bytes, combine: Callable[[bytes, bytes], bytes], seconds: float | None = None) -> bytes:
+    def merge(self, value: bytes, combine: Callable[[bytes, bytes], bytes], seconds: Seconds | None = None) -> bytes:
         """Combine all ranks' values, which have one length. `combine` must be idempotent."""
         for round in self._rounds:
-            heard = self._swap(value, round, seconds or self.timeout())
-            value = functools.reduce(combine, dict.fromkeys([value, *heard]))
+            heard = self._swap(value, round, seconds or self.timeout)
+            if heard.count(value) < len(heard):
+                value = functools.reduce(combine, dict.fromkeys([value, *heard]))
         return value
 
     def all_gather(self, value: bytes) -> list[bytes]:
         """The values have one length."""
         size, length = len(self.names), len(value)
         for round in self._rounds:
-            value = b"".join([value, *self._swap(value, round, self.timeout())])
+            value = b"".join([value, *self._swap(value, round, self.timeout)])
         starts = ((self.rank - rank) % size * length for rank in range(size))
         return [value[start : start + length] for start in starts]
 
-    def agree(self, statement: str, remedy: str, number: int = 0, seconds: float | None = None) -> int:
+    def agree(self, statement: str, remedy: str, number: int = 0, seconds: Seconds | None = None) -> int:
         """Raise on every rank unless all make the same statement. Returns the largest `number`."""
-        digest = _digest(statement)
-        low, high, number = _DIGESTS.unpack(self.merge(_DIGESTS.pack(digest, digest, number), _widen_digests, seconds))
+        message = _message(statement, number)
+        if (merged := self.merge(message, _widen_digests, seconds)) is message:
+            return number
+        low, high, number = _DIGESTS.unpack(merged)
         if low == high:
             return number
         mine = _STATEMENT.pack(text := statement.encode(), zlib.crc32(text), self.names[self.rank])
@@ -149,7 +153,7 @@ class HostChannel:
     def blame(self, error: Exception) -> PeerError:
         """For a transfer that failed without saying through whom. The ranks that answer a roll call were not it."""
         with contextlib.suppress(ValueError, PeerError):
-            self.agree("a transfer that failed", "", seconds=min(self.timeout(), _ROLL_CALL_SECONDS))
+            self.agree("a transfer that failed", "", seconds=lambda: min(self.timeout(), _ROLL_CALL_SECONDS))
         self._failure = self._failure or (
             f"A transfer among ranks {list(self.names)} failed, or outlasted {self.timeout}, "
             f"though every rank answers: {error}"
@@ -158,8 +162,9 @@ class HostChannel:
 
 
 @functools.lru_cache(maxsize=4096)
-def _digest(statement: str) -> bytes:
-    return hashlib.blake2b(statement.encode(), digest_size=8).digest()
+def _message(statement: str, number: int) -> bytes:
+    digest = hashlib.blake2b(statement.encode(), digest_size=8).digest()
+    return _DIGESTS.pack(digest, digest, number)
 
 
 def _widen(message: struct.Struct, first: bytes, second: bytes) -> bytes:

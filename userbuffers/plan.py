@@ -48,9 +48,10 @@ class _ShapesOnly:
 
 
 def run(function: Pass, config: Hashable, tensors: Tensors) -> Any:
-    """`function(config, tensors)`, by its plan. The first tensor is on the pass's device, and all are plain ones."""
+    """`function(config, tensors)`, by its plan. The first tensor is on the pass's device, and all are plain ones.
+    On buffers, it becomes part of the plan that is being built."""
     first: Any = tensors[0]
-    if kernels is None or not (first.is_cuda or first.is_cpu):
+    if kernels is None or type(first) is Buffer or not (first.is_cuda or first.is_cpu):
         return function(config, tensors)
     index = first.get_device()
     key = function, config, kernels.signature(tensors), index >= 0 and _torch.raw_stream(index)

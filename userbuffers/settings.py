@@ -3,6 +3,7 @@
 setup.py runs this file before torch is installed, so it imports the standard library only.
 """
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -54,7 +55,7 @@ REGISTRY: dict[str, "Setting[Any]"] = {}
 _ENCODED = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
 
 
-# Each is told of every read, with the function that reads again. A plan depends on those that its build made.
+# Each is told of every read, with a function that finds the variable's text, and that text.
 observers: list[Callable[[Callable[[], Any], Any], None]] = []
 
 
@@ -65,19 +66,15 @@ class Setting(Generic[T]):
         assert name not in REGISTRY, f"{name} is declared twice"
         self.area, self.name, self.kind, self.default, self.help = area, name, kind, default, help
         self.collective = collective  # changes a collective, so the ranks of a group must agree on it
-        self._key = os.fsencode(name)
+        source: Any = (os.environ.get, name) if _ENCODED is None else (_ENCODED.get, os.fsencode(name))
+        self._look_up = functools.partial(*source)
         REGISTRY[name] = self
 
     def __call__(self) -> T:
-        value = self._read()
+        found = self._look_up()
         for observe in observers:
-            observe(self._read, value)
-        return value
-
-    def _read(self) -> T:
-        if _ENCODED is not None and self._key not in _ENCODED:
-            return self.default
-        text = os.environ.get(self.name, "").strip()
+            observe(self._look_up, found)
+        text = found and os.fsdecode(found).strip()
         if not text:
             return self.default
         try:

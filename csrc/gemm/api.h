@@ -1,5 +1,8 @@
 #pragma once
 
+#include <memory>
+#include <string>
+
 #include "common/types.h"
 
 namespace distfp8 {
@@ -32,5 +35,21 @@ bool has_gemm(int device);
 // do.
 void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool fast, int sm_margin, Gate gate,
           Stream stream);
+
+// Whether a cuBLASLt of this file name is loaded. What follows uses that one.
+bool find_cublas(const std::string& name);
+
+// Its algorithm for matrices of these layouts, aligned to 16 bytes. Choosing one takes longer than a launch.
+struct LibraryGemm {
+  struct State;
+
+  LibraryGemm(Address handle, Matrix a, Matrix b, Matrix out, bool biased, bool fast, int device);
+  int64_t workspace_bytes() const;
+
+  std::shared_ptr<State> state;
+};
+
+// out = a @ b.T + bias, for operands with one scale each.
+void gemm_by_library(LibraryGemm gemm, Operand a, Operand b, Address out, Address bias, Address workspace, Stream stream);
 
 }  // namespace distfp8

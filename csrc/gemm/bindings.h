@@ -34,5 +34,10 @@ inline void bind_gemm(pybind11::module_& module) {
                    int sm_margin, Gate gate, Stream stream) {
                  gemm(a, b, out, bias, addend, fast, sm_margin, gate, stream);
                });
+  def_launcher(module, "gemm_by_library", gemm_by_library);
+  pybind11::class_<LibraryGemm>(module, "LibraryGemm", pybind11::module_local())
+      .def(pybind11::init<Address, Matrix, Matrix, Matrix, bool, bool, int>())
+      .def("workspace_bytes", &LibraryGemm::workspace_bytes);
+  module.def("find_cublas", find_cublas);
   module.def("has_gemm", has_gemm);
 }

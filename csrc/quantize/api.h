@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "common/types.h"
 
 namespace distfp8 {
@@ -37,6 +39,11 @@ struct CastJob {
 
 void quantize(Matrix x, CastJob job, Stream stream);
 
+constexpr int kMostStacked = 4;
+
+// Of matrices one below another. They have one type and stride, and all but the last are multiples of 128 high.
+void quantize_stacked(std::vector<Matrix> parts, CastJob job, Stream stream);
+
 // Of FP8 values times their scale_inv, whose blocks have 1 or 128 rows, or 0 for one scale.
 void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Stream stream);
 
@@ -49,6 +56,7 @@ void dequantize_rows(Matrix x, Address scale_inv, float largest, Address out, Ty
 
 // Delayed scaling's update. `table` holds three int64 per slot: the address of its state (pending amax, scale,
 // history with the newest first), its position in `amaxes` and `old_scales`, and whether it scales a gradient.
+// Without `amaxes`, each slot takes its pending one.
 void update_scales(Address table, int slots, Address amaxes, Address old_scales, int history_length, bool most_recent,
                    float forward_limit, float gradient_limit, Stream stream);
 

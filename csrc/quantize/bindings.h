@@ -26,6 +26,7 @@ struct pybind11::detail::type_caster<CastJob> : TupleCaster<CastJob, CastTarget,
 inline void bind_quantize(pybind11::module_& module) {
   module.attr("MOST_SHARES") = kMostShares;
   def_launcher(module, "quantize", quantize);
+  def_launcher(module, "quantize_stacked", quantize_stacked);
   def_launcher(module, "quantize_again", quantize_again);
   def_launcher(module, "transpose", transpose);
   def_launcher(module, "quantize_rows", quantize_rows);

@@ -20,6 +20,9 @@ struct PrologueOf {
   static constexpr bool kShort = false;      // whether its code is short enough to be repeated for each row
   static constexpr int kMostBlocksPerSm = 4;
   Reader<T> inputs[Inputs];
+
+  // As a tile reads it.
+  __device__ const Reader<T>& input(int n, const Tile&) const { return inputs[n]; }
 };
 
 struct TileOrder {
@@ -82,7 +85,7 @@ class Feed {
 #pragma unroll
       for (int n = 0; n < kInputs; ++n) {
         if constexpr (kStaged) packs[n] = slots_.get(n * kPack + i);
-        else packs[n] = prologue_.inputs[n].clipped(tile_.row(i), tile_.column());
+        else packs[n] = prologue_.input(n, tile_).clipped(tile_.row(i), tile_.column());
       }
       close_copies();  // makes the next row the one awaited, and keeps these reads ahead of `keep`
       Values outputs[Prologue::kOutputs];
@@ -108,7 +111,7 @@ class Feed {
     const T* from[kInputs];
 #pragma unroll
     for (int n = 0; n < kInputs; ++n)
-      from[n] = prologue_.inputs[n].data + tile_.row(0) * prologue_.inputs[n].stride + tile_.column();
+      from[n] = prologue_.input(n, tile_).data + tile_.row(0) * prologue_.inputs[n].stride + tile_.column();
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
 #pragma unroll
@@ -122,7 +125,7 @@ class Feed {
     for (int i = 0; i < kPack; ++i) {
 #pragma unroll
       for (int n = 0; n < kInputs; ++n)
-        slots_.fetch_clipped(n * kPack + i, prologue_.inputs[n], tile_.row(i), tile_.column());
+        slots_.fetch_clipped(n * kPack + i, prologue_.input(n, tile_), tile_.row(i), tile_.column());
       close_copies();
     }
   }

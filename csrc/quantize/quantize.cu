@@ -12,6 +12,20 @@ struct PlainPrologue : PrologueOf<T, 1> {
   }
 };
 
+// `inputs` has the shape of the whole. A tile lies in one part, and reads from where row 0 would be if that were all.
+template <class T>
+struct StackingPrologue : PlainPrologue<T> {
+  int64_t starts[kMostStacked];  // each part's first row, or past the end
+  const T* origins[kMostStacked];
+
+  __device__ Reader<T> input(int, const Tile& tile) const {
+    Reader<T> reader = this->inputs[0];
+#pragma unroll
+    for (int part = 1; part < kMostStacked; ++part) reader.data = tile.top >= starts[part] ? origins[part] : reader.data;
+    return reader;
+  }
+};
+
 struct DequantizingPrologue : PrologueOf<uint8_t, 1> {
   Type type;
   const float* scale_inv;
@@ -63,6 +77,24 @@ void quantize(Matrix x, CastJob job, Stream stream) {
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
     run_quantizer(PlainPrologue<T>{{{Reader<T>(x)}}}, job, on);
+  });
+}
+
+void quantize_stacked(std::vector<Matrix> parts, CastJob job, Stream stream) {
+  const OnStream on(stream);
+  with_float_type(parts.at(0).type, [&](auto element) {
+    using T = decltype(element);
+    StackingPrologue<T> prologue = {{{{Reader<T>(parts[0])}}}};
+    Reader<T>& whole = prologue.inputs[0];
+    whole.rows = 0;
+    for (size_t part = 0; part < kMostStacked; ++part) {
+      prologue.starts[part] = part < parts.size() ? whole.rows : INT64_MAX;
+      if (part >= parts.size()) continue;
+      prologue.origins[part] = reinterpret_cast<const T*>(parts[part].data - whole.rows * whole.stride * sizeof(T));
+      whole.aligned &= Reader<T>(parts[part]).aligned && whole.stride * sizeof(T) % alignof(Pack<T>) == 0;
+      whole.rows += parts[part].rows;
+    }
+    run_quantizer(prologue, job, on);
   });
 }
 

@@ -17,7 +17,8 @@ __global__ void __launch_bounds__(kUpdateThreads)
                          float forward_limit, float gradient_limit) {
   follow_previous_kernel();
   const SlotEntry slot = table[blockIdx.x];
-  const float amax = amaxes[slot.position];
+  const float amax = amaxes ? amaxes[slot.position] : slot.state[0];
+  __syncthreads();  // every thread has read the pending amax
   if (threadIdx.x == 0) {
     old_scales[slot.position] = slot.state[1];
     slot.state[0] = 0;

@@ -49,7 +49,10 @@ def _linear(layer: ProjectionLayer, projection: Projection) -> Iterator[str]:
         yield f"  ran in {_wide(run)}, since {why}"
     if projection is layer._projections[-1] and layer._activation is not None and not in_kernels(layer._activation):
         yield f"  {layer.activation} by PyTorch reference"
-    decisions = [(backward, choosing.taken.get((projection.slots.index, backward))) for backward in (False, True)]
+    first, place = layer._projections[0].slots.index, layer._projections.index(projection)
+    decisions = [
+        (each, choosing.taken[first, each][place][0]) for each in (False, True) if (first, each) in choosing.taken
+    ]
     for backward, decision in decisions:
         if decision is not None:
             yield f"  {'backward' if backward else 'forward'}: {decision.kind}"

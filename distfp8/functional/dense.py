@@ -1,6 +1,7 @@
 """[norm,] linear[, activation, linear] as one autograd node, so that no FP8 tensor crosses an autograd edge."""
 
 import functools
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from distfp8 import _torch, debug
 from distfp8.derivatives import higher_order, transformed, transformed_backward, with_value
 from distfp8.functional import flops
 from distfp8.functional.dense_config import DenseConfig, DenseKey, Gradients, LinearKey, Skip, Tensors, Wgrad, config_of
-from distfp8.functional.dense_operations import dense_backward, dense_forward, run_backward, run_weight_gradient
+from distfp8.functional.dense_operations import dense_backward, dense_forward, run_weight_gradient
 from distfp8.functional.dense_reference import Relay, dense_reference, reference_gradients
 from distfp8.functional.inputs import compute_dtype
 from distfp8.functional.last_run import LastRun
@@ -73,7 +74,7 @@ class _CompiledDense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, key: DenseKey, handles: Tensors, *inputs: Any) -> Any:
         (forward, ctx.digest, saves, made, _), tensors = _for_compiler((key,)), _payloads(inputs)
-        out, *results = dense_forward(forward, handles, tensors)
+        out, _, *results = dense_forward(forward, handles, tensors)
         ctx.key, ctx.handles = key, handles
         ctx.save_for_backward(*[each if saved else None for each, saved in zip(tensors, saves)], *results[:made])
         return (out, inputs[0].view_as(inputs[0])) if key.skip == Skip.FORK else out
@@ -96,20 +97,20 @@ class _Dense(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *inputs: Any) -> Any:
-        config, x, tensors = call.config, inputs[0], _payloads(inputs) if call.gathered else inputs
-        out, *results = dense_forward(config.forward, call.handles, tensors)
-        ctx.call, ctx.relay, anchor = call, None, x.new_empty(0)
-        saved = [each if saved else None for each, saved in zip(tensors, config.saves)]
-        ctx.save_for_backward(*saved, *results[: config.made], anchor)
+        config, handles, _, gathered = call
+        tensors = _payloads(inputs) if gathered else inputs
+        results = dense_forward(config.forward, handles, tensors)
+        ctx.call = call
+        ctx.save_for_backward(*config.saved((*tensors, *results, None)))
         ctx.set_materialize_grads(False)
-        return (out, anchor, x) if config.key.skip == Skip.FORK else (out, anchor)
+        return (*results[:2], inputs[0]) if config.key.skip == Skip.FORK else results[:2]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, _anchor: None, skip: Tensor | None = None) -> Tensors:
-        call = ctx.call
-        if ctx.relay is None and dy is not None and not higher_order(dy, skip):
+        call, relay = ctx.call, ctx.__dict__.get("relay")
+        if relay is None and dy is not None and not higher_order(dy, skip):
             return None, *_backward(call, dy, skip, ctx.saved_tensors[:-1])
-        relay = ctx.relay = ctx.relay or Relay()
+        relay = ctx.relay = relay or Relay()
         if dy is None:
             return None, *relay.added_to((skip, *[None] * (len(call.config.saves) - 1)))
         return None, *relay.added_to(_backward_of_any_order(call, dy, skip, ctx.saved_tensors, relay))
@@ -140,7 +141,9 @@ def _bypassing_backward(call: _Call, tensors: Tensors) -> Tensors:
     # In the order of the GEMMs, of which the first to a buffer may overwrite it.
     targets = [each.target() if each and each.queue is None else (None, None) for each in reversed(asked)]
     with _torch.autocast_disabled():
-        results = unwatched(run_backward, config, call.handles, tensors, wgrads, sum(reversed(targets), ()))
+        results = unwatched(
+            inspect.unwrap(dense_backward), config, call.handles, tensors, wgrads, sum(reversed(targets), ())
+        )
     found, operands = Gradients(*results[: len(Gradients._fields)]), results[len(Gradients._fields) :]
     weights = [found.first_weight, found.second_weight]
     for i, bypass in enumerate(asked):

@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -149,6 +150,10 @@ class DenseConfig(Config):
         self.wgrads = tuple(Wgrad.NOW if each.needs.weight else Wgrad.NEVER for each in self.linears)
         self.saves = self._saved_inputs().flat()
         self.made = 0 if key.recomputes else len(Made(None, None, [Kept()] * len(key.linears)).flat())
+        # From the inputs, the forward's results and None: those that are saved, `Made`, and then the empty result.
+        count, places = len(self.saves), [i if saved else -1 for i, saved in enumerate(self.saves)]
+        places += [*range(count + 2, count + 2 + self.made), count + 1]
+        self.saved = operator.itemgetter(*places)
         # Of each linear's output. The first one's is also cast for the sake of the second's weight.
         last, casts = self.linears[-1], self.precision is None or self.precision.override is None
         self.casts_gradient = [

@@ -4,7 +4,6 @@
 """
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,13 +14,12 @@ from distfp8.functional.dense_config import DenseConfig, Gradients, Inputs, Made
 from distfp8.kernels.library import pass_operation
 from distfp8.quantization.agreement import linears
 from distfp8.quantization.cast import CURRENT, begin
-from distfp8.quantization.slots import GRADIENT, INPUT, WEIGHT, Slot, table
+from distfp8.quantization.slots import GRADIENT, INPUT, WEIGHT, table
 from distfp8.quantization.weight import Casts, Weight
 from distfp8.quantization.weight_cache import cached_casts
 from distfp8.tensor_parallel import choosing
 from distfp8.tensor_parallel.config import LinearConfig
 from distfp8.tensor_parallel.linear import Kept
-from distfp8.tensor_parallel.statement import agree
 from userbuffers import plan
 from userbuffers.workspace import Workspace
 
@@ -29,48 +27,31 @@ _NOT_CACHED = Casts()
 _MOST_MADE = len(Made(None, None, [Kept(), Kept()]).flat())
 
 
-def _slots(config: LinearConfig, index: int) -> tuple[Slot, ...]:
-    """A state that no module holds joins its group here."""
-    slots = table.slots[index].linear
-    if config.parallel is not None and not slots[INPUT].groups:
-        for slot in slots:
-            slot.assign(groups=(config.parallel.group,))
-        linears(Workspace.from_handle(config.parallel.group)).enrol(index, slots[INPUT].label)
-    return slots
-
-
-def _forward_state(config: DenseConfig, indices: Sequence[int], tensors: Tensors) -> tuple[Tensors, bool]:
-    """The scales and the cached casts, and whether a gathered input has no stored scale."""
-    key, state, own_scale = config.key, tuple[Any, ...](), False
-    device, delayed, trains = tensors[0].device, config.delayed, key.trains  # type: ignore[union-attr]
+def _forward_state(config: DenseConfig, handles: Any, tensors: Any) -> Tensors:
+    """The scales and the cached casts."""
+    key, state, device, delayed = config.key, tuple[Any, ...](), tensors[0].device, config.delayed
     parameters = Inputs.take(key, iter(tensors)).linears if config.caches else ()
     for i, linear in enumerate(config.linears):
-        slots, weight = _slots(linear, indices[i]), linear.weight
+        slots, weight = table.slots[handles[i].tolist()].linear, linear.weight
         group = None if config.precision is None else linear.gathers_input
-        of_input = begin(slots, INPUT, device, trains, group) if delayed else CURRENT
-        own_scale |= delayed and group is not None and of_input.stored is None
+        state += begin(slots, INPUT, device, key.trains, group) if delayed else CURRENT
         if config.caches and not (weight.stored or weight.regathered):
             whole = Weight(weight, parameters[i].weights, None)
-            casts: Tensors = cached_casts(whole, slots, trains, bool(key.first_microbatch))
-            if key.copies_cached:
-                casts = tuple(None if each is None else each.clone() for each in casts)
-            state += of_input + CURRENT + casts
+            casts: Tensors = cached_casts(whole, slots, key.trains, bool(key.first_microbatch))
+            state += CURRENT + (tuple(None if x is None else x.clone() for x in casts) if key.copies_cached else casts)
         else:
-            of_weight = begin(slots, WEIGHT, device, trains) if delayed and not weight.stored else CURRENT
-            state += of_input + of_weight + _NOT_CACHED
-    return state, own_scale
+            state += (
+                begin(slots, WEIGHT, device, key.trains) if delayed and not weight.stored else CURRENT
+            ) + _NOT_CACHED
+    return state
 
 
-def _note_decisions(config: DenseConfig, indices: Sequence[Any], backward: bool) -> None:
-    for linear, index in zip(config.linears, indices):
-        if (decision := linear.decisions[backward]) is not None:
-            choosing.taken[index, backward] = decision
-            if debug.LEVEL:
-                decision.log(index)
-
-
-def _indices(handles: Tensors) -> list[Any]:
-    return [None if handle is None else handle.item() for handle in handles]
+def _log(handles: Any, backward: bool) -> None:
+    for handle, (decision,) in zip(
+        handles, () if handles[0] is None else choosing.taken.get((int(handles[0]), backward), ())
+    ):
+        if decision is not None:
+            decision.log(int(handle))
 
 
 def _shapes_of_forward(config: DenseConfig, tensors: Tensors) -> Tensors:
@@ -78,19 +59,13 @@ def _shapes_of_forward(config: DenseConfig, tensors: Tensors) -> Tensors:
         return dense_passes.forward(config, tensors)
 
 
-@pass_operation(_shapes_of_forward, results=1 + _MOST_MADE)
+@pass_operation(_shapes_of_forward, results=2 + _MOST_MADE)
 def dense_forward(config: DenseConfig, handles: Tensors, tensors: Tensors) -> Tensors:
-    """From `Inputs` to the output and `Made`."""
-    if not (config.delayed or config.caches or config.communicates_forward):
-        return plan.run(dense_passes.forward, config, tensors)
-    indices, state, own_scale = _indices(handles), tuple[Any, ...](), False
-    if config.delayed or config.caches:
-        state, own_scale = _forward_state(config, indices, tensors)
-    if not config.communicates_forward:
-        return plan.run(dense_passes.forward, config, tensors + state)
-    agree(config.linears, indices[0], tensors[0], None, own_scale)  # type: ignore[arg-type]
-    results = plan.run(dense_passes.forward, config, tensors + state)
-    _note_decisions(config, indices, False)
+    """From `Inputs` to the output, an empty tensor and `Made`."""
+    state = _forward_state(config, handles, tensors) if config.delayed or config.caches else ()
+    results = plan.run(dense_passes.forward, config, (*tensors, handles[0], *state))
+    if debug.LEVEL:
+        _log(handles, False)
     return results
 
 
@@ -105,36 +80,30 @@ def _shapes_of_backward(config: DenseConfig, tensors: Any) -> Tensors:
     return Gradients(*found)
 
 
-def run_backward(
-    config: DenseConfig, handles: Tensors, tensors: Tensors, wgrads: tuple[Wgrad, ...], targets: Tensors = ()
+@pass_operation(_shapes_of_backward, results=len(Gradients._fields), shows_views=False)
+def dense_backward(
+    config: DenseConfig, handles: Any, tensors: Any, wgrads: tuple[Wgrad, ...] = (), targets: Tensors = ()
 ) -> Tensors:
-    """As `dense_passes.backward`. A block that recomputes has no `Made` among its tensors."""
+    """From the gradients of the output and of a forked input, the saved `Inputs` and `Made`, to `Gradients`. A block
+    that recomputes has no `Made`. The last two arguments are for `Bypass`es, and so no part of the operation."""
     if config.key.recomputes:
         config = config.recompute
-        tensors += dense_forward(config, handles, tensors[2:])[1 : 1 + config.made]
-    if not (config.delayed or config.communicates_backward or targets):
-        return plan.run(dense_passes.backward, (config, wgrads), tensors)
-    dy: Any = tensors[0]
-    indices, scales, own_scale = _indices(handles), tuple[Any, ...](), False
-    for i, linear in enumerate(config.linears):
-        scale = CURRENT
-        if config.delayed and config.casts_gradient[i]:
+        tensors += dense_forward(config, handles, tensors[2:])[2 : 2 + config.made]
+    scales: Any = ()
+    for linear, casts, handle in (
+        zip(config.linears, config.casts_gradient, handles) if config.delayed or targets else ()
+    ):
+        if config.delayed and casts:
             group = None if config.precision is None else linear.gathers_gradient
-            scale = begin(table.slots[indices[i]].linear, GRADIENT, dy.device, True, group)
-            own_scale |= group is not None and scale.stored is None
-        scales += scale
-    if not config.communicates_backward:
-        return plan.run(dense_passes.backward, (config, wgrads), tensors + scales + targets)
-    agree(config.linears, indices[0], dy, wgrads, own_scale)
-    results = plan.run(dense_passes.backward, (config, wgrads), tensors + scales + targets)
-    _note_decisions(config, indices, True)
+            scales += begin(table.slots[handle.tolist()].linear, GRADIENT, tensors[0].device, True, group)
+        else:
+            scales += CURRENT
+    results = plan.run(
+        dense_passes.backward, (config, wgrads or config.wgrads), (*tensors, handles[0], *scales, *targets)
+    )
+    if debug.LEVEL:
+        _log(handles, True)
     return results
-
-
-@pass_operation(_shapes_of_backward, results=len(Gradients._fields), shows_views=False)
-def dense_backward(config: DenseConfig, handles: Tensors, tensors: Tensors) -> Tensors:
-    """From the gradients of the output and of a forked input, the saved `Inputs` and `Made`, to `Gradients`."""
-    return run_backward(config, handles, tensors, config.wgrads)
 
 
 def run_weight_gradient(config: LinearConfig, handle: Tensor, operands: Tensors, target: Tensors) -> Tensor:

@@ -21,6 +21,7 @@ from distfp8.quantization.weight import Casts
 from distfp8.tensor_parallel.config import LinearConfig
 from distfp8.tensor_parallel.linear import Linear
 from distfp8.tensor_parallel.overlapped import Destination, column_backward
+from distfp8.tensor_parallel.statement import agree
 
 
 def _tokens(x: Any) -> Any:
@@ -33,10 +34,14 @@ def _norm(config: DenseConfig, inputs: Inputs, statistics: Tensor | None = None)
 
 
 def forward(config: DenseConfig, tensors: Tensors) -> Tensors:
-    """From `Inputs`, and for each linear two `Scale`s and its cached `Casts`, to the output and `Made`."""
+    """From `Inputs`, the block's handle, and for each linear two `Scale`s and its cached `Casts`, to the output, an
+    empty tensor and `Made`."""
     given = iter(tensors)
-    inputs = Inputs.take(config.key, given)
+    inputs, handle = Inputs.take(config.key, given), next(given, None)
     states = [((take(Scale, given), take(Scale, given)), take(Casts, given)) for _ in config.linears]
+    if config.communicates_forward and not inputs.x.is_meta:
+        own_scale = config.delayed and config.linears[0].gathers_input is not None and states[0][0][0].stored is None
+        agree(config.linears, handle, inputs.x, None, own_scale and config.precision is not None)
     (first, *rest), x = config.bound(inputs), _tokens(inputs.x)
     addend = x if config.key.skip == Skip.ADD else _tokens(inputs.addend)
     addend = None if addend is None else addend.contiguous()
@@ -47,7 +52,7 @@ def forward(config: DenseConfig, tensors: Tensors) -> Tensors:
         source = Deferred(y[0], y[1], activation) if type(y) is tuple else y
         y, also_kept, _, hidden = second.forward(source, Activate(activation), *states[1], addend)
         made = Made(made.statistics, hidden if second.config.saves_input else None, [kept, also_kept])
-    return None if y is None else y.view(config.output_shape(inputs.x.shape)), *made.flat()
+    return None if y is None else y.view(config.output_shape(inputs.x.shape)), x.new_empty(0), *made.flat()
 
 
 def _dbias(linear: Linear, gradient: Cast) -> Tensor | None:
@@ -81,13 +86,16 @@ def _through_second(
 
 
 def backward(call: tuple[DenseConfig, tuple[Wgrad, ...]], tensors: Tensors) -> Tensors:
-    """From the gradients of the output and of a forked input, `Inputs`, `Made`, and for each linear a `Scale` and the
-    tensors of a `Destination`, to `Gradients`. After those come the four operands of each GEMM that is left for later.
+    """From the gradients of the output and of a forked input, `Inputs`, `Made`, the handle, each linear's `Scale`, and
+    the tensors of each one's `Destination`, to `Gradients`. Then come four operands for each GEMM left for later.
     """
     (config, wgrads), given = call, iter(tensors)
     grad, skip = next(given), _tokens(next(given))
     inputs, made = Inputs.take(config.key, given), Made.take(config.key, given)
-    scales = [take(Scale, given) for _ in wgrads]
+    handle, scales = next(given), [take(Scale, given) for _ in wgrads]
+    if config.communicates_backward and grad is not None:
+        own_scale = config.delayed and config.linears[-1].gathers_gradient is not None and scales[-1].stored is None
+        agree(config.linears, handle, grad, wgrads, own_scale and config.precision is not None)
     to = [Destination(next(given, None), next(given, None), [] if each == Wgrad.LATER else None) for each in wgrads]
     linears, dy, x = config.bound(inputs), _tokens(grad), _tokens(inputs.x)
     first, needs, gradient = linears[0], config.linears[0].needs, None

@@ -118,7 +118,7 @@ def reference_gradients(
     shapes = shape, (shape[0] * config.linears[0].input_shares, *shape[1:])
     with torch.no_grad():
         made = Made.take(
-            key, iter(dense_forward(config.recompute, handles, saved[:-1])[1:]) if key.recomputes else given
+            key, iter(dense_forward(config.recompute, handles, saved[:-1])[2:]) if key.recomputes else given
         )
         sides = zip(config.bound(inputs), made.kept, [each.biased for each in key.linears], shapes)
         xs, linears = zip(*(_recovered(*side, dy) for side in sides))

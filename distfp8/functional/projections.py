@@ -11,7 +11,8 @@ from distfp8.functional.dense_config import Skip
 from distfp8.functional.norm import Norm, check_norm
 from distfp8.kernels.activation import NAMES, is_gated
 from distfp8.kernels.matrix import E4M3
-from distfp8.quantization.slots import ScalingState
+from distfp8.quantization.agreement import linears
+from distfp8.quantization.slots import ScalingState, table
 from distfp8.quantization.stack import active_mode
 from distfp8.quantization.stored import checked_scale_shape
 from distfp8.tensor_parallel.config import Overlap, Parallel
@@ -44,6 +45,16 @@ def _parts(name: str, given: Parts | None, dims: int) -> tuple[Tensor, ...]:
     return parts
 
 
+@torch.compiler.assume_constant_result
+def _join(index: int, group: int) -> None:
+    """A state that no module holds learns its group at its first call."""
+    slots = table.slots[index].linear
+    if not slots[0].groups:
+        for slot in slots:
+            slot.assign(groups=(group,))
+        linears(Workspace.from_handle(group)).enrol(index, slots[0].label)
+
+
 def _call(
     x: Tensor,
     prefix: str,
@@ -74,22 +85,24 @@ def _call(
             raise ValueError(f"A {prefix}weight in FP8 must be frozen, and its scale_inv must be torch.float32.")
     if state is not None and not isinstance(state, ScalingState):
         raise ValueError(f"A state must be a distfp8.functional.ScalingState, not a {type(state).__name__}.")
+    if state is not None and parallel is not None:
+        _join(state.index, parallel.group)
     return LinearCall(weights, scale_inv, biases, None if state is None else state.handle, parallel)
 
 
 def _run(
     name: str,
     x: Tensor,
-    linears: tuple[LinearCall, ...],
+    calls: tuple[LinearCall, ...],
     norm: Norm | None,
     activation: int | None,
     residual: Tensor | None,
     first_microbatch: bool | None,
     checkpoint: bool = False,
 ) -> Tensor:
-    mode, first, last = active_mode(None), linears[0], linears[-1]
+    mode, first, last = active_mode(None), calls[0], calls[-1]
     delayed = mode.calibrating if mode.precision is None else mode.precision.delayed
-    if any([each.handle is None for each in linears]) and (delayed or first_microbatch is not None):
+    if any([each.handle is None for each in calls]) and (delayed or first_microbatch is not None):
         why = "Delayed scaling" if delayed else "is_first_microbatch"
         raise ValueError(f"{why} keeps something from call to call. Give {name} a ScalingState for each weight.")
     if norm is not None:
@@ -104,7 +117,7 @@ def _run(
     fuses = residual is not None and alike and same_tokens and residual.shape == (*x.shape[:-1], features)
     skip = Skip.ADD if fuses and residual is x and norm is not None else Skip.NONE
     addend = None if not fuses or skip else x.view_as(x) if residual is x else residual
-    out = dense(name, x, linears, mode, norm, activation, addend, skip, first_microbatch, False, checkpoint)
+    out = dense(name, x, calls, mode, norm, activation, addend, skip, first_microbatch, False, checkpoint)
     return out if fuses or residual is None else out + residual
 
 

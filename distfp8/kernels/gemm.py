@@ -7,7 +7,7 @@ host less. Elsewhere cuBLASLt does them all.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -138,6 +138,21 @@ def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend:
     return torch.addmm(out, a, b.t(), out_dtype=out.dtype, out=out)
 
 
+@functools.cache
+def _cublas_handle(index: int) -> int | None:
+    """None if our launcher cannot reach the cuBLASLt that torch has loaded."""
+    major = str(torch.version.cuda).partition(".")[0]
+    if not (native.has_kernels(index) and native.kernels.find_cublas(f"libcublasLt.so.{major}")):
+        return None
+    with torch.cuda.device(index):
+        return torch.cuda.current_blas_handle()
+
+
+@functools.lru_cache(maxsize=1024)
+def _library_gemm(handle: int, *problem: Any) -> Any:
+    return native.kernels.LibraryGemm(handle, *problem)
+
+
 def gemm_library(
     out: Tensor,
     a: QuantizedMatrix,
@@ -146,7 +161,21 @@ def gemm_library(
     fast: bool = False,
     addend: Tensor | None = None,
 ) -> None:
-    """By cuBLAS. The rows of `out` are aligned to 16 bytes."""
+    """By cuBLAS. The rows of `out` are aligned to 16 bytes. PyTorch chooses an algorithm at every call, and so costs
+    the host several launches. It gets only what cuBLASLt cannot do in one."""
+    index, fits = out.get_device(), bias is None or (bias.is_contiguous() and bias.data_ptr() % 16 == 0)
+    alone = addend is None and (bias is None or out.dtype != torch.float32) and not (a.block_height or b.block_height)
+    if not (alone and fits and (handle := _cublas_handle(index))):
+        return plan.call(_by_pytorch, out, a, b, bias, fast, addend)
+    layouts = [(0, native.TYPES[each.dtype], *each.shape, each.stride(0)) for each in (a.data, b.data, out)]
+    chosen = _library_gemm(handle, *layouts, bias is not None, fast, index)
+    workspace = out.new_empty(nbytes, dtype=torch.uint8) if (nbytes := chosen.workspace_bytes()) else None
+    native.kernels.gemm_by_library(chosen, a, b, *map(native.address, (out, bias, workspace)), native.stream(out))
+
+
+def _by_pytorch(
+    out: Tensor, a: QuantizedMatrix, b: QuantizedMatrix, bias: Tensor | None, fast: bool, addend: Tensor | None
+) -> None:
     assert a.scale_inv is not None and b.scale_inv is not None
     if a.block_height or b.block_height:
         notice("our block-scaled GEMM needs a Hopper GPU and a build for it, so these products run in BF16, slowly.")
@@ -215,7 +244,7 @@ def gemm_into(
     ):
         gemm_kernel(out, a, b, bias, fast, addend, gate, sm_margin)
     else:
-        plan.call(gemm_library, out, a, b, bias, fast, addend)
+        gemm_library(out, a, b, bias, fast, addend)
     return out
 
 

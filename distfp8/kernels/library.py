@@ -99,7 +99,7 @@ class Config:
         self.by_digest.setdefault(self.digest, self)
 
 
-Pass = Callable[[Any, Any, Any], Any]
+Pass = Callable[..., Any]
 
 
 def pass_operation(shapes: Callable[[Any, Any], Any], results: int, shows_views: bool = True) -> Callable[[Pass], Pass]:

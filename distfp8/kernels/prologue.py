@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from distfp8.kernels.activation import (
@@ -11,8 +12,9 @@ from distfp8.kernels.activation import (
     activate_reference,
     is_gated,
 )
-from distfp8.kernels.matrix import dequantized
+from distfp8.kernels.matrix import BLOCK, dequantized
 from distfp8.kernels.norm import normalize, normalize_reference
+from userbuffers import plan
 
 
 class Normalize(NamedTuple):
@@ -36,7 +38,24 @@ class Dequantize(NamedTuple):
     scale_inv: Tensor
 
 
-Prologue = Normalize | Activate | ActivateBackward | Dequantize | None
+class Stack(NamedTuple):
+    below: tuple[Tensor, ...]  # further rows
+
+
+Prologue = Normalize | Activate | ActivateBackward | Dequantize | Stack | None
+_MOST_STACKED = 4  # as in csrc/quantize/api.h
+
+
+def stacked(parts: tuple[Tensor, ...]) -> tuple[Tensor, Stack | None]:
+    """Matrices one below another, as the quantizer's input. They are copied only if one of its tiles would span two."""
+    alike = all([each.dtype == parts[0].dtype and each.stride() == (each.shape[1], 1) for each in parts])
+    if 1 < len(parts) <= _MOST_STACKED and alike and not any([each.shape[0] % BLOCK for each in parts[:-1]]):
+        return parts[0], Stack(parts[1:])
+    return plan.cat(parts), None
+
+
+def height_of(rows: int, prologue: Prologue) -> int:
+    return rows + sum([each.shape[0] for each in prologue.below]) if type(prologue) is Stack else rows
 
 
 def width_of(columns: int, prologue: Prologue) -> int:
@@ -45,7 +64,7 @@ def width_of(columns: int, prologue: Prologue) -> int:
 
 
 def prologue_reference(x: Tensor, prologue: Prologue) -> tuple[Tensor, Tensor | None]:
-    """The values, in FP32 at least if there is a prologue, and the statistics of a norm that was given none."""
+    """The values, in FP32 at least if they are computed, and the statistics of a norm that was given none."""
     match prologue:
         case Normalize():
             y, statistics = normalize_reference(x, *prologue)
@@ -56,6 +75,8 @@ def prologue_reference(x: Tensor, prologue: Prologue) -> tuple[Tensor, Tensor | 
             return activate_backward_reference(grad, x, activation), None
         case Dequantize(scale_inv):
             return dequantized(x, scale_inv), None
+        case Stack(below):
+            return torch.cat([x, *below]), None
     return x, None
 
 

@@ -14,6 +14,7 @@ from distfp8.kernels.prologue import (
     Dequantize,
     Normalize,
     Prologue,
+    height_of,
     prologue_reference,
     written,
 )
@@ -33,9 +34,9 @@ from userbuffers import plan
 
 
 def amax_reference(x: Tensor, prologue: Prologue = None) -> Tensor:
-    if not x.numel():
+    if not (values := prologue_reference(x, prologue)[0]).numel():
         return x.new_zeros((), dtype=torch.float32)
-    return prologue_reference(x, prologue)[0].abs().amax().float().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    return values.abs().amax().float().nan_to_num(nan=torch.inf, posinf=torch.inf)
 
 
 def _is_known(prologue: Prologue) -> bool:
@@ -110,7 +111,7 @@ def _takes_one_read(x: Tensor, quantizer: Quantizer, prologue: Prologue, wanted:
 
 def quantize(x: Tensor, quantizer: Quantizer, prologue: Prologue = None, wanted: Wanted = ROWWISE) -> Cast:
     """Finite values saturate; Inf and NaN become NaN."""
-    rows, columns = x.shape
+    rows, columns = height_of(x.shape[0], prologue), x.shape[1]
 
     def empty() -> Cast:
         return empty_cast(x, rows, columns, quantizer, prologue, wanted)
@@ -139,9 +140,7 @@ def transpose(matrix: QuantizedMatrix, columns: int) -> QuantizedMatrix:
     if scale_inv is None:
         return QuantizedMatrix(data.t())
     if height == 1:
-        again = quantize(data, Quantizer(data.dtype, 1, power_of_two=True), Dequantize(scale_inv), COLUMNWISE)
-        assert again.columnwise is not None
-        return again.columnwise
+        return quantize(data, Quantizer(data.dtype, 1, power_of_two=True), Dequantize(scale_inv), COLUMNWISE).only()
     scale_inv = scale_inv.t().contiguous() if height else scale_inv
     if not native.runs_kernels(data):
         return QuantizedMatrix(padded(data.t(), columns, aligned(data.shape[0])), scale_inv, height)

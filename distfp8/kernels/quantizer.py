@@ -9,7 +9,7 @@ from distfp8.kernels import native
 from distfp8.kernels.activation import of_one_dtype
 from distfp8.kernels.matrix import E4M3, QuantizedMatrix, aligned, blocks_in
 from distfp8.kernels.norm import empty_statistics, forward_spec, readable
-from distfp8.kernels.prologue import Activate, ActivateBackward, Dequantize, Normalize, Prologue, width_of
+from distfp8.kernels.prologue import Activate, ActivateBackward, Dequantize, Normalize, Prologue, Stack, width_of
 
 _Some = Tensor | None
 CastTarget = tuple[int, int, _Some, float, bool, _Some, _Some, _Some, _Some]
@@ -63,6 +63,12 @@ class Cast(NamedTuple):
     sums: Tensor | None = None  # of each column before the cast, in FP32: a bias's gradient
     statistics: Tensor | None = None  # of a norm that was given none
     activation: QuantizedMatrix | None = None  # columnwise
+
+    def only(self) -> QuantizedMatrix:
+        """The one side that was wanted, or else the rowwise one."""
+        side = self.rowwise or self.columnwise
+        assert side is not None
+        return side
 
 
 def _empty_matrix(like: Tensor, rows: int, columns: int, quantizer: Quantizer, scale_inv: _Some) -> QuantizedMatrix:
@@ -125,6 +131,8 @@ def launch(x: Tensor, prologue: Prologue, job: CastJob, activation: CastTarget, 
     match prologue:
         case None:
             kernels.quantize(x, job, stream)
+        case Stack(below):
+            kernels.quantize_stacked([x, *below], job, stream)
         case Normalize(weight, bias, eps, zero_centered, known):
             weight, bias = readable(weight), None if bias is None else readable(bias)
             statistics = statistics if known is None else known.contiguous()

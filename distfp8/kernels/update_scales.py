@@ -73,27 +73,31 @@ class ScaleUpdate:
         self._table = uploaded(torch.tensor(rows, dtype=torch.int64, device="cpu"), entries[0].state.device)
         self._positions = self._table[: len(forward), 1], self._table[len(forward) :, 1]
 
-    def reference(self, amaxes: Tensor, old_scales: Tensor) -> None:
+    def reference(self, amaxes: Tensor | None, old_scales: Tensor) -> None:
         for gradient, positions in zip((False, True), self._positions):
             if states := [entry.state for entry in self._entries if entry.gradient == gradient]:
                 stacked = torch.stack(states)
-                old_scales[positions] = stacked[:, SCALE]
-                foreach_copy_(states, _updated(stacked, amaxes[positions], self._rule, gradient).unbind())
+                old_scales[positions], own = (
+                    stacked[:, SCALE],
+                    stacked[:, PENDING] if amaxes is None else amaxes[positions],
+                )
+                foreach_copy_(states, _updated(stacked, own, self._rule, gradient).unbind())
 
-    def __call__(self, amaxes: Tensor, old_scales: Tensor) -> None:
-        """Fold `amaxes` in, clear the pending ones, and leave the scales that were replaced in `old_scales`."""
+    def __call__(self, amaxes: Tensor | None, old_scales: Tensor, start: int = 0) -> None:
+        """Fold `amaxes` in, or else the pending ones. Clear those, and leave the scales that were replaced in
+        `old_scales`, from `start` on."""
         rule = self._rule
         custom = callable(rule.amax_algorithm) or rule.scale_algorithm is not None
-        if custom or UNFUSED_FP8_UPDATE() or not native.runs_kernels(amaxes):
-            return self.reference(amaxes, old_scales)
+        if custom or UNFUSED_FP8_UPDATE() or not native.runs_kernels(old_scales):
+            return self.reference(amaxes, old_scales[start:])
         native.kernels.update_scales(
             self._table.data_ptr(),
             len(self._entries),
-            amaxes.data_ptr(),
-            old_scales.data_ptr(),
+            native.address(amaxes),
+            old_scales.data_ptr() + 4 * start,
             rule.history_length,
             rule.amax_algorithm == "most_recent",
             rule.limit(gradient=False),
             rule.limit(gradient=True),
-            native.stream(amaxes),
+            native.stream(old_scales),
         )

@@ -22,20 +22,16 @@ class _Ring:
     """Room for the scales that updates replace. Each takes the next stretch, of at most `width`."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self.width, self._taken = width, 0
-        self._values = torch.empty((KEPT_STEPS + 2) * width, dtype=torch.float32, device=device)
+        self.width, self.length, self._taken = width, (KEPT_STEPS + 2) * width, 0
+        self.values = torch.empty(self.length, dtype=torch.float32, device=device)
 
     def take(self, count: int) -> int:
-        left = -self._taken % len(self._values)
+        left = -self._taken % self.length
         self._taken += count if count <= left else left + count
         return self._taken - count
 
-    def stretch(self, start: int, count: int) -> Tensor:
-        start %= len(self._values)
-        return self._values[start : start + count]
-
     def holds(self, start: int) -> bool:
-        return self._taken - start <= len(self._values)
+        return self._taken - start <= self.length
 
 
 _rings: dict[torch.device, _Ring] = {}
@@ -57,7 +53,8 @@ class OldScales(NamedTuple):
 
     def of(self, slot: Slot) -> Tensor | None:
         """None once later updates have taken its place."""
-        return self.ring.stretch(self.start + self.positions[slot], 1)[0] if self.ring.holds(self.start) else None
+        ring = self.ring
+        return ring.values[self.start % ring.length + self.positions[slot]] if ring.holds(self.start) else None
 
 
 def _rule(recipe: DelayedScaling) -> Rule:
@@ -89,14 +86,14 @@ class _Batch:
         return True
 
     def run(self, captured: bool) -> OldScales:
-        amaxes, done = torch.cat(self._pending), 0
+        amaxes, done = torch.cat(self._pending) if self._parts[0].segment is not None else None, 0
         for segment, slots in self._parts:
-            if segment is not None:
-                segment.reduce_(amaxes[done : done + len(slots)])
+            if segment is not None and amaxes is not None:
+                segment.reduce_(amaxes if len(self._parts) == 1 else amaxes[done : done + len(slots)])
             done += len(slots)
         start = self._ring.take(done)
         for update in self._updates:
-            update(amaxes, self._ring.stretch(start, done))
+            update(amaxes, self._ring.values, start % self._ring.length)
         if not captured and (young := [slot for slot in self.positions if slot.touched and not slot.fitted]):
             first_steps.report(young)
         for slot in self.positions:

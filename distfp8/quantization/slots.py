@@ -17,6 +17,7 @@ from distfp8.kernels.update_scales import HISTORY, PENDING, SCALE
 from distfp8.quantization.agreement import handle_for
 from distfp8.recipe import DelayedScaling
 from distfp8.settings import notice
+from userbuffers._torch import is_capturing
 
 INPUT, WEIGHT, GRADIENT = range(3)  # a linear's slots
 STATE_KEYS = ("scale", "amax", "amax_history", "steps")
@@ -24,7 +25,7 @@ STATE_KEYS = ("scale", "amax", "amax_history", "steps")
 
 def capturing() -> bool:
     """Whether a CUDA graph is recording. Its replays will repeat nothing that the host does now."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and is_capturing()
 
 
 class _Views(NamedTuple):
@@ -143,7 +144,7 @@ def _retire(slots: Sequence[Slot]) -> None:
 class ScalingState:
     """A linear's slots. `handle` names them, and the linear, to operations."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str = "A linear") -> None:
         self.label, self.index = label, len(table.slots)
         self.handle = handle_for(self.index)
         self._slots = tuple(Slot(label, role == GRADIENT) for role in (INPUT, WEIGHT, GRADIENT))
@@ -182,7 +183,7 @@ class ScalingState:
         self.reduce_over(state[0])
         self.load_state_dict(state[1], "")
 
-    def state_dict(self, prefix: str) -> dict[str, Tensor]:
+    def state_dict(self, prefix: str = "") -> dict[str, Tensor]:
         """Empty until the layer has trained under delayed scaling. Rows are input, weight and gradient."""
         held = [slot.state for slot in self._slots if slot.state is not None]
         if not held:
@@ -192,7 +193,7 @@ class ScalingState:
         values = (states[:, SCALE], states[:, PENDING], states[:, HISTORY:], steps)
         return {prefix + key: value.contiguous() for key, value in zip(STATE_KEYS, values)}
 
-    def load_state_dict(self, state_dict: dict[str, Tensor], prefix: str, reset_if_absent: bool = False) -> None:
+    def load_state_dict(self, state_dict: dict[str, Tensor], prefix: str = "", reset_if_absent: bool = False) -> None:
         """Take this linear's keys out of `state_dict`."""
         found = {key: state_dict.pop(prefix + key) for key in STATE_KEYS if prefix + key in state_dict}
         if found:

@@ -19,6 +19,7 @@ class Attention:
 
 class Precision(NamedTuple):
     name: str  # which tells it from any other. The compiler would make the numbers in it symbolic, but not this
+    description: str  # of the recipe, for ranks to compare
     quantizers: tuple[Quantizer, ...]  # of the input, the weight and the gradient
     fast: tuple[bool, ...]  # accumulation of the forward, input-gradient and weight-gradient GEMMs
     delayed: bool
@@ -31,6 +32,7 @@ class Precision(NamedTuple):
 
 
 PRECISIONS: dict[str, Precision] = {}  # by name
+_latest: tuple[Any, Any] = None, None
 DEFAULT_RECIPE = Float8CurrentScaling()
 
 
@@ -66,7 +68,12 @@ def quantizers_of(recipe: Recipe) -> tuple[Quantizer, ...]:
 
 
 def precision_of(recipe: Recipe) -> Precision:
-    return _precision(recipe, _attention(recipe))
+    """The latest is found without a hash of the recipe, which takes longer than the rest of an autocast's entry."""
+    global _latest
+    attention, (known, precision) = _attention(recipe), _latest
+    if recipe is not known or precision.attention != attention:
+        _latest = _, precision = recipe, _precision(recipe, attention)
+    return precision
 
 
 @functools.lru_cache(maxsize=64)
@@ -76,7 +83,7 @@ def _precision(recipe: Recipe, attention: int) -> Precision:
     if isinstance(recipe, Float8CurrentScaling):
         gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
         fast = tuple(not gemm.use_split_accumulator for gemm in gemms)
-    fields = quantizers_of(recipe), fast, delayed, blocks, attention, recipe.backward_override
+    fields = described(recipe), quantizers_of(recipe), fast, delayed, blocks, attention, recipe.backward_override
     return PRECISIONS.setdefault(repr(fields), Precision(repr(fields), *fields))
 
 

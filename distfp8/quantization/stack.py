@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8._torch import disable_dynamo
+from distfp8._torch import outside_compiler
 from distfp8.quantization import recompute
 from distfp8.quantization.first_steps import Provisional
 from distfp8.quantization.regions import Mode, Region, enclosing, innermost, keep
@@ -55,7 +55,7 @@ class autocast(ContextDecorator):
             raise ValueError(f"amax_reduction_group={amax_reduction_group!r} must be a process group of this rank.")
         self._group = amax_reduction_group
 
-    @disable_dynamo
+    @outside_compiler
     def __enter__(self) -> None:
         stack = _replay_stack if recompute.in_backward() else _stack
         region = Region(self._recipe, stack[-1] if stack else None, self._calibrated)
@@ -68,7 +68,7 @@ class autocast(ContextDecorator):
                 step.explicit_groups += [] if workspace in step.explicit_groups else [workspace]
         stack.append(region)
 
-    @disable_dynamo
+    @outside_compiler
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         _leave(failed=failure is not None)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels.matrix import E4M3, QuantizedMatrix, aligned, padded
-from distfp8.kernels.prologue import Dequantize
+from distfp8.kernels.prologue import Dequantize, stacked
 from distfp8.kernels.quantize import quantize, transpose
 from distfp8.kernels.quantizer import COLUMNWISE, ROWWISE, Wanted
 from distfp8.quantization.cast import Scale, cast, unquantized
@@ -66,10 +66,11 @@ class Weight(NamedTuple):
 
     def casts(self, columnwise: bool, scale: Scale) -> Casts:
         """Of one that is not stored in FP8."""
-        config, whole = self.config, plan.cat(self.parts)
+        config = self.config
         if config.precision is None:
-            return Casts(unquantized(whole, config.dtype, None, ROWWISE, scale).rowwise.data)  # type: ignore[union-attr]
-        made = cast(whole, config.precision.quantizers[WEIGHT], None, Wanted(True, columnwise), scale)
+            return Casts(unquantized(plan.cat(self.parts), config.dtype, None, ROWWISE, scale).only().data)
+        x, rest = stacked(self.parts)
+        made = cast(x, config.precision.quantizers[WEIGHT], rest, Wanted(True, columnwise), scale)
         rows, columns = made.rowwise, made.columnwise
         assert rows is not None
         return Casts(
@@ -102,10 +103,10 @@ class Weight(NamedTuple):
             return QuantizedMatrix(kept.dequantized(config.columns, config.dtype).t())
         if config.stored:
             return self._stored(precision, COLUMNWISE)
-        whole = plan.cat(self.parts)
         if precision is None:
-            return QuantizedMatrix(whole.to(config.dtype).t())
-        return quantize(whole, precision.quantizers[WEIGHT].again(scale_inv), None, COLUMNWISE).columnwise  # type: ignore[return-value]
+            return QuantizedMatrix(plan.cat(self.parts).to(config.dtype).t())
+        x, rest = stacked(self.parts)
+        return quantize(x, precision.quantizers[WEIGHT].again(scale_inv), rest, COLUMNWISE).only()
 
     def _stored(self, precision: Precision | None, side: Wanted) -> QuantizedMatrix:
         """Its bytes serve as they are, unless only one of it and the recipe has blocks."""
@@ -116,8 +117,7 @@ class Weight(NamedTuple):
             values = stored.dequantized(columns, self.config.dtype)
             return QuantizedMatrix(values if side.rowwise else values.t())
         if precision.blocks != bool(stored.block_height):
-            again = quantize(data, precision.quantizers[WEIGHT], Dequantize(scale_inv), side)
-            return again.rowwise or again.columnwise  # type: ignore[return-value]
+            return quantize(data, precision.quantizers[WEIGHT], Dequantize(scale_inv), side).only()
         if side.columnwise:
             return transpose(stored, columns)
         return stored._replace(data=padded(data, data.shape[0], aligned(columns)))

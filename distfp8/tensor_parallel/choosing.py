@@ -57,7 +57,8 @@ class Decision(NamedTuple):
 
 
 _decisions: dict[tuple[object, ...], Decision] = {}
-taken: dict[tuple[int, bool], Decision] = {}  # the latest, by the layer's handle and whether it was the backward
+# The latest, by the handle of a block's first linear and whether it was the backward. Each linear has a list of one.
+taken: dict[tuple[int, bool], list[list[Decision | None]]] = {}
 
 
 def _no_atomic(site: Site, chosen: Chosen, like: Tensor, request: Request) -> str | None:
@@ -168,5 +169,5 @@ def choose(
         busy = untimed is None and (torch.cuda.is_current_stream_capturing() or (in_backward() and not backward))
         untimed = "it first ran in a graph capture or a recompute" if busy else untimed
         decision = _decisions[key] = _decide(site, request, untimed, workspace, like, run, operands)
-    plan.call(config.decisions.__setitem__, backward, decision)
+    config.decisions[backward][0] = decision
     return decision.method

@@ -60,4 +60,4 @@ class LinearConfig:
         self.input_shares, self.output_shares = (ranks, 1) if column else (1, ranks)  # how many ranks split the tokens
         self.communicates_forward = multiplies and parallel is not None and (parallel.sequence or not column)
         self.communicates_backward = (column or group is not None) and (needs.input or needs.weight)
-        self.decisions: list[Any] = [None, None]  # of the latest forward and backward, as `choosing` took them
+        self.decisions: list[Any] = [[None], [None]]  # of the forward and the backward that last ran their Python

@@ -51,10 +51,9 @@ class _Configuration:
     requests: dict[tuple[str, bool], Request] = field(default_factory=dict)  # by name, and whether in FP8
     tp_size: int = 0
     nbytes: int = 0
-    version: int = 0
 
     def replace(self, requests: dict[tuple[str, bool], Request], tp_size: int, nbytes: int) -> None:
-        self.requests, self.tp_size, self.nbytes, self.version = requests, tp_size, nbytes, self.version + 1
+        self.requests, self.tp_size, self.nbytes = requests, tp_size, nbytes
         plan.forget_all()
 
 

@@ -94,8 +94,7 @@ class Linear(NamedTuple):
         assert self.config.precision is not None
         quantizer = self.config.precision.quantizers[INPUT]
         quantizer = quantizer if self.config.gathers_input is None else quantizer.for_gather()
-        made = quantize(x, quantizer.again(scale_inv), prologue, side)
-        return made.rowwise or made.columnwise  # type: ignore[return-value]
+        return quantize(x, quantizer.again(scale_inv), prologue, side).only()
 
     def _in_high_precision(self, x: Tensor, prologue: Prologue, scale_inv: Tensor | None) -> Tensor:
         precision, dtype = self.config.precision, self.config.dtype
@@ -103,7 +102,7 @@ class Linear(NamedTuple):
             return self._quantized_again(x, prologue, scale_inv, ROWWISE).dequantized(
                 width_of(x.shape[1], prologue), dtype
             )
-        return unquantized(x, dtype, prologue, ROWWISE).rowwise.data  # type: ignore[union-attr]
+        return unquantized(x, dtype, prologue, ROWWISE).only().data
 
     def input_operand(self, kept: Kept, x: Tensor | None = None, prologue: Prologue = None) -> QuantizedMatrix:
         """For the weight's gradient: rowwise if it is to be gathered, and otherwise columnwise. Unless the forward kept

@@ -8,7 +8,7 @@ from distfp8.kernels import native
 from distfp8.kernels.activation import NAMES, is_gated
 from distfp8.kernels.matrix import dequantized
 from distfp8.kernels.norm import normalize, normalize_reference
-from distfp8.kernels.prologue import Activate, ActivateBackward, Dequantize, Normalize, prologue_reference
+from distfp8.kernels.prologue import Activate, ActivateBackward, Dequantize, Normalize, prologue_reference, stacked
 from distfp8.kernels.quantize import amax, amax_reference, quantize, quantize_reference, transpose
 from distfp8.kernels.quantizer import COLUMNWISE, Quantizer, Wanted
 from distfp8.kernels.scales import to_fp8
@@ -167,6 +167,22 @@ def test_random_casts_match_the_reference(device, kind, scaling):
             random_quantizer(rng, scaling, device),
         )
         check_cast(rng, *source, quantizer, Wanted(*sides, rng.random() < 0.3, again))
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_stacked_parts_give_the_bits_of_their_concatenation(device, scaling):
+    rng = random.Random(scaling)
+    for _ in range(CASES[device]):
+        heights = [*rng.choices([0, 128, 384], k=rng.randint(1, 3)), rng.choice(HEIGHTS)]
+        width, dtype, start = rng.choice(WIDTHS), rng.choice(DTYPES), rng.choice([0, 0, 1])
+        parts = tuple(
+            torch.randn(n * width + 1, device=device).to(dtype)[start:][: n * width].view(n, width) for n in heights
+        )
+        (x, rest), quantizer = stacked(parts), random_quantizer(rng, scaling, device)
+        wanted = rng.choice([BOTH, Wanted(), COLUMNWISE])
+        got, want = (tensors_of(quantize(a, quantizer, b, wanted)) for a, b in ((x, rest), (torch.cat(parts), None)))
+        assert rest is not None and all(g is w or same_bits(g, w) for g, w in zip(got.values(), want.values())), heights
+        assert amax(x, rest) == amax(torch.cat(parts))
 
 
 @pytest.mark.parametrize("scaling", ["stored", "own amax", "strips"])

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from userbuffers.timeout import Timeout
 
+Seconds = Callable[[], float]  # how long to wait. Finding that out takes longer than a swap that need not
 LETTER_BYTES = 4096
 
 
@@ -22,7 +23,7 @@ class Link(Protocol):
 
     reach: int  # the ranks that one swap should span, this one included
 
-    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: float) -> list[bytes]:
+    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: Seconds) -> list[bytes]:
         """Send `letter` to each target, and return each source's, or raise `Silent`. Every rank calls it."""
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from userbuffers._torch import gloo_options
-from userbuffers.bootstrap import LETTER_BYTES, Silent
+from userbuffers.bootstrap import LETTER_BYTES, Seconds, Silent
 from userbuffers.peer.shared_memory import AllGather, all_succeed
 
 _LENGTH_BYTES = 2
@@ -87,13 +87,13 @@ class GlooLink:
             failure = f"gloo could not connect ({_first_line(error)})"
         all_succeed(all_gather, failure)
 
-    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: float) -> list[bytes]:
+    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: Seconds) -> list[bytes]:
         # gloo aborts the process if a message outgrows its buffer, so there is room for any.
         inboxes = [bytearray(_LENGTH_BYTES + LETTER_BYTES) for _ in sources]
         outbox = bytearray(len(letter).to_bytes(_LENGTH_BYTES, "big") + letter)
         calls = [(self._gloo.recv, *each) for each in zip(sources, inboxes)]
         calls += [(self._gloo.send, target, outbox) for target in targets]
-        deadline, works, absent = time.monotonic() + seconds, [], []
+        deadline, works, absent = time.monotonic() + seconds(), [], []
         # The living still get their letters after a failure, or they would blame this rank.
         for call, peer, data in calls:
             try:

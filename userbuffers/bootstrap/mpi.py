@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from userbuffers import build
-from userbuffers.bootstrap import LETTER_BYTES, Link, Silent
+from userbuffers.bootstrap import LETTER_BYTES, Link, Seconds, Silent
 from userbuffers.errors import PeerError
 from userbuffers.peer.shared_memory import AllGather, spin
 from userbuffers.timeout import NO_GROUP
@@ -37,14 +37,16 @@ class MpiLink:
         self._communicator, self._duplicating = communicator.Idup()
         self._unfinished: list[Any] = []  # MPI may yet write to their buffers
 
-    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: float) -> list[bytes]:
+    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: Seconds) -> list[bytes]:
         mpi = _mpi()
-        if self._duplicating and not spin(self._duplicating.Test, seconds):
-            raise PeerError(f"A rank of the MPI communicator did not join its first collective in {seconds:g} seconds.")
+        if self._duplicating and not spin(self._duplicating.Test, seconds()):
+            raise PeerError(
+                f"A rank of the MPI communicator did not join its first collective in {seconds():g} seconds."
+            )
         inboxes, statuses = [bytearray(LETTER_BYTES) for _ in sources], [mpi.Status() for _ in (*sources, *targets)]
         self._unfinished = [self._communicator.Irecv(box, source) for box, source in zip(inboxes, sources)]
         self._unfinished += [self._communicator.Isend(letter, target) for target in targets]
-        if not spin(lambda: mpi.Request.Testall(self._unfinished, statuses), seconds):
+        if not spin(lambda: mpi.Request.Testall(self._unfinished, statuses), seconds()):
             raise Silent([peer for peer, each in zip((*sources, *targets), self._unfinished) if not each.Test()])
         self._unfinished = []
         return [bytes(box[: status.Get_count()]) for box, status in zip(inboxes, statuses)]

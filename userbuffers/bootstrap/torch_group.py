@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from userbuffers._torch import is_alive
-from userbuffers.bootstrap import Link, Silent
+from userbuffers.bootstrap import Link, Seconds, Silent
 from userbuffers.bootstrap.gloo import GlooLink
 from userbuffers.errors import PeerError
 from userbuffers.peer.shared_memory import AllGather, spin
@@ -26,12 +26,12 @@ class StoreLink:
         self._counts[source, target] += 1
         return f"letter/{source}/{target}/{self._counts[source, target]}"
 
-    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: float) -> list[bytes]:
+    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: Seconds) -> list[bytes]:
         store, keys = self._store, [self._next_key(source, self._rank) for source in sources]
         try:
             for target in targets:
                 store.set(self._next_key(self._rank, target), b"." + letter)  # not every store holds an empty value
-            if not spin(functools.partial(store.check, keys), seconds) and (
+            if not spin(functools.partial(store.check, keys), seconds()) and (
                 absent := [source for source, key in zip(sources, keys) if not store.check([key])]
             ):
                 raise Silent(absent)

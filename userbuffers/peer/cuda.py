@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from userbuffers import native, plan, settings
+from userbuffers import _torch, native, plan, settings
 from userbuffers.errors import Unavailable
 from userbuffers.peer.layout import Health, Lease, Part, Push, Region, Transfer
 from userbuffers.peer.shared_memory import AllGather, all_succeed
@@ -122,7 +122,7 @@ class CudaEngine:
         return self._mark(self._current())
 
     def may_reorder(self) -> bool:
-        return plan.guarded(torch.cuda.is_current_stream_capturing)
+        return plan.guarded(_torch.is_capturing)
 
     def by_kernel(self, how: Push) -> bool:
         wanted = bool(settings.PUSH_BY_KERNEL()) if how.copy_engine is None else not how.copy_engine

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 
-from userbuffers.bootstrap import LETTER_BYTES, Silent
+from userbuffers.bootstrap import LETTER_BYTES, Seconds, Silent
 from userbuffers.peer.layout import MAX_RANKS
 from userbuffers.peer.shared_memory import AllGather, fence, share_host_memory, spin
 
@@ -30,7 +30,7 @@ class Mailboxes:
         self._lengths = [box.lengths for box in self._boxes]
         self._rank = rank
 
-    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: float) -> list[bytes]:
+    def swap(self, letter: bytes, targets: Sequence[int], sources: Sequence[int], seconds: Seconds) -> list[bytes]:
         boxes, letters, lengths, own = self._boxes, self._letters, self._lengths, self._rank
         number = boxes[own].posted + 1
         turn = number % 2
@@ -43,13 +43,13 @@ class Mailboxes:
         fence()
         return [letters[source][turn][: lengths[source][turn]] for source in sources]
 
-    def _await(self, source: int, sources: Sequence[int], number: int, seconds: float) -> None:
+    def _await(self, source: int, sources: Sequence[int], number: int, seconds: Seconds) -> None:
         boxes = self._boxes
 
         def gone() -> list[int]:
             return [peer for peer in sources if self._region.exited(peer) and boxes[peer].posted < number]
 
-        if not spin(lambda: boxes[source].posted >= number, seconds, gone):
+        if not spin(lambda: boxes[source].posted >= number, seconds(), gone):
             raise Silent(gone() or [source, *(peer for peer in sources if boxes[peer].posted < number)])
 
     def close(self) -> None:

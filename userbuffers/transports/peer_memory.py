@@ -157,13 +157,12 @@ class PeerTransport:
             self._lanes.append(_Lane(offset, words))
         return index
 
-    def _conditions(self) -> tuple[object, ...]:
-        """Under which a plan's leases are those that its pass would take."""
-        return self.timeout(), *[i for i, lane in enumerate(self._lanes) if lane.busy]
+    def _busy_lanes(self) -> list[int]:
+        return [i for i, lane in enumerate(self._lanes) if lane.busy]
 
     def _lease(self, nbytes: int) -> _Lane:
         self.check()
-        plan.guarded(self._conditions)
+        plan.guarded(self._busy_lanes)
         index = self._free_lane()
         lane, capturing = self._lanes[index], self.engine.enter(self._lanes[index].offset)
         if lane.region is None or len(lane.region.local) < nbytes:
@@ -185,13 +184,19 @@ class PeerTransport:
         return PeerRound(self, self._lease(nbytes), (self.size, *shape), dtype, how)
 
     def maximum_(self, values: Tensor) -> None:
-        if not isinstance(engine := self.sender, CudaEngine) or self.size == 1:
-            return maximum_by_sharing(self, values)
+        plan.run(PeerTransport._maximum, self, (values,))
+
+    def _maximum(self, tensors: tuple[Tensor]) -> tuple[()]:
+        (values,), engine = tensors, self.sender
+        if not isinstance(engine, CudaEngine) or self.size == 1:
+            maximum_by_sharing(self, values)
+            return ()
         lane = self._lease(self.size * values.nbytes)
         round = PeerRound(self, lane, (self.size, *values.shape), values.dtype, AT_ONCE)
         transfers = [round.transfer(peer, values, self.aliases[peer] * values.nbytes) for peer in ranks_after(self)]
         engine.maximum(round.lease, transfers, values, round.slots.data_ptr(), lane.credits)
         lane.busy = False
+        return ()
 
     def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
         """Each rank's buffer holds what it receives, source by source, so the ranks first compare their lists."""
@@ -231,7 +236,7 @@ class PeerRound:
         self._buffers, control = lane.region.addresses, transport.controls[transport.rank]
         self.slots = plan.fixed(lane.region.local)[: math.prod(shape) * dtype.itemsize].view(dtype).view(*shape)
         tag = zlib.crc32(f"{tuple(shape)}{dtype}".encode()) & 0xFFFF
-        seconds = min(transport.timeout(), transport.longest_wait)
+        seconds = min(plan.guarded(transport.timeout), transport.longest_wait)
         self.lease = Lease(control + lane.offset, control, tag, int(seconds * 1e9))
         self._held: list[Tensor] = []
         self._last_push: object = None
