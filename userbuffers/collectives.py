@@ -93,23 +93,23 @@ def _algorithm(partial: Tensor, transport: Transport) -> str:
         return asked
     if transport.size == 2 or partial.nbytes <= _ONE_SHOT_BYTES:
         return "one_shot"
-    # Between hosts it sends a team's share of the values, but in FP32.
+    # Between hosts it sends a node's share of the values, but in FP32.
     return "hierarchical" if levels is not None and levels.inside.size * partial.itemsize > 4 else "two_shot"
 
 
 def _start_sum_by_levels(rows: Tensor, levels: Levels, how: Push, bias: Tensor | None, fp8: bool) -> Pending[Tensor]:
-    """This rank's part, within its team, of the whole group's sum. The teams' sums travel unrounded."""
-    inside, wide = levels.inside, sum_dtype(rows.dtype)
+    """This rank's part, within its node, of the whole group's sum. The nodes' sums travel unrounded."""
+    inside, dtype = levels.inside, sum_dtype(rows.dtype)
     scatter = Scatter(rows, inside, how, fp8=False)
     scatter.send(range(inside.size))
     scatter.round.slots[inside.rank] = scatter.chunks[inside.rank]
-    team_sum = when_complete(scatter.round, inside, lambda slots: sum_slots(slots.to(wide)))
+    node_sum = when_complete(scatter.round, inside, lambda slots: sum_slots(slots.to(dtype)))
 
     def finish() -> Tensor:
-        part = team_sum.wait()
+        part = node_sum.wait()
         assert isinstance(inside, PeerTransport)
         plan.call(inside.check)  # other hosts could not tell a fault's NaN from a value
-        addend = None if bias is None else bias.to(wide)
+        addend = None if bias is None else bias.to(dtype)
         return start_all_reduce(part, levels.between, bias=addend, fp8=fp8).wait().to(rows.dtype)
 
     return Pending(finish)
@@ -128,7 +128,7 @@ def start_all_reduce(
     # A bias runs along the last dimension, so the parts are whole rows.
     rows = partial.view(-1, 1) if bias is None else partial.view(-1, len(bias))
     levels = transport.levels if algorithm == "hierarchical" else None
-    if levels is not None:  # the teams share out the rows, and only what crosses hosts may be FP8
+    if levels is not None:  # the nodes share out the rows, and only what crosses hosts may be FP8
         transport, size = levels.inside, levels.inside.size
     padding = -len(rows) % size
     padded = plan.cat([rows, rows.new_empty(padding, rows.shape[1]).zero_()]) if padding else rows

@@ -171,7 +171,7 @@ class DotProductAttention(ShardedLayer):
         `sinks` stands in for `softmax_offset`.
         """
         recipe, key, call = self._mode().precision, None, None
-        options = Attention.WIDE if recipe is None else recipe.attention, interleaved, runs
+        options = Attention.HIGH_PRECISION if recipe is None else recipe.attention, interleaved, runs
         if mask is None and sinks is None and not is_dynamo_compiling():
             key, call = decisions.recall(self, q, k, v, keywords, rotary, *options)
         layout = prepared = None
@@ -199,7 +199,7 @@ class DotProductAttention(ShardedLayer):
         keywords: dict[str, Any],
         sinks: Tensor | None = None,
         rotary: Rotary = None,
-        precision: int = Attention.WIDE,
+        precision: int = Attention.HIGH_PRECISION,
         interleaved: bool = False,
         runs: int = 0,
     ) -> tuple[AttentionCall, Prepared]:

@@ -13,22 +13,22 @@ from distfp8.kernels.attention.task import Window
 _PAIRS_AT_ONCE = 8192  # whose intermediate results stay in the cache
 
 
-class _Side(NamedTuple):
+class _Pairs(NamedTuple):
     """[runs, pairs]. A pair is one document at one step."""
 
     positions: Integers
     lengths: Integers
     rows: Integers
 
-    def of(self, pairs: Integers) -> "_Side":
-        return _Side(*(each.take(pairs, 1) for each in self))
+    def of(self, pairs: Integers) -> "_Pairs":
+        return _Pairs(*(each.take(pairs, 1) for each in self))
 
-    def apart(self, pairs: Integers) -> "_Side":
+    def apart(self, pairs: Integers) -> "_Pairs":
         """Each run of those pairs, as a pair of its own."""
-        return _Side(*(each.T.reshape(1, -1) for each in self.of(pairs)))
+        return _Pairs(*(each.T.reshape(1, -1) for each in self.of(pairs)))
 
 
-def _as_one(queries: _Side, keys: _Side, window: Window) -> tuple[Integers, ...]:
+def _as_one(queries: _Pairs, keys: _Pairs, window: Window) -> tuple[Integers, ...]:
     """Each pair's first row, height, first column, width and offset as one segment, and whether none fits it.
 
     A mask that depends on order alone, as a causal one does, can run across the gaps between a rank's runs. A
@@ -60,7 +60,7 @@ def _as_one(queries: _Side, keys: _Side, window: Window) -> tuple[Integers, ...]
     return top, down * found, left, across, (chosen + top - left) * found, asking.any(0) & ~found
 
 
-def _segments(pairs: Integers, queries: _Side, keys: _Side, window: Window) -> Iterator[tuple[Integers, ...]]:
+def _segments(pairs: Integers, queries: _Pairs, keys: _Pairs, window: Window) -> Iterator[tuple[Integers, ...]]:
     """Where a pair is no one segment, each of its runs of queries is tried alone, and then each run of keys."""
     *segment, failed = _as_one(queries, keys, window)
     yield pairs, *segment
@@ -74,8 +74,8 @@ def _segments(pairs: Integers, queries: _Side, keys: _Side, window: Window) -> I
 def cover(queries: Runs, keys: Runs, window: Window) -> Blocks:
     """`queries` is [runs, documents], and `keys` is [runs, steps, documents]."""
     documents, parts = queries.row.shape[0], []
-    down = _Side(queries.positions, queries.lengths, queries.rows)
-    across = _Side(*(each.reshape(len(each), -1) for each in (keys.positions, keys.lengths, keys.rows)))
+    down = _Pairs(queries.positions, queries.lengths, queries.rows)
+    across = _Pairs(*(each.reshape(len(each), -1) for each in (keys.positions, keys.lengths, keys.rows)))
     held = np.flatnonzero(across.lengths.any(0)).astype(np.int32)
     for pairs in np.array_split(held, len(held) // _PAIRS_AT_ONCE + 1):
         found = list(_segments(pairs, down.of(pairs - pairs // documents * documents), across.of(pairs), window))

@@ -53,7 +53,7 @@ def _attention_work(layer: DotProductAttention) -> Work | None:
     queries, keys = run.offsets
     met = run.keys * layer._cp.size if queries is None else packed_scores(queries, keys) / layer._cp.size / run.tokens
     per_key = 2 * layer.num_attention_heads * (layer._head_dim_qk + layer._head_dim_v)
-    return Work(per_key * met, run.tokens, run.attention != Attention.WIDE)
+    return Work(per_key * met, run.tokens, run.attention != Attention.HIGH_PRECISION)
 
 
 def _linear_work(layer: ProjectionLayer) -> Work | None:

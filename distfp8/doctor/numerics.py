@@ -25,11 +25,11 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 def _worst_error(layer: Function, exact: Function, inputs: Sequence[Tensor], recipe: Recipe | None) -> float:
     """Of the output and the inputs' gradients."""
-    ours, wide = ([each.to(dtype).requires_grad_() for each in inputs] for dtype in (torch.bfloat16, torch.float32))
+    ours, in_fp32 = ([each.to(dtype).requires_grad_() for each in inputs] for dtype in (torch.bfloat16, torch.float32))
     with autocast(recipe is not None, recipe=recipe):
         got = layer(*ours)
-    want, dy = exact(*wide), torch.randn_like(got)
-    found = [got, *torch.autograd.grad(got, ours, dy)], [want, *torch.autograd.grad(want, wide, dy.float())]
+    want, dy = exact(*in_fp32), torch.randn_like(got)
+    found = [got, *torch.autograd.grad(got, ours, dy)], [want, *torch.autograd.grad(want, in_fp32, dy.float())]
     return max(map(relative_error, *found))
 
 

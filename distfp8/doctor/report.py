@@ -24,14 +24,16 @@ _DTYPES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32",
 _NEVER = "  never ran"
 
 
-def _wide(run: LastRun) -> str:
+def _dtype_name(run: LastRun) -> str:
     return _DTYPES.get(run.dtype, str(run.dtype))  # type: ignore[arg-type]
 
 
 def _recipe(precision: Precision, run: LastRun) -> str:
     name = "DelayedScaling" if precision.delayed else f"Float8{'Block' if precision.blocks else 'Current'}Scaling"
     gradients = (
-        ("E4M3" if precision.quantizers[2].dtype == E4M3 else "E5M2") if precision.override is None else _wide(run)
+        ("E4M3" if precision.quantizers[2].dtype == E4M3 else "E5M2")
+        if precision.override is None
+        else _dtype_name(run)
     )
     return f"{name}, with gradients in {gradients}"
 
@@ -46,7 +48,7 @@ def _linear(layer: ProjectionLayer, projection: Projection) -> Iterator[str]:
         yield f"  recipe: {_recipe(run.precision, run)}"
     else:
         why = "torch.func or forward-mode differentiation was active" if run.transformed else "no autocast was enabled"
-        yield f"  ran in {_wide(run)}, since {why}"
+        yield f"  ran in {_dtype_name(run)}, since {why}"
     if projection is layer._projections[-1] and layer._activation is not None and not in_kernels(layer._activation):
         yield f"  {layer.activation} by PyTorch reference"
     first, place = layer._projections[0].slots.index, layer._projections.index(projection)
@@ -68,9 +70,9 @@ def _attention(layer: DotProductAttention) -> Iterator[str]:
     if run.dtype is None:
         yield _NEVER
         return
-    quantized = run.attention != Attention.WIDE
-    backward = f", and its backward in {_wide(run)}" if run.attention == Attention.FP8_FORWARD else ""
-    yield f"  ran in FP8, with Q and K in INT8{backward}" if quantized else f"  ran in {_wide(run)}"
+    quantized = run.attention != Attention.HIGH_PRECISION
+    backward = f", and its backward in {_dtype_name(run)}" if run.attention == Attention.FP8_FORWARD else ""
+    yield f"  ran in FP8, with Q and K in INT8{backward}" if quantized else f"  ran in {_dtype_name(run)}"
     taken = backends.taken.get((layer._heads, layer._groups, layer._head_dim_qk), {})
     passes = quantized, run.attention == Attention.FP8  # the forward and the backward
     kinds = {backends.FP8 if each else backends.HIGH_PRECISION for each in passes}

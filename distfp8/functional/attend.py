@@ -72,7 +72,7 @@ def attention(
     config |= {"qkv_format": qkv_format, "by_document": qkv_format == "thd", "paired": mask.cu_seqlens_kv is None}
     config |= {"interleaved": bool(rope_interleaved)}
     precision, score_mod = active_mode(attention).precision, _checked_score_mod(score_mod, extent, q, qkv_format)
-    wanted = Attention.WIDE if precision is None else precision.attention
+    wanted = Attention.HIGH_PRECISION if precision is None else precision.attention
     result = run_attention(call_of((q, k, v), checked, score_mod, angles, wanted, {}, config))
     out = (result[0] if score_mod.return_max_logit else result).unflatten(-1, (config["heads"], config["head_dim_v"]))
     return (out, result[1]) if score_mod.return_max_logit else out

@@ -44,7 +44,7 @@ class AttentionConfig(NamedTuple):
     a2a_group: int = ALONE  # this and the next two are `Groups`, by handle
     ring: int = ALONE
     at_once: bool = False
-    precision: int = Attention.WIDE
+    precision: int = Attention.HIGH_PRECISION
     quantizes_output: bool = False  # to save it
     score_mod: str = ""  # its summary
     softcap: float = 0.0

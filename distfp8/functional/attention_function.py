@@ -26,7 +26,7 @@ def _fp8_precision(wanted: int, device: torch.device, dtype: torch.dtype, featur
     q, v = (torch.empty(0, 0, 1, head_dim, device=device, dtype=dtype) for head_dim in (head_dim_qk, head_dim_v))
     if objection := f"does not cover {feature}" if feature else fp8_objection(q, v, scale):
         settings.notice(f"FP8 attention {objection}, so such calls keep their inputs' precision.")
-        return Attention.WIDE
+        return Attention.HIGH_PRECISION
     if wanted == Attention.FP8_FORWARD and dropout:
         settings.notice("No other backend can repeat FP8 attention's dropout, so its backward then stays in FP8.")
         return Attention.FP8
@@ -51,7 +51,7 @@ def call_of(
     if are_learned(angles):  # the prologue has no gradient for them
         q, k, v = separated(q, k, v, AttentionConfig(**config).parts, angles)
         angles, config = [], config | {"runs": 0}
-    if precision != Attention.WIDE:
+    if precision != Attention.HIGH_PRECISION:
         feature = "arbitrary masks" if mask.matrix is not None and fixed.get("matters") is None else features
         numbers = [constant(config[name]) for name in ("head_dim_qk", "head_dim_v", "scale", "dropout")]
         precision = _fp8_precision(precision, q.device, q.dtype, feature, *numbers)
@@ -60,7 +60,7 @@ def call_of(
         right=0 if mask.causal else mask.window[1],
         bottom_right=bool(mask.bottom_right),
         precision=precision,
-        quantizes_output=precision != Attention.WIDE and _quantizes_output(),
+        quantizes_output=precision != Attention.HIGH_PRECISION and _quantizes_output(),
         score_mod=features,
         softcap=score_mod.softcap,
         pre_scale=bool(score_mod.pre_scale),

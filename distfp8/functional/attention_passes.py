@@ -60,7 +60,9 @@ def _copies(call: AttentionCall) -> list[Maybe]:
 
 def _rotates_as_it_quantizes(call: AttentionCall) -> bool:
     fit = [quantized.can_rotate(call.q.dtype, each.table.shape[3]) for each in call.fixed.angles]
-    return call.config.precision != Attention.WIDE and bool(fit) and all(fit) and call.config.parts.are_views()
+    return (
+        call.config.precision != Attention.HIGH_PRECISION and bool(fit) and all(fit) and call.config.parts.are_views()
+    )
 
 
 def _rope_tables(call: AttentionCall, q: Tensor, k: Tensor) -> list[RopeTable | None]:
@@ -102,7 +104,7 @@ def _forward(config: AttentionConfig, inputs: Sequence[Any]) -> Any:
     softmax, problem, share = call.softmax(seed, peaks=peaks), agreed_problem(call, "forward"), config.groups.maximum_
     runner, sinks, (q, k, v) = runner_of(call, problem), call.sinks, config.batch_first(call.q, call.k, call.v)
     scales, kept_out, kept = None, None, _copies(call)
-    if config.precision != Attention.WIDE:
+    if config.precision != Attention.HIGH_PRECISION:
         real = _real_tokens(call, problem, False)
         alike = problem is None and call.fixed.cu_keys is None and q.shape[1] == k.shape[1]
         sides = real, real if alike else _real_tokens(call, problem, True)

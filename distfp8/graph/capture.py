@@ -147,7 +147,7 @@ class Capture:
         self._target, self._source, self._pool, self._options = target, source, pool, options
         self._run = Rehearsal(target, first_microbatch, options)
         self._run.cached = {} if source is None else source._run.cached
-        self._planes: Claim | None = None
+        self._cached_claim: Claim | None = None
         self._stamp: list[Any] = []  # of the parameters, when a replay last cached their casts
         self._forward = _Graph(pool)
         self._run.forward(self._forward.capture())
@@ -168,8 +168,8 @@ class Capture:
         if self._run.footprint.warming():
             return "during delayed scaling's first steps"
         if self._source is not None and self._source._run.cached:
-            current = all(slot.cache is planes for slot, planes in self._source._run.cached.items())
-            if not current or self._source._planes not in self._pool.intact:
+            current = all(slot.cache is cache for slot, cache in self._source._run.cached.items())
+            if not current or self._source._cached_claim not in self._pool.intact:
                 return "with is_first_microbatch=False, unless its own graph for True has cached the weights"
             if self._source._stamp != stamp_of(bindings.parameters):
                 return "with is_first_microbatch=False once its weights have changed"
@@ -187,9 +187,9 @@ class Capture:
         run.main_grads.forward()
         self._forward.replay()
         if self._source is None and run.cached:
-            self._planes, self._stamp = self._pool.claim(start), stamp_of(ctx.bindings.parameters)
-            for slot, planes in run.cached.items():
-                slot.cache = planes
+            self._cached_claim, self._stamp = self._pool.claim(start), stamp_of(ctx.bindings.parameters)
+            for slot, cache in run.cached.items():
+                slot.cache = cache
         ctx.claim = self._pool.claim(start, math.inf if self._options.retains else self._backward.position)
         outputs = tuple(out.detach() for out in run.outputs)
         ctx.mark_non_differentiable(*(out for out, given in zip(outputs, run.output_gradients) if given is None))

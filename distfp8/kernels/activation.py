@@ -73,13 +73,13 @@ def is_gated(activation: int) -> bool:
     return activation % 2 == 1
 
 
-def _wide(x: Tensor) -> Tensor:
+def _high_precision(x: Tensor) -> Tensor:
     return x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
 
 
 def activate_reference(x: Tensor, activation: int) -> Tensor:
     """Not rounded to x's dtype."""
-    curve, x = _CURVES[activation // 2], _wide(x)
+    curve, x = _CURVES[activation // 2], _high_precision(x)
     if not is_gated(activation):
         return curve.forward(x)
     gate, up = x.chunk(2, dim=1)
@@ -88,7 +88,7 @@ def activate_reference(x: Tensor, activation: int) -> Tensor:
 
 def activate_backward_reference(grad: Tensor, x: Tensor, activation: int) -> Tensor:
     """Not rounded to x's dtype."""
-    curve, grad, x = _CURVES[activation // 2], _wide(grad), _wide(x)
+    curve, grad, x = _CURVES[activation // 2], _high_precision(grad), _high_precision(x)
     if not is_gated(activation):
         return curve.backward(grad, x)
     gate, up = x.chunk(2, dim=1)

@@ -12,7 +12,7 @@ from distfp8.kernels.vocabulary import local_rows, refuse_where
 CHUNK_ELEMENTS = 1 << 24  # logits that the references work on in FP32 at a time, unless one row has more
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def loss_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -56,7 +56,7 @@ class Share(NamedTuple):
 
 def summarize_reference(share: Share) -> Summary:
     logits, words = share.logits[:, : share.words], share.words
-    sums = logits.new_zeros(2, len(logits), dtype=wide(logits.dtype))
+    sums = logits.new_zeros(2, len(logits), dtype=loss_dtype(logits.dtype))
     if not words:
         zeros = sums[0].double()
         return Summary(zeros - torch.inf, zeros, zeros, zeros, zeros)
@@ -105,7 +105,7 @@ def conclude(logits: Tensor, summaries: Tensor, target: Tensor, objective: Objec
     """From [fields, ranks, tokens]: each token's loss, its softmax's top and mass, and its likeliest word."""
     if not native.runs_kernels(logits):
         loss, softmax, best = conclude_reference(summaries, target, objective)
-        return loss.to(wide(logits.dtype)), softmax.to(wide(logits.dtype)), best
+        return loss.to(loss_dtype(logits.dtype)), softmax.to(loss_dtype(logits.dtype)), best
     (_, ranks, tokens), target = summaries.shape, target.contiguous()
     loss, softmax = (logits.new_empty(shape, dtype=torch.float32) for shape in ((tokens,), (2, tokens)))
     source, best = (summaries.data_ptr(), ranks, tokens, *summaries.stride()[:2]), target.new_empty(tokens)

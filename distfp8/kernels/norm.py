@@ -13,28 +13,28 @@ from distfp8.settings import BWD_LAYERNORM_SM_MARGIN, FWD_LAYERNORM_SM_MARGIN, I
 from userbuffers import plan
 
 
-def _wide_dtype(x: Tensor) -> torch.dtype:
+def _statistics_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
 def empty_statistics(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty((1 if bias is None else 2, x.shape[0]), dtype=_wide_dtype(x))
+    return x.new_empty((1 if bias is None else 2, x.shape[0]), dtype=_statistics_dtype(x))
 
 
-def _unit(wide: Tensor, statistics: Tensor) -> Tensor:
-    return (wide if len(statistics) == 1 else wide - statistics[1, :, None]) * statistics[0, :, None]
+def _unit(promoted: Tensor, statistics: Tensor) -> Tensor:
+    return (promoted if len(statistics) == 1 else promoted - statistics[1, :, None]) * statistics[0, :, None]
 
 
 def normalize_reference(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered: bool, statistics: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The result, not rounded to x's dtype, and the statistics."""
-    wide = x.contiguous().to(_wide_dtype(x))
+    promoted = x.contiguous().to(_statistics_dtype(x))
     if statistics is None:
-        means = [] if bias is None else [wide.mean(1)]
-        centered = wide - means[0][:, None] if means else wide
+        means = [] if bias is None else [promoted.mean(1)]
+        centered = promoted - means[0][:, None] if means else promoted
         statistics = torch.stack([(centered.square().mean(1) + eps).rsqrt(), *means])
-    out = _unit(wide, statistics) * (weight.to(wide.dtype) + zero_centered)
+    out = _unit(promoted, statistics) * (weight.to(promoted.dtype) + zero_centered)
     return out if bias is None else out + bias, statistics
 
 

@@ -193,8 +193,8 @@ class ProjectionLayer(ShardedLayer):
         Under sequence parallelism, all ranks of the group call it.
         """
         if early := [each.wgrad_queue for each in self._projections if each.wgrad_queue.ahead and not each.wgrad_queue]:
-            for backlog in early:
-                backlog.ahead -= 1
+            for wgrad_queue in early:
+                wgrad_queue.ahead -= 1
         owing = [each for each in reversed(self._projections) if each.wgrad_queue]
         trained = any(weight.requires_grad for each in self._projections for weight in self._weights(each))
         if self.delay_wgrad_compute and trained and not (owing or early):

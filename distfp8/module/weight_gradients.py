@@ -1,4 +1,4 @@
-"""Keeps the weight gradients that bypass `grad`, in `main_grad` or in a backlog, in step with all the others."""
+"""Keeps the weight gradients that bypass `grad`, in `main_grad` or in a `WgradQueue`, in step with all the others."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -62,8 +62,8 @@ def finish_wgrad_queues(modules: Iterable[nn.Module]) -> None:
         counts = [(each.wgrad_queue, each.wgrad_queue.ahead + len(each.wgrad_queue)) for each in layer._projections]  # type: ignore[union-attr]
         while is_owing(layer):
             layer.backward_dw()  # type: ignore[operator]
-        for backlog, count in counts:
-            backlog.ahead = count
+        for wgrad_queue, count in counts:
+            wgrad_queue.ahead = count
 
 
 def _serve_pipelines() -> None:

@@ -14,7 +14,7 @@ from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScal
 class Attention:
     """How much of attention runs in FP8."""
 
-    WIDE, FP8_FORWARD, FP8 = range(3)
+    HIGH_PRECISION, FP8_FORWARD, FP8 = range(3)
 
 
 class Precision(NamedTuple):
@@ -46,7 +46,7 @@ def _asks_for_fp8_attention(recipe: Recipe) -> bool:
 
 def _attention(recipe: Recipe) -> int:
     if not _asks_for_fp8_attention(recipe):
-        return Attention.WIDE
+        return Attention.HIGH_PRECISION
     settings.notice_fixed_attention_scaling()
     return Attention.FP8 if settings.FP8_DPA_BWD() else Attention.FP8_FORWARD
 

@@ -34,8 +34,8 @@ def recorded(module: nn.Module) -> Conventions:
 
 def _qkv_rows(attention: Any) -> tuple[tuple[int, int, int], ...]:
     """Interleaved rows go group by group. The others go part by part: all of Q, then K, then V."""
-    groups, (_, queries, channels) = attention.core_attention.num_gqa_groups, attention._heads
-    sizes = [queries * channels] * (attention.attention_type != "cross") + [channels, channels]
+    groups, (_, queries, head_dim) = attention.core_attention.num_gqa_groups, attention._heads
+    sizes = [queries * head_dim] * (attention.attention_type != "cross") + [head_dim, head_dim]
     runs = []
     for group in range(groups):
         for part, size in enumerate(sizes):

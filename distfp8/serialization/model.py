@@ -52,7 +52,7 @@ class _Part:
             if isinstance(module, ShardedLayer):
                 self.state.pop(own + "tp_shard", None)
             if isinstance(module, ProjectionLayer):
-                self._widen_stored(module, own)
+                self._dequantize_stored(module, own)
 
     def bare(self, key: str) -> str:
         prefix = _split(key)[0]
@@ -60,7 +60,7 @@ class _Part:
             prefix = _split(prefix[:-1])[0]
         return self._bare[prefix] + key.removeprefix(prefix)
 
-    def _widen_stored(self, layer: ProjectionLayer, prefix: str) -> None:
+    def _dequantize_stored(self, layer: ProjectionLayer, prefix: str) -> None:
         """The scales of FP8 weights fit one layout alone, so the values are stored, and cast again as they load."""
         for projection in [each for each in layer._projections if each.storage is not None]:
             keys = [prefix + name for name in projection.weights]

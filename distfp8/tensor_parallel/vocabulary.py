@@ -9,7 +9,7 @@ from torch import Tensor
 
 import userbuffers
 from distfp8._torch import group_named
-from distfp8.kernels.cross_entropy import Objective, Share, conclude, logit_gradient, summarize, wide
+from distfp8.kernels.cross_entropy import Objective, Share, conclude, logit_gradient, loss_dtype, summarize
 from distfp8.kernels.library import operation
 from distfp8.kernels.vocabulary import own_embeddings, refuse_where
 from distfp8.quantization.agreement import state
@@ -52,7 +52,7 @@ def embed(weight: Tensor, ids: Tensor, vocabulary: int, group: int | None, scatt
 
 
 def _fake_cross_entropy(logits: Tensor, target: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor | None]:
-    tokens, dtype = logits.shape[0], wide(logits.dtype)
+    tokens, dtype = logits.shape[0], loss_dtype(logits.dtype)
     best = target.new_empty(tokens) if rest[-1] else None
     return logits.new_empty(tokens, dtype=dtype), logits.new_empty(2, tokens, dtype=dtype), best
 

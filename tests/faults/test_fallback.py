@@ -138,7 +138,7 @@ def test_gpu_ranks_fall_back_together_or_all_raise():
 
 
 @pytest.mark.gpu
-def test_gpu_teams_all_give_up_peer_memory_if_it_fails_in_one():
+def test_gpu_nodes_all_give_up_peer_memory_if_it_fails_in_one():
     cases = [("garbles", "auto", "process_group, as .*cuda_ipc is not available: .*the test pattern arrived wrong")]
     assert_outcomes("aabb", cases, USERBUFFERS_ALLREDUCE="hierarchical")
 

@@ -63,11 +63,11 @@ def _has_atomics(device: int, own: str, peer: str) -> bool | None:
     return atomics_by_nvml(own, peer)
 
 
-def obstacle(device: int, own: bytes, team: Sequence[bytes]) -> str | None:
-    """Local. `own` and `team` are as `gpus_of` gives them. Where nothing can be learnt, the mapping decides."""
+def obstacle(device: int, own: bytes, node_gpus: Sequence[bytes]) -> str | None:
+    """Local. `own` and `node_gpus` are as `gpus_of` gives them. Where nothing can be learnt, the mapping decides."""
     if setting := forbidding(nccl_variables()):
         return f"{setting} forbids peer access"
-    for peer in sorted(set(team) - {own}):
+    for peer in sorted(set(node_gpus) - {own}):
         try:
             if _has_atomics(device, own.decode(), peer.decode()) is False:
                 return f"the link to GPU {peer.decode()} has no atomic operations, so it is not NVLink"

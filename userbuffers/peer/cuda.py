@@ -28,7 +28,7 @@ def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
 
 
 def share_device_memory(
-    nbytes: int, rank: int, team: Sequence[int], all_gather: AllGather, device: torch.device
+    nbytes: int, rank: int, node_ranks: Sequence[int], all_gather: AllGather, device: torch.device
 ) -> Region:
     """As `share_host_memory`. The memory is not torch's, whose blocks cannot always be exported."""
     kernels, index = native.kernels, device.index
@@ -52,7 +52,7 @@ def share_device_memory(
         failure = str(error)
     handles = all_gather(handle)
     try:
-        for peer in team:
+        for peer in node_ranks:
             if peer != rank and failure is None and any(handles[peer]):
                 mapped[peer] = kernels.map_memory(handles[peer], index)
     except RuntimeError as error:
@@ -62,7 +62,7 @@ def share_device_memory(
     except Unavailable:
         free()
         raise
-    return Region(bytes_at(own, nbytes, device), [mapped[peer] for peer in team], free)
+    return Region(bytes_at(own, nbytes, device), [mapped[peer] for peer in node_ranks], free)
 
 
 class CudaEngine:

@@ -77,8 +77,8 @@ def _map(path: str, name: str, nbytes: int) -> torch.Tensor:
         return torch.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype=torch.uint8)
 
 
-def share_host_memory(nbytes: int, rank: int, team: Sequence[int], all_gather: AllGather) -> Region:
-    """Collective over the group, whose ranks each map their own team's memory. It starts as zeros."""
+def share_host_memory(nbytes: int, rank: int, node_ranks: Sequence[int], all_gather: AllGather) -> Region:
+    """Collective over the group, whose ranks each map their own node's memory. It starts as zeros."""
     name, descriptors, failure = os.urandom(8).hex(), [], None
     try:
         descriptors.append(os.memfd_create(name))
@@ -94,7 +94,7 @@ def share_host_memory(nbytes: int, rank: int, team: Sequence[int], all_gather: A
 
     try:
         everyone = all_gather(_OFFER.pack(os.getpid(), -1 if failure else descriptors[0], name.encode()))
-        offers = [_OFFER.unpack(everyone[member]) for member in team]
+        offers = [_OFFER.unpack(everyone[member]) for member in node_ranks]
         paths = [f"/proc/{process}/fd/{number}" for process, number, _ in offers]
         if all(number >= 0 for _, number, _ in offers):
             try:
@@ -109,4 +109,4 @@ def share_host_memory(nbytes: int, rank: int, team: Sequence[int], all_gather: A
     def exited(member: int) -> bool:
         return not os.path.exists(paths[member])
 
-    return Region(mapped[team.index(rank)], [tensor.data_ptr() for tensor in mapped], free, exited)
+    return Region(mapped[node_ranks.index(rank)], [tensor.data_ptr() for tensor in mapped], free, exited)

@@ -66,10 +66,10 @@ class Transport(Protocol):
 
 
 class Levels(NamedTuple):
-    """A group on several hosts, as equal teams that each share memory."""
+    """A group on several hosts, as equal nodes that each share memory."""
 
-    inside: Transport  # this rank's team
-    between: Transport  # the ranks that have this one's place in their teams
+    inside: Transport  # this rank's node
+    between: Transport  # the ranks that have this one's place in their nodes
 
 
 def maximum_by_sharing(transport: Transport, values: Tensor) -> None:

@@ -54,13 +54,13 @@ class Watch:
 
     @contextlib.contextmanager
     def _waiting(self, outputs: Sequence[Tensor], begun: bool) -> Iterator[None]:
-        queue = native.stream(self._device.index)
+        stream = native.stream(self._device.index)
         if not begun:
-            native.kernels.begin_wait(self._address, queue)
+            native.kernels.begin_wait(self._address, stream)
         try:
             yield
         finally:
-            native.kernels.end_wait(self._address, [(output.data_ptr(), output.nbytes) for output in outputs], queue)
+            native.kernels.end_wait(self._address, [(output.data_ptr(), output.nbytes) for output in outputs], stream)
 
     def _keep_deadline(self) -> None:
         waited_for, since = None, 0.0

@@ -57,8 +57,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
     for over, named in split_over.items():
         squares = torch.zeros_like(total)
         if filled := [gradient for name, gradient in named if gradient.numel() and name not in repeated]:
-            wide = torch.float64 if any(g.dtype == torch.float64 for g in filled) else torch.float32
-            squares = torch.stack(foreach_norm(filled, 2, dtype=wide)).double().square().sum()
+            dtype = torch.float64 if any(g.dtype == torch.float64 for g in filled) else torch.float32
+            squares = torch.stack(foreach_norm(filled, 2, dtype=dtype)).double().square().sum()
         for group in over:
             Workspace.of(group).sum_(squares)
         total += squares

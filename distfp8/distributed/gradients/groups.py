@@ -63,10 +63,10 @@ def _sketch(tensor: Tensor) -> Tensor:
     flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
     flat = flat.view(torch.uint8) if flat.element_size() == 1 else flat
     flat = flat if flat.is_floating_point() else flat.float()
-    wide, whole = torch.promote_types(flat.dtype, torch.float32), len(flat) // _FOLDS * _FOLDS
-    sums = flat[:whole].view(-1, _FOLDS).sum(0, dtype=wide)
+    dtype, whole = torch.promote_types(flat.dtype, torch.float32), len(flat) // _FOLDS * _FOLDS
+    sums = flat[:whole].view(-1, _FOLDS).sum(0, dtype=dtype)
     sums[: len(flat) - whole] += flat[whole:]
-    return torch.cat([torch.linalg.vector_norm(flat, dtype=wide)[None], sums]).double()
+    return torch.cat([torch.linalg.vector_norm(flat, dtype=dtype)[None], sums]).double()
 
 
 def sketches(tensors: Sequence[Tensor | None], device: torch.device) -> Tensor:
