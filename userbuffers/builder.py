@@ -97,8 +97,8 @@ class Builder:
         self._slots.append(slot)
         return Buffer(Memory(self, tensor.device, slot.number), slot.address, slot.shape, slot.strides, slot.dtype)
 
-    def guard(self, read: Callable[[], Any], value: Any) -> None:
-        self._guards.setdefault(read, value)
+    def guard(self, read: Callable[[], Any], value: Any) -> Any:
+        return self._guards.setdefault(read, value)
 
     def undo(self) -> None:
         for restore in reversed(self.restorers):

@@ -43,8 +43,8 @@ class _ShapesOnly:
     def produce(self, results: Any, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return results
 
-    def guard(self, read: Callable[[], Any], value: Any) -> None:
-        pass
+    def guard(self, read: Callable[[], Any], value: T) -> T:
+        return value
 
 
 def run(function: Pass, config: Hashable, tensors: Tensors) -> Any:
@@ -106,16 +106,14 @@ def needs_tensors() -> None:
         raise _NotReady
 
 
-def _note(read: Callable[[], Any], value: Any) -> None:
-    if (builder := building.get()) is not None:
-        builder.guard(read, value)
+def _note(read: Callable[[], Any], value: T) -> T:
+    return value if (builder := building.get()) is None else builder.guard(read, value)
 
 
 def guarded(read: Callable[[], T]) -> T:
-    """`read()`. A plan serves only as long as that stays what its build first saw. Settings do this by themselves."""
-    value = read()
-    _note(read, value)
-    return value
+    """`read()`, or in a build what that first gave: a side stream, for one, joins a graph's capture only in the run.
+    A plan serves only as long as that value stays. Settings do this by themselves."""
+    return _note(read, read())
 
 
 def after_build(restore: Callable[[], None]) -> None:

@@ -28,6 +28,25 @@ def test_collectives_sum_in_fp32_and_round_once(ranks, transport, members):
     ranks.run(members, collectives_match)
 
 
+def maxima(group, device):
+    """Back to back, so that a rank can be a call ahead, and between other collectives on the same lanes."""
+    rank, found = group.rank(), []
+    transport = Workspace.of(group).transport(torch.empty(0, device=device).device)
+    for call, length in enumerate([1, 1, 3, 1, 96, 5000] * 5):
+        values = torch.randn(group.size(), length, dtype=torch.float32 if call % 5 else torch.float64).exp()
+        values[call % group.size(), 0] = torch.inf if call % 7 == 0 else 0
+        transport.maximum_(mine := values[rank].to(device, copy=True))
+        found.append((mine, values.amax(0)))
+        if call % 4 == 0:
+            found.append((userbuffers.all_gather(values[rank].to(device), group), values.flatten()))
+    assert all(same_bits(got, want) for got, want in found)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_every_rank_gets_the_maximum(ranks, transport, size):
+    ranks.run(size, maxima)
+
+
 def disagree(group, device):
     with pytest.raises(
         ValueError, match=r"rank 0 has all_gather of torch.float32 \[3\] on \w+, but rank 2 has .* \[4\]"

@@ -15,6 +15,8 @@ def test_kernels_give_the_references_bits(device):
         rank, bias = rng.randrange(ranks), torch.randn(width).to(dtype)
         want = sum([*slots[:rank].float(), other[rank].float(), *slots[rank + 1 :].float(), bias.float()]).to(dtype)
         assert same_bits(reduce.sum_slots(slots.to(device), (rank, other.to(device)[rank]), bias.to(device)), want)
+        added = (sum([*slots.float(), bias.float()]) + other[0].float()).to(dtype)
+        assert same_bits(reduce.sum_slots(slots.to(device), None, bias.to(device), other[0].to(device)), added)
         if width % 8 == 0:
             spaced, wider = torch.stack([slots, other], 1).to(device), torch.zeros(rows, 3, width).to(device, dtype)
             reduce.sum_slots(spaced[:, 0], (rank, spaced[rank, 1]), bias.to(device), None, wider[:, 1])

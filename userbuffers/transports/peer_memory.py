@@ -188,7 +188,7 @@ class PeerTransport:
 
     def _maximum(self, tensors: tuple[Tensor]) -> tuple[()]:
         (values,), engine = tensors, self.sender
-        if not isinstance(engine, CudaEngine) or self.size == 1:
+        if not isinstance(engine, CudaEngine) or self.size == 1 or values.dtype != torch.float32:
             maximum_by_sharing(self, values)
             return ()
         lane = self._lease(self.size * values.nbytes)
