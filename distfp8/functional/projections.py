@@ -19,6 +19,7 @@ from distfp8.tensor_parallel.config import Overlap, Parallel
 from userbuffers.workspace import Workspace
 
 Parts = Tensor | Sequence[Tensor]
+_SEQUENCES = (tuple, list, torch.nn.ParameterList)
 
 
 class TensorParallel:
@@ -39,20 +40,26 @@ class TensorParallel:
 
 
 def _parts(name: str, given: Parts | None, dims: int) -> tuple[Tensor, ...]:
-    parts = () if given is None else (given,) if isinstance(given, Tensor) else tuple(given)
+    parts = () if given is None else tuple(given) if isinstance(given, _SEQUENCES) else (given,)
     if (dims == 2 and not parts) or not all([isinstance(each, Tensor) and each.dim() == dims for each in parts]):
         raise ValueError(f"{name} must be a {'matrix' if dims == 2 else 'vector'}, or a sequence of them.")
     return parts
 
 
+def _check_tensor(name: str, given: object) -> None:
+    if given is not None and not isinstance(given, Tensor):
+        raise ValueError(f"{name} is a {type(given).__name__}. Pass a tensor, or None.")
+
+
 @torch.compiler.assume_constant_result
-def _join(index: int, group: int) -> None:
-    """A state that no module holds learns its group at its first call."""
+def _joins(index: int, group: int) -> bool:
+    """A state learns its group at its first call. The ranks of another group would not share its scales."""
     slots = table.slots[index].linear
     if not slots[0].groups:
         for slot in slots:
             slot.assign(groups=(group,))
         linears(Workspace.from_handle(group)).enrol(index, slots[0].label)
+    return group in slots[0].groups
 
 
 def _call(
@@ -75,6 +82,7 @@ def _call(
         raise ValueError(
             f"{prefix}bias has sizes {[each.shape[0] for each in biases]}, but its weight has {rows} rows."
         )
+    _check_tensor(f"{prefix}weight_scale_inv", scale_inv)
     if any([each is not None and each.device != x.device for each in (*weights, *biases, scale_inv)]):
         raise ValueError(f"The input is on {x.device}, but part of {prefix}weight or {prefix}bias is not. Move it.")
     if not first.is_floating_point() or (first.itemsize == 1) != (scale_inv is not None):
@@ -85,8 +93,8 @@ def _call(
             raise ValueError(f"A {prefix}weight in FP8 must be frozen, and its scale_inv must be torch.float32.")
     if state is not None and not isinstance(state, ScalingState):
         raise ValueError(f"A state must be a distfp8.functional.ScalingState, not a {type(state).__name__}.")
-    if state is not None and parallel is not None:
-        _join(state.index, parallel.group)
+    if state is not None and parallel is not None and not _joins(state.index, parallel.group):
+        raise ValueError(f"The ScalingState of {prefix}weight has served another group. Give each group its own.")
     return LinearCall(weights, scale_inv, biases, None if state is None else state.handle, parallel)
 
 
@@ -100,6 +108,9 @@ def _run(
     first_microbatch: bool | None,
     checkpoint: bool = False,
 ) -> Tensor:
+    if x.is_nested:
+        raise ValueError(f"{name} takes no nested tensor. Pass its tokens as one plain tensor, such as x.values().")
+    _check_tensor("residual", residual)
     mode, first, last = active_mode(None), calls[0], calls[-1]
     delayed = mode.calibrating if mode.precision is None else mode.precision.delayed
     if any([each.handle is None for each in calls]) and (delayed or first_microbatch is not None):
@@ -182,7 +193,7 @@ def mlp(
     states = (None, None) if state is None else state
     if not all([isinstance(pair, tuple | list) and len(pair) == 2 for pair in (states, weight_scale_inv)]):
         raise ValueError("mlp takes a pair as its state, and as its weight_scale_inv: fc1's and fc2's.")
-    if states[0] is not None and states[0] is states[1]:
+    if state is not None and (state[0] is None or state[1] is None or state[0] is state[1]):
         raise ValueError("fc1 and fc2 each need a ScalingState of their own.")
     column, row = (None, None) if parallel is None else (parallel._as(True, "fc1"), parallel._as(False, "fc2"))
     first = _call(x, "fc1_", fc1_weight, fc1_bias, weight_scale_inv[0], states[0], column)
