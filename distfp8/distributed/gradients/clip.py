@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8._torch import foreach_mul_, foreach_norm
-from distfp8.distributed.gradients import groups, stages, suspects
+from distfp8.distributed.gradients import groups, stages, unsynced
 from distfp8.distributed.gradients.parameters import Held, groups_of, parameters_of
 from distfp8.distributed.gradients.sync import finish_partial_sums
 from distfp8.module.weight_gradients import finish_wgrad_queues
@@ -51,7 +51,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
         gradient = gradient_of(held.parameter)
         split_over.setdefault(over, []).extend(() if gradient is None else [(held.name, gradient)])
     _compare(split_over, call)
-    suspects.check_before_clipping(model, parameters, workspaces)
+    unsynced.check_before_clipping(model, parameters, workspaces)
     repeated = _repeated(model, parameters, pp, call)
     total = torch.zeros((), dtype=torch.float64, device=next((held.parameter.device for held in parameters), "cpu"))
     for over, named in split_over.items():

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from distfp8._torch import local, patch_unscale, step_hooks_of
-from distfp8.distributed.gradients.overflow import share_overflow
 from distfp8.distributed.gradients.parameters import note_parameter
-from distfp8.distributed.gradients.suspects import check_before_step, is_unsynced, owners_of
+from distfp8.distributed.gradients.sync import share_overflow
+from distfp8.distributed.gradients.unsynced import check_before_step, is_unsynced, owners_of
 from distfp8.distributed.gradients.wrappers import note_ddp
 from distfp8.module import weight_gradients
 from distfp8.quantization.slots import capturing

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from distfp8._torch import foreach_copy_, local
+from distfp8._torch import foreach_copy_, foreach_mul_, foreach_norm, local
 from distfp8.distributed.gradients import groups, regions, stages
-from distfp8.distributed.gradients.overflow import share_overflow
 from distfp8.distributed.gradients.parameters import Held, parameters_of, trained
 from distfp8.distributed.gradients.regions import Trained
 from distfp8.distributed.gradients.replicas import equalise
@@ -199,6 +198,27 @@ def _tie_is_owed(copies: Trained, pp: Workspace) -> bool:
     for _, entry in copies if anywhere & _ARRIVED else ():
         entry.reopen()
     return bool(anywhere)
+
+
+@torch.no_grad()
+def share_overflow(gradients: Iterable[Tensor | None], workspaces: list[Workspace]) -> None:
+    """Collective: if any rank has an Inf or a NaN, put a NaN in every gradient. The host does not wait.
+
+    One rank's overflow must make every rank skip the step, or their shards and their loss scales drift apart.
+    """
+    if not workspaces:
+        return
+    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    for gradient in gradients:
+        if gradient is not None and gradient.numel() and gradient.layout == torch.strided:
+            kinds[gradient.device, gradient.dtype].append(gradient)
+    found = torch.zeros((), device=device_of(workspaces[0]))
+    for alike in kinds.values():
+        found += (torch.stack(foreach_norm(alike, torch.inf)) * 0).sum().to(found)  # NaN, or else 0
+    for workspace in workspaces:
+        workspace.sum_(found)
+    for (device, dtype), alike in kinds.items():
+        foreach_mul_([each.as_strided((1,), (1,)) for each in alike], (found + 1).to(device, dtype))
 
 
 @torch.no_grad()
