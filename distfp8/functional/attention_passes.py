@@ -17,9 +17,8 @@ from distfp8.functional.attention_call import ALONE, WHOLE, AttentionCall, Atten
 from distfp8.functional.attention_runner import agreed_problem, runner_of
 from distfp8.functional.split_heads import separated
 from distfp8.kernels.attention import quantized
-from distfp8.kernels.attention.merge import Partial, accumulator_dtype
+from distfp8.kernels.attention.merge import Partial, accumulator_dtype, sink_gradients, with_sinks
 from distfp8.kernels.attention.operands import cropped
-from distfp8.kernels.attention.sinks import sink_gradients, with_sinks
 from distfp8.kernels.attention.task import Quantized
 from distfp8.kernels.library import pass_operation
 from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, split_heads

@@ -1,7 +1,7 @@
-"""The tensors that one rank's model gives an export."""
+"""The tensors that one rank's model gives an export. PEFT's LoRA adapters are added to the weights beside them."""
 
 from collections.abc import Callable, Container, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distfp8._torch import COMPILED_CHILD
 from distfp8.distributed.gradients.parameters import WRAPPERS
-from distfp8.huggingface import adapters
 from distfp8.huggingface.export_config import Form
 from distfp8.kernels.quantize_rows import quantize_rows
 from distfp8.module.base import Layer
@@ -19,6 +18,39 @@ from distfp8.module.sharding import check_registered
 from distfp8.serialization.checksum import checksum
 
 Filter = Callable[[nn.Module, str], bool]
+
+_MERGE = "Export model.merge_and_unload(), which folds it in."
+
+
+class _Term(NamedTuple):
+    """scale * up @ down. Both are keys of the state dict."""
+
+    up: str
+    down: str
+    scale: float
+
+
+def _base_model(model: Any) -> nn.Module | None:
+    """What a PeftModel wraps, with the adapters still in it. None for any other model."""
+    if not hasattr(type(model), "get_base_model"):
+        return None
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError(f"A {type(model.active_peft_config).__name__} is no part of the weights, so it cannot ship.")
+    return model.get_base_model()
+
+
+def _terms_of(name: str, layer: Any) -> list[_Term]:
+    """Those that the adapted `layer` adds in its forward."""
+    kind = type(layer)
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or layer.fan_in_fan_out:
+        raise ValueError(f"{name} is PEFT's {kind.__name__}, and no LoRA on an nn.Linear. {_MERGE}")
+    if layer.merged and layer.disable_adapters:
+        raise ValueError(f"{name} has an adapter that is both merged and disabled. Unmerge it, or enable it.")
+    active = [] if layer.merged or layer.disable_adapters else [a for a in layer.active_adapters if a in layer.lora_A]
+    for adapter in active:
+        if adapter in layer.lora_variant or layer.lora_B[adapter].bias is not None:
+            raise ValueError(f"{name} has a variant of LoRA, such as DoRA or one with a bias. {_MERGE}")
+    return [_Term(f"{name}.lora_B.{a}.weight", f"{name}.lora_A.{a}.weight", layer.scaling[a]) for a in active]
 
 
 def _plain(name: str) -> str:
@@ -32,7 +64,7 @@ def _key(module: str) -> str:
 
 def unwrapped(model: Any) -> nn.Module:
     inner = model.module if isinstance(model, DistributedDataParallel) else model._modules.get(COMPILED_CHILD)
-    inner = adapters.base_model(model) if inner is None else inner
+    inner = _base_model(model) if inner is None else inner
     return model if inner is None else unwrapped(inner)
 
 
@@ -46,7 +78,7 @@ class Weights:
         self.meshes = list(dict.fromkeys(t.device_mesh for t in self.state.values() if hasattr(t, "device_mesh")))
         named = [(_plain(name), module) for name, module in model.named_modules(remove_duplicate=False)]
         adapted = {name: module for name, module in named if is_adapted(module)}
-        self.terms = {_key(name): adapters.terms_of(name, module) for name, module in adapted.items()}
+        self.terms = {_key(name): _terms_of(name, module) for name, module in adapted.items()}
         added = tuple(f"{name}.lora_" for name in adapted)  # the names of all that PEFT added
         # The innermost module of each name comes last.
         self.modules = modules = {name: module for name, module in named if not name.startswith(added)}

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 
 from distfp8.module.arguments import workspace_of
 from distfp8.module.base import Layer
 from distfp8.module.layouts import Layouts, local_parameters
 from distfp8.module.linear import Linear
-from distfp8.module.own_forward import Products
 from distfp8.module.projection import Projection, Shape
 from distfp8.module.roles import features_of, is_conv1d_class
 from distfp8.quantization.binding import Binding
@@ -26,6 +26,7 @@ from distfp8.quantization.stored import active_storage
 from distfp8.tensor_parallel.config import Overlap
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
+_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 
 
 class _Adopted(Projection):
@@ -149,11 +150,47 @@ class _ConvertedConv1D(Converted):
         return self._project(x, is_first_microbatch)
 
 
+def _linear(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
+    return input, weight, bias
+
+
+class _Products(TorchFunctionMode):
+    """Hands `layer` each product with its weight, or with a matrix of that shape which the forward has made: the weight
+    after a mask or a cast. Everything else runs as it was written."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        projection = layer._projections[0]
+        self._layer, self._weight = layer, layer._parameters.get("weight")
+        if self._weight is not None:
+            projection.follow(layer, [self._weight.t() if layer._transposed else self._weight])
+        self._shape = (projection.out_features, projection.in_features)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear:
+            (x, matrix, bias), transposed = _linear(*args, **kwargs), False
+        elif func in _MATMULS and len(args) == 2 and not kwargs:
+            (x, matrix), bias, transposed = args, None, True
+        elif func is torch.addmm and len(args) == 3 and not kwargs:
+            (bias, x, matrix), transposed = args, True
+        else:
+            return func(*args, **kwargs)
+        weight = matrix.t() if transposed and matrix.dim() == 2 else matrix
+        if not self._takes(weight, bias) or (isinstance(matrix, nn.Parameter) and matrix is not self._weight):
+            return func(*args, **kwargs)
+        return self._layer._project(x, None, given=((weight,), None, () if bias is None else (bias,)))
+
+    def _takes(self, weight: Tensor, bias: Tensor | None) -> bool:
+        fits = weight.shape == self._shape and weight.is_floating_point()
+        return fits and (bias is None or bias.shape == self._shape[:1])
+
+
 class OwnForward(Converted):
     """The subclass's forward runs as it was written, and we do its products with a matrix of the weight's shape."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with Products(self):
+        with _Products(self):
             return self._original.forward(self, *args, **kwargs)
 
 

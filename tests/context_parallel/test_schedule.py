@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 
-from distfp8.context_parallel.heads import stages
 from distfp8.context_parallel.placement import place, place_padded, pool
 from distfp8.context_parallel.schedule import Problem, schedule
+from distfp8.context_parallel.ulysses import stages
 from distfp8.kernels.attention.task import CAUSAL, Window
 from tests.kernels.attention_reference import window_mask
 
