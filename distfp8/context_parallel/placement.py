@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -22,14 +22,11 @@ class Placement:
     halves: Runs
     tokens: list[int]  # each rank's rows; those in no run are padding
     rule: tuple[object, ...]  # what decided it, besides the lengths and the tokens
+    _rows: dict[int, Rows] = field(default_factory=dict)  # by rank
 
     @functools.cached_property
     def runs(self) -> Runs:
         return self.halves.joined()
-
-    @functools.cached_property
-    def _rows(self) -> dict[int, Rows]:
-        return {}
 
     def rows(self, rank: int) -> Rows:
         """Without the padding."""

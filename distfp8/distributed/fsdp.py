@@ -5,6 +5,7 @@ DTensor for optimizers and checkpoints, and only the gathered weight is a subcla
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,12 @@ class _Weight:
         self.scale_inv.data.copy_(made.scale_inv)  # the backward's gather must not look like a change to autograd
         return made.data.view(torch.uint8)[:, : shard.shape[1]].contiguous()
 
+    def after_gather(self, gathered: tuple[Tensor], shape: torch.Size, dtype: torch.dtype, *, out: Any = None) -> Any:
+        if out is not None:  # FSDP2 has refilled the memory that it views
+            return None
+        payload = gathered[0].view(-1)[: shape.numel()].view(shape)
+        return GatheredWeight(payload, self.scale_inv, self.quantizer, dtype), []
+
 
 class _Gather:
     """The weights of one all-gather. FSDP2 asks for them in order, so the first casts them all, after one all-reduce
@@ -47,7 +54,7 @@ class _Gather:
         self._first = min((part for weight in weights for part in weight.parts), key=order.index)
 
     @torch.no_grad()
-    def payload_of(self, part: Any, mesh: DeviceMesh) -> Tensor:
+    def before(self, part: Any, mesh: DeviceMesh, shape: torch.Size, _stride: Any, _module: Any, _policy: Any) -> Any:
         if part is self._first:
             shards = [list(map(_torch.padded_shard, weight.parts)) for weight in self._weights]
             amaxes = torch.stack([amax(shard) for parts in shards for shard in parts])
@@ -55,22 +62,7 @@ class _Gather:
             for weight, parts, own in zip(self._weights, shards, amaxes.split([len(parts) for parts in shards])):
                 largest = own.amax()
                 self._ready.update(zip(weight.parts, (weight.cast(shard, largest) for shard in parts)))
-        return self._ready.pop(part)
-
-
-class _Hooks:
-    def __init__(self, part: Any, weight: _Weight, gather: _Gather) -> None:
-        self._part, self._weight, self._gather = part, weight, gather
-        _torch.hook_all_gather(part, self._before, self._after)
-
-    def _before(self, mesh: DeviceMesh, shape: torch.Size, _stride: Any, _module: Any, _policy: Any) -> Any:
-        return (self._gather.payload_of(self._part, mesh),), shape
-
-    def _after(self, gathered: tuple[Tensor], shape: torch.Size, dtype: torch.dtype, *, out: Any = None) -> Any:
-        if out is not None:  # FSDP2 has refilled the memory that it views
-            return None
-        payload = gathered[0].view(-1)[: shape.numel()].view(shape)
-        return GatheredWeight(payload, self._weight.scale_inv, self._weight.quantizer, dtype), []
+        return (self._ready.pop(part),), shape
 
 
 def _quantizer(layer: nn.Module, recipe: Recipe | None) -> Quantizer:
@@ -128,4 +120,4 @@ def enable_fp8_all_gather(
             gather = _Gather(weights, records)
             for weight in weights:
                 for part in weight.parts:
-                    _Hooks(part, weight, gather)
+                    _torch.hook_all_gather(part, partial(gather.before, part), weight.after_gather)

@@ -41,11 +41,7 @@ class _Kept(NamedTuple):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy of the model gets None and builds its own, since a process group cannot be copied."""
-        return _nothing, ()
-
-
-def _nothing() -> None:
-    return None
+        return type(None), ()
 
 
 def register_attention() -> str:

@@ -11,12 +11,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from distfp8.module.arguments import workspace_of
 from distfp8.module.base import Layer
-from distfp8.module.layouts import Layouts, local_parameters
+from distfp8.module.layouts import Layouts
 from distfp8.module.linear import Linear
 from distfp8.module.projection import Projection, Shape
 from distfp8.module.roles import features_of, is_conv1d_class
@@ -45,7 +46,9 @@ class _Adopted(Projection):
     def parameters(self, layer: Any, biased: bool) -> tuple[tuple[Tensor, ...], Tensor | None, tuple[Tensor, ...]]:
         weight, bias = layer.weight, layer.bias
         if self.shape.mode is not None:
-            weight, bias = local_parameters(weight, bias, self.mode == "row" and layer.sequence_parallel)
+            # Under sequence parallelism a row layer's bias sees only this rank's tokens.
+            placements = [Partial()] if self.mode == "row" and layer.sequence_parallel else None
+            weight, bias = weight.to_local(), None if bias is None else bias.to_local(grad_placements=placements)
         elif layer._transposed:
             weight = weight.t()
         if weight.shape != (self.out_features, self.in_features):

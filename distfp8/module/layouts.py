@@ -6,17 +6,11 @@
 The linear does those transfers itself, beside its GEMMs. DTensor does any further one that the user's layouts need.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-
-
-def local_parameters(weight: Any, bias: Any, bias_sees_own_tokens: bool) -> tuple[Tensor, Tensor | None]:
-    if bias is not None:
-        bias = bias.to_local(grad_placements=[Partial()] if bias_sees_own_tokens else None)
-    return weight.to_local(), bias
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 
 def _same(one: Placement, other: Placement, dims: int) -> bool:

@@ -21,11 +21,6 @@ HIGH_PRECISION, FP8 = "high precision", "FP8"
 _NEEDS_HOPPER = "needs a Hopper GPU and a build for sm_90"
 
 
-def _deterministic() -> bool:
-    """`settings.deterministic`, in the reads that a plan repeats soonest."""
-    return not settings.ALLOW_NONDETERMINISTIC() or plan.guarded(torch.are_deterministic_algorithms_enabled)
-
-
 def _operand_objections(q: Tensor, v: Tensor, widest: int) -> Iterator[str]:
     if q.dtype not in (torch.float16, torch.bfloat16):
         yield f"needs FP16 or BF16, not {q.dtype}"
@@ -55,7 +50,7 @@ def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
         yield "drops much the same keys for neighbouring queries"  # a correlation of 0.75 in cuDNN 9.19
     if min(q.shape[1], k.shape[1]) < 2:
         yield "needs at least 2 queries and 2 keys"
-    if _deterministic():
+    if settings.deterministic():
         yield "has no deterministic backward"
 
 
@@ -71,7 +66,7 @@ def _score_mod_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterat
         yield _NEEDS_HOPPER
     yield from _operand_objections(q, v, 256)
     bias = None if task.softmax.score_mod is None else task.softmax.score_mod.bias
-    if bias is not None and _deterministic():
+    if bias is not None and settings.deterministic():
         yield "sums a bias's gradient in no fixed order"
 
 

@@ -9,9 +9,8 @@ from distfp8.kernels.attention import plain
 from distfp8.kernels.attention.merge import Partial
 from distfp8.kernels.attention.scales import BACKWARD_BITS, HeadScales
 from distfp8.kernels.attention.task import Gradients, Task
-from distfp8.kernels.matrix import E4M3
+from distfp8.kernels.matrix import E4M3, E5M2
 
-E5M2 = torch.float8_e5m2
 CHORD_EXCESS = 0.0572  # in bits, on average; csrc/attention/heads.cuh explains it
 FORWARD_BITS = 15.7  # that E4M3's bytes span
 

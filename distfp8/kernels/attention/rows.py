@@ -1,6 +1,5 @@
 """Choices of tokens that the host knows, and applies on the device without waiting for it."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -50,13 +49,9 @@ def counting(starts: Tensor, lengths: Tensor, total: int | None = None) -> Tenso
     return shifts.add_(torch.arange(len(shifts), device=shifts.device))
 
 
-def _members(total: int, spans: Tensor) -> Tensor:
-    return counting(spans[0], spans[1], total)
-
-
 def _index_of(spans: Tensor, total: int) -> Table:
     """`spans` is their starts and their lengths. Only those travel."""
-    return Table(spans, functools.partial(_members, total))
+    return Table(spans, lambda sent: counting(sent[0], sent[1], total))
 
 
 class Rows:

@@ -1,5 +1,6 @@
 """Turns segments that the host knows into few calls of a backend. They are arrays, since there may be very many."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -105,8 +106,7 @@ class Segments:
     """The blocks of one step, under one window, and the calls that compute them. No query meets a key twice."""
 
     def __init__(self, blocks: Blocks, places: Callable[[], Sequence[Tensor]] | None) -> None:
-        self._blocks, self._listed = blocks, list[Block]()
-        self._make_places, self._places = places, list[Table]()
+        self._blocks, self._make_places, self._places = blocks, places, list[Table]()
         self.calls: list[Call] = []
 
     @staticmethod
@@ -127,10 +127,9 @@ class Segments:
             steps[step].calls.append(call)
         return steps
 
-    @property
+    @functools.cached_property
     def blocks(self) -> list[Block]:
-        self._listed = self._listed or self._blocks.listed()
-        return self._listed
+        return self._blocks.listed()
 
     def places(self, device: torch.device) -> tuple[Tensor, Tensor]:
         assert self._make_places is not None

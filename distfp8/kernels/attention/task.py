@@ -30,17 +30,13 @@ class Segment(NamedTuple):
 
     def visible(self, window: Window) -> "Block | None":
         """Without the queries that see no key and the keys that no query sees. None if that leaves nothing."""
-        queries, keys, offset = self
-        height, width = len(queries), len(keys)
-        low = -height if window.left < 0 else offset - window.left
-        high = width if window.right < 0 else offset + window.right
-        top, bottom = max(0, -high), min(height, width - low)
-        left, right = max(0, top + low), min(width, bottom + high)
-        if top >= bottom or left >= right:
+        band = Band.of(window).shifted(self.offset)
+        transposed = Band(*(None if edge is None else -edge for edge in reversed(band)))
+        down = transposed.keys_seen(range(len(self.keys)), len(self.queries))
+        across = band.keys_seen(down, len(self.keys))
+        if not (down and across):
             return None
-        low, high = low + top - left, high + top - left
-        band = Band(low if low > top + 1 - bottom else None, high if high < right - left - 1 else None)
-        return Block(queries[top:bottom], keys[left:right], band)
+        return Block(self.queries[rows(down)], self.keys[rows(across)], band.within(down, across))
 
 
 class Packed(NamedTuple):
