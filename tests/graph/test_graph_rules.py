@@ -275,6 +275,7 @@ def as_if_capturing():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        patch.setattr("distfp8.quantization.slots.is_capturing", lambda: True)
         yield
 
 
