@@ -111,8 +111,8 @@ BATCH_MHA_P2P_COMM = Setting[bool | None](
     "NVTE_BATCH_MHA_P2P_COMM",
     BOOLEAN_OR_AUTO,
     None,
-    "Exchange attention's tensors with `batch_isend_irecv`. Unset, a ring does so only between 2 ranks before "
-    "Blackwell, and the other modes always.",
+    "Exchange attention's tensors with `batch_isend_irecv`. 0 sends them singly, for which torch makes a "
+    "communicator for each pair of ranks.",
     collective=True,
 )
 ULYSSES_FLOAT8 = Setting(

@@ -44,7 +44,7 @@ def random_inputs(tokens: int) -> list[Tensor]:
 def runner_of(mode: str, transport: Transport | None, tokens: int, device: torch.device) -> Ring | Ulysses:
     placement = place((tokens,), 1 if transport is None else transport.size)
     a2a_group, ring = (transport, None) if mode == "a2a" else (None, transport)
-    return runner(Problem(placement, placement, CAUSAL, False), a2a_group, ring, mode == "all_gather", device)
+    return runner(Problem(placement, placement, CAUSAL, False), a2a_group, ring, mode == "all_gather")
 
 
 def pooling(transport: Transport | None) -> Share:

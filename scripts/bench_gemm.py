@@ -1,4 +1,5 @@
-"""Times our GEMM beside cuBLASLt: per tensor, with block scales, with an addend, on the host, and behind gates."""
+"""Times our GEMM beside cuBLASLt: per tensor, with block scales, with an addend, on the host, behind gates, and
+while a kernel like NCCL's holds some SMs."""
 
 import argparse
 import statistics
@@ -10,6 +11,7 @@ import torch
 from bench_linear import LLAMA_8B, LLAMA_70B_ON_ONE_OF_8_RANKS, TOKENS
 from emulation import random_operand, require_close
 from mirror import mirrored_rank
+from neighbour import Neighbour
 
 from distfp8.kernels.gemm import Gate, Product, gemm_kernel, gemm_library, has_kernel, ours_is_as_fast
 from distfp8.kernels.matrix import BLOCK, QuantizedMatrix, blocks_in, dequantized
@@ -126,8 +128,34 @@ def host_table() -> None:
     timing.print_table("Host time of a call, in µs", list(times), [[f"{1e3 * time:.1f}" for time in times.values()]])
 
 
+def neighbour_table() -> None:
+    neighbour, held, rows = Neighbour(), (0, 8, 16, 32, 64), []
+
+    def clock(sms: int, step: timing.Step, calls: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with neighbour.holding(sms):
+            torch.cuda._sleep(2_000_000)
+            step(), start.record()
+            for _ in range(calls):
+                step()
+            end.record()
+        if neighbour.gave_up():
+            raise SystemExit(f"A GEMM stalled beside a kernel on {sms} SMs.")
+        return start.elapsed_time(end)
+
+    for n, k, fast in ((7168, 8192, True), (7168, 8192, False), (4096, 4096, True), (8192, 1024, True)):
+        steps = both_kernels(*problem(TOKENS, n, k), fast)
+        alone, *beside = (timing.median_times(steps, partial(clock, sms), 4, 5) for sms in held)
+        slowdowns = [
+            " / ".join(f"{times[name] / alone[name]:.2f}" for name in ("ours", "cuBLASLt")) for times in beside
+        ]
+        rows.append([f"{n} x {k}", "fast" if fast else "promoted", *slowdowns])
+    title = f"Beside a kernel that holds some SMs, at {TOKENS} tokens: our time over that alone / cuBLASLt's"
+    timing.print_table(title, ["N x K", "sums", *(f"{sms} SMs" for sms in held[1:])], rows)
+
+
 def gated_times(n: int, k: int, fast: bool) -> dict[str, float]:
-    """With the data already there. A gated GEMM leaves free the SMs that pushes by the copy engine need."""
+    """With the data already there."""
     out, a, b = problem(TOKENS, n, k)
     transport = mirrored_rank(RANKS)
     round = transport.open((1,), torch.float32, BESIDE)
@@ -136,7 +164,7 @@ def gated_times(n: int, k: int, fast: bool) -> dict[str, float]:
     steps = both_kernels(out, a, b, fast)
     for name, waits in (("waiting on flags", True), ("counting chunks", False)):
         gate = Gate(round.lease, waits, TOKENS // RANKS, 0, lambda *_: None)
-        steps[name] = partial(gemm_kernel, out, a, b, None, fast, gate=gate, sm_margin=round.sm_margin())
+        steps[name] = partial(gemm_kernel, out, a, b, None, fast, gate=gate)
     check(steps, out, out.clone())
     return microseconds(steps, 2 * TOKENS * n * k)
 
@@ -164,7 +192,7 @@ def shape(text: str) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", type=shape, default=SHAPES, metavar="NxK", help="of the Linears")
-    names = ["linear", "addend", "small", "host", "gates"]
+    names = ["linear", "addend", "small", "host", "neighbour", "gates"]
     parser.add_argument("--tables", nargs="+", choices=names, default=names[:-1], help="all but gates by default")
     args = parser.parse_args()
     if not (torch.cuda.is_available() and has_kernel(torch.empty(1, device="cuda"))):
@@ -176,7 +204,7 @@ def main() -> None:
             gate_table(args.shapes, fast=True)
             gate_table(args.shapes, fast=False)
         else:
-            {"addend": addend_table, "small": small_table, "host": host_table}[name]()
+            {"addend": addend_table, "small": small_table, "host": host_table, "neighbour": neighbour_table}[name]()
     print("", timing.describe_machine("cuda"), sep="\n")
 
 

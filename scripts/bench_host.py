@@ -20,6 +20,7 @@ import torch
 from llama import NVLINK
 
 RECIPES = {"current": "Float8CurrentScaling", "delayed": "DelayedScaling", "block": "Float8BlockScaling"}
+STACK = 4  # layers that share one autocast and one call of backward; more would fill the driver's queue
 CLOCKS = {"host": timing.host_clock, "wall": timing.wall_clock, "gpu": timing.gpu_clock}
 
 
@@ -138,7 +139,8 @@ def layer_cases(smoke: bool) -> Iterator[tuple[str, str, int, float]]:
 
 
 def layer_table(sides: Sides, smoke: bool) -> None:
-    tokens, header = 64 if smoke else 8192, ["layer", "recipe", "link", "host, ms", "wall, ms", "GPU, ms", "peak, MiB"]
+    tokens = 64 if smoke else 8192
+    header = ["layer", "recipe", "link", "host, ms", "wall, ms", "GPU, ms", "peak, MiB", f"host, each of {STACK}"]
     timing.print_table(f"A Llama layer at {tokens} tokens; one rank of it under sequence parallelism", header, [])
     for model, recipe, tp, link in layer_cases(smoke):
         sides("setting", "DISTFP8_AUTOTUNE", "1" if link else "0")  # the fixed rule takes the copy engine
@@ -146,7 +148,9 @@ def layer_table(sides: Sides, smoke: bool) -> None:
         times = [shown(sides.median("host", 3, 15))]
         times += [shown(sides.median(clock, 4, 3)) if link or tp == 1 else "-" for clock in ("wall", "gpu")]
         how = "-" if tp == 1 else f"emulated, {link:g} GB/s" if link else "the copy engine's calls"
-        timing.print_row([f"{model}, TP={tp}", recipe, how, *times, shown(sides("peak"), 0)])
+        row = [f"{model}, TP={tp}", recipe, how, *times, shown(sides("peak"), 0)]
+        sides("layers", model, tokens, recipe, tp, link, STACK)
+        timing.print_row([*row, shown([each / STACK for each in sides.median("host", 1, 7)])])
 
 
 def linear_table(sides: Sides, smoke: bool) -> None:

@@ -77,7 +77,7 @@ def layer(field: Field, shape: Shape, tokens: int) -> Problem:
     x, grad = (field.random(tokens, 1, shape.hidden) for _ in range(2))
     # The baseline gets the fastest attention that PyTorch has.
     attention = partial(sdpa_kernel, [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True)
-    arguments = {"rotary_pos_emb": llama.angles(shape, tokens, field.device)}
+    arguments = {"rotary_pos_emb": llama.angles(plain.head_size, tokens, field.device)}
     return Problem(
         plain, build, x, grad, limit=0.2, names=PARAMETER_NAMES, arguments=arguments, plain_context=attention
     )
@@ -158,15 +158,23 @@ def parallel_table(shape: Shape, tokens: int, tp: int, link: float) -> None:
     on_gpu = torch.cuda.is_available()
     group, device = mirrored_group(tp, link, on_gpu), "cuda" if on_gpu else "cpu"
     header = ["recipe", "host, ms", "GPU, ms", "wall, ms", "wall over GPU", "no overlap: wall, ms", "over that"]
+    header += ["no link: GPU, ms", "over that"]
     timing.print_table(f"One of {tp} ranks of {shape} at {tokens} tokens, emulated at {link:g} GB/s", header, [])
+    # A layer on its own with this rank's weights, which has all the tokens in its norms and casts too.
+    share = Shape(shape.hidden, shape.ffn // tp, shape.heads // tp, max(1, shape.kv_heads // tp))
     for name, recipe in RECIPES.items():
-        step = partial(llama.Training, distfp8, shape, tokens, getattr(distfp8.recipe, recipe)(), device, group=group)
-        steps: dict[str, timing.Step] = {"overlap": step(), "none": step(ub_tp_comm_overlap=False)}
+        step = partial(llama.Training, distfp8, tokens=tokens, recipe=getattr(distfp8.recipe, recipe)(), device=device)
+        steps: dict[str, timing.Step] = {
+            "overlap": step(shape, group=group),
+            "none": step(shape, group=group, ub_tp_comm_overlap=False),
+            "no link": step(share, kv_channels=shape.hidden // shape.heads),
+        }
         timing.median_times(steps, timing.host_clock, 2, 2)
         clocks = (timing.host_clock, timing.gpu_clock, timing.wall_clock) if on_gpu else (timing.host_clock,) * 3
         host, gpu, wall = (timing.median_times(steps, clock, calls, 5) for clock, calls in zip(clocks, (3, 4, 8)))
-        figures = host["overlap"], gpu["overlap"], wall["overlap"], wall["overlap"] / gpu["overlap"], wall["none"]
-        timing.print_row([name, *(f"{each:.2f}" for each in (*figures, wall["overlap"] / wall["none"]))])
+        figures = [host["overlap"], gpu["overlap"], wall["overlap"], wall["overlap"] / gpu["overlap"], wall["none"]]
+        figures += [wall["overlap"] / wall["none"], gpu["no link"], gpu["overlap"] / gpu["no link"]]
+        timing.print_row([name, *(f"{each:.2f}" for each in figures)])
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 import distfp8
-from distfp8.kernels.gemm import Product, gemm_kernel, has_kernel
+from distfp8.kernels.gemm import Product, has_kernel
 from distfp8.kernels.matrix import QuantizedMatrix
 from distfp8.tensor_parallel.methods import ATOMIC, NONE, RING, OverlapMethod
 from distfp8.tensor_parallel.schedules import gather_then_multiply, multiply_then_scatter
@@ -74,19 +74,13 @@ def cases(transport: Transport, tokens: int) -> list[Case]:
 
 def measure(case: Case, clock: timing.Clock, rounds: int) -> dict[str, float]:
     """In microseconds."""
-    methods, margin = dict(METHODS), 0
-    if isinstance(case.transport, PeerTransport) and has_kernel(case.a.data):
-        margin = case.transport.engine.sm_margin(BESIDE)
-    else:
+    methods = dict(METHODS)
+    if not (isinstance(case.transport, PeerTransport) and has_kernel(case.a.data)):
         del methods["atomic"]
     for name, method in methods.items():
         require_close(f"{case.title}, {name}", case.run(method), case.run(NONE), 5e-3)
     steps: dict[str, timing.Step] = {name: partial(case.run, method) for name, method in methods.items()}
-    steps["GEMM alone"] = partial(case.product.of, case.a, sm_margin=margin)
-    if margin:
-        steps["GEMM on all SMs"] = partial(
-            gemm_kernel, case.product.empty(len(case.a.data)), case.a, case.product.b, fast=True
-        )
+    steps["GEMM alone"] = partial(case.product.of, case.a)
     steps["link alone"] = partial(case.link_alone, case.message())
     return {name: 1e3 * time for name, time in timing.median_times(steps, clock, calls=6, rounds=rounds).items()}
 
@@ -144,8 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--links", type=float, nargs="+", default=[350, 50], help="GB/s of the emulated links")
-    parser.add_argument("--link-sms", type=int, default=20, help="SMs for the emulated collective; no GEMM gets them")
+    parser.add_argument("--links", type=float, nargs="+", default=[350, 175, 50], help="GB/s of the emulated links")
     parser.add_argument("--timeline", type=Path, help="draw the first link's kernels in this picture")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -157,9 +150,8 @@ def main() -> None:
         where = "processes that share a GPU, so these times mean nothing" if chosen.shares_gpu else "GPUs"
         links[f"Measured over {chosen.transport.name} on {size} {where}"] = chosen.transport, 0
     else:
-        torch._C._set_sm_carveout_experimental(args.link_sms)
         for rate in args.links:
-            links[f"Emulated: one rank of 8, link of {rate:g} GB/s"] = mirrored_rank(8, args.link_sms, rate), rate
+            links[f"Emulated: one rank of 8, link of {rate:g} GB/s"] = mirrored_rank(8, rate), rate
     speaks = os.environ.get("RANK", "0") == "0"
     for title, (transport, rate) in links.items():
         problems = cases(transport, args.tokens - args.tokens % transport.size)

@@ -1,7 +1,6 @@
 """What the benchmarks on an emulated link share: peers for attention, operands, and checks."""
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -33,8 +32,7 @@ class AmongPeers:
 
     def __init__(self, size: int, gigabytes_per_second: float, noise_bytes: int) -> None:
         self.rank, self.size = 0, size
-        link = (2 * math.ceil(gigabytes_per_second / 44), gigabytes_per_second)
-        self._link, self._mirrors = mirrored_rank(2, *link), mirrored_rank(size, *link)
+        self._link, self._mirrors = (mirrored_rank(each, gigabytes_per_second) for each in (2, size))
         self._noise = _noise(noise_bytes)
 
     def as_rank(self, rank: int) -> Any:

@@ -32,8 +32,7 @@ def transformer_layer(te: ModuleType, shape: Shape, device: str, **options: Any)
     return te.TransformerLayer(shape.hidden, shape.ffn, shape.heads, **llama | layout | rest | options)
 
 
-def angles(shape: Shape, tokens: int, device: str) -> Tensor:
-    size = shape.hidden // shape.heads
+def angles(size: int, tokens: int, device: str) -> Tensor:
     frequencies = 500_000.0 ** (-torch.arange(0, size, 2) / size)
     return torch.outer(torch.arange(tokens).float(), frequencies).repeat(1, 2)[:, None, None].to(device)
 
@@ -57,7 +56,8 @@ class Training:
             options |= {"tp_group": group, "set_parallel_mode": True, "sequence_parallel": True}
         self._layers = [transformer_layer(te, shape, device, **options) for _ in range(depth)]
         self._leaves = [parameter for layer in self._layers for parameter in layer.parameters()]
-        self._te, self._recipe, self._angles = te, recipe, angles(shape, tokens, device)
+        self._te, self._recipe = te, recipe
+        self._angles = angles(options.get("kv_channels", shape.hidden // shape.heads), tokens, device)
         self._data = torch.randn(2, tokens // self._ranks, 1, shape.hidden, device=device, dtype=torch.bfloat16)
         self.take(tokens)
 

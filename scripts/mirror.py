@@ -18,8 +18,8 @@ from userbuffers.transports.peer_memory import Peers, PeerTransport
 from userbuffers.workspace import Workspace
 
 
-def mirrored_rank(size: int, link_sms: int = 20, gigabytes_per_second: float = 0, on_gpu: bool = True) -> PeerTransport:
-    """A paced link is a kernel on `link_sms` SMs, which holds each flag back until its bytes could have arrived."""
+def mirrored_rank(size: int, gigabytes_per_second: float = 0, on_gpu: bool = True) -> PeerTransport:
+    """A paced link is a kernel push, which holds each flag back until its bytes could have arrived."""
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
     def allocate(nbytes: int) -> Region:
@@ -27,9 +27,8 @@ def mirrored_rank(size: int, link_sms: int = 20, gigabytes_per_second: float = 0
         return Region(local, [local.data_ptr()] * size, lambda: None)
 
     peers = Peers(0, range(size), allocate, lambda value: [value] * size, [-peer % size for peer in range(size)])
-    return PeerTransport(
-        "emulated", CudaEngine(device, link_sms, gigabytes_per_second) if on_gpu else HostEngine(), peers
-    )
+    engine = CudaEngine(device, bytes_per_ns=gigabytes_per_second) if on_gpu else HostEngine()
+    return PeerTransport("emulated", engine, peers)
 
 
 def mirrored_group(size: int, gigabytes_per_second: float, on_gpu: bool = True) -> dist.ProcessGroup:
@@ -40,7 +39,7 @@ def mirrored_group(size: int, gigabytes_per_second: float, on_gpu: bool = True) 
     if not dist.is_initialized():
         dist.init_process_group("fake", rank=0, world_size=MAX_RANKS, store=FakeStore())
     group = dist.new_group(list(range(size)))
-    workspace, transport = Workspace.of(group), mirrored_rank(size, 20, gigabytes_per_second, on_gpu)
+    workspace, transport = Workspace.of(group), mirrored_rank(size, gigabytes_per_second, on_gpu)
     workspace._channel._use(Mailboxes(0, size, lambda value: [value] * size))
     vars(workspace)["channel"] = workspace._channel
     workspace._transports[transport.engine.device, settings.TRANSPORT()] = Chosen(transport, "a benchmark", False)

@@ -36,7 +36,7 @@ void gemm_swiglu(Operand a, Operand b, Matrix y, Address bias, bool fast, int sm
   if (job.target.rows) p.rows = tensor_map({job.target.rows, job.target.type, y.rows, width, width}, kWarpRows, 1);
   const auto run = fast ? launch<Formats::e4m3_e4m3, Sums::fast, Activating<Sums::fast>>
                         : launch<Formats::e4m3_e4m3, Sums::promoted, Activating<Sums::promoted>>;
-  run(p, kNoGate, sm_margin, on);
+  run(p, kNoGate, 0, sm_margin, on);
 }
 
 void gemm_swiglu_backward(Operand a, Operand b, Matrix y, Address product, int sm_margin, CastTarget recomputed,
@@ -56,7 +56,7 @@ void gemm_swiglu_backward(Operand a, Operand b, Matrix y, Address product, int s
   const auto run = a.values.type == Type::float8_e5m2
                        ? launch<Formats::e5m2_e4m3, Sums::promoted, Differentiating<Type::float8_e5m2>>
                        : launch<Formats::e4m3_e4m3, Sums::promoted, Differentiating<Type::float8_e4m3fn>>;
-  run(p, kNoGate, sm_margin, on);
+  run(p, kNoGate, 0, sm_margin, on);
 }
 
 }  // namespace distfp8

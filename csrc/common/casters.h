@@ -73,4 +73,12 @@ template <>
 struct type_caster<distfp8::Lease>
     : distfp8::TupleCaster<distfp8::Lease, distfp8::Address, distfp8::Address, uint32_t, uint64_t> {};
 
+template <>
+struct type_caster<distfp8::Transfer>
+    : distfp8::TupleCaster<distfp8::Transfer, distfp8::Address, distfp8::Address, int64_t, int, int, distfp8::Address,
+                           distfp8::Address, int64_t> {};
+
+template <>
+struct type_caster<distfp8::Sending> : distfp8::TupleCaster<distfp8::Sending, int, int64_t, int, float> {};
+
 }  // namespace pybind11::detail

@@ -25,6 +25,7 @@ enum class Fault : uint64_t { none, never_sent, other_shape, never_freed, never_
 struct Health {
   uint64_t fault;
   uint64_t* host_copy;  // in pinned memory, where the host reads it without waiting for the GPU
+  uint64_t link_free;   // of an emulated link: when all that it was given will have crossed
 };
 
 __device__ inline uint64_t load_acquire(const uint64_t* word) {

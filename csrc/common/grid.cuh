@@ -44,7 +44,7 @@ class FittedKernel {
     attribute.val.programmaticStreamSerializationAllowed = 1;
     const unsigned attributes = fit_.can_await;
     const cudaLaunchConfig_t config = {grid, block_, size_t(shared_bytes_), stream_, &attribute, attributes};
-    check(cudaLaunchKernelEx(&config, kernel_, arguments...), "launching a memory-bound kernel");
+    check(cudaLaunchKernelEx(&config, kernel_, arguments...), "launching a kernel");
   }
 
  private:

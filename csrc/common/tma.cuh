@@ -51,6 +51,14 @@ __device__ inline uint32_t rank() {
 
 __device__ inline void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Writes a word to that place in one of the cluster's blocks, and arrives on its barrier once the word is there.
+__device__ inline void send(uint32_t block, uint32_t to, int word, uint32_t barrier) {
+  asm volatile("{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %3, %0;"
+               " mbarrier.arrive.expect_tx.shared::cluster.b64 _, [barrier], 4;"
+               " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [barrier];}"
+               ::"r"(block), "r"(to), "r"(word), "r"(barrier) : "memory");
+}
+
 }  // namespace cluster
 
 namespace mbarrier {
@@ -153,6 +161,12 @@ __device__ inline void multicast(uint32_t to, const CUtensorMap& map, int column
 __device__ inline void store(const CUtensorMap& map, int column, int row, int layer, uint32_t from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                ::"l"(&map), "r"(column), "r"(row), "r"(layer), "r"(from) : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Plain bytes, aligned to 16.
+__device__ inline void store(void* to, uint32_t from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

@@ -29,4 +29,23 @@ struct Lease {
   uint64_t timeout_ns;
 };
 
+// It waits for its peer's credit, copies, and raises its flag.
+struct Transfer {
+  Address from, to;
+  int64_t bytes;
+  int sender, peer;
+  Address flag;     // our word of the peer's `arrived`; 0 where more of the message follows
+  Address health;   // the peer's
+  int64_t awaited;  // elements of chunk `peer` that our GEMM must have written first
+};
+
+// How a kernel sends its transfers. With several `parts`, it goes through them so many times: each time from
+// `part_stride` bytes further on, to the bytes that follow the last.
+struct Sending {
+  int parts;
+  int64_t part_stride;
+  int blocks;          // at most
+  float bytes_per_ns;  // above 0, holds each flag back to that rate, to emulate a link
+};
+
 }  // namespace distfp8

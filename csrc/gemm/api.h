@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "common/types.h"
 
@@ -18,13 +19,14 @@ struct Operand {
 
 // Ties the GEMM's rows, in chunks, to a lease. One that waits reads each chunk of `a` after its flag is up, except
 // for `first_chunk`, which is local. One that does not counts the elements of each chunk of `out` as they land.
-// Both start at `first_chunk` and go upwards. Without a lane, there is no gate.
+// Both start at `first_chunk` and go upwards. With chunks of no rows, it does neither.
 // With several `parts`, `out` is the first of as many matrices, one after another, which take the product's columns
 // in turn. Each is a multiple of 256 wide, and is counted by itself.
 struct Gate {
   Lease lease;
   bool waits;
   int rows_per_chunk, first_chunk, parts;
+  Sending sending;
 };
 
 // Whether this is a Hopper GPU, and the build has code for it.
@@ -32,9 +34,9 @@ bool has_gemm(int device);
 
 // out = a @ b.T + bias + addend, on sm_90. Rows are aligned to 16 bytes. `bias` has the type of `out`; `addend` has its
 // layout too, and may be `out` itself. `fast` keeps the sums in the tensor cores' short accumulator; block scales never
-// do.
+// do. The kernel itself sends the lease's `transfers`, if there are any.
 void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool fast, int sm_margin, Gate gate,
-          Stream stream);
+          std::vector<Transfer> transfers, Stream stream);
 
 // Whether a cuBLASLt of this file name is loaded. What follows uses that one.
 bool find_cublas(const std::string& name);

@@ -5,10 +5,10 @@
 
 using namespace distfp8;
 
-// From a `Plane`.
+// From a `QuantizedMatrix`.
 template <>
 struct pybind11::detail::type_caster<Operand> {
-  PYBIND11_TYPE_CASTER(Operand, const_name("Plane"));
+  PYBIND11_TYPE_CASTER(Operand, const_name("QuantizedMatrix"));
 
   bool load(handle source, bool) {
     if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != 3) return false;
@@ -21,9 +21,9 @@ struct pybind11::detail::type_caster<Operand> {
 };
 
 template <>
-struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int, int, int> {
+struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int, int, int, Sending> {
   bool load(handle source, bool convert) {
-    value = {{}, false, 1, 0, 1};
+    value = {{}, false, 0, 0, 1};
     return source.is_none() || TupleCaster::load(source, convert);
   }
 };
@@ -31,8 +31,8 @@ struct pybind11::detail::type_caster<Gate> : TupleCaster<Gate, Lease, bool, int,
 inline void bind_gemm(pybind11::module_& module) {
   def_launcher(module, "gemm",
                +[](Operand a, Operand b, Matrix out, tensors::Pointer bias, tensors::Pointer addend, bool fast,
-                   int sm_margin, Gate gate, Stream stream) {
-                 gemm(a, b, out, bias, addend, fast, sm_margin, gate, stream);
+                   int sm_margin, Gate gate, std::vector<Transfer> transfers, Stream stream) {
+                 gemm(a, b, out, bias, addend, fast, sm_margin, gate, std::move(transfers), stream);
                });
   def_launcher(module, "gemm_by_library", gemm_by_library);
   pybind11::class_<LibraryGemm>(module, "LibraryGemm", pybind11::module_local())

@@ -25,10 +25,10 @@ __device__ void add_box(uint32_t box, float* sums, float scale, int lane) {
   }
 }
 
-template <Sums Mode>
+template <Sums Mode, class Given = Problem>
 class Storing {
  public:
-  using Job = Problem;
+  using Job = Given;
 
   __device__ Storing(const Problem& problem, Shared& shared, int warp, int lane)
       : p_(problem), shared_(shared), boxes_(shared, warp, lane), warp_(warp) {}

@@ -2,7 +2,7 @@
 // stall on a round trip to global memory. It talks to them through words in shared memory.
 #pragma once
 
-#include "gemm/tiles.cuh"
+#include "gemm/draws.cuh"
 
 namespace distfp8::matmul {
 
@@ -27,11 +27,15 @@ __device__ inline void await_rows(const Problem& p, Shared& shared, int row, uin
   }
 }
 
+// For the loader, before a tile. With that, a draw that is kDraws later finds the ring's place read.
+__device__ inline void await_counting(Shared& shared, uint32_t before) {
+  if (before > 2) await_published(&shared.counting, before - 2);
+}
+
 __device__ inline void count_tiles(const Problem& p, Shared& shared) {
-  uint32_t tiles = 0;
-  p.for_each_tile([&](const Tile& tile) {
-    ++tiles;
-    for (const uint32_t& stored : shared.stored) await_published(&stored, tiles);
+  for_each_tile(p, shared, [&](const Tile& tile, uint32_t before) {
+    publish(&shared.counting, before + 1);
+    for (const uint32_t& stored : shared.stored) await_published(&stored, before + 1);
     const int end = min(tile.row + kBlockRows, p.m), columns = min(p.n - tile.column, tile.wide ? kTileColumns : kHalf);
     for (int row = tile.row; row < end && columns > 0;) {
       const int chunk = row / p.rows_per_chunk, stop = min(end, (chunk + 1) * p.rows_per_chunk);

@@ -5,13 +5,13 @@ namespace distfp8 {
 namespace matmul {
 namespace {
 
-template <Formats F>
+template <Formats F, class Job>
 auto launcher(Sums sums) {
   switch (sums) {
-    case Sums::fast: return launch<F, Sums::fast, Storing<Sums::fast>>;
-    case Sums::promoted: return launch<F, Sums::promoted, Storing<Sums::promoted>>;
-    case Sums::scaled_halves: return launch<F, Sums::scaled_halves, Storing<Sums::scaled_halves>>;
-    default: return launch<F, Sums::scaled_columns, Storing<Sums::scaled_columns>>;
+    case Sums::fast: return launch<F, Sums::fast, Storing<Sums::fast, Job>>;
+    case Sums::promoted: return launch<F, Sums::promoted, Storing<Sums::promoted, Job>>;
+    case Sums::scaled_halves: return launch<F, Sums::scaled_halves, Storing<Sums::scaled_halves, Job>>;
+    default: return launch<F, Sums::scaled_columns, Storing<Sums::scaled_columns, Job>>;
   }
 }
 
@@ -22,16 +22,18 @@ auto launcher(Sums sums) {
 bool has_gemm(int device) {
   using namespace matmul;
   const OnStream on({device, 0});
+  all_counters(device);
   cudaFuncAttributes built;
   check(cudaFuncGetAttributes(&built, gemm_kernel<Formats::e4m3_e4m3, Sums::fast, Storing<Sums::fast>>), "gemm");
   return built.binaryVersion == 90 && built.ptxVersion == 90;
 }
 
 void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool fast, int sm_margin, Gate gate,
-          Stream stream) {
+          std::vector<Transfer> transfers, Stream stream) {
   using namespace matmul;
   const bool a_e5m2 = a.values.type == Type::float8_e5m2, b_e5m2 = b.values.type == Type::float8_e5m2;
   if (a_e5m2 && b_e5m2) throw std::invalid_argument("gemm: at most one operand may be E5M2");
+  if (b_e5m2 && !transfers.empty()) throw std::invalid_argument("gemm: one that sends needs an E4M3 weight");
   const OnStream on(stream);
   out = with_usable_stride(out);
   Problem problem = problem_of(a, b, out.type);
@@ -45,10 +47,16 @@ void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool f
                     : a.block_rows || b.block_rows ? Sums::scaled_halves
                     : fast                         ? Sums::fast
                                                    : Sums::promoted;
-  const auto launch = a_e5m2   ? launcher<Formats::e5m2_e4m3>(sums)
-                      : b_e5m2 ? launcher<Formats::e4m3_e5m2>(sums)
-                               : launcher<Formats::e4m3_e4m3>(sums);
-  launch(problem, gate, sm_margin, on);
+  if (!transfers.empty()) {
+    PushingProblem pushing = {problem, Push(gate.lease, transfers, gate.sending, 1, kCluster)};
+    const auto launch = a_e5m2 ? launcher<Formats::e5m2_e4m3, PushingProblem>(sums)
+                               : launcher<Formats::e4m3_e4m3, PushingProblem>(sums);
+    return launch(pushing, gate, pushing.push.blocks() / kCluster, sm_margin, on);
+  }
+  const auto launch = a_e5m2   ? launcher<Formats::e5m2_e4m3, Problem>(sums)
+                      : b_e5m2 ? launcher<Formats::e4m3_e5m2, Problem>(sums)
+                               : launcher<Formats::e4m3_e4m3, Problem>(sums);
+  launch(problem, gate, 0, sm_margin, on);
 }
 
 }  // namespace distfp8

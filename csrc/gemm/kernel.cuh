@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/ptx.cuh"
+#include "common/push.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/boxes.cuh"
 #include "gemm/gate.cuh"
@@ -25,8 +26,9 @@ __device__ void load_tiles(const Problem& p, Shared& shared) {
     mbarrier::arrive_expecting(full, bytes);
     return full;
   };
-  p.for_each_tile([&](const Tile& tile) {
+  for_each_tile(p, shared, [&](const Tile& tile, uint32_t before) {
     if (p.waits) await_rows(p, shared, tile.row, seen);
+    if (p.counts) await_counting(shared, before);
     const int boxes = p.addend_boxes_of(tile);
     const auto each_group = [&](int box, auto body) {
       const int columns = (box >> p.addend_pairs) * (p.out_type == Type::float32 ? 32 : 64);
@@ -58,6 +60,7 @@ __device__ void load_tiles(const Problem& p, Shared& shared) {
         });
       }
     }
+    if (half == 0) announce(shared, before + 1, draw_item(p));  // while the stages keep the math going
   });
 }
 
@@ -73,7 +76,7 @@ class MathWarp {
   __device__ void run() {
     const float a_scale = has_blocks(Mode) ? 1.f : *p_.a_scales.data;
     const float b_scale = has_blocks(Mode) ? 1.f : *p_.b_scales.data;
-    p_.for_each_item([&](int) {
+    for (uint32_t draw = 0; int(warp_uniform(await_item(shared_, draw))) < p_.order.size; ++draw) {
       ring_.await();
       const Tile& given = shared_.tiles[ring_.stage()];
       const auto uniform = [](int value) { return int(warp_uniform(value)); };
@@ -93,15 +96,13 @@ class MathWarp {
       }
       if (p_.waits && *static_cast<volatile uint32_t*>(&shared_.failed)) scale = NAN;
       epilogue_.store(sums, scale, tile, ring_);
-    });
+    }
     while (epilogue_.due() >= 0) epilogue_.resume();
     epilogue_.finish();
   }
 
  private:
-  __device__ uint32_t stage_descriptor() const {
-    return wgmma::descriptor(ring_.base) + ring_.stage() * (sizeof(Stage) / 16);
-  }
+  __device__ uint32_t stage_descriptor() const { return first_descriptor_ + ring_.stage() * (sizeof(Stage) / 16); }
 
   // Starts one stage's product of kGroupRows rows of a and N rows of b.
   template <int N>
@@ -169,31 +170,23 @@ class MathWarp {
   Shared& shared_;
   const int warp_, lane_;
   Ring ring_;
+  const uint32_t first_descriptor_ = warp_uniform(wgmma::descriptor(shared_address(&shared_)));
   Epilogue epilogue_;
 };
 
+// A product whose kernel also sends its gate's transfers, from some of its clusters. Those kernels are separate ones,
+// since the mere branch costs the inner loops uniform registers.
+struct PushingProblem : Problem {
+  Push push;
+};
+
+static_assert(Push::kThreads <= kThreads && sizeof(Push::Progress) <= sizeof(Shared::boxes));
+static_assert(Push::kCopyWarps * Push::kBufferBytes <= sizeof(Shared::stages));
+
 template <Formats F, Sums Mode, class Epilogue>
-__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ typename Epilogue::Job p) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) uint8_t memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int warp = warp_uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) {
-    for (const CUtensorMap* map : {&p.a, &p.b, &p.out}) tma::prefetch(*map);
-    if (p.addend_boxes) tma::prefetch(p.addend);
-    for (int stage = 0; stage < kStages; ++stage) {
-      mbarrier::init(shared_address(&shared.full[stage]), 1 + 32 * copiers_of(Mode));
-      mbarrier::init(shared_address(&shared.empty[stage]), kCluster * kMathWarps);
-    }
-    shared.failed = 0;
-    mbarrier::publish();
-  }
-  if (threadIdx.x < kMaxRanks) shared.arrived[threadIdx.x] = 0;
-  if (threadIdx.x < kMathWarps) shared.stored[threadIdx.x] = 0;
-  cluster::sync();
-  await_previous_kernel();  // nothing above touches global memory
-  if (p.early) admit_next_kernel();
+__device__ void multiply(const typename Epilogue::Job& p, Shared& shared) {
   constexpr int kMathRegisters = Mode == Sums::scaled_columns ? 240 : 232;  // three warpgroups share 504
+  const int warp = warp_uniform(threadIdx.x / 32);
   if (warp >= kMathWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * kMathRegisters));
     if (threadIdx.x == 32 * kMathWarps) load_tiles<Mode>(p, shared);
@@ -207,6 +200,43 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
     MathWarp<F, Mode, Epilogue>(p, shared, warp).run();
+  }
+}
+
+template <Formats F, Sums Mode, class Epilogue>
+__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ typename Epilogue::Job p) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr bool kPushes = std::is_same_v<typename Epilogue::Job, PushingProblem>;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const bool draws = threadIdx.x == 32 * kMathWarps && cluster::rank() == 0;
+  int pushers = 0;
+  if constexpr (kPushes) pushers = p.push.blocks() / kCluster;
+  int item = draws ? first_item(p, pushers) : 0;
+  if (threadIdx.x == 0) {
+    for (const CUtensorMap* map : {&p.a, &p.b, &p.out}) tma::prefetch(*map);
+    if (p.addend_boxes) tma::prefetch(p.addend);
+    for (int stage = 0; stage < kStages; ++stage) {
+      mbarrier::init(shared_address(&shared.full[stage]), 1 + 32 * copiers_of(Mode));
+      mbarrier::init(shared_address(&shared.empty[stage]), kCluster * kMathWarps);
+    }
+    for (uint64_t& drawn : shared.drawn) mbarrier::init(shared_address(&drawn), 1);
+    shared.failed = shared.counting = 0;
+    mbarrier::publish();
+  }
+  if (threadIdx.x < kMaxRanks) shared.arrived[threadIdx.x] = 0;
+  if (threadIdx.x < kMathWarps) shared.stored[threadIdx.x] = 0;
+  __syncwarp();
+  cluster::sync();
+  if (draws) announce(shared, 0, item);
+  item = warp_uniform(pushers ? await_item(shared, 0) : 0);
+  await_previous_kernel();  // above, only this launch's own counters are touched in global memory
+  if (p.early) admit_next_kernel();
+  if (item >= 0) {
+    multiply<F, Mode, Epilogue>(p, shared);
+  } else if constexpr (kPushes) {
+    p.push.run(~item * kCluster + cluster::rank(), reinterpret_cast<Push::Progress&>(shared.boxes),
+               shared_address(shared.stages));
   }
   cluster::sync();  // the other block may still arrive on this one's barriers
 #else

@@ -13,7 +13,7 @@ constexpr int kBand = 8;
 // Below this many output columns, FP8 rows take longer to cross NVLink than to multiply.
 constexpr int kLinkBoundColumns = 2048;
 constexpr int kMaxDevices = 64;
-constexpr Gate kNoGate = {{}, false, 1, 0, 1};
+constexpr Gate kNoGate = {{}, false, 0, 0, 1};
 
 inline Order order_of(const Problem& p, int clusters, const Gate& gate) {
   const int rows = ceil_div(p.m, kTileRows), columns = ceil_div(p.n, kTileColumns) / gate.parts;
@@ -22,7 +22,7 @@ inline Order order_of(const Problem& p, int clusters, const Gate& gate) {
   const bool link_bound = gate.waits && p.n < kLinkBoundColumns, adjacent = !p.pairs_halves;
   const int whole = adjacent && (2 * last_wave <= clusters || link_bound) ? tiles - last_wave : tiles;
   int first_row = 0, band = kBand;
-  if (gate.lease.lane) {
+  if (gate.rows_per_chunk) {
     // A tile across the edge of the first chunk comes last if it would wait, and first if it is waited for.
     const int first = gate.first_chunk * gate.rows_per_chunk;
     first_row = gate.waits ? ceil_div(first, kTileRows) : first / kTileRows;
@@ -55,7 +55,7 @@ inline Problem problem_of(const Operand& a, const Operand& b, Type out_type) {
 }
 
 template <Formats F, Sums Mode, class Epilogue>
-void launch(typename Epilogue::Job& p, const Gate& gate, int sm_margin, const OnStream& on) {
+void launch(typename Epilogue::Job& p, const Gate& gate, int pushers, int sm_margin, const OnStream& on) {
   const auto kernel = gemm_kernel<F, Mode, Epilogue>;
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
@@ -69,16 +69,21 @@ void launch(typename Epilogue::Job& p, const Gate& gate, int sm_margin, const On
     check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "gemm");
     resident[on.device % kMaxDevices] = clusters;
   }
-  clusters = std::max<int>(1, clusters - ceil_div(sm_margin, kCluster));
-  const bool gated = gate.lease.lane != 0;
+  const bool gated = gate.rows_per_chunk != 0;
   p.flags = Flags(gate.lease), p.waits = gated && gate.waits, p.counts = gated && !gate.waits;
   p.rows_per_chunk = gate.rows_per_chunk, p.local_chunk = gate.first_chunk;
+  // A gather's pushers end early, and clusters that have been waiting then take their SMs.
+  clusters = std::max<int>(1, clusters - ceil_div(sm_margin, kCluster) - (p.counts ? pushers : 0));
   p.order = order_of(p, clusters, gate);
-  config.gridDim = kCluster * std::min(clusters, p.order.size());
-  // Blocks that start early hold their SMs while they wait, and a transfer may need those.
-  p.early = !gated && sm_margin == 0;
+  clusters = std::min(clusters, p.order.size);
+  config.gridDim = kCluster * (clusters + pushers);
+  CounterPair& counters = counters_of(on);
+  p.counters = counters.sets + counters.turn, p.last_draw = p.order.size + clusters - 1;
+  // Blocks that start early hold their SMs while they wait, and whatever the margin is for may need those.
+  p.early = sm_margin == 0;
   config.numAttrs += p.early;
   check(cudaLaunchKernelEx(&config, kernel, p), "gemm");
+  counters.turn ^= 1;
 }
 
 }  // namespace distfp8::matmul

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/wgmma.cuh"
-#include "gemm/tiles.cuh"
+#include "gemm/draws.cuh"
 
 namespace distfp8::matmul {
 
@@ -22,7 +22,7 @@ __device__ void copy_scales(const Problem& p, Shared& shared, int thread) {
   const int column = kColumns ? thread / 16 * 16 + thread / 2 % 2 * 8 + thread / 4 % 4 * 2 + thread % 2
                               : thread % 2 * kHalf;
   Cursor<kStages> at;
-  p.for_each_tile([&](const Tile& tile) {
+  for_each_tile(p, shared, [&](const Tile& tile, uint32_t) {
     uint32_t rows[kRowCopies], columns[kColumnCopies];
 #pragma unroll
     for (int i = 0; i < kRowCopies; ++i) rows[i] = p.a_scales.offset(tile.row + kCopying * i + row, p.m);

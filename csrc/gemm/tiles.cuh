@@ -3,6 +3,7 @@
 
 #include "common/flags.cuh"
 #include "common/tma.cuh"
+#include "gemm/counters.h"
 
 namespace distfp8::matmul {
 
@@ -11,7 +12,7 @@ namespace distfp8::matmul {
 constexpr int kBlockRows = 128, kHalf = 128, kDepth = 128, kCluster = 2;
 constexpr int kTileRows = kCluster * kBlockRows, kTileColumns = 2 * kHalf;
 constexpr int kMathWarps = 8, kWarpRows = 16, kGroupRows = 64, kThreads = 32 * kMathWarps + 128;
-constexpr int kStages = 4;
+constexpr int kStages = 4, kDraws = 2 * kStages;
 constexpr int kBoxBytes = kWarpRows * 128;  // a warp's output leaves in boxes of 16 rows of 128 bytes
 
 // How the sums are kept: in the tensor cores, or in FP32 with each stage's product added as it is, under a scale for
@@ -45,9 +46,11 @@ struct Shared {
   };
   float row_scales[kStages][kBlockRows], half_scales[kStages][2];
   Tile tiles[kStages];  // that starts in the stage: working it out would keep the tensor cores waiting
-  uint64_t full[kStages], empty[kStages];
+  uint64_t full[kStages], empty[kStages], drawn[kDraws];
+  int items[kDraws];            // places in the `Order`: see draws.cuh
   uint32_t arrived[kMaxRanks];  // 1 once the chunk is there, or will never be
   uint32_t stored[kMathWarps];  // tiles of each warp's that have reached global memory
+  uint32_t counting;            // tiles that `count_tiles` has begun
   uint32_t failed;              // a chunk never came
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
@@ -98,8 +101,7 @@ struct Order {
   int rows, columns, parts;  // a part's size in tiles, and their number
   int band, first_row, whole;
   int pitch;  // from one tile's first column to the next one's
-
-  __host__ __device__ int size() const { return 2 * rows * columns * parts - whole; }
+  int size = 2 * rows * columns * parts - whole;
 
   __host__ __device__ Tile operator[](int item) const {
     const int tile = item < whole ? item : whole + (item - whole) / 2;
@@ -126,6 +128,8 @@ struct Problem {
   CUtensorMap a, b, out, addend;
   int m, n, steps;  // steps of kDepth along K
   Order order;
+  Counters* counters;
+  uint32_t last_draw;
   Scales a_scales, b_scales;
   const void* bias;
   Type out_type;
@@ -144,21 +148,6 @@ struct Problem {
 
   __device__ int column_in_part(const Tile& tile) const {
     return tile.column - tile.part * order.columns * kTileColumns;
-  }
-
-  // These call `body` with each of this block's places in the order, and with its tile there.
-  template <class Body>
-  __device__ void for_each_item(Body body) const {
-    for (int item = blockIdx.x / kCluster; item < order.size(); item += gridDim.x / kCluster) body(item);
-  }
-
-  template <class Body>
-  __device__ void for_each_tile(Body body) const {
-    for_each_item([&](int item) {
-      Tile tile = order[item];
-      tile.row += cluster::rank() * kBlockRows, tile.wide &= tile.column + kHalf < n;
-      body(tile);
-    });
   }
 };
 

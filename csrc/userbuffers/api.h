@@ -19,21 +19,8 @@ void unmap_memory(Address memory, int device);
 // Whether the link from one GPU to another carries atomic operations, as flags of system scope need.
 bool has_peer_atomics(int device, int peer);
 
-struct Transfer {
-  Address from, to;
-  int64_t bytes;
-  int sender, peer;
-  Address flag;     // our word of the peer's `arrived`; 0 where more of the message follows
-  Address health;   // the peer's
-  int64_t awaited;  // elements of chunk `peer` that our GEMM must have written first
-};
-
-// Each transfer waits for its peer's credit, copies, and raises its flag.
-// Up to `blocks` blocks take the transfers in order or, if `together`, all at once.
-// With several `parts`, it goes through the transfers so many times: each time from `part_stride` bytes further on,
-// to the bytes that follow the last. `bytes_per_ns` above 0 holds each flag back to that rate, to emulate a link.
-void push_by_kernel(Lease lease, std::vector<Transfer> transfers, int parts, int64_t part_stride, int blocks,
-                    bool together, float bytes_per_ns, Stream stream);
+// Takes the transfers in order or, if `together`, all at once.
+void push_by_kernel(Lease lease, std::vector<Transfer> transfers, Sending how, bool together, Stream stream);
 // The same, in order and in one part, by the copy engine. Its helper kernels are single warps.
 void push_by_copy_engine(Lease lease, std::vector<Transfer> transfers, Stream stream);
 

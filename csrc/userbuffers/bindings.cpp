@@ -8,10 +8,6 @@
 using namespace distfp8;
 
 template <>
-struct pybind11::detail::type_caster<Transfer>
-    : TupleCaster<Transfer, Address, Address, int64_t, int, int, Address, Address, int64_t> {};
-
-template <>
 struct pybind11::detail::type_caster<Part> : TupleCaster<Part, int, int, int, int64_t> {};
 
 PYBIND11_MODULE(_C, module) {

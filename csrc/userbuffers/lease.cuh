@@ -1,4 +1,4 @@
-// A lease's transfers and credits as a kernel takes them, and its end.
+// A lease's credits as a kernel takes them, and its end.
 #pragma once
 
 #include <algorithm>
@@ -7,16 +7,6 @@
 #include "userbuffers/api.h"
 
 namespace distfp8 {
-
-struct Transfers {
-  Transfer at[kMaxRanks];
-  int count;
-
-  explicit Transfers(const std::vector<Transfer>& list) : count(list.size()) {
-    if (count > kMaxRanks) throw std::invalid_argument(std::to_string(count) + " transfers are too many for one push");
-    std::copy(list.begin(), list.end(), at);
-  }
-};
 
 struct Credits {
   Address at[kMaxRanks] = {};

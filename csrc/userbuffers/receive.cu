@@ -1,7 +1,9 @@
 // The receiver's half of the protocol. Each kernel is one warp, so that waiting never keeps a sender off the GPU.
+// For the same reason, one that waits for a peer admits no kernel early.
 #include <cuda.h>
 
 #include "common/flags.cuh"
+#include "common/grid.cuh"
 #include "userbuffers/api.h"
 #include "userbuffers/lease.cuh"
 
@@ -10,6 +12,7 @@ namespace distfp8 {
 // Bytes of all ones are NaN in every floating-point format. The buffer is allocated in whole words.
 __global__ void await_messages_kernel(Flags flags, uint32_t sources, Part part, uint4* buffer, int64_t words) {
   const int rank = threadIdx.x;
+  await_previous_kernel();
   bool sound = !(sources >> rank & 1) || flags.await_message(rank, part.count - 1 - part.index);
   if (part.awaited && rank == part.own) sound &= flags.await_chunk(part.index, rank, part.awaited);
   if (__all_sync(~0u, sound)) return;
@@ -18,9 +21,8 @@ __global__ void await_messages_kernel(Flags flags, uint32_t sources, Part part, 
 
 void await_messages(Lease lease, uint32_t sources, Part part, Address buffer, int64_t bytes, Stream stream) {
   const OnStream on(stream);
-  await_messages_kernel<<<1, kMaxRanks, 0, on.stream>>>(
-      Flags(lease), sources, part, reinterpret_cast<uint4*>(buffer), ceil_div(bytes, sizeof(uint4)));
-  check(cudaGetLastError(), "await_messages");
+  FittedKernel(await_messages_kernel, kMaxRanks, 0, on)
+      .launch(1, Flags(lease), sources, part, reinterpret_cast<uint4*>(buffer), ceil_div(bytes, sizeof(uint4)));
 }
 
 // Needs no deadline: a GEMM that counts waits for nothing.
@@ -33,12 +35,14 @@ void await_counting(Lease lease, int chunk, Stream stream) {
 }
 
 // The stream orders every reader of the buffer before this kernel.
-__global__ void release_kernel(Flags flags, const __grid_constant__ Credits credits) { release_lease(flags, credits); }
+__global__ void release_kernel(Flags flags, const __grid_constant__ Credits credits) {
+  follow_previous_kernel();
+  release_lease(flags, credits);
+}
 
 void release(Lease lease, std::vector<Address> credits, Stream stream) {
   const OnStream on(stream);
-  release_kernel<<<1, kMaxRanks, 0, on.stream>>>(Flags(lease), Credits(credits));
-  check(cudaGetLastError(), "release");
+  FittedKernel(release_kernel, kMaxRanks, 0, on).launch(1, Flags(lease), Credits(credits));
 }
 
 }  // namespace distfp8

@@ -1,6 +1,7 @@
 // Sums over ranks, in FP32 and in rank order, from plain rows or from FP8 messages.
 #include <cuda_fp8.h>
 
+#include "common/grid.cuh"
 #include "common/pack.cuh"
 #include "userbuffers/api.h"
 
@@ -20,6 +21,7 @@ __global__ void __launch_bounds__(kReduceThreads)
   const int64_t first = first_element();
   const bool whole = slots.covers(slots.rows, first + kPack) && own.aligned;
   float sums[kPack] = {};
+  follow_previous_kernel();
   for (int row = 0; row < slots.rows; row += kRowsInFlight) {
     Pack<T> packs[kRowsInFlight] = {};
     if (whole) {
@@ -55,11 +57,10 @@ void sum_rows(Matrix slots, Address own, int own_row, Address bias, Address adde
   const OnStream on(stream);
   with_float_type(slots.type, [&](auto element) {
     using T = decltype(element);
-    sum_rows_kernel<<<grid_for(slots.columns, 1), kReduceThreads, 0, on.stream>>>(
-        Reader<T>(slots), Reader<T>({own, slots.type, 1, slots.columns, 0}), own ? own_row : -1,
-        reinterpret_cast<const T*>(bias), reinterpret_cast<const T*>(addend), out);
+    FittedKernel(sum_rows_kernel<T>, kReduceThreads, 0, on)
+        .launch(grid_for(slots.columns, 1), Reader<T>(slots), Reader<T>({own, slots.type, 1, slots.columns, 0}),
+                own ? own_row : -1, reinterpret_cast<const T*>(bias), reinterpret_cast<const T*>(addend), out);
   });
-  check(cudaGetLastError(), "sum_rows");
 }
 
 // A block that holds Inf or NaN gets a scale that is not finite, and so decodes as NaN.

@@ -104,7 +104,7 @@ class Groups(NamedTuple):
         if shards.waiting:
             shards.note_attention(problem.queries)
         a2a_group, ring = (None if level is None else level.transport(device) for level in (self.a2a_group, self.ring))
-        return runner(problem, a2a_group, ring, self.at_once, device)
+        return runner(problem, a2a_group, ring, self.at_once)
 
 
 def _condensed(error: str) -> str:
@@ -113,13 +113,11 @@ def _condensed(error: str) -> str:
     return "; ".join(clause for clause in clauses if clauses.count(clause) == 1)
 
 
-def runner(
-    problem: Problem, a2a_group: Transport | None, ring: Transport | None, at_once: bool, device: torch.device
-) -> Ring | Ulysses:
-    place, link = (0, None) if ring is None else (ring.rank, Link.over(ring, device, at_once))
+def runner(problem: Problem, a2a_group: Transport | None, ring: Transport | None, at_once: bool) -> Ring | Ulysses:
+    place, link = (0, None) if ring is None else (ring.rank, Link(ring))
     if a2a_group is None:
         return Ring(schedule(problem, place, at_once), link)
-    rank, trade = place * a2a_group.size + a2a_group.rank, Link.over(a2a_group, device, True)
+    rank, trade = place * a2a_group.size + a2a_group.rank, Link(a2a_group)
     queries, keys = (pool(side, rank, a2a_group.size) for side in (problem.queries, problem.keys))
     across = Ring(schedule(problem._replace(queries=queries.placement, keys=keys.placement), place, at_once), link)
     by_query, by_key = (AllToAll(trade, side.own, side.members) for side in (queries, keys))

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,9 +40,10 @@ def init_distributed(tp: int = 1, cp: int = 1) -> DeviceMesh:
     if TRANSPORT() == "nvshmem" and place.world > 1 and torch.cuda.is_available():
         userbuffers.start_nvshmem(userbuffers.build.mpi("mpirun").COMM_WORLD if place.launcher == "mpirun" else None)
     on_gpu = torch.cuda.is_available() and "nccl" in dist.get_backend_config()
-    mesh = init_device_mesh(
-        "cuda" if on_gpu else "cpu", (place.world // (tp * cp), cp, tp), mesh_dim_names=("dp", "cp", "tp")
-    )
+    # A ring's transfers must find SMs beside attention, which would take them all.
+    urgent: Any = {"cp": dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)} if on_gpu and cp > 1 else None
+    sizes, names = (place.world // (tp * cp), cp, tp), ("dp", "cp", "tp")
+    mesh = init_device_mesh("cuda" if on_gpu else "cpu", sizes, mesh_dim_names=names, backend_override=urgent)
     if tp > 1 and cp > 1:
         replica, _ = dist.new_subgroups(tp * cp)
         declare_joint_group([mesh.get_group("tp"), mesh.get_group("cp")], replica)

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from distfp8 import _torch
 from distfp8.kernels import native
-from distfp8.kernels.matrix import ALIGNMENT, QuantizedMatrix, aligned, dequantized, padded
+from distfp8.kernels.matrix import ALIGNMENT, E4M3, QuantizedMatrix, aligned, dequantized, padded
 from distfp8.settings import EXT_MARGIN_SM, notice
 from userbuffers import plan
+from userbuffers.peer.layout import Sends
 
 
 class Gate(NamedTuple):
@@ -27,14 +28,17 @@ class Gate(NamedTuple):
 
     Only one that reports may have several `parts`. The output is then [parts, rows, columns / parts], with parts a
     multiple of 256 wide, and each is finished before the next.
+
+    With `sends`, some of the kernel's blocks push them to the peers. With chunks of no rows, that is all.
     """
 
     lease: tuple[int, int, int, int]
-    waits: bool
-    rows_per_chunk: int
-    first_chunk: int
-    on_host: Callable[[int, int], None]
+    waits: bool = False
+    rows_per_chunk: int = 0
+    first_chunk: int = 0
+    on_host: Callable[[int, int], None] = lambda _part, _chunk: None
     parts: int = 1
+    sends: Sends | None = None
 
 
 def _unscaled(matrix: QuantizedMatrix, rows: slice) -> tuple[Tensor, Tensor]:
@@ -115,8 +119,9 @@ def gemm_kernel(
         bias = bias.contiguous()
     if gate is not None and out.dim() == 3:
         out = out[0]
-    lease = gate and (gate.lease, gate.waits, gate.rows_per_chunk, gate.first_chunk, gate.parts)
-    native.kernels.gemm(a, b, out, bias, addend, fast, sm_margin, lease, native.stream(out))
+    transfers, sending = (gate and gate.sends) or ((), (1, 0, 0, 0.0))
+    lease = gate and (gate.lease, gate.waits, gate.rows_per_chunk, gate.first_chunk, gate.parts, sending)
+    native.kernels.gemm(a, b, out, bias, addend, fast, sm_margin, lease, transfers, native.stream(out))
 
 
 def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:
@@ -255,30 +260,31 @@ class Product(NamedTuple):
     bias: Tensor | None
     dtype: torch.dtype  # of the result
     fast: bool
+    gate: Gate | None = None  # for one that is computed just once, in a single GEMM
 
     def empty(self, rows: int) -> Tensor:
         return self.b.data.new_empty((rows, self.b.data.shape[0]), dtype=self.dtype)
 
     def of(
-        self,
-        a: QuantizedMatrix,
-        out: Tensor | None = None,
-        addend: Tensor | None = None,
-        gate: Gate | None = None,
-        sm_margin: int = 0,
+        self, a: QuantizedMatrix, out: Tensor | None = None, addend: Tensor | None = None, sm_margin: int = 0
     ) -> Tensor:
         out = self.empty(a.data.shape[0]) if out is None else out
-        return gemm_into(out, a, self.b, self.bias, self.fast, addend, gate, sm_margin)
+        return gemm_into(out, a, self.b, self.bias, self.fast, addend, self.gate, sm_margin)
+
+    def can_send(self) -> bool:
+        """Whether our kernel would compute it, as it is."""
+        (n, k), in_fp8 = self.b.data.shape, self.b.data.dtype == E4M3 and self.dtype in native.TYPES
+        return in_fp8 and n * k > 0 and n % ALIGNMENT == 0 and has_kernel(self.b.data)
 
     def features(self, part: slice) -> "Product":
-        return Product(self.b.part(part), None if self.bias is None else self.bias[part], self.dtype, self.fast)
+        return Product(self.b.part(part), None if self.bias is None else self.bias[part], *self[2:])
 
     def without_bias(self) -> "Product":
-        return Product(self.b, None, self.dtype, self.fast)
+        return Product(self.b, None, *self[2:])
 
     def widened(self) -> "Product":
         """With zeros added, so that the result's rows are aligned as the GPU's GEMMs need."""
-        return Product(*_widened(self.b, self.bias), self.dtype, self.fast)
+        return Product(*_widened(self.b, self.bias), self.dtype, self.fast, self.gate)
 
     def trimmed(self, out: Tensor) -> Tensor:
         """Undoes `widened`."""

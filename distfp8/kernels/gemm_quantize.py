@@ -35,7 +35,7 @@ class Deferred(NamedTuple):
 
 
 def has_epilogue(deferred: Deferred) -> bool:
-    a, (b, bias, dtype, fast), index, y = deferred
+    a, (b, bias, dtype, fast, _), index, y = deferred
     if index != _SWIGLU or dtype != torch.bfloat16 or not has_kernel(a.data) or a.block_height or b.block_height:
         return False
     (m, k), n = a.data.shape, len(b.data)
@@ -48,7 +48,7 @@ def has_epilogue(deferred: Deferred) -> bool:
 
 
 def _launch(deferred: Deferred, out: Tensor | None, job: CastJob, again: CastTarget) -> None:
-    (a, (b, bias, _, fast), _, y), margin, stream = deferred, EXT_MARGIN_SM(), native.stream(deferred.a.data)
+    (a, (b, bias, _, fast, _), _, y), margin, stream = deferred, EXT_MARGIN_SM(), native.stream(deferred.a.data)
     if y is None:
         bias = None if bias is None else bias.contiguous()
         native.kernels.gemm_swiglu(a, b, out, bias, fast, margin, job, stream)

@@ -68,9 +68,11 @@ def _no_atomic(site: Site, chosen: Chosen, like: Tensor, request: Request) -> st
         return "it needs peer memory"
     if like.is_cuda and not has_kernel(like):
         return "it needs a Hopper GPU and a build for sm_90"
+    if site.kind == GATHER and chosen.transport.sender is not chosen.transport.engine:
+        return "the GEMM cannot itself send to peers that are not mapped"
     if site.kind == SCATTER and request.options.fp8_wire:
         return "it does not send partial sums in FP8"
-    return None if site.tokens else "there are no tokens"
+    return None if site.tokens and all(site.shape) else "there is nothing to multiply"
 
 
 def _candidates(site: Site, atomic: bool, request: Request) -> tuple[list[str], str]:
@@ -118,7 +120,8 @@ def _decide(
     no_atomic = _no_atomic(site, chosen, like, request)
     names, narrowed = _candidates(site, no_atomic is None, request)
     methods = {name: request.options._replace(name=name) for name in names}
-    if ATOMIC in names and untimed is None and request.options.copy_engine is None and PUSH_BY_KERNEL() is None:
+    either_push = site.kind == SCATTER and request.options.copy_engine is None and PUSH_BY_KERNEL() is None
+    if ATOMIC in names and untimed is None and either_push:
         methods["atomic with kernel pushes"] = methods[ATOMIC]._replace(copy_engine=False)
     name, reasons = _by_rule(names, site, like), [narrowed]
     if len(methods) > 1 and untimed is not None:

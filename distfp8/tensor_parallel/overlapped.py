@@ -3,7 +3,6 @@
 The pass has compared itself with the peers' by now, and each of these finishes its own communication.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,10 +13,9 @@ from distfp8.kernels.quantize import transpose
 from distfp8.kernels.quantizer import Cast
 from distfp8.tensor_parallel.choosing import ALL_REDUCE, GATHER, SCATTER, Site, choose
 from distfp8.tensor_parallel.config import LinearConfig
-from distfp8.tensor_parallel.methods import BULK, OverlapMethod
-from distfp8.tensor_parallel.schedules import gather_then_multiply, gathered, multiply_then_scatter
-from userbuffers.collectives import start_all_reduce, start_sharing
-from userbuffers.peer.layout import Push
+from distfp8.tensor_parallel.methods import BULK, NONE, OverlapMethod
+from distfp8.tensor_parallel.schedules import gather_then_multiply, multiply_then_scatter, start_gather
+from userbuffers.collectives import start_all_reduce
 from userbuffers.transports import AT_ONCE, BESIDE, Pending, Transport
 from userbuffers.workspace import Workspace
 
@@ -70,13 +68,6 @@ def _reduced(
     return total if addend is None else Pending(lambda: total.wait().add_(addend))
 
 
-def _start_gather(
-    shard: QuantizedMatrix, transport: Transport, how: Push, read: Callable[[QuantizedMatrix], Tensor]
-) -> Pending[Tensor]:
-    whole = gathered(shard, transport)
-    return start_sharing(shard.data, transport, how, lambda slots: read(whole(slots)))
-
-
 def forward(config: LinearConfig, a: QuantizedMatrix, product: Product, addend: Tensor | None) -> Tensor:
     if a.data.is_meta:
         return product.empty(a.data.shape[0] * config.input_shares // config.output_shares)
@@ -105,7 +96,7 @@ def row_backward(
         return gather_then_multiply(dy, product, transport, method, keep if keeps else None)
 
     if product is None:
-        _start_gather(dy, transport, AT_ONCE, keep).wait()
+        start_gather(dy, transport, AT_ONCE, keep)[0].wait()
         return None, columnwise[0]
     dx = run(choose(_site(config, True, dy, product), config, True, run, dy, product), dy, product, config.needs.weight)
     return dx, columnwise[0] if columnwise else None
@@ -127,7 +118,11 @@ def column_backward(
         dx = dw = None
         if x is not None and config.gathers_input is not None:
             how = _transport(config, x.data), BESIDE if beside else AT_ONCE
-            dw = _start_gather(x, *how, lambda full: weight_gradient(transpose(full, config.shape[1])))
+            sends = beside and method.name in (BULK, NONE) and len(x.data) > 0  # the dgrad is one GEMM, with no gate
+            dw, sending = start_gather(
+                x, *how, lambda full: weight_gradient(transpose(full, config.shape[1])), product if sends else None
+            )
+            product = sending or product
             if not beside:
                 dw.wait()
         elif x is not None:

@@ -18,13 +18,14 @@ from distfp8.tensor_parallel.methods import (
     gemm_chunks,
 )
 from userbuffers import plan
-from userbuffers.collectives import Scatter, start_sharing
-from userbuffers.peer.layout import Part
+from userbuffers.collectives import Scatter, start_sharing, when_complete
+from userbuffers.peer.layout import Part, Push, Sends
 from userbuffers.reduce import sum_slots
 from userbuffers.transports import AT_ONCE, Pending, Transport, ranks_after
 from userbuffers.transports.peer_memory import PeerRound, PeerTransport
 
 _STREAMS = 3  # a chunk's GEMM seldom fills its last wave, so the next ones start beside it
+_SUM_SMS = 8  # for the sums beside a scattering GEMM
 
 
 @functools.cache
@@ -79,6 +80,23 @@ def gathered(shard: QuantizedMatrix, transport: Transport) -> Callable[[Tensor],
     return lambda slots: QuantizedMatrix(slots.flatten(0, 1), scales, shard.block_height)
 
 
+def start_gather(
+    shard: QuantizedMatrix,
+    transport: Transport,
+    how: Push,
+    read: Callable[[QuantizedMatrix], Tensor],
+    beside: Product | None = None,
+) -> tuple[Pending[Tensor], Product | None]:
+    """`read` of all ranks' rows. Also gives `beside`, which must be computed next, and may have the sends to make."""
+    whole, round = gathered(shard, transport), transport.open(shard.data.shape, shard.data.dtype, how)
+    if beside is not None and beside.can_send() and isinstance(round, PeerRound):
+        if sends := round.share_by_gemm(shard.data.contiguous()):
+            beside = beside._replace(gate=Gate(round.lease, sends=sends))
+    else:
+        round.share(shard.data.contiguous())
+    return when_complete(round, transport, lambda slots: read(whole(slots))), beside
+
+
 def gather_then_multiply(
     shard: QuantizedMatrix,
     product: Product,
@@ -89,15 +107,18 @@ def gather_then_multiply(
     """product(all ranks' rows). `also` may read those rows before they are given up."""
     rank, size, rows, whole = transport.rank, transport.size, len(shard.data), gathered(shard, transport)
     round = transport.open(shard.data.shape, shard.data.dtype, method.push)
-    round.share(shard.data.contiguous(), in_order=method.name == RING)
     full, fitted = whole(round.slots), product.widened() if method.name == ATOMIC else product
     out = fitted.empty(size * rows)
     if method.name == ATOMIC:
         assert isinstance(round, PeerRound)
-        fitted.of(full, out, None, Gate(round.lease, True, rows, rank, lambda _, c: round.wait([c])), round.sm_margin())
+        if (sends := round.share_by_gemm(shard.data.contiguous())) is None:
+            round.settle()  # the GEMM waits on every SM, so no send of ours may still need one
+        gate = Gate(round.lease, True, rows, rank, lambda _, chunk: round.wait([chunk]), sends=sends)
+        fitted._replace(gate=gate).of(full, out)
         if also is not None:
             round.wait(ranks_after(transport))  # they are there, but after a fault this makes them NaN
     else:
+        round.share(shard.data.contiguous(), in_order=method.name == RING)
         _run_chunks(method, rank, size, full, [(fitted, out)], lambda s: round.wait(c for c in s.chunks if c != rank))
     if also is not None:
         also(full)
@@ -152,10 +173,12 @@ def _scatter_atomically(
         own, added = (rank, pieces[part, rank]), None if addend is None else addend[:, columns]
         sum_slots(round.slots[:, part], own, None if bias is None else bias[columns], added, out[:, columns])
 
-    # The GEMM is queued before the pushes and sums that wait for it, since streams may share a hardware queue.
-    start, gate = engine.mark(), Gate(round.lease, False, rows, owners[0], count, parts)
-    product.without_bias().of(a, pieces.flatten(1, 2), None, gate, round.sm_margin())
-    round.deliver_as_counted(pieces, start)
+    def multiply(sends: Sends | None, sm_margin: int) -> None:
+        sm_margin += _SUM_SMS * (parts > 1 and not engine.may_reorder())
+        gate = Gate(round.lease, False, rows, owners[0], count, parts, sends)
+        product._replace(bias=None, gate=gate).of(a, pieces.flatten(1, 2), None, sm_margin)
+
+    round.deliver_as_counted(pieces, multiply, start := engine.mark())
 
     def finish() -> Tensor:
         if parts > 1:

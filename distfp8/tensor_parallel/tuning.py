@@ -15,7 +15,7 @@ from distfp8 import settings
 from userbuffers.workspace import Workspace
 
 _ROUNDS, _CALLS = 3, 4
-_FORMAT = 2  # raised when a method's speed changes enough to outdate stored times
+_FORMAT = 3  # raised when a method's speed changes enough to outdate stored times
 
 Times = dict[str, int]  # microseconds, by method
 

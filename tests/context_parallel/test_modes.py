@@ -93,7 +93,7 @@ def eight_ranks_over_one(device, mode, window=CAUSAL):
         ids = token_ids(placement, 0 if transport is None else transport.rank)
         q, k, v, grad = (t[:, ids] for t in tensors)
         levels = (transport, None) if mode == "a2a" else (None, transport)
-        attention = runner(Problem(placement, placement, window, False), *levels, mode == "all_gather", q.device)
+        attention = runner(Problem(placement, placement, window, False), *levels, mode == "all_gather")
         out, lse = attention.forward(q, k, v, softmax)
         results = (out, *attention.backward(grad, q, k, v, Partial(out.to(q.dtype), lse), softmax))
         return torch.stack([(got.to(q.dtype).cpu() - exact[:, ids]).norm() for got, exact in zip(results, want)])

@@ -129,7 +129,7 @@ def test_gates_take_block_scales_and_addends_in_uneven_chunks(device, blocks, wa
     if device == "cuda" and not has_kernel(words.float()):
         pytest.skip("gates need our kernel")
     words[Lane.arrived.offset // 8 :][:chunks] = MAX_PARTS << 16  # the first lease's stamp
-    words[-2] = words[-1:].data_ptr()  # where a fault would be copied
+    words[(ctypes.sizeof(Lane) + Health.host_copy.offset) // 8] = words[-1:].data_ptr()  # where a fault would be copied
     lease = (words.data_ptr(), words.data_ptr() + ctypes.sizeof(Lane), 0, 10**9)
     (a, exact_a), (b, exact_b) = (scaled(r, 528, E4M3, block, device) for r, block in zip((chunks * rows, n), blocks))
     addend = (torch.randn(parts, chunks * rows, n // parts, device=device) * 30).bfloat16()
@@ -141,6 +141,31 @@ def test_gates_take_block_scales_and_addends_in_uneven_chunks(device, blocks, wa
     elif not waits:
         produced = words[Lane.produced.offset // 8 :][: parts * MAX_RANKS].view(parts, -1)[:, :chunks]
         assert produced.eq(rows * n // parts).all(), produced
+
+
+@pytest.mark.gpu
+def test_gemms_on_several_streams_and_in_graphs_each_take_all_their_tiles():
+    """They run at once, so any two that shared a counter would leave tiles out."""
+    ones = torch.ones(2048, 128, device="cuda")
+    a, streams = QuantizedMatrix.of(ones.to(E4M3), ones.new_ones(())), [torch.cuda.Stream() for _ in range(3)]
+    totals, graphs = ones.new_zeros(3, 2048, 2048), [torch.cuda.CUDAGraph() for _ in range(2)]
+
+    def add(total):
+        for _ in range(3):
+            gemm_into(total, a, a, addend=total, sm_margin=100)
+
+    add(totals[0].clone())
+    for graph, total in zip(graphs, totals):
+        with torch.cuda.graph(graph, stream=streams[2]):
+            add(total)
+    torch.cuda.synchronize()
+    for stream, run in zip(streams, (graphs[0].replay, graphs[1].replay, lambda: add(totals[2]))):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**7)
+            for _ in range(20):
+                run()
+    torch.cuda.synchronize()
+    assert totals.eq(60 * 128).all(), totals.unique()
 
 
 @pytest.mark.gpu

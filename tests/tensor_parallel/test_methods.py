@@ -49,6 +49,8 @@ def explained(layer):
 
 def methods_match(group, device):
     peer_memory = os.environ["USERBUFFERS_TRANSPORT"] != "process_group"
+    transport = Workspace.of(group).transport(torch.empty(0, device=device).device)
+    by_puts = peer_memory and transport.sender is not transport.engine
     for recipe, count, hidden in [("current", 300, 72), ("delayed", 37, 51), (None, 20, 72)]:
         x, dy = tokens(group, device, count, hidden)
         want = run(plain := mlp(group, device, hidden, **OFF), x, dy, recipe)
@@ -57,6 +59,7 @@ def methods_match(group, device):
             te.initialize_ub([64, hidden], group.size(), ub_cfgs=dict.fromkeys(GEMMS, options))
             got = run(layer := mlp(group, device, hidden), x, dy, recipe)
             method = "ring_exchange" if method == "atomic" and not (recipe and peer_memory) else method
+            gemms //= 2 if method == "atomic" and by_puts else 1  # gathers then take the ring
             assert explained(layer).count(f"method: {method} (ub_cfgs") == gemms, explained(layer)
             assert max(error(got[name], value) for name, value in want.items()) < 5e-3, (options, recipe)
     te.initialize_ub([1, 1], 1)

@@ -27,8 +27,8 @@ class Meeting:
 class Rank(PeerTransport):
     """Dawdles at random, and poisons each buffer just before giving it up.
 
-    The threads meet so that every send is queued before any wait for it. Unlike separate GPUs, they share
-    hardware queues, in which a wait would otherwise hold up the send.
+    The threads meet so that every send is queued before any wait for it, but for a GEMM's that does both. Unlike
+    separate GPUs, they share hardware queues, in which a wait would otherwise hold up the send.
     """
 
     def __init__(self, rank, meeting, device):
@@ -75,7 +75,7 @@ class Rank(PeerTransport):
 
         round.share = lambda *args, **kwargs: (share(*args, **kwargs), meet_once())
         round.wait = lambda *args: (meet_once(), wait(*args))
-        round.close = lambda: (poison(), close())
+        round.close = lambda: (meet_once(), poison(), close())
         self.tamper(round)
         return round
 
@@ -83,13 +83,15 @@ class Rank(PeerTransport):
 def run_threads(size, device, function):
     """Call `function(rank)` on each, with a stream of its own."""
     meeting, device = Meeting(size), torch.empty(0, device=device).device
+    # Streams that are made one after another have different hardware queues.
+    streams = [torch.cuda.Stream() for _ in range(size)] if device.type == "cuda" else []
 
     def main(rank):
         try:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
                 torch.cuda.synchronize()
-                torch.cuda.set_stream(torch.cuda.Stream())
+                torch.cuda.set_stream(streams[rank])
             return function(Rank(rank, meeting, device))
         except BaseException:
             meeting.barrier.abort()

@@ -87,6 +87,21 @@ def test_exchange_passes_round_a_ring(ranks, transport, size, batched, backend):
     ranks.run(size, pass_round_the_ring, batched, backend)
 
 
+def order_of_targets(group, device):
+    transport, tensors = Workspace.of(group).transport(torch.device(device)), torch.zeros(2, group.size(), 4)
+    sends, receives = ([(peer, x) for peer, x in enumerate(side) if peer != group.rank()] for side in tensors)
+    targets, push = [], transport.sender.push
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transport.sender, "push", lambda *args: (targets.extend(t[4] for t in args[1]), push(*args))[1])
+        transport.exchange(sends, receives).wait()
+    return targets
+
+
+def test_in_an_all_to_all_no_two_ranks_send_to_one_at_once(pools):
+    turns = list(zip(*pools["cpu"].run(4, order_of_targets)))
+    assert len(turns) == 3 and all(len(set(targets)) == 4 for targets in turns)
+
+
 def fp8_wire(group, device):
     rank, size = group.rank(), group.size()
     partials = (torch.randn(size, 7 * size, 300) * torch.logspace(-3, 3, 7 * size)[:, None]).to(device, torch.bfloat16)

@@ -10,7 +10,7 @@ import torch
 
 from userbuffers import _torch, native, plan, settings
 from userbuffers.errors import Unavailable
-from userbuffers.peer.layout import Health, Lease, Part, Push, Region, Transfer
+from userbuffers.peer.layout import Health, Lease, Part, Push, Region, Sends, Transfer
 from userbuffers.peer.shared_memory import AllGather, all_succeed
 
 _HANDLE_BYTES = 64
@@ -68,11 +68,10 @@ def share_device_memory(
 class CudaEngine:
     """Pushes beside the math share one stream, as they share one link.
 
-    `blocks` is how many SMs a kernel push is given. If it sends in parts, it leaves two fifths of them to the sums.
-    `bytes_per_ns` above 0 paces it, to emulate a link.
+    `blocks` is how many SMs a kernel push is given. `bytes_per_ns` above 0 paces it, to emulate a link.
     """
 
-    def __init__(self, device: torch.device, blocks: int = 20, bytes_per_ns: float = 0) -> None:
+    def __init__(self, device: torch.device, blocks: int = 12, bytes_per_ns: float = 0) -> None:
         self.device, self._blocks, self._bytes_per_ns = device, blocks, bytes_per_ns
         self._link = torch.cuda.Stream(device, priority=-1)
         self._aside = torch.cuda.Stream(device)
@@ -138,6 +137,10 @@ class CudaEngine:
     def announce(self, lease: Lease, peer: int, awaited: int) -> None:
         native.kernels.announce(lease, peer, awaited, self._current())
 
+    def hold_link(self, lease: Lease, chunk: int, after: Any) -> None:
+        if not self.may_reorder():  # there, such pushes follow the GEMM
+            native.kernels.await_counting(lease, chunk, self._follow(self._link, after))
+
     @contextlib.contextmanager
     def beside_gemm(self, lease: Lease, chunk: int, after: Any) -> Iterator[None]:
         if self.may_reorder():  # a wait might then come before what it waits for
@@ -151,17 +154,22 @@ class CudaEngine:
     def push(
         self, lease: Lease, transfers: list[Transfer], how: Push, after: Any, parts: int, part_stride: int
     ) -> object:
-        blocks, kernels, message = how.blocks or self._blocks, native.kernels, (lease, transfers, parts, part_stride)
+        blocks, kernels = how.blocks or self._blocks, native.kernels
         if not how.beside:
-            kernels.push_by_kernel(*message, 6 * blocks, True, self._bytes_per_ns, self._current())
+            sending = parts, part_stride, 10 * blocks, self._bytes_per_ns
+            kernels.push_by_kernel(lease, transfers, sending, True, self._current())
             return None
         link = self._follow(self._link, after)
-        if self.by_kernel(how):
-            kernels.push_by_kernel(*message, blocks - 2 * (blocks // 5) * (parts > 1), False, self._bytes_per_ns, link)
+        if (sends := self.for_gemm(transfers, how, parts, part_stride)) is not None:
+            kernels.push_by_kernel(lease, *sends, False, link)
         else:
             assert parts == 1
             kernels.push_by_copy_engine(lease, transfers, link)
         return self._mark(link)
+
+    def for_gemm(self, transfers: list[Transfer], how: Push, parts: int, part_stride: int) -> Sends | None:
+        sending = parts, part_stride, how.blocks or self._blocks, self._bytes_per_ns
+        return Sends(transfers, sending) if self.by_kernel(how) else None
 
     def sm_margin(self, how: Push) -> int:
         """Even the copy engine's helper warps find no registers on an SM that the GEMM holds."""

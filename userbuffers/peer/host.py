@@ -76,6 +76,9 @@ class HostEngine:
     def announce(self, lease: Lease, peer: int, awaited: int) -> None:
         Lane.from_address(lease.lane).stamp = _stamp(lease, 1) if self._may_send(lease, peer, 0, awaited) else 0
 
+    def hold_link(self, lease: Lease, chunk: int, after: object) -> None:
+        pass
+
     def beside_gemm(self, lease: Lease, chunk: int, after: object) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
@@ -92,6 +95,9 @@ class HostEngine:
             ctypes.memmove(target + part * nbytes, source + part * part_stride, nbytes)
             if flag:
                 _store_release(flag, _stamp(lease, parts - 1 - part))
+
+    def for_gemm(self, transfers: list[Transfer], how: Push, parts: int, part_stride: int) -> None:
+        return None
 
     def sm_margin(self, how: Push) -> int:
         return 0

@@ -28,7 +28,7 @@ class Lane(ctypes.Structure):
 
 
 class Health(ctypes.Structure):
-    _fields_ = (("fault", _Word), ("host_copy", _Word))
+    _fields_ = (("fault", _Word), ("host_copy", _Word), ("link_free", _Word))
 
 
 class Control(ctypes.Structure):
@@ -45,8 +45,15 @@ class Lease(NamedTuple):
     timeout_ns: int
 
 
-# As in csrc/userbuffers/api.h: from, to, bytes, sender, peer, flag, the peer's health, awaited elements.
+# As in csrc/common/types.h: from, to, bytes, sender, peer, flag, the peer's health, awaited elements.
 Transfer = tuple[int, int, int, int, int, int, int, int]
+
+
+class Sends(NamedTuple):
+    """What a kernel sends. Its `Sending` in csrc/common/types.h is: parts, their stride, blocks, bytes per ns."""
+
+    transfers: list[Transfer]
+    sending: tuple[int, int, int, float]
 
 
 class Part(NamedTuple):
@@ -89,6 +96,9 @@ class Sender(Protocol):
     ) -> object:
         """Returns what `join` takes."""
 
+    def for_gemm(self, transfers: list[Transfer], how: Push, parts: int, part_stride: int) -> Sends | None:
+        """In place of that push, if a GEMM's own kernel can make it."""
+
     def release(self, lease: Lease, credits: list[int]) -> None: ...
 
     def drain(self) -> None:
@@ -116,6 +126,9 @@ class Engine(Sender, Protocol):
 
     def announce(self, lease: Lease, peer: int, awaited: int) -> None:
         """Wait as a transfer does, then set the lane's `stamp` one part short of this lease's; after a fault, to 0."""
+
+    def hold_link(self, lease: Lease, chunk: int, after: object) -> None:
+        """Later pushes beside the math start once the GEMM that follows mark `after` counts `chunk`."""
 
     def beside_gemm(self, lease: Lease, chunk: int, after: object) -> AbstractContextManager[None]:
         """What is queued inside runs beside the GEMM that follows mark `after`, once that counts `chunk`."""

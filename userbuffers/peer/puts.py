@@ -31,7 +31,7 @@ class Puts:
     ) -> object:
         assert parts == 1
         engine, how = self._engine, how._replace(beside=True)
-        # A graph could queue a later link of this chain behind a GEMM that waits for the peer's. So it gets no branch.
+        # A graph could queue a later link of this chain behind a wait for the peer's. So it gets no branch.
         in_line = engine.may_reorder()
         messages: dict[int, list[Transfer]] = {}  # each is cleared once, or a late credit could pass half of one
         for transfer in transfers:
@@ -48,6 +48,9 @@ class Puts:
         if in_line:
             engine.join(done)
         return done
+
+    def for_gemm(self, transfers: list[Transfer], how: Push, parts: int, part_stride: int) -> None:
+        return None
 
     def _announce(self, lease: Lease, first: Transfer) -> None:
         """A graph freezes a signal's value. So the stamp goes ahead, one part short, and the signal adds that part."""

@@ -32,6 +32,7 @@ from userbuffers.peer.layout import (
     Push,
     Region,
     Sender,
+    Sends,
     Transfer,
 )
 from userbuffers.peer.puts import Puts, outbox_bytes
@@ -51,6 +52,9 @@ _FAULTS = {
     layout.GAVE_UP: "Rank {peer} gave up waiting for this rank",
     layout.EXITED: "Rank {peer} has exited in the middle of a transfer",
 }
+
+
+Gemm = Callable[[Sends | None, int], object]  # queues one that makes these sends, and leaves so many SMs free
 
 
 class Peers(NamedTuple):
@@ -204,7 +208,8 @@ class PeerTransport:
         round = PeerRound(self, self._lease(total), (total,), torch.uint8, BESIDE)
         last, ends = {peer: i for i, (peer, _) in enumerate(sends)}, [start[self.rank] for start in starts]
         transfers = []
-        for i, (peer, tensor) in enumerate(sends):
+        # Each rank starts with its next neighbour, or all would share one GPU's inbound link.
+        for i, (peer, tensor) in sorted(enumerate(sends), key=lambda each: (each[1][0] - self.rank) % self.size):
             transfers.append(round.transfer(peer, tensor, ends[peer], flagged=last[peer] == i))
             ends[peer] += padded_bytes(tensor)
         round.push(transfers)
@@ -252,30 +257,44 @@ class PeerRound:
             batch = transfers[first : first + MAX_RANKS]
             self._last_push = self._transport.sender.push(self.lease, batch, self._how, after, parts, part_stride)
 
-    def deliver(self, messages: Messages) -> None:
-        self.push([self.transfer(peer, t, self._transport.aliases[peer] * t.nbytes) for peer, t in messages])
+    def _into_slots(self, messages: Messages) -> list[Transfer]:
+        return [self.transfer(peer, t, self._transport.aliases[peer] * t.nbytes) for peer, t in messages]
 
-    def deliver_as_counted(self, pieces: Tensor, after: object) -> None:
-        """Send each of `pieces`, [parts, owners, ...], once the GEMM queued since mark `after` has counted it."""
-        first, aliases = pieces[0].unbind(), self._transport.aliases
+    def deliver(self, messages: Messages) -> None:
+        self.push(self._into_slots(messages))
+
+    def deliver_as_counted(self, pieces: Tensor, gemm: Gemm, after: object) -> None:
+        """Send each of `pieces`, [parts, owners, ...], once `gemm` has counted it. `after` marks the present point."""
+        first, aliases, peers = pieces[0].unbind(), self._transport.aliases, ranks_after(self._transport)
         transfers = [
             self.transfer(p, first[p], aliases[p] * len(pieces) * first[p].nbytes, awaited=first[p].numel())
-            for p in ranks_after(self._transport)
+            for p in peers
         ]
-        self.push(transfers, after, len(pieces), pieces.nbytes // len(pieces))
+        parts = len(pieces), pieces.nbytes // len(pieces)
+        sends = self._transport.sender.for_gemm(transfers, self._how, *parts)
+        gemm(sends, self._engine.sm_margin(self._how) if sends is None else 0)
+        if sends is None:  # queued after what it waits for, since streams may share a hardware queue
+            self._engine.hold_link(self.lease, peers[0], after)
+            self.push(transfers, after, *parts)
 
     def share(self, shard: Tensor, in_order: bool = False) -> None:
         self.deliver([(peer, shard) for peer in ranks_after(self._transport, -1)])
         self.slots[self._transport.rank] = shard
+
+    def share_by_gemm(self, shard: Tensor) -> Sends | None:
+        """As `share`, but the next GEMM must make the sends, unless there are none because it could not. Otherwise it
+        might take every SM before a push has any."""
+        transfers = self._into_slots([(peer, shard) for peer in ranks_after(self._transport, -1)])
+        if (sends := self._transport.sender.for_gemm(transfers, self._how._replace(copy_engine=False), 1, 0)) is None:
+            self.push(transfers)
+        self.slots[self._transport.rank] = shard
+        return sends
 
     def wait(self, sources: Iterable[int], part: Part = WHOLE) -> None:
         if mask := sum(1 << source for source in sources):
             if mask.bit_count() == self._transport.size - 1 and self._engine.may_reorder():
                 self._engine.join(self._last_push)  # so that not even a graph can queue this wait ahead of our sends
             self._engine.await_messages(self.lease, mask, part, self.slots.data_ptr(), self.slots.nbytes)
-
-    def sm_margin(self) -> int:
-        return self._engine.sm_margin(self._how)
 
     def settle(self) -> None:
         """Order the current stream after the opening one and the pushes, which read the epoch and our tensors."""
