@@ -1,4 +1,4 @@
-"""The docs' Python samples run, and their links lead somewhere."""
+"""The docs' Python samples run, and their links and paths lead somewhere."""
 
 import math
 import re
@@ -48,6 +48,13 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_are_named_exist(page):
+    """A path may start at the root, or inside the package."""
+    paths = re.findall(r"(?<![\w/.-])\w+/[\w/]+\.(?:py|cuh|cu|cpp|h|sh)\b", page.read_text())
+    assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "distfp8" / path).exists())] == []
 
 
 @pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
