@@ -1,9 +1,51 @@
-"""python -m distfp8 doctor"""
+"""python -m distfp8 doctor, and python -m distfp8 plan"""
 
 import argparse
+import math
 import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-from distfp8 import doctor
+from distfp8 import doctor, planner
+from distfp8.doctor.tables import Table
+from distfp8.planner.job import GPUS, Cluster, Model
+
+
+def _positive(kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not above 0")
+        return value
+
+    return number
+
+
+def _add_plan(command: argparse.ArgumentParser) -> None:
+    add, count, real = command.add_argument, _positive(int), _positive(float)
+    add("config", type=Path, help="a Hugging Face config.json, or its folder")
+    add("--gpus", type=count, required=True, help="in all")
+    add("--sequence", type=count, required=True, metavar="TOKENS")
+    add("--batch", type=count, help="sequences in a step, over all GPUs; default: one for each GPU")
+    add("--gpu", choices=GPUS, type=str.lower, default="h100", help="default: h100")
+    add("--memory", type=real, metavar="GIB", help="of each GPU, if it is not that kind's")
+    add("--node", type=count, default=8, metavar="GPUS", help="of each node; default: 8")
+    links = "that a GPU can send within its node, and to other nodes; default: 350 50"
+    add("--links", type=real, nargs=2, default=[350, 50], metavar="GB/S", help=links)
+    add("--top", type=count, default=10, metavar="N", help="how many layouts to print; default: 10")
+
+
+def _plan(args: argparse.Namespace) -> Table:
+    model, gpu, batch = Model.read(args.config), GPUS[args.gpu], args.batch or args.gpus
+    gpu = gpu._replace(memory=args.memory * 2**30) if args.memory else gpu
+    cluster, rows = Cluster(gpu, args.gpus, args.node, args.links[0] * 1e9, args.links[1] * 1e9), []
+    for seconds, memory, layout in planner.estimates(model, cluster, args.sequence, batch)[: args.top]:
+        choices = ("yes" if each else "no" for each in (layout.sharded, layout.recomputes))
+        figures = f"{memory / 2**30:.1f}", f"{seconds:.3f}", f"{batch * args.sequence / seconds / args.gpus:.0f}"
+        rows.append((*map(str, layout[:3]), *choices, f"{layout.microbatches} x {layout.microbatch}", *figures))
+    job = f"{model.parameters() / 1e9:.2f}B parameters on {args.gpus} x {args.gpu.upper()}"
+    header = "dp", "cp", "tp", "FSDP2", "recompute", "microbatches x sequences", "GiB", "step, s", "tokens/s a GPU"
+    return Table(f"Modelled, not measured: {job}, {batch} x {args.sequence} tokens a step", header, rows)
 
 
 def main() -> None:
@@ -11,8 +53,15 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     about = "print the versions, build and devices, and check the backends; under a launcher, the transports too"
     commands.add_parser("doctor", help=about, description=about)
-    parser.parse_args()
-    sys.exit(0 if doctor.examine() else 1)
+    about = "print the layouts of a training job that fit its GPUs, with modelled memory and step time, best first"
+    _add_plan(commands.add_parser("plan", help=about, description=about, allow_abbrev=False))
+    args = parser.parse_args()
+    if args.command == "doctor":
+        sys.exit(0 if doctor.examine() else 1)
+    try:
+        print(_plan(args))
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

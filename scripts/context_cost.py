@@ -5,56 +5,24 @@ Its constants come from bench_context.py on one H100, at 131,072 tokens on 8 ran
 
 import argparse
 import math
-from typing import NamedTuple
 
 import timing
 
 from distfp8.context_parallel.ulysses import LEAST_STAGE_ROWS, MOST_STAGES
+from distfp8.planner.ring import FORWARD, Attention, ring
 
-SECONDS_PER_SCORE = 0.912 / (131072**2 / 2 * 32)
-FORWARD = 0.26  # of the math
-# For each token and query head: a ring step's merges, a gathered block's share of copies, and an all-to-all's.
-STEP, GATHERED, TRADED = (seconds / (16384 * 32) for seconds in (0.8e-3, 0.4e-3, 9.5e-3))
-HEAD_BYTES = 256
-LATENCY = 5e-6
+# For each token and query head: a gathered block's share of copies, and an all-to-all's.
+GATHERED, TRADED = (seconds / (16384 * 32) for seconds in (0.4e-3, 9.5e-3))
 
 
-class Job(NamedTuple):
-    ranks: int
-    tokens: int  # of each rank
-    heads: int
-    kv_heads: int
-    node: int
-    inside: float  # bytes a second
-    between: float
-
-    @property
-    def ideal(self) -> float:
-        return SECONDS_PER_SCORE * (self.ranks * self.tokens) ** 2 / 2 * self.heads / self.ranks
-
-    def transfer(self, heads: float, ranks: int) -> float:
-        """Seconds for one rank's tokens of so many heads, among so many consecutive ranks."""
-        return LATENCY + self.tokens * heads * HEAD_BYTES / (self.inside if ranks <= self.node else self.between)
-
-
-def ring(job: Job, a2a_size: int = 1) -> float:
-    """The math, and the ring between a2a groups. Backward, keys and their gradients share the link."""
-    work, steps = job.ideal * math.ceil(job.heads / a2a_size) * a2a_size / job.heads, job.ranks // a2a_size
-    if steps == 1:
-        return work
-    block = job.transfer(2 * max(job.kv_heads, a2a_size), job.ranks)
-    waits = max(0, block - FORWARD * work / steps) + max(0, 2 * block - (1 - FORWARD) * work / steps)
-    return work + (steps - 1) * (waits + STEP * job.tokens * job.heads) + block
-
-
-def all_gather(job: Job) -> float:
+def all_gather(job: Attention) -> float:
     """Each gather hides behind the rank's own block. The FP32 gradients go home in the open."""
     gather, own = job.transfer(2 * job.kv_heads * (job.ranks - 1), job.ranks), job.ideal / job.ranks
     waits = max(0, gather - FORWARD * own) + max(0, gather - (1 - FORWARD) * own) + 2 * gather
     return job.ideal + waits + (job.ranks - 1) * GATHERED * job.tokens * job.heads
 
 
-def all_to_all(job: Job, a2a_size: int) -> float:
+def all_to_all(job: Attention, a2a_size: int) -> float:
     """One stage's transfers are in the open."""
     own = math.ceil(job.heads / a2a_size) if a2a_size == job.ranks else math.ceil(job.kv_heads / a2a_size)
     stages = max(1, min(MOST_STAGES, own, job.tokens * job.heads // LEAST_STAGE_ROWS))
@@ -73,7 +41,8 @@ def main() -> None:
     args, rows = parser.parse_args(), []
     for tokens in args.tokens:
         for ranks in (2, 4, 8, 16, 32, 64):
-            job = Job(ranks, tokens, args.heads[0], args.heads[1], args.node, args.links[0] * 1e9, args.links[1] * 1e9)
+            links = args.node, args.links[0] * 1e9, args.links[1] * 1e9
+            job = Attention(ranks, tokens, args.heads[0], args.heads[1], *links)
             times = [ring(job), all_gather(job), all_to_all(job, ranks)]
             cells = [f"{time / job.ideal:.2f}" for time in times]
             cells.append(f"{all_to_all(job, args.node) / job.ideal:.2f}" if ranks > args.node else "")

@@ -31,14 +31,19 @@ def mirrored_rank(size: int, gigabytes_per_second: float = 0, on_gpu: bool = Tru
     return PeerTransport("emulated", engine, peers)
 
 
+def silent_group(size: int) -> dist.ProcessGroup:
+    """Its collectives return at once, and move nothing."""
+    if not dist.is_initialized():
+        dist.init_process_group("fake", rank=0, world_size=MAX_RANKS, store=FakeStore())
+    return dist.new_group(list(range(size)))
+
+
 def mirrored_group(size: int, gigabytes_per_second: float, on_gpu: bool = True) -> dist.ProcessGroup:
     """For layers. The hosts' comparisons run too, through real mailboxes, but no peer is ever late.
 
     A rate of 0 leaves the link unpaced, so that the copy engine's calls are made.
     """
-    if not dist.is_initialized():
-        dist.init_process_group("fake", rank=0, world_size=MAX_RANKS, store=FakeStore())
-    group = dist.new_group(list(range(size)))
+    group = silent_group(size)
     workspace, transport = Workspace.of(group), mirrored_rank(size, gigabytes_per_second, on_gpu)
     workspace._channel._use(Mailboxes(0, size, lambda value: [value] * size))
     vars(workspace)["channel"] = workspace._channel
