@@ -7,8 +7,9 @@ from distfp8.context_parallel.schedule import Problem, own_segments
 from distfp8.context_parallel.ulysses import Ulysses
 from distfp8.functional.attention_call import WHOLE, AttentionCall
 from distfp8.kernels.attention.backends import Choice
-from distfp8.kernels.attention.merge import Unwritten
+from distfp8.kernels.attention.merge import AsSteps, Unwritten
 from distfp8.kernels.attention.primitive import choose_backend
+from distfp8.kernels.attention.task import Packed, Segment
 from distfp8.quantization.specs import Attention
 
 
@@ -46,12 +47,21 @@ def _statement(call: AttentionCall, problem: Problem, groups: Groups, direction:
     return "; ".join(clauses)
 
 
-def runner_of(call: AttentionCall, problem: Problem | None) -> Ring | Ulysses | Unwritten:
+def _takes_all_rows(call: AttentionCall, segments: Segment | Packed) -> bool:
+    if not (call.q.numel() and call.k.numel()):
+        return False
+    block = segments if isinstance(segments, Packed) else segments.visible(call.config.window)
+    return block is segments or (block is not None and block[:2] == segments[:2])
+
+
+def runner_of(call: AttentionCall, problem: Problem | None) -> Ring | Ulysses | AsSteps | Unwritten:
     if call.q.is_meta:
         return Unwritten()
-    if problem is None:
-        return Ring.alone(call.segments(), call.config.window)
-    return call.config.groups.runner(problem, call.q.device)
+    if problem is not None:
+        return call.config.groups.runner(problem, call.q.device)
+    alone = Ring.alone(segments := call.segments(), call.config.window)
+    # Picking rows and merging results take real tensors.
+    return AsSteps(Ring, (alone,)) if call.config.planned and not _takes_all_rows(call, segments) else alone
 
 
 def attention_backend(call: AttentionCall) -> Choice:

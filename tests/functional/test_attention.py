@@ -10,6 +10,7 @@ from distfp8.functional import Mask, ScoreMod, attention
 from distfp8.recipe import Float8CurrentScaling
 from tests.helpers import error, same_bits
 from tests.kernels.attention_reference import inputs, window_mask
+from userbuffers import plan
 
 
 def rotated(x, table, positions):
@@ -185,3 +186,32 @@ OFFSETS, PACKED = torch.tensor([0, 4, 6]), dict.fromkeys("qkv", torch.ones(6, 4,
 def test_a_bad_argument_names_itself(arguments, message):
     with pytest.raises(ValueError, match=message):
         attention(**dict.fromkeys("qkv", torch.ones(2, 6, 4, 16)) | arguments)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask"),
+    [
+        (5, 12, Mask(causal=True)),
+        (12, 5, Mask(causal=True)),
+        (12, 5, Mask(causal=True, bottom_right=True)),
+        (3, 12, Mask(window=(2, 0), bottom_right=True)),
+        (4, 0, Mask()),
+    ],
+)
+def test_a_call_that_picks_rows_is_planned_once(device, monkeypatch, queries, keys, mask, fp8):
+    qkv, build, built = [x.detach().bfloat16().requires_grad_() for x in leaves(device, queries, keys)], plan.build, []
+
+    def run():
+        with te.autocast(fp8, recipe=Float8CurrentScaling(fp8_dpa=True)):
+            out = attention(*qkv, mask=mask)
+        return [out, *torch.autograd.grad(out, qkv, torch.ones_like(out))]
+
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    monkeypatch.setattr(plan, "build", lambda *arguments: built.append(build(*arguments)) or built[-1])
+    plan.forget_all()
+    run()
+    got = run()
+    assert len(built) == 2 and None not in built
+    monkeypatch.setattr(plan, "run", lambda function, config, tensors: function(config, tensors))
+    assert all(map(same_bits, got, run()))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +9,9 @@ from torch import Tensor
 
 from distfp8 import debug, settings
 from distfp8.kernels.attention import cudnn, flash, plain, quantized_kernel, quantized_reference, score_mod_kernel
-from distfp8.kernels.attention.merge import Partial, Unwritten
+from distfp8.kernels.attention.merge import AsSteps
 from distfp8.kernels.attention.scales import WIDEST
-from distfp8.kernels.attention.task import Band, Gradients, Softmax, Task
+from distfp8.kernels.attention.task import Band, Softmax, Task
 from distfp8.kernels.gemm import has_kernel
 from distfp8.kernels.native import capability
 from userbuffers import plan
@@ -93,18 +92,6 @@ def _emulation_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterat
         yield f"needs {settings.EMULATE_FP8_ATTN.name}=1 on a GPU"
 
 
-class _AsSteps(NamedTuple):
-    """Makes each pass of a backend in PyTorch's operations one step of a plan."""
-
-    module: Any
-
-    def forward(self, *arguments: Any) -> Partial:
-        return plan.produce(partial(Unwritten().forward, *arguments), self.module.forward, *arguments)
-
-    def backward(self, *arguments: Any) -> Gradients:
-        return plan.produce(partial(Unwritten().backward, *arguments), self.module.backward, *arguments)
-
-
 class Backend(NamedTuple):
     precision: str
     switch: settings.Setting[bool]
@@ -121,9 +108,9 @@ BACKENDS = {
     "cuDNN": Backend(HIGH_PRECISION, settings.FUSED_ATTN, _cudnn_objections, cudnn),
     "FlashAttention": Backend(HIGH_PRECISION, settings.FLASH_ATTN, _flash_objections, flash),
     "16-bit kernel": Backend(HIGH_PRECISION, settings.FUSED_ATTN, _score_mod_objections, score_mod_kernel),
-    "PyTorch": Backend(HIGH_PRECISION, settings.UNFUSED_ATTN, lambda *_: iter(()), _AsSteps(plain)),
+    "PyTorch": Backend(HIGH_PRECISION, settings.UNFUSED_ATTN, lambda *_: iter(()), AsSteps(plain)),
     "FP8 kernel": Backend(FP8, settings.FUSED_ATTN, _fp8_kernel_objections, quantized_kernel, accumulates=True),
-    "FP8 in PyTorch": Backend(FP8, settings.UNFUSED_ATTN, _emulation_objections, _AsSteps(quantized_reference)),
+    "FP8 in PyTorch": Backend(FP8, settings.UNFUSED_ATTN, _emulation_objections, AsSteps(quantized_reference)),
 }
 
 

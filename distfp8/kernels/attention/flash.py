@@ -21,12 +21,14 @@ def _window(q: Tensor, k: Tensor, task: Task) -> Window:
     return Window(-1 if low is None else -low, -1 if high is None else high)
 
 
-def _repacked(q: Tensor, k: Tensor, task: Task) -> Task | None:
-    """The batch as packed documents, if the dense call would cut the window's right side to the number of keys."""
+def _needs_packing(q: Tensor, k: Tensor, task: Task) -> bool:
+    """Whether the dense call would cut the window's right side to the number of keys."""
+    queries, keys = q.shape[1], k.shape[1]
+    return not (task.packed or task.band == (None, None) or queries <= keys or 0 <= _window(q, k, task).right < keys)
+
+
+def _as_documents(q: Tensor, k: Tensor, task: Task) -> Task:
     (batch, queries), keys = q.shape[:2], k.shape[1]
-    if task.packed or task.band == (None, None) or queries <= keys or 0 <= _window(q, k, task).right < keys:
-        return None
-    plan.needs_tensors()
     entries = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
     packed = Packed(entries * queries, entries * keys, queries, keys, bottom_right=True, paired=False)
     return Task(task.band.shifted(queries - keys), packed, task.softmax)
@@ -142,10 +144,23 @@ def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: T
     return [dq, dk, dv]
 
 
+def _packed_forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
+    out, lse = forward(end_to_end(q), end_to_end(k), end_to_end(v), _as_documents(q, k, task))
+    return Partial(as_batch(out, len(q)), as_batch(lse, len(q), 2))
+
+
+def _packed_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
+    grads, queries, keys, values, out = map(end_to_end, (grad, q, k, v, result.out))
+    dq, dk, dv = backward(
+        grads, queries, keys, values, Partial(out, end_to_end(result.lse, 2)), _as_documents(q, k, task)
+    )
+    return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
+
+
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
-    if repacked := _repacked(q, k, task):
-        out, lse = forward(end_to_end(q), end_to_end(k), end_to_end(v), repacked)
-        return Partial(as_batch(out, len(q)), as_batch(lse, len(q), 2))
+    if _needs_packing(q, k, task):
+        shape = *q.shape[:3], v.shape[3]
+        return plan.produce(lambda: Partial(q.new_empty(shape), empty_lse(q)), _packed_forward, q, k, v, task)
     query, key, value = _operands(task, common_width(q, v), q, k, v)
     out, lse = plan.produce(lambda: (empty_like(query), empty_lse(query)), _forward, query, key, value, task)
     out = cropped(out, v.shape[3])
@@ -153,11 +168,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
-    if repacked := _repacked(q, k, task):
-        grads, queries, keys, values, out = map(end_to_end, (grad, q, k, v, result.out))
-        result = Partial(out, end_to_end(result.lse, 2))
-        dq, dk, dv = backward(grads, queries, keys, values, result, repacked)
-        return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
+    if _needs_packing(q, k, task):
+        arguments = grad, q, k, v, result, task
+        return plan.produce(lambda: (empty_like(q), empty_like(k), empty_like(v)), _packed_backward, *arguments)
     d_out, *inputs, out = _operands(task, common_width(q, v), grad, q, k, v, result.out)
     lse = result.lse[0] if task.packed else result.lse
     gradients = plan.produce(lambda: list(map(empty_like, inputs)), _backward, d_out, *inputs, out, lse, task)

@@ -4,6 +4,7 @@ A total starts as None. A first part that covers it is kept as it is, and is wid
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from distfp8.kernels import native
 from distfp8.kernels.attention.operands import with_dense_channels
 from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.task import Softmax
+from userbuffers import plan
 
 
 def accumulator_dtype(tensor: Tensor) -> torch.dtype:
@@ -48,6 +50,27 @@ class Unwritten:
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object) -> Any:
         return [x.new_empty(x.shape, dtype=accumulator_dtype(q)) for x in (q, k, v)]
+
+
+class AsSteps(NamedTuple):
+    """Makes each pass of something that needs real tensors one step of a plan."""
+
+    passes: Any  # a module or a class, with a backend's `forward` and `backward`
+    first: tuple[Any, ...] = ()  # the arguments before a backend's own
+
+    def forward(self, *arguments: Any) -> Partial:
+        return Partial(*self._step(Unwritten().forward, self.passes.forward, arguments))
+
+    def backward(self, *arguments: Any) -> Any:
+        return self._step(Unwritten().backward, self.passes.backward, arguments)
+
+    def _step(self, unwritten: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
+        """A plan must know the results' dtypes beforehand, so they are widened."""
+
+        def run(*given: Any) -> list[Tensor]:
+            return [x.to(accumulator_dtype(x)) for x in function(*given)]
+
+        return plan.produce(partial(unwritten, *arguments), run, *self.first, *arguments)
 
 
 def accumulate_reference(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:

@@ -13,7 +13,6 @@ from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.segments import Call, Segments
 from distfp8.kernels.attention.task import Band, Gradients, Packed, Segment, Softmax, Task, Window, rows
 from distfp8.settings import notice
-from userbuffers import plan
 
 AnySegments = Segment | Segments | Packed
 Sums = tuple[Tensor | None, Tensor | None, Tensor | None]  # of the gradients of q, k and v so far
@@ -55,8 +54,6 @@ def _slices(queries: Rows, keys: Rows) -> tuple[slice, slice]:
 def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Iterator[_Cut]:
     score_mod = softmax.score_mod
     calls = _calls(q, k, segments, window, score_mod is not None) if q.numel() and k.numel() and v.numel() else []
-    if not (len(calls) == 1 and calls[0].queries.are_all(q.shape[1]) and calls[0].keys.are_all(k.shape[1])):
-        plan.needs_tensors()  # to pick rows, and to merge results
     if calls and score_mod is not None and isinstance(segments, Segments):
         score_mod = score_mod._replace(places=segments.places(q.device))
     for number, (queries, keys, band, bounds) in enumerate(calls):
