@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distfp8.derivatives import gradients_of, higher_order, transformed
+from distfp8.functional.token_formats import described
 from distfp8.kernels import norm as kernels
 from distfp8.kernels.library import operation
 from distfp8.quantization.stack import constant
@@ -25,6 +26,13 @@ class Norm(NamedTuple):
 def check_norm(norm: Norm, x: Tensor) -> None:
     if not isinstance(norm, Norm):
         raise ValueError(f"norm is a {type(norm).__name__}. Pass distfp8.functional.Norm(weight, bias, eps).")
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dim() == 0:
+        raise ValueError(f"A norm's input is {described(x)}. Pass a floating-point tensor that ends in the features.")
+    if not isinstance(norm.weight, Tensor) or not isinstance(norm.bias, Tensor | None):
+        raise ValueError(
+            f"The norm's weight is {described(norm.weight)} and its bias {described(norm.bias)}. "
+            "Pass a tensor as the weight, and a tensor or None as the bias."
+        )
     if not norm.eps >= 0:
         raise ValueError(f"eps={norm.eps} must be at least 0.")
     for name, each in (("weight", norm.weight), ("bias", norm.bias)):

@@ -11,7 +11,7 @@ from distfp8.module.arguments import check_model
 from distfp8.module.converted import Converted, obstacle
 from distfp8.module.roles import features_of, is_conv1d, is_linear, roles_of, stacks_experts
 from distfp8.quantization.binding import Binding
-from distfp8.quantization.slots import STATE_KEYS
+from distfp8.quantization.slots import drop_scaling_keys
 from distfp8.quantization.specs import checked_recipe
 from distfp8.recipe import Recipe
 from distfp8.settings import notice
@@ -57,9 +57,8 @@ def convert(
 
 
 def _drop_scales(state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A linear that is left out loads what it saved while it was converted. Pickled models name this function."""
-    for key in STATE_KEYS:
-        state_dict.pop(f"{prefix}fp8_{key}", None)
+    """A linear that is left out loads what it saved while it was converted."""
+    drop_scaling_keys(state_dict, f"{prefix}fp8_")
 
 
 def _reasons(model: nn.Module, filter: Callable[[nn.Module, str], bool] | None) -> dict[nn.Module, str | None]:

@@ -23,6 +23,7 @@ from distfp8.module.sharding import Sharding
 from distfp8.module.split_logits import note_output
 from distfp8.quantization import stored
 from distfp8.quantization.agreement import linears
+from distfp8.quantization.slots import drop_scaling_keys
 from distfp8.quantization.stack import active_mode
 from distfp8.tensor_parallel.config import Overlap, Parallel
 from distfp8.tensor_parallel.main_grad import Bypass
@@ -252,4 +253,5 @@ class ProjectionLayer(ShardedLayer):
             # Scales that were fitted to other weights would be stale.
             replaced = prefix + projection.weights[0] in state_dict
             projection.slots.load_state_dict(state_dict, prefix + projection.prefix, reset_if_absent=replaced)
+            drop_scaling_keys(state_dict, prefix + projection.prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

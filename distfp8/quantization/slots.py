@@ -6,7 +6,7 @@ whichever of them they run. A slot outlives its layer, without its state.
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -193,9 +193,10 @@ class ScalingState:
         values = (states[:, SCALE], states[:, PENDING], states[:, HISTORY:], steps)
         return {prefix + key: value.contiguous() for key, value in zip(STATE_KEYS, values)}
 
-    def load_state_dict(self, state_dict: dict[str, Tensor], prefix: str = "", reset_if_absent: bool = False) -> None:
-        """Take this linear's keys out of `state_dict`."""
-        found = {key: state_dict.pop(prefix + key) for key in STATE_KEYS if prefix + key in state_dict}
+    def load_state_dict(
+        self, state_dict: Mapping[str, Tensor], prefix: str = "", reset_if_absent: bool = False
+    ) -> None:
+        found = {key: state_dict[prefix + key] for key in STATE_KEYS if prefix + key in state_dict}
         if found:
             states, steps = _checked(found, prefix)
             fitted = ((states[:, SCALE] != 1) | states[:, HISTORY:].any(1)).tolist()
@@ -216,6 +217,12 @@ class ScalingState:
             scale = live[SCALE].clone() if slot.graphed and slot.gradient and not known else state[SCALE]
             live.zero_()[: len(state)] = state
             live[SCALE] = scale
+
+
+def drop_scaling_keys(state_dict: dict[str, Tensor], prefix: str) -> None:
+    """From a module's own copy of a state dict, in which torch would take them for unexpected."""
+    for key in STATE_KEYS:
+        state_dict.pop(prefix + key, None)
 
 
 def _checked(found: dict[str, Tensor], prefix: str) -> tuple[Tensor, list[list[int]]]:

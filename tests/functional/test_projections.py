@@ -207,6 +207,8 @@ def test_a_state_that_is_loaded_or_copied_goes_on_as_its_original(device):
         results(partial(linear, state=state), tensors, "delayed")
     saved, copied = state.state_dict(), copy.deepcopy(state)
     assert error(saved["scale"][:2], 448 / torch.stack([each.abs().max() for each in tensors.values()])) < 1e-6
+    ScalingState().load_state_dict(saved)
+    assert saved.keys() == state.state_dict().keys()
     loaded.load_state_dict(saved)
     tensors["x"] *= 4
     want = results(partial(linear, state=state), tensors, "delayed")
@@ -385,6 +387,11 @@ def test_bad_arguments_raise():
         ("parallel_mode='row' must be", partial(linear, x, w, parallel_mode="row")),
         ("group=None must be a process group", partial(TensorParallel, None)),
         ("norm is a Tensor", partial(linear, x, w, norm=w[0])),
+        ("norm's weight is None and its bias None", partial(normalize, x, Norm(None))),
+        ("norm's weight is None and its bias None", partial(linear, x, w, norm=Norm(None))),
+        ("and its bias a float", partial(normalize, x, Norm(w[0], 1e-5))),
+        ("norm's input is torch.int32 [3, 8]", partial(normalize, x.int(), Norm(w[0]))),
+        ("norm's input is a list", partial(normalize, [1.0] * 8, Norm(w[0]))),
         ("eps=-1 must be at least 0", partial(normalize, x, Norm(w[0], eps=-1))),
         ("norm's weight is torch.float32 [4] on cpu", partial(normalize, x, Norm(w[:, 0]))),
         ("norm's bias is torch.int32 [8] on cpu", partial(two, norm=Norm(w[0], w[0].int()))),
