@@ -5,8 +5,6 @@ Recording an amax is a maximum, so the compiler may repeat or merge passes, and 
 forward's scales but the scale_inv that the casts returned.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -15,34 +13,20 @@ from distfp8.kernels.matrix import QuantizedMatrix
 from distfp8.kernels.prologue import Prologue, written
 from distfp8.kernels.quantize import amax, quantize
 from distfp8.kernels.quantizer import Cast, Quantizer, Wanted
+from distfp8.kernels.scales import first_scale
 from distfp8.quantization import recompute
-from distfp8.quantization.first_steps import Provisional, agree_if_fitted, is_fitted
+from distfp8.quantization.first_steps import CURRENT, Scale, agree_if_fitted, is_fitted, provisional_scale
 from distfp8.quantization.slots import GRADIENT, INPUT, Slot
 from distfp8.quantization.stack import active_step, in_autocast, replayed_scale, stated_recipe
 from userbuffers import plan
 from userbuffers.workspace import Workspace
 
 
-class Scale(NamedTuple):
-    """What delayed scaling gives one cast. With neither of the first two, the cast goes by its own amax."""
-
-    stored: Tensor | None = None
-    provisional: Tensor | None = None  # as in `Provisional`
-    record: Tensor | None = None  # is raised to the amax
-
-
-CURRENT = Scale()
-
-
-def _scale(found: Tensor | Provisional | None, record: Tensor | None = None) -> Scale:
-    return Scale(None, found.stored, record) if isinstance(found, Provisional) else Scale(found, None, record)
-
-
-def _provisional(slot: Slot, device: torch.device, group: int | None) -> Provisional | None:
+def _provisional(slot: Slot, device: torch.device, group: int | None) -> Tensor | None:
     """None once the stored scale can be taken as it is."""
     if is_fitted(slot) if group is None else agree_if_fitted([slot], [Workspace.from_handle(group)], stated_recipe()):
         return None
-    return Provisional.of(slot, device)
+    return provisional_scale(slot, device)
 
 
 def begin(slots: tuple[Slot, ...], role: int, device: torch.device, trains: bool, group: int | None = None) -> Scale:
@@ -53,7 +37,7 @@ def begin(slots: tuple[Slot, ...], role: int, device: torch.device, trains: bool
     if trains and slots[INPUT].dry:
         return CURRENT
     if replays:
-        return _scale(replayed_scale(slot))
+        return replayed_scale(slot)
     if role == GRADIENT:
         assert slot.recipe is not None
         step, recipe = None, slot.recipe
@@ -74,15 +58,13 @@ def begin(slots: tuple[Slot, ...], role: int, device: torch.device, trains: bool
     warming, steady = slot.warming(recipe), slot.fitted if group is None else slot.agreed
     provisional = None if steady or warming else _provisional(slot, device, group)
     if role != GRADIENT and not trains:
-        return CURRENT if warming else _scale(provisional or slot.scale(device))
+        return CURRENT if warming else Scale(slot.scale(device) if provisional is None else None, provisional)
     if step is not None:
         step.add(slot, warming)
-        if provisional:
+        if provisional is not None:
             step.provisional[slot] = provisional
     views, slot.touched = slot.views(device, recipe.amax_history_len), True
-    if warming or provisional:
-        return _scale(provisional, views.pending)
-    return Scale(views.scale, None, views.pending)
+    return Scale(views.scale if provisional is None and not warming else None, provisional, views.pending)
 
 
 def _amax(x: Tensor, prologue: Prologue, group: int | None) -> Tensor:
@@ -128,7 +110,7 @@ def cast(
 
 
 def _first_scale(stored: Tensor, largest: Tensor, dtype: torch.dtype) -> Tensor:
-    return Provisional(stored).scale(largest, dtype)
+    return torch.where(stored > 0, stored, first_scale(largest, dtype))
 
 
 def cast_after_gemm(

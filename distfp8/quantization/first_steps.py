@@ -12,26 +12,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.kernels.scales import first_scale
 from distfp8.kernels.update_scales import HISTORY, SCALE
 from distfp8.quantization.agreement import SAME_CALLS, state
 from distfp8.quantization.slots import Slot
 from userbuffers.workspace import Workspace
 
 
-class Provisional(NamedTuple):
-    stored: Tensor  # a copy of the slot's scale, or 0 if no amax has gone into it
+class Scale(NamedTuple):
+    """What delayed scaling gives one cast. With neither of the first two, the cast goes by its own amax."""
 
-    @staticmethod
-    def of(slot: Slot, device: torch.device) -> "Provisional":
-        if slot.state is None:
-            slot.refuse_capture("has no scales yet")
-            return Provisional(_zero(device))
-        scale = slot.state[SCALE]
-        return Provisional((scale.clone() if slot.fitted else scale * (slot.state[HISTORY] > 0)).to(device))
+    stored: Tensor | None = None
+    provisional: Tensor | None = None  # as `provisional_scale` gives it
+    record: Tensor | None = None  # is raised to the amax
 
-    def scale(self, amax: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.where(self.stored > 0, self.stored, first_scale(amax, dtype))
+
+CURRENT = Scale()
+
+
+def provisional_scale(slot: Slot, device: torch.device) -> Tensor:
+    """A copy of the slot's scale, or 0 if no amax has gone into it."""
+    if slot.state is None:
+        slot.refuse_capture("has no scales yet")
+        return _zero(device)
+    scale = slot.state[SCALE]
+    return (scale.clone() if slot.fitted else scale * (slot.state[HISTORY] > 0)).to(device)
 
 
 @functools.cache

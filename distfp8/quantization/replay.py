@@ -13,7 +13,7 @@ from torch import Tensor
 
 from distfp8._torch import foreach_copy_
 from distfp8.kernels.update_scales import HISTORY, SCALE
-from distfp8.quantization.first_steps import Provisional, agree_if_fitted, is_fitted
+from distfp8.quantization.first_steps import agree_if_fitted, is_fitted, provisional_scale
 from distfp8.quantization.slots import Slot, table
 from distfp8.quantization.stack import active_step, autocast_as
 from distfp8.quantization.update import RehearsedStep
@@ -138,7 +138,7 @@ class Footprint:
             slot.touched = True
 
     def _scale_of(self, slot: Slot) -> Tensor:
-        return slot.scale(self._device) if is_fitted(slot) else Provisional.of(slot, self._device).stored
+        return slot.scale(self._device) if is_fitted(slot) else provisional_scale(slot, self._device)
 
     def _move_in(self, slot: Slot) -> None:
         if slot.state is not (state := self._states[slot]):

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from distfp8._torch import outside_compiler
+from distfp8._torch import guard_scalar, outside_compiler
 from distfp8.quantization import recompute
-from distfp8.quantization.first_steps import Provisional
+from distfp8.quantization.first_steps import Scale
 from distfp8.quantization.regions import Mode, Region, enclosing, innermost, keep
 from distfp8.quantization.slots import Slot
 from distfp8.quantization.specs import checked_recipe, described
@@ -149,9 +148,7 @@ _this_module = sys.modules[__name__]
 
 def constant(value: float) -> float:
     """Keeps the compiler from making a float symbolic, which fails once two autograd Functions share it."""
-    if torch.compiler.is_dynamo_compiling():
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-    return value
+    return guard_scalar(value) if torch.compiler.is_dynamo_compiling() else value
 
 
 def active_mode(layer: Any) -> Mode:
@@ -161,8 +158,8 @@ def active_mode(layer: Any) -> Mode:
     return _mode(id(layer))
 
 
-def replayed_scale(slot: Slot) -> Tensor | Provisional | None:
-    """The scale that `slot` had in the forward now being recomputed, or None if that used current scaling."""
+def replayed_scale(slot: Slot) -> Scale:
+    """The scale that `slot` had in the forward now being recomputed."""
     step = replayed_step(slot, recompute.origin())
     if step.enclosed and _replay_stack:
         if (identity := recompute.identity()) not in _replayed:

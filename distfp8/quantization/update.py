@@ -14,7 +14,7 @@ from distfp8._torch import sequence_number
 from distfp8.kernels.update_scales import SCALE
 from distfp8.quantization import batches, reduction
 from distfp8.quantization.batches import KEPT_STEPS, OldScales
-from distfp8.quantization.first_steps import Provisional
+from distfp8.quantization.first_steps import CURRENT, Scale
 from distfp8.quantization.recompute import Origin, maybe_checkpointed
 from distfp8.quantization.slots import Slot, capturing
 from distfp8.recipe import DelayedScaling
@@ -35,7 +35,7 @@ class ScalingStep:
         self.entered = False  # by an autocast with delayed scaling
         self.explicit_groups: list[Workspace] = []
         self.warming: dict[Slot, bool] = {}  # the forward slots that ran, and whether they used current scaling
-        self.provisional: dict[Slot, Provisional] = {}
+        self.provisional: dict[Slot, Tensor] = {}
         self._old_scales: list[OldScales] = []
         self._number = 0  # given at the first cast, so that an evaluation pushes out no forward
 
@@ -74,11 +74,11 @@ class ScalingStep:
                 reduced, local = reduction.default_parts(slots, self._recipe)
             self._old_scales = batches.update(reduced, local, self._recipe, self._captured)
 
-    def scale_of(self, slot: Slot) -> Tensor | Provisional | None:
-        """What scaled `slot` in this step: None stands for current scaling."""
+    def scale_of(self, slot: Slot) -> Scale:
+        """What scaled `slot` in this step."""
         if self.warming[slot]:
-            return None
-        return self.provisional[slot] if slot in self.provisional else self._stored_scale(slot)
+            return CURRENT
+        return Scale(None, self.provisional[slot]) if slot in self.provisional else Scale(self._stored_scale(slot))
 
     def _stored_scale(self, slot: Slot) -> Tensor:
         for replaced in self._old_scales:

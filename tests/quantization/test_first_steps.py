@@ -179,8 +179,8 @@ def test_it_changes_no_bit_if_the_host_never_hears_of_the_histories(device, monk
 
 
 def test_a_steady_step_measures_no_tensor_beforehand(device, monkeypatch):
-    layer, (x, dy), counts, first = te.LayerNormMLP(32, 32, device=device), awkward(device), [], cast.Provisional.scale
-    monkeypatch.setattr(cast.Provisional, "scale", lambda *args: counts.append(counts.pop() + 1) or first(*args))
+    layer, (x, dy), counts, first = te.LayerNormMLP(32, 32, device=device), awkward(device), [], cast.first_scale
+    monkeypatch.setattr(cast, "first_scale", lambda *args: counts.append(counts.pop() + 1) or first(*args))
     for number in range(5):
         counts.append(0)
         step(layer, x, DELAYED, dy)[0].sum().item()  # by which the reports have arrived
