@@ -15,6 +15,7 @@ from torch.distributed.tensor import Partial
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from distfp8.context_parallel.groups import Groups
 from distfp8.module.arguments import workspace_of
 from distfp8.module.base import Layer
 from distfp8.module.layouts import Layouts
@@ -26,19 +27,17 @@ from distfp8.quantization.stack import Mode, active_mode
 from distfp8.quantization.stored import active_storage
 from distfp8.tensor_parallel.config import Overlap
 
-_MODULE_STATE = frozenset(vars(nn.Module()))
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 
 
 class _Adopted(Projection):
     """Its parameters are an nn.Linear's: a missing bias is None, and shards are DTensors that describe themselves."""
 
-    def __init__(self, former: Projection, mode: str | None, tp_size: int) -> None:
+    def __init__(self, features: tuple[int, int], mode: str | None = None, tp_size: int = 1) -> None:
         if active_storage() is not None:
             raise ValueError("An nn.Linear keeps its parameters, so it cannot be converted in quantized_model_init.")
-        shape = Shape.of(former.in_features, former.out_features, mode, None)
-        super().__init__("", shape, False, None, tp_size)
-        self.slots, self.biases = former.slots, []
+        super().__init__("", Shape.of(*features, mode, None), False, None, tp_size)
+        self.biases = []
 
     def tags(self, layer: Layer) -> dict[str, dict[str, Any]]:
         return {}
@@ -65,15 +64,19 @@ class Converted(Linear):
     _layouts: Layouts | None = None
     _is_hf_initialized = False  # in place of `Layer`'s: transformers knows how to initialise the original class
 
+    # No constructor of ours runs. These are a Linear's defaults, which `split` overrides.
+    tp_size, _tp, _cp, _overlap = 1, None, Groups(), Overlap()
+    parallel_mode, return_bias = None, False
+
     @staticmethod
     def of(module: nn.Module) -> "Converted":
         if not isinstance(module, Converted):
-            like = Linear(*features_of(module), device=torch.device("meta"))
-            like._projections = [_Adopted(like._projections[0], None, 1)]
-            like.use_bias = module.bias is not None
-            for name, value in vars(like).items():
-                if name not in _MODULE_STATE and not hasattr(module, name):
-                    vars(module)[name] = value
+            projection = _Adopted(features := features_of(module))
+            vars(module).update(
+                dict.fromkeys(projection.state_keys), _projections=[projection], sharded_parameters=set()
+            )
+            usual = dict(zip(("in_features", "out_features"), features), use_bias=module.bias is not None, name=None)
+            vars(module).update({name: value for name, value in usual.items() if not hasattr(module, name)})
             kind: Any = _converted_class(parametrize.type_before_parametrizations(module))
             if parametrize.is_parametrized(module):  # whose class has the properties, and must stay the outermost
                 kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
@@ -89,8 +92,10 @@ class Converted(Linear):
 
     def split(self, mesh: DeviceMesh, layouts: Layouts, overlap: Overlap) -> None:
         """Make it tensor parallel. The caller turns the parameters into DTensors on `mesh`."""
-        self._projections[0].follow(self, [self.weight])  # type: ignore[list-item]
-        self._projections = [_Adopted(self._projections[0], layouts.mode, mesh.size())]
+        whole = self._projections[0]
+        whole.follow(self, [self.weight])  # type: ignore[list-item]
+        self._projections = [_Adopted((whole.in_features, whole.out_features), layouts.mode, mesh.size())]
+        self._projections[0].slots = whole.slots
         self.tp_size, self._tp, self.parallel_mode = mesh.size(), workspace_of(mesh.get_group()), layouts.mode
         self.sequence_parallel = layouts.sequence_dim is not None if self.tp_size > 1 else None
         self._layouts, self._overlap = layouts, overlap
@@ -219,17 +224,7 @@ def _blank(original: type) -> Any:
     return object.__new__(_converted_class(original))
 
 
-_OF_INSTANCES = {
-    "tp_size",
-    "parallel_mode",
-    "return_bias",
-    "sharded_parameters",
-    "_tp",
-    "_cp",
-    "_projections",
-    "_overlap",
-}
-_OUR_NAMES = {*dir(ConvertedLinear), *_OF_INSTANCES} - {*dir(nn.Linear), "_is_hf_initialized"}
+_OUR_NAMES = {*dir(ConvertedLinear), "sharded_parameters", "_projections"} - {*dir(nn.Linear), "_is_hf_initialized"}
 
 
 def obstacle(module: nn.Module) -> str | None:

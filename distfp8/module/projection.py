@@ -73,6 +73,8 @@ class Projection:
         self.weights = [f"{name}{part}weight" for part in shape.sections]
         self.biases = [f"{name}{part}bias" for part in shape.sections]
         self.slots = ScalingState(f"The linear from {shape.in_features} to {self.out_features * ways} features")
+        # torch.distributed.checkpoint.state_dict looks up each key of a state dict as an attribute.
+        self.state_keys = [self.prefix + key for key in STATE_KEYS]
         self.storage, self.scales = active_storage(), f"{name}weight_scale_inv"
         self.wgrad_queue, self.last_run = WgradQueue(), LastRun()
 
@@ -97,8 +99,7 @@ class Projection:
                 setattr(layer, bias, torch.empty(0, **factory))
         if self.mode is not None:
             layer.sharded_parameters.update(self.weights, self.biases * (self.has_bias and self.mode == "column"))
-        # torch.distributed.checkpoint.state_dict looks up each key of a state dict as an attribute.
-        vars(layer).update(dict.fromkeys(["tp_shard", *(self.prefix + key for key in STATE_KEYS)]))
+        vars(layer).update(dict.fromkeys(self.state_keys))
 
     def tags(self, layer: Layer) -> dict[str, dict[str, Any]]:
         """By parameter, the attributes that Megatron-style trainers read."""
