@@ -100,10 +100,8 @@ class DotProductAttention(ShardedLayer):
         self._index, self._last_run = next(_indices), LastRun()
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
-    def reset_parameters(self, defer_init: bool | None = False) -> None:
-        """A `softmax_offset` on the meta device first gets memory, on the default device."""
-        if not defer_init and self.softmax_offset is not None:
-            self._leave_meta()
+    def _draw(self) -> None:
+        if self.softmax_offset is not None:
             nn.init.zeros_(self.softmax_offset)
 
     def _tags(self) -> dict[str, dict[str, Any]]:

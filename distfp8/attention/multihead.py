@@ -11,7 +11,6 @@ from distfp8 import debug
 from distfp8._torch import untouched
 from distfp8.attention import missing_layout
 from distfp8.attention.dot_product import DotProductAttention
-from distfp8.attention.head_norm import HeadNorm
 from distfp8.attention.masks import AttentionMask
 from distfp8.attention.rope import Rotary, angles_of
 from distfp8.functional.dense import Skip
@@ -21,6 +20,7 @@ from distfp8.kernels.rope import Parts
 from distfp8.module.arguments import check_sizes
 from distfp8.module.base import Layer
 from distfp8.module.linear import LayerNormLinear, Linear
+from distfp8.module.norm import HeadNorm
 from distfp8.module.projection import InitMethod, Sections, Split
 from distfp8.settings import DPA_OUTPUT_IN_F16
 

@@ -4,11 +4,13 @@ A tensor that all ranks hold alike has its whole gradient on each of them.
 """
 
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 import userbuffers
-from distfp8.derivatives import linear_map
+from distfp8.derivatives import higher_order, linear_map, transformed
 from distfp8.tensor_parallel.operations import all_gather, reduce_scatter
 from userbuffers.workspace import Workspace
 
@@ -42,3 +44,33 @@ def shared(x: Tensor, group: int) -> Tensor:
 
 def summed(summand: Tensor, group: int) -> Tensor:
     return linear_map(summand, partial(_sum, group), Tensor.clone)
+
+
+class _GatherTokens(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, group: int) -> Tensor:
+        ctx.group = group
+        return all_gather(shard, group)
+
+    @staticmethod
+    def backward(ctx: Any, partial: Tensor) -> tuple[Tensor, None]:
+        return (scattered if higher_order(partial) else reduce_scatter)(partial, ctx.group), None
+
+
+def gather_tokens(shard: Tensor, group: int) -> Tensor:
+    return gathered(shard, group) if transformed(shard) else _GatherTokens.apply(shard, group)
+
+
+class SumGradient(torch.autograd.Function):
+    """`shared`, in a form that the compiler can trace."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, group: int) -> Tensor:
+        ctx.group = group
+        return parameter.view_as(parameter)
+
+    @staticmethod
+    def backward(ctx: Any, partial: Tensor) -> tuple[Tensor, None]:
+        if higher_order(partial):
+            return summed(partial, ctx.group), None
+        return all_gather(partial[None], ctx.group).sum(0), None

@@ -1,4 +1,4 @@
-"""What lies between the blocks of a layer: dropout, and the gather of a norm's output."""
+"""The dropout between the blocks of a layer, with their residual connection."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from distfp8.derivatives import higher_order, transformed
-from distfp8.functional import collectives
 from distfp8.kernels.dropout import dropout, dropout_reference
-from distfp8.tensor_parallel.operations import all_gather, reduce_scatter
+from distfp8.tensor_parallel.operations import all_gather
 
 
 class _Dropout(torch.autograd.Function):
@@ -56,18 +55,3 @@ def drop_path(
         kept = all_gather(kept, group)[: x.shape[0]]
     total = torch.addcmul(residual, x, kept.view(x.shape[0], *[1] * (x.dim() - 1)))
     return total.to(torch.promote_types(residual.dtype, x.dtype))
-
-
-class _GatherTokens(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, group: int) -> Tensor:
-        ctx.group = group
-        return all_gather(shard, group)
-
-    @staticmethod
-    def backward(ctx: Any, partial: Tensor) -> tuple[Tensor, None]:
-        return (collectives.scattered if higher_order(partial) else reduce_scatter)(partial, ctx.group), None
-
-
-def gather_tokens(shard: Tensor, group: int) -> Tensor:
-    return collectives.gathered(shard, group) if transformed(shard) else _GatherTokens.apply(shard, group)

@@ -76,3 +76,8 @@ def default_device(device: torch.device | str | int | None) -> torch.device:
         return torch.device(device)
     ambient = torch.get_default_device()
     return torch.device("cuda") if ambient.type == "cpu" and torch.cuda.is_available() else ambient
+
+
+def factory_of(params_dtype: torch.dtype | None, device: torch.device | str | None) -> dict[str, Any]:
+    check_choice("params_dtype", params_dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
+    return {"dtype": params_dtype, "device": default_device(device)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -128,15 +129,6 @@ class Layer(nn.Module):
         self._tag_parameters()
         return self
 
-    def _leave_meta(self) -> None:
-        """Give memory to the layer's own parameters if they have none, on their mesh's device or else the default."""
-        self._awaits_values = False
-        for parameter in self.parameters(recurse=False):
-            if parameter.is_meta:
-                mesh = getattr(parameter, "device_mesh", None)
-                self.to_empty(device=default_device(None if mesh is None else mesh.device_type), recurse=False)
-                return
-
     def _require_tp_group(self) -> None:
         if self.tp_size > 1 and self._tp is None:
             raise ValueError(
@@ -157,3 +149,28 @@ class Layer(nn.Module):
         if all(prefix + name in state_dict for name, _ in self.named_parameters(recurse=False)):
             self._awaits_values = False
         self._tag_parameters()
+
+
+class ParameterLayer(Layer):
+    """A layer that draws parameters of its own."""
+
+    def _draw(self) -> None:
+        raise NotImplementedError
+
+    def _initialise(self) -> None:
+        """The end of a constructor."""
+        self._tag_parameters()
+        self._groups_changed()
+        if not any(parameter.is_meta for parameter in self.parameters(recurse=False)):
+            self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self, defer_init: bool | None = False) -> None:
+        """Draw the parameters anew. Those on the meta device first get memory, on their mesh's device or the default."""
+        if defer_init:
+            return
+        self._awaits_values = False
+        if empty := [each for each in self.parameters(recurse=False) if each.is_meta]:
+            mesh = getattr(empty[0], "device_mesh", None)
+            self.to_empty(device=default_device(None if mesh is None else mesh.device_type), recurse=False)
+        self._draw()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distfp8.functional.vocabulary import embedding
 from distfp8.module import split_logits
-from distfp8.module.arguments import check_choice, check_sizes, default_device, refuse_unimplemented
+from distfp8.module.arguments import check_sizes, factory_of, refuse_unimplemented
 from distfp8.module.linear import Linear
 from distfp8.module.projection import InitMethod, _laid_out_as
 from distfp8.module.sharded_layer import ShardedLayer
@@ -67,20 +67,15 @@ class VocabParallelEmbedding(_Tieable):
     ) -> None:
         super().__init__(tp_group, tp_size)
         check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
-        check_choice("params_dtype", params_dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx={padding_idx} is not one of the num_embeddings={num_embeddings} words.")
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.sequence_parallel = bool(sequence_parallel) if self.tp_size > 1 else None
         self.init_method, self._rows = init_method or nn.init.normal_, -(-num_embeddings // self.tp_size)
-        factory: Any = {"dtype": params_dtype, "device": default_device(device)}
-        self.weight = nn.Parameter(torch.empty(self._rows, embedding_dim, **factory))
+        self.weight = nn.Parameter(torch.empty(self._rows, embedding_dim, **factory_of(params_dtype, device)))
         self.sharded_parameters.update(["weight"] * (self.tp_size > 1))
-        self._groups_changed()
-        self._tag_parameters()
-        if not self.weight.is_meta:
-            self.reset_parameters()
+        self._initialise()
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         sharded = self.tp_size > 1
@@ -94,12 +89,8 @@ class VocabParallelEmbedding(_Tieable):
         padded = self._rows * self.tp_size
         return Sharding(0, (padded,), self._tp_rank(), self.tp_size, padded - self.num_embeddings)
 
-    @torch.no_grad()
-    def reset_parameters(self, defer_init: bool | None = False) -> None:
-        """Draw the whole weight and keep this rank's part. One on the meta device first gets memory."""
-        if defer_init:
-            return
-        self._leave_meta()
+    def _draw(self) -> None:
+        """Draw the whole weight and keep this rank's part."""
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         whole = torch.empty(self._rows * self.tp_size, self.embedding_dim, dtype=dtype, device=self.weight.device)
         _draw_words(self.num_embeddings, self.init_method, whole)

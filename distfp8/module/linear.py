@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8.module.arguments import check_all_reduce, refuse_unimplemented
+from distfp8.module.arguments import check_all_reduce, factory_of, refuse_unimplemented
 from distfp8.module.norm import NormedLayer
 from distfp8.module.projection import InitMethod, Projection, Shape, Split
 from distfp8.module.projection_layer import ProjectionLayer
@@ -60,7 +60,7 @@ class Linear(ProjectionLayer):
         self.parallel_mode, self.use_bias, self.return_bias = parallel_mode, bias, return_bias
         self.name, self.ub_name, self.delay_wgrad_compute = name, ub_name, delay_wgrad_compute
         self.fuse_wgrad_accumulation, self.save_original_input = fuse_wgrad_accumulation, save_original_input
-        self._build([projection], self._factory(params_dtype, device))
+        self._build([projection], factory_of(params_dtype, device))
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
@@ -125,7 +125,7 @@ class LayerNormLinear(NormedLayer):
         self.return_layernorm_output, self.name, self.ub_name = return_layernorm_output, name, ub_name
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
-        factory = self._factory(params_dtype, device)
+        factory = factory_of(params_dtype, device)
         self._add_norm(in_features, normalization, eps, zero_centered_gamma, **factory)
         self._build([projection], factory)
 

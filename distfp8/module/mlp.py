@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distfp8.kernels.activation import NAMES, clamped_swiglu, is_gated
-from distfp8.module.arguments import check_all_reduce, check_choice, check_sizes, divide
+from distfp8.module.arguments import check_all_reduce, check_choice, check_sizes, divide, factory_of
 from distfp8.module.norm import NormedLayer
 from distfp8.module.projection import InitMethod, Projection, Shape
 from distfp8.tensor_parallel.config import Overlap
@@ -84,7 +84,7 @@ class LayerNormMLP(NormedLayer):
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
         self.activation_params, self.checkpoint = activation_params and dict(activation_params), checkpoint
-        factory = self._factory(params_dtype, device)
+        factory = factory_of(params_dtype, device)
         self._add_norm(hidden_size, normalization, eps, zero_centered_gamma, **factory)
         sections = (ffn_hidden_size,) * (2 if is_gated(self._index) else 1)
         up = Shape(hidden_size, {"": sections}, "column" if set_parallel_mode else None)

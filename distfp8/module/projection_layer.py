@@ -15,7 +15,6 @@ from distfp8.functional.dense_config import Skip
 from distfp8.functional.inputs import compute_dtype, over_jagged
 from distfp8.functional.norm import Norm
 from distfp8.module import conventions, weight_gradients
-from distfp8.module.arguments import check_choice, default_device
 from distfp8.module.foreign_state import take_scaling_states
 from distfp8.module.projection import Projection, fp8_kernels
 from distfp8.module.sharded_layer import ShardedLayer
@@ -67,19 +66,11 @@ class ProjectionLayer(ShardedLayer):
         self._overlap = overlap
         self._projections: list[Projection] = []
 
-    @staticmethod
-    def _factory(params_dtype: torch.dtype | None, device: torch.device | str | None) -> dict[str, Any]:
-        check_choice("params_dtype", params_dtype, (None, torch.float32, torch.bfloat16, torch.float16, torch.float64))
-        return {"dtype": params_dtype, "device": default_device(device)}
-
     def _build(self, projections: list[Projection], factory: dict[str, Any]) -> None:
         self._projections = projections
         for projection in projections:
             projection.register(self, **factory)
-        self._tag_parameters()
-        self._groups_changed()
-        if not any(parameter.is_meta for parameter in self.parameters(recurse=False)):
-            self.reset_parameters()
+        self._initialise()
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         tags = {name: each for projection in self._projections for name, each in projection.tags(self).items()}
@@ -90,13 +81,6 @@ class ProjectionLayer(ShardedLayer):
             for name in projection.weights:
                 tags[name]["skip_backward_post_hook"] = True
         return tags
-
-    @torch.no_grad()
-    def reset_parameters(self, defer_init: bool | None = False) -> None:
-        """Draw the parameters anew. Those on the meta device first get memory, on the default device."""
-        if not defer_init:
-            self._leave_meta()
-            self._draw()
 
     def _draw(self) -> None:
         tracker = self.get_rng_state_tracker

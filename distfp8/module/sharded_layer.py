@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8.module.base import Layer
+from distfp8.module.base import ParameterLayer
 
 _DROPPED = (
     "differs between ranks: a tensor-parallel layer's state_dict() holds one rank's part, and "
@@ -44,7 +44,7 @@ def _tag(shard: list[int]) -> Tensor:
 ForkingPickler.register(_ShardTag, lambda tag: (_tag, (tag.tolist(),)))  # `async_save` may write from another process
 
 
-class ShardedLayer(Layer):
+class ShardedLayer(ParameterLayer):
     """Its state dict says whose part it holds."""
 
     tp_shard = None  # torch.distributed.checkpoint.state_dict looks up each key of a state dict as an attribute
