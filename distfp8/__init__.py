@@ -46,7 +46,9 @@ from distfp8.quantization.queries import (
 )
 from distfp8.quantization.stack import autocast, fp8_autocast
 from distfp8.quantization.stored import fp8_model_init, quantized_model_init
-from distfp8.serialization import load_sharded_checkpoint, save_sharded_checkpoint, sharded_state_dict
+from distfp8.serialization.job import sharded_state_dict
+from distfp8.serialization.load import load_sharded_checkpoint
+from distfp8.serialization.save import save_sharded_checkpoint
 from distfp8.serialization.te_checkpoint import load_te_checkpoint
 from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from distfp8.transformer import TransformerLayer

@@ -5,7 +5,6 @@ The compiler traces an alias, but no `attrgetter` or `methodcaller`.
 """
 
 import functools
-import pkgutil
 import sys
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
@@ -16,6 +15,8 @@ from torch import _C, Tensor, nn
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.autograd import forward_ad
 from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.checkpoint import _nested_dict, _traverse, filesystem
+from torch.distributed.tensor import _utils as _dtensor_utils
 from torch.fx.experimental import symbolic_shapes
 from torch.nn.modules import module as _modules
 from torch.utils import _python_dispatch, _pytree
@@ -247,12 +248,8 @@ def stage_class() -> type | None:
     return getattr(sys.modules.get("torch.distributed.pipelining.stage"), "_PipelineStageBase", None)
 
 
-# Checkpoints, whose modules are slow to import
-def _lazy(name: str) -> Callable[..., Any]:
-    return lambda *args: pkgutil.resolve_name(f"torch.distributed.{name}")(*args)
-
-
-flatten_state_dict = _lazy("checkpoint._nested_dict:flatten_state_dict")
-set_nested = _lazy("checkpoint._traverse:set_element")
-storage_info = _lazy("checkpoint.filesystem:_StorageInfo")
-local_shape_and_corner = _lazy("tensor._utils:compute_local_shape_and_global_offset")
+# Checkpoints
+flatten_state_dict = _nested_dict.flatten_state_dict
+set_nested: Callable[..., None] = _traverse.set_element
+storage_info = filesystem._StorageInfo
+local_shape_and_corner = _dtensor_utils.compute_local_shape_and_global_offset

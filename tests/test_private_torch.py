@@ -134,9 +134,8 @@ def test_the_check_finds_each_kind_of_use(private_uses):
 
 
 @pytest.mark.slow
-def test_slow_modules_are_imported_only_when_used():
-    slow = ["torch.distributed.checkpoint", "torch.distributed.pipelining"]
-    program = f"import sys, distfp8; assert not [name for name in {slow} if name in sys.modules]"
+def test_pipelining_is_imported_only_when_used():
+    program = "import sys, distfp8; assert 'torch.distributed.pipelining' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
 
 

@@ -1,7 +1,4 @@
-"""torch.distributed.checkpoint writes one of the entries that ranks offer under one name, and drops the rest unseen.
-
-This module imports it, which is slow, so import this one only once a save is under way.
-"""
+"""torch.distributed.checkpoint writes one of the entries that ranks offer under one name, and drops the rest unseen."""
 
 from typing import Any
 

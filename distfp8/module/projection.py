@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import distribute_tensor
 
 from distfp8._torch import even_in_a_checkpoint
 from distfp8.functional.last_run import LastRun
@@ -199,6 +200,4 @@ def _laid_out_as(weight: Any, values: Tensor) -> Tensor:
     """Under FSDP2 a weight is a DTensor. Each rank cuts its part from what it drew, without communication."""
     if not hasattr(weight, "device_mesh"):
         return values
-    from torch.distributed.tensor import distribute_tensor  # slow to import, and loaded by now
-
     return distribute_tensor(values, weight.device_mesh, weight.placements, src_data_rank=None)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distfp8.module.base import ParameterLayer
+from distfp8.module.claim import claimed
 
 _DROPPED = (
     "differs between ranks: a tensor-parallel layer's state_dict() holds one rank's part, and "
@@ -32,8 +33,6 @@ class _ShardTag(Tensor):
         return self.clone()
 
     def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        from distfp8.module.claim import claimed
-
         return [claimed(fqn, self, (0,), self.shape, hash(tuple(self.tolist())), _DROPPED)]
 
 

@@ -1,11 +1,13 @@
 """The sections of a whole job's checkpoint."""
 
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from distfp8.distributed.together import own_rank
 from distfp8.serialization.model import ModelState
@@ -30,8 +32,15 @@ def sections(weights: ModelState, optimizer: Any) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def collect(model: Any, optimizer: Any) -> dict[str, Any]:
-    """With what torch.distributed.checkpoint's own saves need besides: they write in place, and compare nothing."""
+def sharded_state_dict(
+    model: nn.Module | Sequence[nn.Module], optimizer: Optimizer | Sequence[Optimizer] | None = None
+) -> dict[str, Any]:
+    """For `torch.distributed.checkpoint.save` or `async_save`. `load_sharded_checkpoint` reads what they write.
+
+    It does not communicate, and shares memory with the model and the optimizer. Entries of your own may be added.
+    The save fails, before it writes, if ranks hold different weights under one name.
+    """
+    # Those saves write in place and compare nothing, so they need more than `sections`.
     weights, rank = ModelState(model), str(own_rank())
     state = sections(weights, optimizer)
     # The metadata has its checksum, so it tells whether a rank's files are from that save, whatever else they hold.

@@ -2,10 +2,13 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
 
 from distfp8._torch import set_nested
 from distfp8.distributed.together import Ranks, listed
@@ -93,18 +96,28 @@ class _Load:
 
 
 @torch.no_grad()
-def restore(
-    folder: str | os.PathLike[str], model: Any, optimizer: Any, strict: bool, group: dist.ProcessGroup | None
+def load_sharded_checkpoint(
+    folder: str | os.PathLike[str],
+    model: nn.Module | Sequence[nn.Module],
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    strict: bool = True,
+    process_group: dist.ProcessGroup | None = None,
 ) -> dict[str, Any]:
+    """Load a checkpoint that was saved under any layout, and return its extra entries.
+
+    Collective over `process_group`, by default all ranks. No code in the files runs. A key that the checkpoint
+    lacks, or that no rank takes, is an error, or with `strict=False` a warning. A refused load changes nothing.
+    """
     finish_background()
-    ranks = Ranks(group, "load the checkpoint")
+    ranks = Ranks(process_group, "load the checkpoint")
     load = _Load(ranks)
     same_layout = ranks.run(lambda: load.open(folder, model, optimizer), load.same_layout)
     faults = ranks.run(lambda: load.match(same_layout), load.faults)
     if faults and strict:
         raise ValueError(f"{folder} {faults}. Nothing was loaded. strict=False loads what it can.")
     if faults:
-        warnings.warn(f"{folder} {faults}.", stacklevel=4)
+        warnings.warn(f"{folder} {faults}.", stacklevel=3)
     ranks.run(lambda: load.verify(same_layout), list)
     ranks.run(load.read, list)
     return load.extras

@@ -5,16 +5,17 @@ import os
 import warnings
 import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from torch.torch_version import TorchVersion
 
 from distfp8._torch import flatten_state_dict, tree_any_only, with_metadata
@@ -166,15 +167,22 @@ def _tell(saving: Future[None]) -> None:
 
 
 @torch.no_grad()
-def save(
+def save_sharded_checkpoint(
     folder: str | os.PathLike[str],
-    model: Any,
-    optimizer: Any,
-    extra: Any,
-    asynchronous: bool,
-    group: dist.ProcessGroup | None,
+    model: nn.Module | Sequence[nn.Module],
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    extra: Mapping[str, Any] | None = None,
+    *,
+    asynchronous: bool = False,
+    process_group: dist.ProcessGroup | None = None,
 ) -> Future[None]:
-    ranks = Ranks(group, "save the checkpoint")
+    """Save the model, the optimizer and `extra`, a dict of tensors and plain values, for `load_sharded_checkpoint`.
+
+    Collective over `process_group`, by default all ranks. A checkpoint in the folder stays whole until the new one
+    is, however the save ends. With `asynchronous`, the call returns once the state is copied to the host, and the
+    result's `result()` waits for the files.
+    """
+    ranks = Ranks(process_group, "save the checkpoint")
     job = _Save(ranks)
     try:
         order = ranks.run(lambda: job.offer(folder, model, optimizer, extra), job.begin)
