@@ -12,8 +12,8 @@ from distfp8.attention import missing_layout
 from distfp8.attention.masks import AttentionMask
 from distfp8.attention.multihead import MultiheadAttention, child_name
 from distfp8.functional.dense import Skip
+from distfp8.functional.inputs import check_choice, check_probability
 from distfp8.functional.residual import drop, drop_path
-from distfp8.module.arguments import check_choice, check_probability
 from distfp8.module.base import Layer
 from distfp8.module.mlp import LayerNormMLP
 from distfp8.module.norm import LayerNorm, RMSNorm

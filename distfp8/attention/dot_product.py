@@ -23,12 +23,13 @@ from distfp8.functional.attention_arguments import ScoreMod, autocast, check_sof
 from distfp8.functional.attention_call import AttentionCall
 from distfp8.functional.attention_function import call_of, run_attention
 from distfp8.functional.attention_runner import attention_backend
+from distfp8.functional.inputs import check_choice, check_probability
 from distfp8.functional.last_run import LastRun
 from distfp8.functional.split_heads import separated
-from distfp8.functional.token_formats import Lengths, check_format, token_dim
+from distfp8.functional.token_formats import FORMATS, Lengths, token_dim
 from distfp8.kernels.attention.backends import Choice
 from distfp8.kernels.rope import Parts
-from distfp8.module.arguments import check_choice, check_probability, default_device
+from distfp8.module.arguments import default_device
 from distfp8.module.sharded_layer import ShardedLayer
 from distfp8.quantization.agreement import attentions, handle_for
 from distfp8.quantization.specs import Attention
@@ -81,7 +82,7 @@ class DotProductAttention(ShardedLayer):
         self._head_dim_qk, self._head_dim_v = head_dims_of(kv_channels)
         self._sizes = self._heads, self._groups, self._head_dim_qk, self._head_dim_v
         check_probability("attention_dropout", attention_dropout)
-        check_format("qkv_format", qkv_format)
+        check_choice("qkv_format", qkv_format, FORMATS)
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("softmax_type", softmax_type, SOFTMAX_TYPES)
         MaskType.of(attn_mask_type, window_size, bottom_right_diagonal)

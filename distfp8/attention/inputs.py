@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from distfp8.context_parallel.layout import SequenceLayout
-from distfp8.module.arguments import check_choice, check_sizes, divide, refuse_unimplemented
+from distfp8.functional.inputs import check_choice, check_sizes
+from distfp8.module.arguments import divide, refuse_unimplemented
 
 # Transformer Engine's other arguments of `forward`, each with the only value that is accepted.
 _UNIMPLEMENTED = {

@@ -14,10 +14,10 @@ from distfp8.attention.dot_product import DotProductAttention
 from distfp8.attention.masks import AttentionMask
 from distfp8.attention.rope import Rotary, angles_of
 from distfp8.functional.dense import Skip
+from distfp8.functional.inputs import check_choice, check_sizes
 from distfp8.functional.split_heads import separated
-from distfp8.functional.token_formats import FORMATS, check_format, token_dim
+from distfp8.functional.token_formats import FORMATS, token_dim
 from distfp8.kernels.rope import Parts
-from distfp8.module.arguments import check_sizes
 from distfp8.module.base import Layer
 from distfp8.module.linear import LayerNormLinear, Linear
 from distfp8.module.norm import HeadNorm
@@ -204,7 +204,7 @@ class MultiheadAttention(Layer):
         qkv_format, cross = attention.get("qkv_format") or self.qkv_format, self.attention_type == "cross"
         for name, tensor in (("hidden_states", x), ("encoder_output", encoded))[: 1 + cross]:
             if qkv_format not in FORMATS or tensor is None or tensor.dim() != len(qkv_format) - 1:
-                check_format("qkv_format", qkv_format)
+                check_choice("qkv_format", qkv_format, FORMATS)
                 raise ValueError(
                     f"{name} {'is None' if tensor is None else f'has shape {list(tensor.shape)}'}, but the format "
                     f"{qkv_format!r} takes [{', '.join(qkv_format[:-2])}, hidden_size]."

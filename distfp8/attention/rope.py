@@ -11,11 +11,12 @@ from distfp8.attention import missing_layout
 from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.functional.inputs import check_choice, check_sizes
 from distfp8.functional.rope_positions import angles_for
 from distfp8.functional.split_heads import split
-from distfp8.functional.token_formats import check_format, token_dim
+from distfp8.functional.token_formats import FORMATS, token_dim
 from distfp8.kernels.rope import Angles, Parts
-from distfp8.module.arguments import check_sizes, default_device
+from distfp8.module.arguments import default_device
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None
 
@@ -111,7 +112,7 @@ def apply_rotary_pos_emb(
         layout = missing_layout.for_rotation(t, freqs, tensor_format, cp_size)
     else:
         missing_layout.check_given(layout, t)
-    check_format("tensor_format", tensor_format)
+    check_choice("tensor_format", tensor_format, FORMATS)
     if t.dim() != len(tensor_format):
         raise ValueError(f"t has shape {list(t.shape)}, but tensor_format={tensor_format!r} names other dimensions.")
     if not 0 <= cp_rank < cp_size:

@@ -7,7 +7,7 @@ from distfp8.attention.inputs import Keywords
 from distfp8.attention.packing import Prepared
 from distfp8.attention.visible import Setting
 from distfp8.functional.attention_arguments import Extent, check_bias, check_slopes
-from distfp8.module.arguments import check_choice
+from distfp8.functional.inputs import check_choice
 
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")

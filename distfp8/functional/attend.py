@@ -11,8 +11,9 @@ from distfp8.functional import attention_arguments as arguments
 from distfp8.functional.attention_arguments import Extent, Mask, ScoreMod
 from distfp8.functional.attention_call import split_fields
 from distfp8.functional.attention_function import call_of, run_attention
+from distfp8.functional.inputs import check_choice, check_probability, described
 from distfp8.functional.rope_positions import angles_for
-from distfp8.functional.token_formats import Lengths, batch_and_tokens, check_boolean, check_offsets, described
+from distfp8.functional.token_formats import Lengths, batch_and_tokens, check_boolean, check_offsets
 from distfp8.quantization.specs import Attention
 from distfp8.quantization.stack import active_mode, constant
 
@@ -56,10 +57,8 @@ def attention(
     arguments.check_tensors("qkv", (q, k, v), qkv_format, list(config.values()))
     if config["heads"] % config["kv_heads"]:
         raise ValueError(f"k's {config['kv_heads']} heads must divide q's {config['heads']}.")
-    if cp_comm_type not in MODES:
-        raise ValueError(f"cp_comm_type={cp_comm_type!r} is not one of {', '.join(MODES)}.")
-    if not 0 <= dropout < 1:
-        raise ValueError(f"dropout={dropout} must be at least 0 and below 1.")
+    check_choice("cp_comm_type", cp_comm_type, MODES)
+    check_probability("dropout", dropout)
     config |= {"scale": config["head_dim_qk"] ** -0.5 if scale is None else float(scale), "dropout": float(dropout)}
     if layout is not None:
         config |= _split(check_layout(layout), cp_comm_type, mask, score_mod)

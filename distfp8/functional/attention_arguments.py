@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.functional.token_formats import check_format, described, fits
+from distfp8.functional.inputs import check_choice, described
+from distfp8.functional.token_formats import FORMATS, fits
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Extent = tuple[int, int, int, int]  # of scores: the entries or packed sequences, the heads, the queries and the keys
@@ -59,7 +60,7 @@ def autocast(tensor: Tensor) -> Tensor:
 def check_tensors(names: Sequence[str], tensors: Sequence[Tensor], qkv_format: str, sizes: Sequence[int]) -> None:
     """Of q, k and v. `sizes` are the query heads, the KV heads, `head_dim_qk` and `head_dim_v`."""
     (q, k, v), (heads, kv_heads, head_dim_qk, head_dim_v) = tensors, sizes
-    check_format("qkv_format", qkv_format)
+    check_choice("qkv_format", qkv_format, FORMATS)
     for name, tensor, last in zip(
         names, tensors, ((heads, head_dim_qk), (kv_heads, head_dim_qk), (kv_heads, head_dim_v))
     ):

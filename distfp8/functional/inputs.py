@@ -1,12 +1,39 @@
-"""Checks on what a layer is called with."""
+"""Checks on what the functions and the layers are given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distfp8._torch import jagged_like
+
+
+def described(given: object) -> str:
+    if isinstance(given, Tensor):
+        return f"{given.dtype} {list(given.shape)}"
+    return "None" if given is None else f"a {type(given).__name__}"
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")
+
+
+def check_probability(name: str, value: float) -> None:
+    if not 0 <= value < 1:
+        raise ValueError(f"{name}={value} must be at least 0 and below 1.")
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not hasattr(size, "__index__") or size < 1:
+            raise ValueError(f"{name}={size!r} must be an integer above 0.")
+
+
+def check_eps(name: str, eps: float) -> None:
+    if not eps >= 0:
+        raise ValueError(f"{name}={eps} must be at least 0.")
 
 
 def _name(layer: object) -> str:

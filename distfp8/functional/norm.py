@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distfp8.derivatives import gradients_of, higher_order, transformed
-from distfp8.functional.token_formats import described
+from distfp8.functional.inputs import check_eps, described
 from distfp8.kernels import norm as kernels
 from distfp8.kernels.library import operation
 from distfp8.quantization.stack import constant
@@ -33,8 +33,7 @@ def check_norm(norm: Norm, x: Tensor) -> None:
             f"The norm's weight is {described(norm.weight)} and its bias {described(norm.bias)}. "
             "Pass a tensor as the weight, and a tensor or None as the bias."
         )
-    if not norm.eps >= 0:
-        raise ValueError(f"eps={norm.eps} must be at least 0.")
+    check_eps("eps", norm.eps)
     for name, each in (("weight", norm.weight), ("bias", norm.bias)):
         if each is not None and (each.shape != x.shape[-1:] or each.device != x.device or not each.is_floating_point()):
             raise ValueError(

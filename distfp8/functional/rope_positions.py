@@ -7,14 +7,8 @@ from torch.compiler import is_dynamo_compiling
 from distfp8._torch import assert_async
 from distfp8.context_parallel import shards
 from distfp8.context_parallel.layout import SequenceLayout, check_layout
-from distfp8.functional.token_formats import (
-    Lengths,
-    batch_and_tokens,
-    check_offsets,
-    described,
-    entry_lengths,
-    whole_positions,
-)
+from distfp8.functional.inputs import described
+from distfp8.functional.token_formats import Lengths, batch_and_tokens, check_offsets, entry_lengths, whole_positions
 from distfp8.kernels.attention.padding import locate
 from distfp8.kernels.rope import Angles
 

@@ -7,19 +7,9 @@ import torch
 from torch import Tensor
 
 from distfp8._torch import assert_async
+from distfp8.functional.inputs import described
 
 FORMATS = ("sbhd", "bshd", "thd")
-
-
-def check_format(name: str, tensor_format: str) -> None:
-    if tensor_format not in FORMATS:
-        raise ValueError(f"{name}={tensor_format!r} is not one of {', '.join(map(repr, FORMATS))}.")
-
-
-def described(given: object) -> str:
-    if isinstance(given, Tensor):
-        return f"{given.dtype} {list(given.shape)}"
-    return "None" if given is None else f"a {type(given).__name__}"
 
 
 def token_dim(tensor_format: str) -> int:

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from distfp8._torch import group_named
 from distfp8.derivatives import first_order_only, higher_order, refuse_transforms, transformed
 from distfp8.functional import collectives
+from distfp8.functional.inputs import check_sizes
 from distfp8.kernels.vocabulary import embedding_gradient
 from distfp8.tensor_parallel import vocabulary as passes
 from distfp8.tensor_parallel.operations import all_gather
@@ -29,8 +30,7 @@ def place_in(name: str, group: dist.ProcessGroup | None) -> tuple[int, int]:
 def _checked_vocabulary(vocab_size: int | None, words: int, ranks: int, what: str) -> int:
     if vocab_size is None:
         return words * ranks
-    if not hasattr(vocab_size, "__index__") or vocab_size < 1:
-        raise ValueError(f"vocab_size={vocab_size!r} must be an integer above 0.")
+    check_sizes(vocab_size=vocab_size)
     if vocab_size > words * ranks:
         raise ValueError(
             f"vocab_size={vocab_size} is more than the {words} {what} on each of {ranks} ranks. "

@@ -17,11 +17,11 @@ from distfp8.distributed.gradients.counts import counted_over, marked
 from distfp8.distributed.gradients.groups import replica_groups, workspaces_of
 from distfp8.distributed.gradients.parameters import parameters_of, trained
 from distfp8.distributed.gradients.replicas import equalise
+from distfp8.functional.inputs import check_choice
 from distfp8.huggingface.checks import checked_model
 from distfp8.huggingface.losses import Batch, has_balancing_loss
 from distfp8.huggingface.masks import Documents, Shard
 from distfp8.kernels.attention.rows import uploaded
-from distfp8.module.arguments import check_choice
 from userbuffers.workspace import Workspace
 
 IGNORED = -100

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8.distributed.together import from_each_rank, own_rank
+from distfp8.functional.inputs import check_choice
 from distfp8.huggingface.export_config import Form, Loaded, check_loadable, quantization_config
 from distfp8.huggingface.export_stages import Stages
 from distfp8.huggingface.export_weights import Filter, Weights, unwrapped
@@ -38,8 +39,7 @@ def export_fp8_weights(
     adapters are added to the weights that are written; the model is not changed. Rank 0 writes. If the model is
     sharded, or cut into pipeline stages, all ranks must call.
     """
-    if dtype not in _DTYPES:
-        raise ValueError(f"dtype={dtype} is not one of {', '.join(map(str, _DTYPES))}.")
+    check_choice("dtype", dtype, _DTYPES)
     check_model("export_fp8_weights", model, filter, "quantize it")
     model, folder, writes = unwrapped(model), Path(folder), own_rank() == 0
     with Stages(folder) as stages:

@@ -1,11 +1,11 @@
 """Checks shared by the layers' constructors and calls."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from distfp8.functional.inputs import check_choice, check_sizes
 from userbuffers.workspace import Workspace
 
 
@@ -17,25 +17,9 @@ def refuse_unimplemented(**arguments: tuple[Any, Any]) -> None:
             raise NotImplementedError(f"distfp8 does not implement {name}={shown}. Leave it at {implemented!r}.")
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")
-
-
 def check_all_reduce(symmetric_ar_type: str | None) -> None:
     """It changes nothing: userbuffers chooses its own all-reduce."""
     check_choice("symmetric_ar_type", symmetric_ar_type, (None, "multimem_all_reduce", "two_shot", "one_shot"))
-
-
-def check_probability(name: str, value: float) -> None:
-    if not 0 <= value < 1:
-        raise ValueError(f"{name}={value} must be at least 0 and below 1.")
-
-
-def check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not hasattr(size, "__index__") or size < 1:
-            raise ValueError(f"{name}={size!r} must be an integer above 0.")
 
 
 def check_model(caller: str, model: Any, filter: Any, verb: str) -> None:

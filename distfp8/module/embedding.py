@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from distfp8.functional.inputs import check_sizes
 from distfp8.functional.vocabulary import embedding
 from distfp8.module import split_logits
-from distfp8.module.arguments import check_sizes, factory_of, refuse_unimplemented
+from distfp8.module.arguments import factory_of, refuse_unimplemented
 from distfp8.module.linear import Linear
 from distfp8.module.projection import InitMethod, _laid_out_as
 from distfp8.module.sharded_layer import ShardedLayer

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8.functional.inputs import check_choice, check_sizes
 from distfp8.kernels.activation import NAMES, clamped_swiglu, is_gated
-from distfp8.module.arguments import check_all_reduce, check_choice, check_sizes, divide, factory_of
+from distfp8.module.arguments import check_all_reduce, divide, factory_of
 from distfp8.module.norm import NormedLayer
 from distfp8.module.projection import InitMethod, Projection, Shape
 from distfp8.tensor_parallel.config import Overlap

@@ -9,17 +9,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from distfp8.functional import collectives
-from distfp8.functional.inputs import compute_dtype
+from distfp8.functional.inputs import check_choice, check_eps, check_sizes, compute_dtype
 from distfp8.functional.norm import Norm, normalize
-from distfp8.module.arguments import check_choice, check_sizes, default_device
+from distfp8.module.arguments import default_device
 from distfp8.module.base import ParameterLayer
 from distfp8.module.projection_layer import ProjectionLayer
 from distfp8.quantization.stack import constant
 
 
 def _parameters(shape: tuple[int, ...], eps: float, biased: bool, **factory: Any) -> tuple[Any, Any]:
-    if not eps >= 0:
-        raise ValueError(f"eps={eps} must be at least 0.")
+    check_eps("eps", eps)
     return nn.Parameter(torch.empty(shape, **factory)), nn.Parameter(torch.empty(shape, **factory)) if biased else None
 
 
@@ -112,8 +111,7 @@ class HeadNorm(_Normalizing):
     ) -> None:
         super().__init__(tp_group, tp_size)
         check_choice("qk_norm_type", kind, ("RMSNorm", "LayerNorm", "L2Normalization"))
-        if not eps >= 0:
-            raise ValueError(f"qk_norm_eps={eps} must be at least 0.")
+        check_eps("qk_norm_eps", eps)
         self.kind, self.head_dim, self.eps = kind, head_dim, eps
         self.sequence_parallel = sequence_parallel if self.tp_size > 1 else None
         for name, present in (("weight", kind != "L2Normalization"), ("bias", kind == "LayerNorm")):

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import distribute_tensor
 
 from distfp8._torch import even_in_a_checkpoint
+from distfp8.functional.inputs import check_choice, check_sizes
 from distfp8.functional.last_run import LastRun
 from distfp8.kernels import native
 from distfp8.kernels.gemm import plain_kernel
 from distfp8.kernels.matrix import E4M3
 from distfp8.module import frozen
-from distfp8.module.arguments import check_choice, check_sizes, divide
+from distfp8.module.arguments import divide
 from distfp8.module.base import Layer
 from distfp8.quantization.slots import STATE_KEYS, ScalingState
 from distfp8.quantization.stored import InitialValue, active_storage
