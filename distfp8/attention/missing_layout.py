@@ -106,11 +106,8 @@ def _waits(
 
 def for_rotation(t: Tensor, freqs: Tensor, tensor_format: str, cp_size: int) -> SequenceLayout | None:
     """A table with one row for each of this rank's tokens may have been made for them, from `layout.positions`."""
-    if (
-        t.dim() != len(tensor_format)
-        or freqs.dim() != 4
-        or not (is_dynamo_compiling() or shards.held or shards.waiting)
-    ):
+    may_be_split = is_dynamo_compiling() or shards.held or shards.waiting
+    if t.dim() != len(tensor_format) or freqs.dim() != 4 or not may_be_split:
         return None
     tokens = _tokens(t, tensor_format)
     fitted = freqs.shape[0] == tokens

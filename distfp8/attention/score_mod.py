@@ -17,12 +17,8 @@ def bias_and_slopes(
     given: Keywords, setting: Setting, prepared: Prepared, tp_rank: int, tp_size: int
 ) -> tuple[Tensor | None, Tensor | None]:
     """It also tells `prepared` where the packed rows lie in the bias."""
-    kind, bias, slopes, device = (
-        given.core_attention_bias_type,
-        given.core_attention_bias,
-        given.alibi_slopes,
-        setting.q.device,
-    )
+    kind, bias, slopes = given.core_attention_bias_type, given.core_attention_bias, given.alibi_slopes
+    device = setting.q.device
     check_choice("core_attention_bias_type", kind, _BIAS_TYPES)
     if (bias is not None) != kind.endswith("scale_bias"):
         raise ValueError(

@@ -190,13 +190,9 @@ def _with_matrix(visible: Visible, matrix: Tensor, call: Setting, ambiguous: boo
             matrix = _without_padding(matrix, queries, 2, call)
             matrix = _without_padding(matrix, queries if keys.cu_seqlens is None else keys, 3, call)
     band = _band(mask, shape[2], shape[3], call, packed and not refusal and not call.same_tokens)
-    matters = mask_matters(
-        matrix,
-        band,
-        call.layer if call.q.is_cuda else None,
-        refusal and f"attention_mask hides keys that attn_mask_type shows, but {refusal}.",
-        [each.handle for each in call.groups.workspaces],
-    )
+    message = refusal and f"attention_mask hides keys that attn_mask_type shows, but {refusal}."
+    groups = [each.handle for each in call.groups.workspaces]
+    matters = mask_matters(matrix, band, call.layer if call.q.is_cuda else None, message, groups)
     return Visible(mask, padding, queries, keys, None if refusal else matrix, matters)
 
 

@@ -30,11 +30,8 @@ def _dtype_name(run: LastRun) -> str:
 
 def _recipe(precision: Precision, run: LastRun) -> str:
     name = "DelayedScaling" if precision.delayed else f"Float8{'Block' if precision.blocks else 'Current'}Scaling"
-    gradients = (
-        ("E4M3" if precision.quantizers[2].dtype == E4M3 else "E5M2")
-        if precision.override is None
-        else _dtype_name(run)
-    )
+    in_fp8 = "E4M3" if precision.quantizers[2].dtype == E4M3 else "E5M2"
+    gradients = in_fp8 if precision.override is None else _dtype_name(run)
     return f"{name}, with gradients in {gradients}"
 
 

@@ -40,16 +40,14 @@ def _forward_state(config: DenseConfig, handles: Any, tensors: Any) -> Tensors:
             casts: Tensors = cached_casts(whole, slots, key.trains, bool(key.first_microbatch))
             state += CURRENT + (tuple(None if x is None else x.clone() for x in casts) if key.copies_cached else casts)
         else:
-            state += (
-                begin(slots, WEIGHT, device, key.trains) if delayed and not weight.stored else CURRENT
-            ) + _NOT_CACHED
+            state += begin(slots, WEIGHT, device, key.trains) if delayed and not weight.stored else CURRENT
+            state += _NOT_CACHED
     return state
 
 
 def _log(handles: Any, backward: bool) -> None:
-    for handle, (decision,) in zip(
-        handles, () if handles[0] is None else choosing.taken.get((int(handles[0]), backward), ())
-    ):
+    taken = () if handles[0] is None else choosing.taken.get((int(handles[0]), backward), ())
+    for handle, (decision,) in zip(handles, taken):
         if decision is not None:
             decision.log(int(handle))
 
@@ -90,17 +88,15 @@ def dense_backward(
         config = config.recompute
         tensors += dense_forward(config, handles, tensors[2:])[2 : 2 + config.made]
     scales: Any = ()
-    for linear, casts, handle in (
-        zip(config.linears, config.casts_gradient, handles) if config.delayed or targets else ()
-    ):
+    scaled = handles if config.delayed or targets else ()
+    for linear, casts, handle in zip(config.linears, config.casts_gradient, scaled):
         if config.delayed and casts:
             group = None if config.precision is None else linear.gathers_gradient
             scales += begin(table.slots[handle.tolist()].linear, GRADIENT, tensors[0].device, True, group)
         else:
             scales += CURRENT
-    results = plan.run(
-        dense_passes.backward, (config, wgrads or config.wgrads), (*tensors, handles[0], *scales, *targets)
-    )
+    call = config, wgrads or config.wgrads
+    results = plan.run(dense_passes.backward, call, (*tensors, handles[0], *scales, *targets))
     if debug.LEVEL:
         _log(handles, True)
     return results

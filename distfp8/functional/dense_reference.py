@@ -26,10 +26,8 @@ from distfp8.tensor_parallel.linear import Kept, Linear
 
 def _linear(x: Tensor, parameters: Parameters, parallel: Parallel | None) -> Tensor:
     weights, scale_inv, biases = parameters
-    weight, bias = (
-        torch.cat(weights) if len(weights) > 1 else weights[0],
-        torch.cat(biases).to(x.dtype) if biases else None,
-    )
+    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+    bias = torch.cat(biases).to(x.dtype) if biases else None
     weight = dequantized(weight, scale_inv, x.dtype) if weight.dtype.itemsize == 1 else weight.to(x.dtype)
     if parallel is None:
         return functional.linear(x, weight, bias)
@@ -117,9 +115,8 @@ def reference_gradients(
     inputs = Inputs.take(key, given)
     shapes = shape, (shape[0] * config.linears[0].input_shares, *shape[1:])
     with torch.no_grad():
-        made = Made.take(
-            key, iter(dense_forward(config.recompute, handles, saved[:-1])[2:]) if key.recomputes else given
-        )
+        flat_made = dense_forward(config.recompute, handles, saved[:-1])[2:] if key.recomputes else given
+        made = Made.take(key, iter(flat_made))
         sides = zip(config.bound(inputs), made.kept, [each.biased for each in key.linears], shapes)
         xs, linears = zip(*(_recovered(*side, dy) for side in sides))
     if inputs.x is None:  # then nothing before the first GEMM has a gradient

@@ -28,12 +28,8 @@ class LastRun:
         if is_dynamo_compiling():
             even_in_a_checkpoint(_assign, self, precision, x, transformed)
         else:
-            self.precision, self.dtype, self.tokens, self.transformed = (
-                precision,
-                x.dtype,
-                x.shape[:-1].numel(),
-                transformed,
-            )
+            self.precision, self.transformed = precision, transformed
+            self.dtype, self.tokens = x.dtype, x.shape[:-1].numel()
 
     def note_attention(self, call: AttentionCall) -> None:
         if is_dynamo_compiling():

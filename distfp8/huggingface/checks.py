@@ -19,10 +19,8 @@ def checked_model(model: nn.Module, split_positions: int | None) -> Any:
     inner = next((module for module in modules if hasattr(type(module), "_supports_attention_backend")), None)
     if inner is None:
         raise ValueError(f"shard_batch takes a transformers model first, not a {type(model).__name__}.")
-    if any(
-        getattr(getattr(each, "active_peft_config", None), "is_prompt_learning", False)
-        for each in [model, *model.children()]
-    ):
+    tunings = [getattr(each, "active_peft_config", None) for each in [model, *model.children()]]
+    if any(getattr(each, "is_prompt_learning", False) for each in tunings):
         raise ValueError("Prompt and prefix tuning add tokens that a shard's layout does not have. Use LoRA instead.")
     config, name = inner.config.get_text_config(), type(inner).__name__
     if config._attn_implementation != NAME:

@@ -109,9 +109,8 @@ def _empty_activation(x: Tensor, activation: int) -> Tensor:
 
 def activate(x: Tensor, activation: int) -> Tensor:
     if not (native.runs_kernels(x) and in_kernels(activation)):
-        return plan.produce(
-            lambda: _empty_activation(x, activation), _rounded, activate_reference, x.dtype, x, activation
-        )
+        reference = activate_reference, x.dtype, x, activation
+        return plan.produce(lambda: _empty_activation(x, activation), _rounded, *reference)
     x, out = native.with_dense_rows(x), _empty_activation(x, activation)
     native.kernels.activate(x, activation, out.data_ptr(), native.stream(x))
     return out

@@ -92,9 +92,8 @@ def quantize_reference(x: Tensor, quantizer: Quantizer, prologue: Prologue = Non
     (rowwise, columnwise), activation = _matrices(values, quantizer, wanted), None
     if wanted.activation is not None:
         assert type(prologue) is ActivateBackward
-        activation = _matrices(prologue_reference(x, Activate(prologue.activation))[0], wanted.activation, COLUMNWISE)[
-            1
-        ]
+        activated = prologue_reference(x, Activate(prologue.activation))[0]
+        activation = _matrices(activated, wanted.activation, COLUMNWISE)[1]
     sums = values.sum(0, dtype=torch.float32) if wanted.sums else None
     return Cast(rowwise, columnwise, sums, statistics, activation)
 
@@ -126,9 +125,8 @@ def quantize(x: Tensor, quantizer: Quantizer, prologue: Prologue = None, wanted:
     if wanted.activation is None:
         return cast
     assert type(prologue) is ActivateBackward
-    return cast._replace(
-        activation=quantize(x, wanted.activation, Activate(prologue.activation), COLUMNWISE).columnwise
-    )
+    activated = quantize(x, wanted.activation, Activate(prologue.activation), COLUMNWISE)
+    return cast._replace(activation=activated.columnwise)
 
 
 def transpose(matrix: QuantizedMatrix, columns: int) -> QuantizedMatrix:

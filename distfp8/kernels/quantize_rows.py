@@ -17,11 +17,8 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """The values and each row's scale_inv. `x` is not empty. Inf and NaN become NaN."""
     if not native.runs_kernels(x):
         return quantize_rows_reference(x.contiguous())
-    x, data, scale_inv = (
-        native.with_dense_rows(x),
-        x.new_empty(x.shape, dtype=E4M3),
-        x.new_empty(len(x), dtype=torch.float32),
-    )
+    x = native.with_dense_rows(x)
+    data, scale_inv = x.new_empty(x.shape, dtype=E4M3), x.new_empty(len(x), dtype=torch.float32)
     native.kernels.quantize_rows(x, data.data_ptr(), scale_inv.data_ptr(), native.stream(x))
     return data, scale_inv
 

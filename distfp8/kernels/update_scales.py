@@ -77,10 +77,8 @@ class ScaleUpdate:
         for gradient, positions in zip((False, True), self._positions):
             if states := [entry.state for entry in self._entries if entry.gradient == gradient]:
                 stacked = torch.stack(states)
-                old_scales[positions], own = (
-                    stacked[:, SCALE],
-                    stacked[:, PENDING] if amaxes is None else amaxes[positions],
-                )
+                old_scales[positions] = stacked[:, SCALE]
+                own = stacked[:, PENDING] if amaxes is None else amaxes[positions]
                 foreach_copy_(states, _updated(stacked, own, self._rule, gradient).unbind())
 
     def __call__(self, amaxes: Tensor | None, old_scales: Tensor, start: int = 0) -> None:

@@ -75,15 +75,8 @@ def cached_casts(weight: Weight, slots: tuple[Slot, ...], trains: bool, first: b
     assert config.precision is not None
     # A graph must not keep the address of an eager call's casts, nor an eager call read those of a graph.
     context = torch.is_inference_mode_enabled(), capturing()
-    how = (
-        config.precision.quantizers[WEIGHT],
-        config.precision.delayed,
-        trains,
-        device,
-        config.rows,
-        config.columns,
-        context,
-    )
+    quantizer, delayed = config.precision.quantizers[WEIGHT], config.precision.delayed
+    how = quantizer, delayed, trains, device, config.rows, config.columns, context
     stamp, keeps = _stamp(slot, weight.parts), first
     if not first and slot.cache is not None and slot.cache.how == how:
         if slot.cache.stamp == stamp or recompute.in_backward():
@@ -91,7 +84,7 @@ def cached_casts(weight: Weight, slots: tuple[Slot, ...], trains: bool, first: b
         keeps = True
     if keeps:
         slot.cache = None  # so that its memory can serve again
-    scale = begin(slots, WEIGHT, device, trains) if config.precision.delayed else CURRENT
+    scale = begin(slots, WEIGHT, device, trains) if delayed else CURRENT
     casts = Casts(*plan.run(_cast, (config, trains), weight.parts + scale))
     if keeps and stamp is not None:
         slot.cache = _Cached(how, casts, stamp)
