@@ -166,7 +166,7 @@ class ParameterLayer(Layer):
 
     @torch.no_grad()
     def reset_parameters(self, defer_init: bool | None = False) -> None:
-        """Draw the parameters anew. Those on the meta device first get memory, on their mesh's device or the default."""
+        """Draw the parameters anew. Meta ones first get memory, on their mesh's device or else the default one."""
         if defer_init:
             return
         self._awaits_values = False
