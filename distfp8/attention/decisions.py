@@ -14,7 +14,7 @@ from distfp8._torch import any_autocast_enabled
 from distfp8.attention.rope import angles_of
 from distfp8.context_parallel import shards
 from distfp8.functional.attention_call import WHOLE, AttentionCall, AttentionConfig, FixedTensors
-from distfp8.functional.split_heads import flattened
+from distfp8.functional.rope import flattened
 from userbuffers.settings import observers
 
 MOST_DECISIONS = 1024

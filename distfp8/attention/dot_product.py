@@ -19,14 +19,21 @@ from distfp8.attention.rope import Rotary, angles_of
 from distfp8.attention.score_mod import SOFTMAX_TYPES, bias_and_slopes
 from distfp8.attention.visible import Setting, read_visible
 from distfp8.context_parallel.groups import Group
-from distfp8.functional.attention_arguments import ScoreMod, autocast, check_softcap, check_tensors
+from distfp8.functional.attend import call_of, run_attention
+from distfp8.functional.attention_arguments import (
+    FORMATS,
+    Lengths,
+    ScoreMod,
+    autocast,
+    check_softcap,
+    check_tensors,
+    token_dim,
+)
 from distfp8.functional.attention_call import AttentionCall
-from distfp8.functional.attention_function import call_of, run_attention
-from distfp8.functional.attention_runner import attention_backend
+from distfp8.functional.attention_passes import attention_backend
 from distfp8.functional.inputs import check_choice, check_probability
-from distfp8.functional.last_run import LastRun
-from distfp8.functional.split_heads import separated
-from distfp8.functional.token_formats import FORMATS, Lengths, token_dim
+from distfp8.functional.reports import LastRun
+from distfp8.functional.rope import separated
 from distfp8.kernels.attention.backends import Choice
 from distfp8.kernels.rope import Parts
 from distfp8.module.arguments import default_device

@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 
 from distfp8._torch import assert_async
-from distfp8.functional.attention_arguments import check_window
+from distfp8.functional.attention_arguments import (
+    Lengths,
+    batch_and_tokens,
+    check_boolean,
+    check_offsets,
+    check_window,
+    entry_lengths,
+)
 from distfp8.functional.inputs import check_choice
-from distfp8.functional.token_formats import Lengths, batch_and_tokens, check_boolean, check_offsets, entry_lengths
 from distfp8.kernels.attention.padding import Packing
 
 AttentionMask = Tensor | Sequence[Tensor] | None

@@ -15,8 +15,8 @@ from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.context_parallel.placement import split_alike
+from distfp8.functional.attention_arguments import token_dim
 from distfp8.functional.attention_call import TWO_CHUNKS, WHOLE, AttentionCall, AttentionConfig
-from distfp8.functional.token_formats import token_dim
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 _MOST_NODES = 256  # more than lie between two attentions

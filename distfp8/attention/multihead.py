@@ -13,10 +13,10 @@ from distfp8.attention import missing_layout
 from distfp8.attention.dot_product import DotProductAttention
 from distfp8.attention.masks import AttentionMask
 from distfp8.attention.rope import Rotary, angles_of
+from distfp8.functional.attention_arguments import FORMATS, token_dim
 from distfp8.functional.dense import Skip
 from distfp8.functional.inputs import check_choice, check_sizes
-from distfp8.functional.split_heads import separated
-from distfp8.functional.token_formats import FORMATS, token_dim
+from distfp8.functional.rope import separated
 from distfp8.kernels.rope import Parts
 from distfp8.module.base import Layer
 from distfp8.module.linear import LayerNormLinear, Linear

@@ -10,9 +10,15 @@ from distfp8.attention.masks import packings
 from distfp8.attention.visible import Setting, Visible
 from distfp8.context_parallel.layout import check_layout
 from distfp8.context_parallel.placement import ORDERS
-from distfp8.functional.attention_arguments import Mask
+from distfp8.functional.attention_arguments import (
+    Lengths,
+    Mask,
+    batch_and_tokens,
+    check_boolean,
+    check_offsets,
+    entry_lengths,
+)
 from distfp8.functional.attention_call import TWO_CHUNKS, split_fields
-from distfp8.functional.token_formats import Lengths, batch_and_tokens, check_boolean, check_offsets, entry_lengths
 from distfp8.kernels.attention.padding import Packing
 
 

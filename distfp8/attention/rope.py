@@ -11,10 +11,9 @@ from distfp8.attention import missing_layout
 from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.functional.attention_arguments import FORMATS, token_dim
 from distfp8.functional.inputs import check_choice, check_sizes
-from distfp8.functional.rope_positions import angles_for
-from distfp8.functional.split_heads import split
-from distfp8.functional.token_formats import FORMATS, token_dim
+from distfp8.functional.rope import angles_for, split
 from distfp8.kernels.rope import Angles, Parts
 from distfp8.module.arguments import default_device
 

@@ -9,8 +9,8 @@ from distfp8._torch import assert_async
 from distfp8.attention.mask_effect import mask_matters
 from distfp8.attention.masks import AttentionMask, MaskType
 from distfp8.context_parallel.groups import Groups
+from distfp8.functional.attention_arguments import Lengths, batch_and_tokens, entry_lengths, fits, whole_positions
 from distfp8.functional.inputs import described
-from distfp8.functional.token_formats import Lengths, batch_and_tokens, entry_lengths, fits, whole_positions
 
 _ALL_PADDING = "distfp8: attention_mask marks every token. True must mean padding: invert it, or drop it."
 _PADDING = "[b, 1, 1, s] for padding"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from distfp8.attention.dot_product import DotProductAttention
-from distfp8.functional.flops import packed_scores
+from distfp8.functional.reports import packed_scores
 from distfp8.module.converted import OwnForward
 from distfp8.module.projection_layer import ProjectionLayer
 from distfp8.module.roles import features_of, is_linear, stacks_experts

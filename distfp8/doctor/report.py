@@ -8,7 +8,7 @@ from torch import nn
 
 from distfp8.attention.dot_product import DotProductAttention
 from distfp8.doctor.flops import fp8_share, holds_matrices, work_of
-from distfp8.functional.last_run import LastRun
+from distfp8.functional.reports import LastRun
 from distfp8.kernels.activation import in_kernels
 from distfp8.kernels.attention import backends
 from distfp8.kernels.matrix import E4M3

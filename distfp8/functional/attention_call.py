@@ -9,7 +9,7 @@ from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.padded import check_chunks, differences, read_offsets
 from distfp8.context_parallel.placement import ORDERS, Placement, place, place_padded
 from distfp8.context_parallel.schedule import Problem
-from distfp8.functional.token_formats import token_dim
+from distfp8.functional.attention_arguments import token_dim
 from distfp8.kernels.attention.padding import locate
 from distfp8.kernels.attention.score_mod import BoundScoreMod
 from distfp8.kernels.attention.task import UNMASKED, Packed, Segment, Softmax, Window

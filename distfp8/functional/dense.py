@@ -10,13 +10,13 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from distfp8 import _torch, debug
 from distfp8.derivatives import higher_order, transformed, transformed_backward, with_value
-from distfp8.functional import flops
+from distfp8.functional import reports
 from distfp8.functional.dense_config import DenseConfig, DenseKey, Gradients, LinearKey, Skip, Tensors, Wgrad, config_of
-from distfp8.functional.dense_operations import dense_backward, dense_forward, run_weight_gradient
+from distfp8.functional.dense_passes import dense_backward, dense_forward, run_weight_gradient
 from distfp8.functional.dense_reference import Relay, dense_reference, reference_gradients
 from distfp8.functional.inputs import compute_dtype
-from distfp8.functional.last_run import LastRun
 from distfp8.functional.norm import Norm
+from distfp8.functional.reports import LastRun
 from distfp8.kernels.gathered import GatheredWeight
 from distfp8.kernels.library import ORDINARY, unwatched
 from distfp8.quantization.regions import Mode
@@ -127,7 +127,7 @@ def last_linear_of(node: Any) -> LinearKey | None:
 @debug.ranged("linear backward")
 def _backward(call: _Call, dy: Tensor, skip: Tensor | None, saved: Tensors) -> Tensors:
     if _torch.dispatch_modes():
-        flops.count_dense_backward(call.config, dy)
+        reports.count_dense_backward(call.config, dy)
     if call.bypasses:
         return _for_autograd(call.config.key, _bypassing_backward(call, (dy, skip, *saved)), dy)
     return _for_autograd(call.config.key, dense_backward(call.config, call.handles, (dy, skip, *saved)), dy)
@@ -261,7 +261,7 @@ def dense(
     else:
         config = config_of(key)
         if _torch.dispatch_modes():
-            flops.count_dense_forward(config, x)
+            reports.count_dense_forward(config, x)
         if config.differentiable:
             results = _apply(_Call(config, handles, bypasses, gathered), *inputs)
             return (results[0], results[2]) if skip == Skip.FORK else results[0]

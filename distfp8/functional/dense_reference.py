@@ -16,7 +16,7 @@ from distfp8 import _torch
 from distfp8.derivatives import gradients_of, with_value
 from distfp8.functional import collectives
 from distfp8.functional.dense_config import DenseConfig, DenseKey, Inputs, Made, Parameters, Skip, Tensors
-from distfp8.functional.dense_operations import dense_forward
+from distfp8.functional.dense_passes import dense_forward
 from distfp8.functional.norm import Norm, norm_reference
 from distfp8.kernels.activation import activate_reference
 from distfp8.kernels.matrix import dequantized

@@ -9,7 +9,7 @@ from torch.distributed.tensor import distribute_tensor
 
 from distfp8._torch import even_in_a_checkpoint
 from distfp8.functional.inputs import check_choice, check_sizes
-from distfp8.functional.last_run import LastRun
+from distfp8.functional.reports import LastRun
 from distfp8.kernels import native
 from distfp8.kernels.gemm import plain_kernel
 from distfp8.kernels.matrix import E4M3

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from distfp8.functional.split_heads import join_heads, split_heads
+from distfp8.functional.rope import join_heads, split_heads
 from distfp8.kernels.rope import Angles, Parts, join_reference, split_reference
 from tests.helpers import error, opcheck, same_bits
 
