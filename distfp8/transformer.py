@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distfp8._torch import untouched
 from distfp8.attention import missing_layout
-from distfp8.attention.masks import AttentionMask
+from distfp8.attention.inputs import AttentionMask
 from distfp8.attention.multihead import MultiheadAttention, child_name
 from distfp8.functional.dense import Skip
 from distfp8.functional.inputs import check_choice, check_probability

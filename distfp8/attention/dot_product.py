@@ -12,19 +12,28 @@ from torch.compiler import is_dynamo_compiling
 
 from distfp8 import debug, settings
 from distfp8.attention import decisions, missing_layout
-from distfp8.attention.inputs import Keywords, head_dims_of, local_heads, read_keywords, unpacked
-from distfp8.attention.masks import AttentionMask, MaskType
+from distfp8.attention.inputs import (
+    AttentionMask,
+    Keywords,
+    MaskType,
+    head_dims_of,
+    local_heads,
+    read_keywords,
+    unpacked,
+)
 from distfp8.attention.packing import Prepared, prepare
 from distfp8.attention.rope import Rotary, angles_of
-from distfp8.attention.score_mod import SOFTMAX_TYPES, bias_and_slopes
 from distfp8.attention.visible import Setting, read_visible
 from distfp8.context_parallel.groups import Group
 from distfp8.functional.attend import call_of, run_attention
 from distfp8.functional.attention_arguments import (
     FORMATS,
+    Extent,
     Lengths,
     ScoreMod,
     autocast,
+    check_bias,
+    check_slopes,
     check_softcap,
     check_tensors,
     token_dim,
@@ -43,6 +52,9 @@ from distfp8.quantization.specs import Attention
 from distfp8.quantization.stack import active_mode, constant
 
 _indices = itertools.count()
+
+SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
+_BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
 
 class DotProductAttention(ShardedLayer):
@@ -244,7 +256,7 @@ class DotProductAttention(ShardedLayer):
 
     def _score_mod(self, given: Keywords, setting: Setting, prepared: Prepared, sinks: Tensor | None) -> ScoreMod:
         q, rank = setting.q, 0 if self._tp is None else self._tp.rank
-        bias, slopes = bias_and_slopes(given, setting, prepared, rank, self.tp_size)
+        bias, slopes = _bias_and_slopes(given, setting, prepared, rank, self.tp_size)
         if sinks is None and self.softmax_type != "vanilla":
             sinks = q.new_zeros(self._heads) if self.softmax_type == "off-by-one" else self.softmax_offset
         if sinks is not None and sinks.device != q.device:
@@ -253,3 +265,52 @@ class DotProductAttention(ShardedLayer):
         softcap = check_softcap(constant(self.softcap if given.softcap is None else given.softcap))
         pre_scale = given.core_attention_bias_type == "pre_scale_bias"
         return ScoreMod(bias, softcap, sinks, slopes, pre_scale, self.return_max_logit)
+
+
+def _bias_and_slopes(
+    given: Keywords, setting: Setting, prepared: Prepared, tp_rank: int, tp_size: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """It also tells `prepared` where the packed rows lie in the bias."""
+    kind, bias, slopes = given.core_attention_bias_type, given.core_attention_bias, given.alibi_slopes
+    device = setting.q.device
+    check_choice("core_attention_bias_type", kind, _BIAS_TYPES)
+    if (bias is not None) != kind.endswith("scale_bias"):
+        raise ValueError(
+            f"core_attention_bias_type={kind!r} does not fit the core_attention_bias that was "
+            f"{'left out' if bias is None else 'given'}. 'pre_scale_bias' and 'post_scale_bias' take one."
+        )
+    if slopes is not None and kind != "alibi":
+        raise ValueError(f"alibi_slopes needs core_attention_bias_type='alibi', not {kind!r}.")
+    if kind == "no_bias":
+        return None, None
+    if kind == "alibi" and slopes is None:
+        return None, _usual_slopes(setting.heads * tp_size, device).view(tp_size, 1, -1)[tp_rank]
+    extent = _extent(setting, prepared)
+    if kind == "alibi":
+        return None, check_slopes(slopes, extent, device)
+    if setting.split and (prepared.mask.cu_seqlens_q is not None or setting.groups.a2a_group is not None):
+        raise NotImplementedError(
+            "Where sequences are split, distfp8 implements core_attention_bias only for cp_comm_type='p2p' and "
+            "'all_gather', without a layout, packing or padding. core_attention_bias_type='alibi' works everywhere."
+        )
+    sides = () if prepared.packings is None or setting.qkv_format == "thd" else prepared.packings
+    for name, packing, tokens in zip(("query_indices", "key_indices"), sides, extent[2:]):
+        # A padded batch's bias goes by where each token lay in its entry.
+        order = torch.arange(tokens, device=device) if packing.order is None else packing.order
+        prepared.fixed[name] = order // extent[0] if setting.qkv_format == "sbhd" else order % tokens
+    return check_bias("core_attention_bias", bias, extent, setting.qkv_format, device), None
+
+
+def _extent(setting: Setting, prepared: Prepared) -> Extent:
+    (batch, heads, queries, keys), mask = setting.scores, prepared.mask
+    if setting.qkv_format != "thd":
+        return batch, heads, queries, keys * setting.groups.size
+    assert mask.cu_seqlens_q is not None
+    return mask.cu_seqlens_q.shape[0] - 1, heads, mask.max_seqlen_q or 0, mask.max_seqlen_kv or 0
+
+
+def _usual_slopes(heads: int, device: torch.device) -> Tensor:
+    """The geometric series of the ALiBi paper. Heads past a power of two fall between the first ones."""
+    power = 1 << (heads.bit_length() - 1)
+    steps = torch.arange(1, heads + 1, dtype=torch.float64, device=device)
+    return torch.exp2(torch.where(steps <= power, steps, steps - power - 0.5) * (-8 / power))

@@ -1,4 +1,4 @@
-"""Checks and unpacks what DotProductAttention is given."""
+"""Checks and unpacks what DotProductAttention is given: its sizes, keywords and mask type."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,8 +6,26 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.functional.attention_arguments import check_window
 from distfp8.functional.inputs import check_choice, check_sizes
 from distfp8.module.arguments import divide, refuse_unimplemented
+
+AttentionMask = Tensor | Sequence[Tensor] | None
+
+_MASK_TYPES = (
+    "no_mask",
+    "padding",
+    "causal",
+    "padding_causal",
+    "causal_bottom_right",
+    "padding_causal_bottom_right",
+    "arbitrary",
+)
+_SPELLINGS = {
+    "causal,padding": "padding_causal",
+    "padding,causal": "padding_causal",
+    "causal_padding": "padding_causal",
+}
 
 # Transformer Engine's other arguments of `forward`, each with the only value that is accepted.
 _UNIMPLEMENTED = {
@@ -17,6 +35,28 @@ _UNIMPLEMENTED = {
     **dict.fromkeys(("score_mod", "score_mod_bprop", "score_mod_tensors", "score_mod_bprop_tensors")),
 }
 _WITHOUT_EFFECT = ("checkpoint_core_attention", "fast_zero_fill", "pad_between_seqs", "num_splits")
+
+
+class MaskType(NamedTuple):
+    name: str
+    padding: bool
+    left: int
+    right: int
+    bottom_right: bool
+
+    @staticmethod
+    def of(attn_mask_type: str, window_size: Sequence[int] | None, bottom_right_diagonal: bool | None) -> "MaskType":
+        """A causal type limits the window's right side to 0, and one that names the bottom right keeps it."""
+        name = _SPELLINGS.get(attn_mask_type, attn_mask_type)
+        check_choice("attn_mask_type", name, _MASK_TYPES)
+        left, right = (-1, -1) if window_size is None else check_window("window_size", window_size)
+        if "causal" in name:
+            return MaskType(name, "padding" in name, left, 0, "bottom_right" in name or bool(bottom_right_diagonal))
+        right = -1 if left == -1 and right == 0 else right
+        return MaskType(name, "padding" in name, left, right, bottom_right_diagonal is None or bottom_right_diagonal)
+
+    def padded(self) -> "MaskType":
+        return MaskType(self.name, True, self.left, self.right, self.bottom_right)
 
 
 class Keywords(NamedTuple):

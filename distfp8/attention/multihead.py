@@ -11,7 +11,7 @@ from distfp8 import debug
 from distfp8._torch import untouched
 from distfp8.attention import missing_layout
 from distfp8.attention.dot_product import DotProductAttention
-from distfp8.attention.masks import AttentionMask
+from distfp8.attention.inputs import AttentionMask
 from distfp8.attention.rope import Rotary, angles_of
 from distfp8.functional.attention_arguments import FORMATS, token_dim
 from distfp8.functional.dense import Skip

@@ -1,4 +1,8 @@
-"""Lays a call's tokens out as attention takes them: as they are, packed, or split among context-parallel ranks."""
+"""Lays a call's tokens out as attention takes them: as they are, packed, or split among context-parallel ranks.
+
+Padding is moved behind the last real token, where attention neither reads it nor gives it a gradient. The host reads
+no length for that.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.attention.masks import packings
+from distfp8._torch import assert_async
+from distfp8.attention.inputs import AttentionMask, MaskType
 from distfp8.attention.visible import Setting, Visible
 from distfp8.context_parallel.layout import check_layout
 from distfp8.context_parallel.placement import ORDERS
@@ -19,7 +24,97 @@ from distfp8.functional.attention_arguments import (
     entry_lengths,
 )
 from distfp8.functional.attention_call import TWO_CHUNKS, split_fields
-from distfp8.kernels.attention.padding import Packing
+from distfp8.kernels.attention.operands import locate
+
+
+class Packing(NamedTuple):
+    cu_seqlens: Tensor
+    order: Tensor | None  # the stored row of each packed row; None if the rows are packed already
+
+    @staticmethod
+    def of_batch(padding: Tensor, sequence_first: bool) -> "Packing":
+        """`padding` is bool [batch, tokens]. Rows are those of sbhd or bshd with two dimensions flattened."""
+        batch, tokens = padding.shape
+        order = _real_first(padding.flatten())
+        if sequence_first:
+            order = torch.arange(batch * tokens, device=padding.device).view(tokens, batch).t().flatten()[order]
+        return Packing(torch.nn.functional.pad((~padding).sum(1).cumsum(0), (1, 0)).int(), order)
+
+    @staticmethod
+    def of_documents(cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None, tokens: int) -> "Packing":
+        """Document i is stored from row `cu_seqlens_padded[i]`."""
+        if cu_seqlens_padded is None:
+            return Packing(cu_seqlens, None)
+        lengths = cu_seqlens.diff()
+        fits = (lengths <= cu_seqlens_padded.diff()).all() & (cu_seqlens_padded[-2] + lengths[-1] <= tokens)
+        assert_async(fits, "Each sequence of cu_seqlens must fit in its place in cu_seqlens_padded.")
+        document, place = locate(cu_seqlens_padded, tokens)
+        return Packing(cu_seqlens, _real_first((place < 0) | (place >= lengths[document])))
+
+    def pack(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else rows.index_select(0, self.order)
+
+    def unpack(self, rows: Tensor) -> Tensor:
+        return rows if self.order is None else rows.index_select(0, self.order.argsort())
+
+
+def _real_first(padding: Tensor) -> Tensor:
+    return padding.to(torch.uint8).argsort(stable=True)
+
+
+def _documents(tensor: Tensor, qkv_format: str, given: Lengths, entries: int | None) -> tuple[Packing, int]:
+    name, padded = f"cu_seqlens_{given.side}", given.cu_seqlens_padded
+    cu_seqlens = check_offsets(name, given.cu_seqlens, tensor.device, entries)
+    if padded is not None:
+        padded = check_offsets(f"{name}_padded", padded, tensor.device, cu_seqlens.shape[0])
+    tokens = batch_and_tokens(tensor, qkv_format)[1]
+    return Packing.of_documents(cu_seqlens, padded, tokens), given.longest(0 if qkv_format == "thd" else tokens)
+
+
+def _batch(tensor: Tensor, qkv_format: str, attention_mask: object, given: Lengths) -> tuple[Packing, int]:
+    """Given both, an entry's tokens are the first so many that the mask leaves."""
+    (batch, tokens), padding = batch_and_tokens(tensor, qkv_format), None
+    if given.cu_seqlens is None or attention_mask is not None:
+        meaning = f"True at padding (a pair of them for cross-attention), or pass cu_seqlens_{given.side}"
+        mask = check_boolean("attention_mask", attention_mask, (batch, 1, 1, tokens), meaning)
+        padding = mask.to(tensor.device).expand(batch, 1, 1, tokens)[:, 0, 0]
+    if given.cu_seqlens is not None:
+        lengths = entry_lengths(given, batch, tokens, tensor.device)[:, None]
+        message = f"distfp8: cu_seqlens_{given.side} must rise, by at most an entry's tokens. 'thd' packs longer ones."
+        assert_async((lengths.clamp(0, tokens) == lengths).all(), message)
+        late = torch.arange(tokens, device=tensor.device) if padding is None else (~padding).cumsum(1) - 1
+        padding = late >= lengths if padding is None else padding | (late >= lengths)
+    assert padding is not None
+    return Packing.of_batch(padding, qkv_format == "sbhd"), tokens
+
+
+def _packings(
+    q: Tensor,
+    k: Tensor,
+    qkv_format: str,
+    mask: MaskType,
+    attention_mask: AttentionMask,
+    queries: Lengths,
+    keys: Lengths,
+) -> tuple[Packing, Packing, int, int]:
+    """How to pack the queries and the keys, and a bound on each side's lengths, or 0."""
+    if mask.name == "arbitrary":
+        raise ValueError("attn_mask_type='arbitrary' needs qkv_format='sbhd' or 'bshd', not 'thd'.")
+    is_pair = isinstance(attention_mask, tuple | list) and len(attention_mask) == 2
+    masks = attention_mask if is_pair and attention_mask is not None else (attention_mask, attention_mask)
+    if documents := qkv_format == "thd" or queries.in_one_row(batch_and_tokens(q, qkv_format)[0]):
+        query_packing, longest_query = _documents(q, qkv_format, queries, None)
+    else:
+        query_packing, longest_query = _batch(q, qkv_format, masks[0], queries)
+    described = keys.cu_seqlens is not None or keys.cu_seqlens_padded is not None or is_pair
+    repeated = keys.cu_seqlens is queries.cu_seqlens and keys.cu_seqlens_padded is queries.cu_seqlens_padded
+    if q.shape[:-2] == k.shape[:-2] and (not described or (repeated and not is_pair)):
+        return query_packing, query_packing, longest_query, longest_query
+    if documents:
+        key_packing, longest_key = _documents(k, qkv_format, keys, query_packing.cu_seqlens.shape[0])
+    else:
+        key_packing, longest_key = _batch(k, qkv_format, masks[1], keys)
+    return query_packing, key_packing, longest_query, longest_key
 
 
 class Prepared(NamedTuple):
@@ -56,7 +151,7 @@ def prepare(setting: Setting, visible: Visible) -> Prepared:
             matrix = check_boolean("attention_mask", visible.padding, setting.scores, "True where a key is hidden")
         matrix = None if matrix is None else matrix.to(q.device)
         return Prepared(qkv_format, _mask(visible, None, None, None, None, matrix), {}, fixed)
-    queries, keys, *longest = packings(
+    queries, keys, *longest = _packings(
         q, setting.k, qkv_format, visible.mask, visible.padding, visible.queries, visible.keys
     )
     for dim, side in ((2, queries), (3, keys)):

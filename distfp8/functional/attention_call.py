@@ -10,7 +10,7 @@ from distfp8.context_parallel.padded import check_chunks, differences, read_offs
 from distfp8.context_parallel.placement import ORDERS, Placement, place, place_padded
 from distfp8.context_parallel.schedule import Problem
 from distfp8.functional.attention_arguments import token_dim
-from distfp8.kernels.attention.padding import locate
+from distfp8.kernels.attention.operands import locate
 from distfp8.kernels.attention.score_mod import BoundScoreMod
 from distfp8.kernels.attention.task import UNMASKED, Packed, Segment, Softmax, Window
 from distfp8.kernels.library import Config

@@ -24,7 +24,7 @@ from distfp8.functional.attention_arguments import (
 )
 from distfp8.functional.inputs import described
 from distfp8.kernels import rope as kernels
-from distfp8.kernels.attention.padding import locate
+from distfp8.kernels.attention.operands import locate
 from distfp8.kernels.library import operation
 from distfp8.kernels.rope import Angles, Parts
 from userbuffers import plan

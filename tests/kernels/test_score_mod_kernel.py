@@ -8,7 +8,7 @@ import torch
 
 from distfp8.kernels.attention import plain, score_mod_kernel
 from distfp8.kernels.attention.merge import Partial
-from distfp8.kernels.attention.padding import locate
+from distfp8.kernels.attention.operands import locate
 from distfp8.kernels.attention.score_mod import BoundScoreMod
 from distfp8.kernels.attention.task import CAUSAL, UNMASKED, Band, Packed, Softmax, Task, Window
 from tests.helpers import same_bits

@@ -10,8 +10,15 @@ from torch import Tensor
 
 from distfp8 import _torch, settings
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import aligned, as_batch, common_width, cropped, empty_like, end_to_end
-from distfp8.kernels.attention.padding import check_bounds
+from distfp8.kernels.attention.operands import (
+    aligned,
+    as_batch,
+    check_bounds,
+    common_width,
+    cropped,
+    empty_like,
+    end_to_end,
+)
 from distfp8.kernels.attention.task import Gradients, Packed, Softmax, Task, Window
 from userbuffers import plan
 

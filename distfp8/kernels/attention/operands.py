@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from distfp8.kernels.attention.task import Task
+from distfp8._torch import assert_async
+from distfp8.kernels.attention.task import Packed, Task
+from userbuffers import plan
 
 FORWARD, QUERIES, KEYS = range(3)
 
@@ -69,3 +72,21 @@ def visibility_and_dropout(task: Task) -> tuple[tuple[Any, ...], tuple[int, int]
         bounds = packed.cu_queries.contiguous(), packed.cu_keys.contiguous()
         documents = (len(bounds[0]) - 1, *bounds, packed.bottom_right)
     return (low, high, *documents), (softmax.seed, min(math.ceil(softmax.dropout * 2**32), 2**32 - 1))
+
+
+@plan.step
+def check_bounds(packed: Packed, queries: int, keys: int) -> None:
+    """On the device. Kernels trust their bounds, and the host cannot read them without waiting."""
+    sides = [(packed.cu_queries, packed.longest_query, queries), (packed.cu_keys, packed.longest_key, keys)]
+    for cu_seqlens, longest, tokens in sides[:1] if packed.cu_keys is packed.cu_queries else sides:
+        lengths = cu_seqlens.diff()
+        fits = (lengths.clamp(0, longest or tokens) == lengths).all() & (cu_seqlens[0] == 0)
+        message = "cu_seqlens must start at 0, rise by at most max_seqlen, and end within the tokens."
+        assert_async(fits & (cu_seqlens[-1] <= tokens), message)
+
+
+def locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each row's document, and its place there. Rows after the end count as the last document's."""
+    index = torch.arange(tokens, device=cu_seqlens.device)
+    document = torch.bucketize(index, cu_seqlens[1:-1].long().contiguous(), right=True)
+    return document, index - cu_seqlens[document]

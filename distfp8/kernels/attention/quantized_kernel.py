@@ -6,8 +6,14 @@ from torch import Tensor
 
 from distfp8.kernels import native
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import FORWARD, KEYS, QUERIES, visibility_and_dropout, with_dense_channels
-from distfp8.kernels.attention.padding import check_bounds
+from distfp8.kernels.attention.operands import (
+    FORWARD,
+    KEYS,
+    QUERIES,
+    check_bounds,
+    visibility_and_dropout,
+    with_dense_channels,
+)
 from distfp8.kernels.attention.task import Gradients, Quantized, Task
 from distfp8.kernels.matrix import aligned
 from distfp8.settings import EXT_MARGIN_SM

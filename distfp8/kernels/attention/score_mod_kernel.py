@@ -8,8 +8,16 @@ from torch import Tensor
 from distfp8.kernels import native
 from distfp8.kernels.attention import operands
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import FORWARD, KEYS, QUERIES, aligned, common_width, cropped, empty_like
-from distfp8.kernels.attention.padding import check_bounds
+from distfp8.kernels.attention.operands import (
+    FORWARD,
+    KEYS,
+    QUERIES,
+    aligned,
+    check_bounds,
+    common_width,
+    cropped,
+    empty_like,
+)
 from distfp8.kernels.attention.score_mod import BoundScoreMod
 from distfp8.kernels.attention.task import Gradients, Task
 
