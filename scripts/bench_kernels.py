@@ -16,9 +16,17 @@ from torch.utils._pytree import tree_leaves
 
 from distfp8.kernels import activation, norm
 from distfp8.kernels.matrix import QuantizedMatrix
-from distfp8.kernels.prologue import Activate, ActivateBackward, Normalize, Prologue
 from distfp8.kernels.quantize import amax, amax_reference, quantize, quantize_reference, transpose
-from distfp8.kernels.quantizer import COLUMNWISE, ROWWISE, Quantizer, Wanted
+from distfp8.kernels.quantizer import (
+    COLUMNWISE,
+    ROWWISE,
+    Activate,
+    ActivateBackward,
+    Normalize,
+    Prologue,
+    Quantizer,
+    Wanted,
+)
 
 TOKENS, HIDDEN, FFN = 8192, 4096, 14336
 E4M3, E5M2, SWIGLU = torch.float8_e4m3fn, torch.float8_e5m2, activation.NAMES["swiglu"]

@@ -10,7 +10,7 @@ from distfp8.context_parallel.link import Link, blank
 from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.task import rows as as_slice
 from distfp8.kernels.matrix import E4M3
-from distfp8.kernels.quantize_rows import dequantize_rows, quantize_rows
+from distfp8.kernels.quantize import dequantize_rows, quantize_rows
 from userbuffers.transports import Pending
 
 

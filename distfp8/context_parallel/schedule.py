@@ -12,9 +12,8 @@ from distfp8.context_parallel.placement import Placement
 from distfp8.context_parallel.runs import Runs, rows_at
 from distfp8.kernels.attention.primitive import AnySegments
 from distfp8.kernels.attention.rows import Integers, Rows, counting
-from distfp8.kernels.attention.score_mod import DOCUMENT, INDEX, POSITION
 from distfp8.kernels.attention.segments import FAR, Segments
-from distfp8.kernels.attention.task import Window
+from distfp8.kernels.attention.task import DOCUMENT, INDEX, POSITION, Window
 
 
 class Problem(NamedTuple):

@@ -11,8 +11,7 @@ from distfp8.context_parallel.placement import ORDERS, Placement, place, place_p
 from distfp8.context_parallel.schedule import Problem
 from distfp8.functional.attention_arguments import token_dim
 from distfp8.kernels.attention.operands import locate
-from distfp8.kernels.attention.score_mod import BoundScoreMod
-from distfp8.kernels.attention.task import UNMASKED, Packed, Segment, Softmax, Window
+from distfp8.kernels.attention.task import UNMASKED, BoundScoreMod, Packed, Segment, Softmax, Window
 from distfp8.kernels.library import Config
 from distfp8.kernels.rope import Angles, Parts
 from distfp8.quantization.specs import Attention

@@ -20,8 +20,7 @@ from distfp8.kernels.gemm_quantize import Deferred
 from distfp8.kernels.library import pass_operation
 from distfp8.kernels.matrix import QuantizedMatrix
 from distfp8.kernels.norm import normalize_backward
-from distfp8.kernels.prologue import Activate, ActivateBackward, Normalize
-from distfp8.kernels.quantizer import Cast
+from distfp8.kernels.quantizer import Activate, ActivateBackward, Cast, Normalize
 from distfp8.quantization.agreement import linears
 from distfp8.quantization.cast import CURRENT, Scale, begin
 from distfp8.quantization.slots import GRADIENT, INPUT, WEIGHT, table

@@ -12,9 +12,19 @@ from torch import Tensor
 from distfp8.kernels import activation, native
 from distfp8.kernels.gemm import Product, has_kernel, ours_is_as_fast
 from distfp8.kernels.matrix import BLOCK, E4M3, QuantizedMatrix
-from distfp8.kernels.prologue import Activate, ActivateBackward
 from distfp8.kernels.quantize import quantize
-from distfp8.kernels.quantizer import Cast, CastJob, CastTarget, Quantizer, Wanted, casting, empty_cast, measuring
+from distfp8.kernels.quantizer import (
+    Activate,
+    ActivateBackward,
+    Cast,
+    CastJob,
+    CastTarget,
+    Quantizer,
+    Wanted,
+    casting,
+    empty_cast,
+    measuring,
+)
 from distfp8.settings import EXT_MARGIN_SM
 
 _SWIGLU = activation.NAMES["swiglu"]

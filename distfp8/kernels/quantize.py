@@ -1,4 +1,7 @@
-"""Casting a matrix to FP8, as operands for products along its rows and along its columns."""
+"""Casting a matrix to FP8, as operands for products along its rows and along its columns.
+
+`quantize_rows` gives E4M3 with a scale for each row. Those are powers of two, so a second round trip changes nothing.
+"""
 
 import torch
 from torch import Tensor
@@ -6,30 +9,37 @@ from torch.nn.functional import pad
 
 from distfp8.kernels import native
 from distfp8.kernels.activation import in_kernels, is_gated
-from distfp8.kernels.matrix import ALIGNMENT, BLOCK, QuantizedMatrix, aligned, blocks_in, padded
-from distfp8.kernels.norm import empty_statistics
-from distfp8.kernels.prologue import (
-    Activate,
-    ActivateBackward,
-    Dequantize,
-    Normalize,
-    Prologue,
-    height_of,
-    prologue_reference,
-    written,
+from distfp8.kernels.matrix import (
+    ALIGNMENT,
+    BLOCK,
+    E4M3,
+    QuantizedMatrix,
+    aligned,
+    blocks_in,
+    current_scale,
+    padded,
+    to_fp8,
 )
+from distfp8.kernels.norm import empty_statistics
 from distfp8.kernels.quantizer import (
     COLUMNWISE,
     ROWWISE,
+    Activate,
+    ActivateBackward,
     Cast,
+    Dequantize,
+    Normalize,
+    Prologue,
     Quantizer,
     Wanted,
     casting,
     empty_cast,
+    height_of,
     launch,
     measuring,
+    prologue_reference,
+    written,
 )
-from distfp8.kernels.scales import current_scale, to_fp8
 from userbuffers import plan
 
 
@@ -145,3 +155,33 @@ def transpose(matrix: QuantizedMatrix, columns: int) -> QuantizedMatrix:
     out = data.new_empty(columns, aligned(len(data)))
     native.kernels.transpose(data, out.data_ptr(), native.stream(data))
     return QuantizedMatrix(out, scale_inv, height)
+
+
+def quantize_rows_reference(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = current_scale(x.abs().amax(1).float(), E4M3, power_of_two=True)
+    return to_fp8(x, scale[:, None], E4M3), scale.reciprocal()
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and each row's scale_inv. `x` is not empty. Inf and NaN become NaN."""
+    if not native.runs_kernels(x):
+        return quantize_rows_reference(x.contiguous())
+    x = native.with_dense_rows(x)
+    data, scale_inv = x.new_empty(x.shape, dtype=E4M3), x.new_empty(len(x), dtype=torch.float32)
+    native.kernels.quantize_rows(x, data.data_ptr(), scale_inv.data_ptr(), native.stream(x))
+    return data, scale_inv
+
+
+def dequantize_rows_reference(data: Tensor, scale_inv: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
+    return (data.float() * scale_inv[:, None]).clamp_(-largest, largest).to(dtype)
+
+
+def dequantize_rows(data: Tensor, scale_inv: Tensor, dtype: torch.dtype) -> Tensor:
+    """A value that was rounded up past the dtype's range saturates."""
+    out = data.new_empty(data.shape, dtype=dtype)
+    if not native.runs_kernels(out):
+        return dequantize_rows_reference(data, scale_inv, dtype)
+    target = (torch.finfo(dtype).max, out.data_ptr(), native.TYPES[dtype])
+    native.kernels.dequantize_rows(data, scale_inv.data_ptr(), *target, native.stream(out))
+    return out

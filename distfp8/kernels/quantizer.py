@@ -1,15 +1,26 @@
-"""How a matrix is cast, what comes of it, and the kernel's arguments, as csrc/quantize/api.h lays them out."""
+"""How a matrix is cast, what comes of it, and the kernel's arguments, as csrc/quantize/api.h lays them out.
 
-from typing import NamedTuple
+A prologue is a cheap function that the quantizer applies as it reads a matrix, so its result is never written in
+16 bits.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, float32
 
 from distfp8.kernels import native
-from distfp8.kernels.activation import of_one_dtype
-from distfp8.kernels.matrix import E4M3, QuantizedMatrix, aligned, blocks_in
-from distfp8.kernels.norm import empty_statistics, forward_spec, readable
-from distfp8.kernels.prologue import Activate, ActivateBackward, Dequantize, Normalize, Prologue, Stack, width_of
+from distfp8.kernels.activation import (
+    activate,
+    activate_backward,
+    activate_backward_reference,
+    activate_reference,
+    is_gated,
+    of_one_dtype,
+)
+from distfp8.kernels.matrix import BLOCK, E4M3, QuantizedMatrix, aligned, blocks_in, dequantized
+from distfp8.kernels.norm import empty_statistics, forward_spec, normalize, normalize_reference, readable
+from userbuffers import plan
 
 _Some = Tensor | None
 CastTarget = tuple[int, int, _Some, float, bool, _Some, _Some, _Some, _Some]
@@ -17,6 +28,82 @@ CastJob = tuple[CastTarget, _Some, _Some, _Some]
 
 _STORED, _INVERSE, _AMAX, _OWN_AMAX, _STRIPS, _SQUARES, _MEASURE = range(7)  # `ScaleRule`
 _NO_TARGET: CastTarget = (0, _STORED, None, 0.0, False, None, None, None, None)
+
+
+class Normalize(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    zero_centered: bool
+    statistics: Tensor | None = None  # None has them computed
+
+
+class Activate(NamedTuple):
+    activation: int  # as in `activation.NAMES`
+
+
+class ActivateBackward(NamedTuple):
+    activation: int
+    grad: Any  # of the activation's output
+
+
+class Dequantize(NamedTuple):
+    scale_inv: Tensor
+
+
+class Stack(NamedTuple):
+    below: tuple[Tensor, ...]  # further rows
+
+
+Prologue = Normalize | Activate | ActivateBackward | Dequantize | Stack | None
+_MOST_STACKED = 4  # as in csrc/quantize/api.h
+
+
+def stacked(parts: tuple[Tensor, ...]) -> tuple[Tensor, Stack | None]:
+    """Matrices one below another, as the quantizer's input. They are copied only if one of its tiles would span two."""
+    alike = all([each.dtype == parts[0].dtype and each.stride() == (each.shape[1], 1) for each in parts])
+    if 1 < len(parts) <= _MOST_STACKED and alike and not any([each.shape[0] % BLOCK for each in parts[:-1]]):
+        return parts[0], Stack(parts[1:])
+    return plan.cat(parts), None
+
+
+def height_of(rows: int, prologue: Prologue) -> int:
+    return rows + sum([each.shape[0] for each in prologue.below]) if type(prologue) is Stack else rows
+
+
+def width_of(columns: int, prologue: Prologue) -> int:
+    """Of its result, for an input with so many columns."""
+    return columns // 2 if type(prologue) is Activate and is_gated(prologue.activation) else columns
+
+
+def prologue_reference(x: Tensor, prologue: Prologue) -> tuple[Tensor, Tensor | None]:
+    """The values, in FP32 at least if they are computed, and the statistics of a norm that was given none."""
+    match prologue:
+        case Normalize():
+            y, statistics = normalize_reference(x, *prologue)
+            return y, statistics if prologue.statistics is None else None
+        case Activate(activation):
+            return activate_reference(x, activation), None
+        case ActivateBackward(activation, grad):
+            return activate_backward_reference(grad, x, activation), None
+        case Dequantize(scale_inv):
+            return dequantized(x, scale_inv), None
+        case Stack(below):
+            return torch.cat([x, *below]), None
+    return x, None
+
+
+def written(x: Tensor, prologue: Prologue) -> tuple[Tensor, Tensor | None]:
+    """The values in x's dtype, and a norm's statistics."""
+    match prologue:
+        case Normalize(weight, bias, eps, zero_centered):
+            return normalize(x, weight, bias, eps, zero_centered)
+        case Activate(activation):
+            return activate(x, activation), None
+        case ActivateBackward(activation, grad):
+            return activate_backward(grad, x, activation), None
+    assert prologue is None
+    return x, None
 
 
 class Quantizer(NamedTuple):

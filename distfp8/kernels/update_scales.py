@@ -13,7 +13,7 @@ from torch import Tensor
 from distfp8._torch import foreach_copy_
 from distfp8.kernels import native
 from distfp8.kernels.attention.rows import uploaded
-from distfp8.kernels.scales import scale_for, usable
+from distfp8.kernels.matrix import scale_for, usable
 from distfp8.settings import UNFUSED_FP8_UPDATE
 
 PENDING, SCALE, HISTORY = 0, 1, 2

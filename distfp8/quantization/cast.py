@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels.gemm_quantize import Deferred, gemm_quantize
-from distfp8.kernels.matrix import QuantizedMatrix
-from distfp8.kernels.prologue import Prologue, written
+from distfp8.kernels.matrix import QuantizedMatrix, first_scale
 from distfp8.kernels.quantize import amax, quantize
-from distfp8.kernels.quantizer import Cast, Quantizer, Wanted
-from distfp8.kernels.scales import first_scale
+from distfp8.kernels.quantizer import Cast, Prologue, Quantizer, Wanted, written
 from distfp8.quantization import recompute
 from distfp8.quantization.first_steps import CURRENT, Scale, agree_if_fitted, is_fitted, provisional_scale
 from distfp8.quantization.slots import GRADIENT, INPUT, Slot

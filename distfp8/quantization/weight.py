@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels.matrix import E4M3, QuantizedMatrix, aligned, padded
-from distfp8.kernels.prologue import Dequantize, stacked
 from distfp8.kernels.quantize import quantize, transpose
-from distfp8.kernels.quantizer import COLUMNWISE, ROWWISE, Wanted
+from distfp8.kernels.quantizer import COLUMNWISE, ROWWISE, Dequantize, Wanted, stacked
 from distfp8.quantization.cast import Scale, cast, unquantized
 from distfp8.quantization.slots import WEIGHT
 from distfp8.quantization.specs import Precision

@@ -16,9 +16,8 @@ from torch import Tensor
 from distfp8.kernels.gemm import Product
 from distfp8.kernels.gemm_quantize import Deferred
 from distfp8.kernels.matrix import QuantizedMatrix
-from distfp8.kernels.prologue import Activate, ActivateBackward, Prologue, width_of
 from distfp8.kernels.quantize import quantize
-from distfp8.kernels.quantizer import COLUMNWISE, ROWWISE, Cast, Wanted
+from distfp8.kernels.quantizer import COLUMNWISE, ROWWISE, Activate, ActivateBackward, Cast, Prologue, Wanted, width_of
 from distfp8.quantization.cast import Scale, cast, cast_after_gemm, unquantized
 from distfp8.quantization.slots import GRADIENT, INPUT
 from distfp8.quantization.weight import Casts, Weight

@@ -9,9 +9,17 @@ from torch import Tensor
 
 import userbuffers
 from distfp8._torch import group_named
-from distfp8.kernels.cross_entropy import Objective, Share, conclude, logit_gradient, loss_dtype, summarize
 from distfp8.kernels.library import operation
-from distfp8.kernels.vocabulary import own_embeddings, refuse_where
+from distfp8.kernels.vocabulary import (
+    Objective,
+    Share,
+    conclude,
+    logit_gradient,
+    loss_dtype,
+    own_embeddings,
+    refuse_where,
+    summarize,
+)
 from distfp8.quantization.agreement import state
 from userbuffers.collectives import start_all_gather
 from userbuffers.workspace import Workspace

@@ -7,8 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
 from distfp8 import settings
-from distfp8.kernels.attention.quantized import quantize_gradient, quantize_inputs
-from distfp8.kernels.attention.scales import HeadScales
+from distfp8.kernels.attention.quantized import HeadScales, quantize_gradient, quantize_inputs
 from distfp8.kernels.attention.task import Softmax
 from distfp8.quantization.specs import Attention
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling

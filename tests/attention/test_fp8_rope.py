@@ -13,12 +13,12 @@ from distfp8.kernels.attention.quantized import (
     QUERY,
     VALUE,
     AttentionOperand,
+    forward_scales,
     measure,
     measure_reference,
     quantize_heads,
     quantize_heads_reference,
 )
-from distfp8.kernels.attention.scales import forward_scales
 from distfp8.kernels.attention.task import Softmax
 from distfp8.kernels.rope import Angles, RopeTable
 from distfp8.recipe import Float8CurrentScaling

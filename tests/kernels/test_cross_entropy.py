@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from distfp8.kernels.cross_entropy import (
+from distfp8.kernels.vocabulary import (
     Objective,
     Share,
     Summary,

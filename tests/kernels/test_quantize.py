@@ -6,12 +6,20 @@ import torch
 
 from distfp8.kernels import native
 from distfp8.kernels.activation import NAMES, is_gated
-from distfp8.kernels.matrix import dequantized
+from distfp8.kernels.matrix import dequantized, to_fp8
 from distfp8.kernels.norm import normalize, normalize_reference
-from distfp8.kernels.prologue import Activate, ActivateBackward, Dequantize, Normalize, prologue_reference, stacked
 from distfp8.kernels.quantize import amax, amax_reference, quantize, quantize_reference, transpose
-from distfp8.kernels.quantizer import COLUMNWISE, Quantizer, Wanted
-from distfp8.kernels.scales import to_fp8
+from distfp8.kernels.quantizer import (
+    COLUMNWISE,
+    Activate,
+    ActivateBackward,
+    Dequantize,
+    Normalize,
+    Quantizer,
+    Wanted,
+    prologue_reference,
+    stacked,
+)
 from tests.helpers import as_bytes, error, same_bits
 from tests.kernels.matrices import DTYPES, describe, on_cpu, strided
 

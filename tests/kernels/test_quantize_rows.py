@@ -2,7 +2,7 @@ import random
 
 import torch
 
-from distfp8.kernels.quantize_rows import dequantize_rows, quantize_rows
+from distfp8.kernels.quantize import dequantize_rows, quantize_rows
 from tests.helpers import error, same_bits
 
 

@@ -9,8 +9,7 @@ import torch
 from distfp8.kernels.attention import plain, score_mod_kernel
 from distfp8.kernels.attention.merge import Partial
 from distfp8.kernels.attention.operands import locate
-from distfp8.kernels.attention.score_mod import BoundScoreMod
-from distfp8.kernels.attention.task import CAUSAL, UNMASKED, Band, Packed, Softmax, Task, Window
+from distfp8.kernels.attention.task import CAUSAL, UNMASKED, Band, BoundScoreMod, Packed, Softmax, Task, Window
 from tests.helpers import same_bits
 from tests.kernels.attention_reference import assert_matches, inputs
 

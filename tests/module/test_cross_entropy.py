@@ -68,7 +68,7 @@ def test_any_group_matches_pytorch_with_the_same_bits_on_each_rank(ranks, transp
 
 @pytest.mark.parametrize("elements", [1, 40])
 def test_chunks_need_not_divide_the_tokens(device, monkeypatch, elements):
-    monkeypatch.setattr("distfp8.kernels.cross_entropy.CHUNK_ELEMENTS", elements)
+    monkeypatch.setattr("distfp8.kernels.vocabulary.CHUNK_ELEMENTS", elements)
     for overwrite in (False, True):
         whole, target = torch.randn(11, 13, device=device), torch.randint(13, (11,), device=device)
         compare(None, whole, target, 0.2, overwrite_input=overwrite)
@@ -146,7 +146,7 @@ def peaks(device, tokens, words):
 
 
 def test_the_fp32_logits_are_never_held(device, monkeypatch):
-    monkeypatch.setattr("distfp8.kernels.cross_entropy.CHUNK_ELEMENTS", 1 << 16)
+    monkeypatch.setattr("distfp8.kernels.vocabulary.CHUNK_ELEMENTS", 1 << 16)
     found, in_fp32 = peaks(device, 512, 8192), 4 * 512 * 8192
     assert found["pytorch"] >= 2 * in_fp32 and 0.5 * in_fp32 <= found["ours"] < 0.55 * in_fp32, found
     assert found["overwriting"] < 0.05 * in_fp32, found

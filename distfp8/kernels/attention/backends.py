@@ -10,7 +10,7 @@ from torch import Tensor
 from distfp8 import debug, settings
 from distfp8.kernels.attention import cudnn, flash, plain, quantized_kernel, quantized_reference, score_mod_kernel
 from distfp8.kernels.attention.merge import AsSteps
-from distfp8.kernels.attention.scales import WIDEST
+from distfp8.kernels.attention.quantized import WIDEST
 from distfp8.kernels.attention.task import Band, Softmax, Task
 from distfp8.kernels.gemm import has_kernel
 from distfp8.kernels.native import capability

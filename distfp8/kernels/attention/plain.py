@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels.attention.merge import Partial, accumulator_dtype
-from distfp8.kernels.attention.score_mod import LOG2_E, BoundScoreMod
-from distfp8.kernels.attention.task import Band, Gradients, Packed, Task, rows
+from distfp8.kernels.attention.task import LOG2_E, Band, BoundScoreMod, Gradients, Packed, Task, rows
 
 # Queries and keys per tile. A CPU wants tiles that stay in cache, and a GPU wants few launches.
 _CPU_TILE, _GPU_TILE = (64, 512), (512, 1024)

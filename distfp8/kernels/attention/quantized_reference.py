@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distfp8.kernels.attention import plain
 from distfp8.kernels.attention.merge import Partial
-from distfp8.kernels.attention.scales import BACKWARD_BITS, HeadScales
+from distfp8.kernels.attention.quantized import BACKWARD_BITS, HeadScales
 from distfp8.kernels.attention.task import Gradients, Task
 from distfp8.kernels.matrix import E4M3, E5M2
 

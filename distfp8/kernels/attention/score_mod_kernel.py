@@ -18,8 +18,7 @@ from distfp8.kernels.attention.operands import (
     cropped,
     empty_like,
 )
-from distfp8.kernels.attention.score_mod import BoundScoreMod
-from distfp8.kernels.attention.task import Gradients, Task
+from distfp8.kernels.attention.task import BoundScoreMod, Gradients, Task
 
 
 def _per_score(term: Tensor | None) -> tuple[int, ...]:
