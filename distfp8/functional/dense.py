@@ -19,9 +19,8 @@ from distfp8.functional.norm import Norm
 from distfp8.functional.reports import LastRun
 from distfp8.kernels.gathered import GatheredWeight
 from distfp8.kernels.library import ORDINARY, unwatched
-from distfp8.quantization.regions import Mode
 from distfp8.quantization.slots import WEIGHT
-from distfp8.quantization.stack import constant
+from distfp8.quantization.stack import Mode, constant
 from distfp8.settings import notice
 from distfp8.tensor_parallel.config import Parallel
 from distfp8.tensor_parallel.main_grad import Bypass

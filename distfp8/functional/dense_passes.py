@@ -24,8 +24,7 @@ from distfp8.kernels.quantizer import Activate, ActivateBackward, Cast, Normaliz
 from distfp8.quantization.agreement import linears
 from distfp8.quantization.cast import CURRENT, Scale, begin
 from distfp8.quantization.slots import GRADIENT, INPUT, WEIGHT, table
-from distfp8.quantization.weight import Casts, Weight
-from distfp8.quantization.weight_cache import cached_casts
+from distfp8.quantization.weight import Casts, Weight, cached_casts
 from distfp8.tensor_parallel import choosing
 from distfp8.tensor_parallel.config import LinearConfig
 from distfp8.tensor_parallel.linear import Kept, Linear

@@ -16,7 +16,7 @@ from distfp8.graph.inputs import Arguments, Bindings, slots_of, workspaces_of
 from distfp8.graph.order import Claim, Pool
 from distfp8.module.weight_gradients import Replayed, fused_weights
 from distfp8.quantization.replay import Footprint
-from distfp8.quantization.weight_cache import stamp_of
+from distfp8.quantization.weight import stamp_of
 from distfp8.recipe import Recipe
 
 HOOK_KINDS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")

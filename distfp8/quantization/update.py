@@ -2,27 +2,167 @@
 
 The update folds in this forward's amaxes together with those that the layers' gradients left since their last one. The
 backward comes after it, so it sees every earlier gradient, and both directions share one collective.
+
+It takes one reduction and one launch for each device, and its cost depends on no slot that did not run.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8._torch import sequence_number
-from distfp8.kernels.update_scales import SCALE
-from distfp8.quantization import batches, reduction
-from distfp8.quantization.batches import KEPT_STEPS, OldScales
+from distfp8.kernels.update_scales import SCALE, Entry, Rule, ScaleUpdate
+from distfp8.quantization import first_steps, reduction
 from distfp8.quantization.first_steps import CURRENT, Scale
 from distfp8.quantization.recompute import Origin, maybe_checkpointed
-from distfp8.quantization.slots import Slot, capturing
+from distfp8.quantization.reduction import Part
+from distfp8.quantization.slots import Slot, capturing, table
 from distfp8.recipe import DelayedScaling
 from userbuffers.workspace import Workspace
+
+KEPT_STEPS = 2048  # a recompute may come this many updates of all layers after its forward
+
+_KEPT_BATCHES = 8  # of all layers, or as many more as they are smaller
 
 KEPT_OWN_STEPS = 256  # of each layer, however many steps of other layers lie between them
 
 _numbers = itertools.count(1)
+
+
+class _Ring:
+    """Room for the scales that updates replace. Each takes the next stretch, of at most `width`."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.width, self.length, self._taken = width, (KEPT_STEPS + 2) * width, 0
+        self.values = torch.empty(self.length, dtype=torch.float32, device=device)
+
+    def take(self, count: int) -> int:
+        left = -self._taken % self.length
+        self._taken += count if count <= left else left + count
+        return self._taken - count
+
+    def holds(self, start: int) -> bool:
+        return self._taken - start <= self.length
+
+
+_rings: dict[torch.device, _Ring] = {}
+
+
+def _ring_for(count: int, device: torch.device) -> _Ring:
+    width = 1 << (max(count, table.alive) - 1).bit_length()
+    if device not in _rings or _rings[device].width < width:
+        _rings[device] = _Ring(width, device)
+    return _rings[device]
+
+
+class OldScales(NamedTuple):
+    """Those that one update replaced on one device."""
+
+    positions: dict[Slot, int]
+    ring: _Ring
+    start: int
+
+    def of(self, slot: Slot) -> Tensor | None:
+        """None once later updates have taken its place."""
+        ring = self.ring
+        return ring.values[self.start % ring.length + self.positions[slot]] if ring.holds(self.start) else None
+
+
+def _rule(recipe: DelayedScaling) -> Rule:
+    custom = recipe.scaling_factor_compute_algo
+    scale = None if custom is None else lambda amax, old, fp8_max: custom(amax, old, fp8_max, recipe)
+    return Rule(recipe.amax_history_len, recipe.fp8_format.value, recipe.margin, recipe.amax_compute_algo, scale)
+
+
+class _Batch:
+    """Slots on one device as one vector."""
+
+    def __init__(self, parts: Sequence[Part], device: torch.device, default: DelayedScaling) -> None:
+        self._parts = parts
+        self.positions = {slot: i for i, slot in enumerate(slot for part in parts for slot in part.slots)}
+        self._pending = [slot.pending(device, default) for slot in self.positions]
+        self._sources = [(slot, slot.state, slot.recipe) for slot in self.positions]
+        by_recipe: dict[DelayedScaling, list[Entry]] = defaultdict(list)
+        for slot, position in self.positions.items():
+            if (state := slot.state) is not None:
+                by_recipe[slot.recipe or default].append(Entry(state, position, slot.gradient))
+        self._updates = [ScaleUpdate(entries, _rule(recipe)) for recipe, entries in by_recipe.items()]
+        self._ring, self._version = _ring_for(len(self.positions), device), table.version
+
+    def is_current(self) -> bool:
+        if self._version != table.version:
+            if not all(slot.state is state and slot.recipe == recipe for slot, state, recipe in self._sources):
+                return False
+            self._version = table.version
+        return True
+
+    def run(self, captured: bool) -> OldScales:
+        amaxes, done = torch.cat(self._pending) if self._parts[0].segment is not None else None, 0
+        for segment, slots in self._parts:
+            if segment is not None and amaxes is not None:
+                segment.reduce_(amaxes if len(self._parts) == 1 else amaxes[done : done + len(slots)])
+            done += len(slots)
+        start = self._ring.take(done)
+        for update in self._updates:
+            update(amaxes, self._ring.values, start % self._ring.length)
+        if not captured and (young := [slot for slot in self.positions if slot.touched and not slot.fitted]):
+            first_steps.report(young)
+        for slot in self.positions:
+            slot.steps += slot.touched
+            slot.touched = False
+        return OldScales(self.positions, self._ring, start)
+
+
+class _Batches:
+    """The latest ones, since making one sends the GPU a table."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Any, _Batch] = OrderedDict()
+        self._slots = 0
+        self._held_by_graphs: set[_Batch] = set()  # with the tensors whose addresses their updates use
+
+    def get(self, parts: tuple[Part, ...], device: torch.device, default: DelayedScaling, captured: bool) -> _Batch:
+        batch = self._kept.get(key := (parts, device, default))
+        if batch is None or not batch.is_current():
+            if captured:
+                raise RuntimeError(
+                    "A CUDA graph can capture the update of delayed scales only if it has run before, with these "
+                    "layers and this autocast. Take one step eagerly before the capture."
+                )
+            with torch.inference_mode(False):
+                made = self._kept[key] = _Batch(parts, device, default)
+            self._slots += len(made.positions) if batch is None else 0
+            batch = made
+        self._kept.move_to_end(key)
+        while self._slots > _KEPT_BATCHES * max(table.alive, len(batch.positions)):
+            self._slots -= len(self._kept.popitem(last=False)[1].positions)
+        if captured:
+            self._held_by_graphs.add(batch)
+            for slot in batch.positions:
+                slot.graphed = True
+        return batch
+
+
+_batches = _Batches()
+
+
+def update(reduced: list[Part], local: list[Slot], default: DelayedScaling, captured: bool) -> list[OldScales]:
+    """`default` serves the slots that only peers ran."""
+    parts: dict[torch.device, list[Part]] = defaultdict(list)
+    for part in reduced:
+        assert part.segment is not None
+        parts[part.segment.device()].append(part)
+    by_device: dict[torch.device, list[Slot]] = defaultdict(list)
+    for slot in local:
+        if slot.state is not None:
+            by_device[slot.state.device].append(slot)
+    for device, slots in by_device.items():
+        parts[device].append(Part(None, tuple(slots)))
+    return [_batches.get(tuple(own), device, default, captured).run(captured) for device, own in parts.items()]
 
 
 class ScalingStep:
@@ -72,7 +212,7 @@ class ScalingStep:
                 reduced, local = reduction.explicit_parts(slots, self.explicit_groups, self._recipe), list[Slot]()
             else:
                 reduced, local = reduction.default_parts(slots, self._recipe)
-            self._old_scales = batches.update(reduced, local, self._recipe, self._captured)
+            self._old_scales = update(reduced, local, self._recipe, self._captured)
 
     def scale_of(self, slot: Slot) -> Scale:
         """What scaled `slot` in this step."""

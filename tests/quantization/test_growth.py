@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
-from distfp8.quantization import batches, regions, update
+from distfp8.quantization import stack, update
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 from tests.quantization.model import all_same, gradients, randn, snapshot
 
@@ -106,10 +106,10 @@ def test_an_autocast_around_each_layer_gives_the_results_of_one_around_all(devic
 @pytest.mark.parametrize("wrap", [name for name in WRAPS if name != "plain"])
 def test_the_steps_of_other_layers_push_out_no_forward(wrap, monkeypatch):
     """With limits that a few layers reach: 5 microbatches of 6 layers are 30 steps."""
-    for module in (update, batches):
+    for module in (update, update):
         monkeypatch.setattr(module, "KEPT_STEPS", 4)
     monkeypatch.setattr(update, "KEPT_OWN_STEPS", 5)
-    monkeypatch.setattr(batches, "_rings", {})
+    monkeypatch.setattr(update, "_rings", {})
     model, results = nn.Sequential(*linears(6)), []
     for layers, how in ((copy.deepcopy(model), "plain"), (model, wrap)):
         for _ in range(3):
@@ -124,9 +124,9 @@ def test_the_steps_of_other_layers_push_out_no_forward(wrap, monkeypatch):
 
 
 def test_a_recompute_whose_scales_were_overwritten_raises(monkeypatch):
-    monkeypatch.setattr(batches, "KEPT_STEPS", 0)
-    monkeypatch.setattr(batches, "_rings", {})
-    monkeypatch.setattr(batches.table, "alive", 0)
+    monkeypatch.setattr(update, "KEPT_STEPS", 0)
+    monkeypatch.setattr(update, "_rings", {})
+    monkeypatch.setattr(update.table, "alive", 0)
     (layer, other), x = linears(2), torch.ones(4, 16, requires_grad=True)
     y = [forward([layer], x, "checkpoint inside") for _ in range(2)][1]
     forward([other] * 8, x)
@@ -135,7 +135,7 @@ def test_a_recompute_whose_scales_were_overwritten_raises(monkeypatch):
 
 
 def test_a_recompute_whose_region_was_forgotten_raises(monkeypatch):
-    monkeypatch.setattr(regions, "KEPT_REGIONS", 8)
+    monkeypatch.setattr(stack, "KEPT_REGIONS", 8)
     layers, x = linears(1), torch.ones(4, 16, requires_grad=True)
     outputs = [forward(layers, x, "checkpoint inside", Float8CurrentScaling) for _ in range(12)]
     outputs[-8].sum().backward()
