@@ -31,6 +31,7 @@ from distfp8.huggingface.export import export_fp8_weights
 from distfp8.module.conversion import convert
 from distfp8.module.cross_entropy import parallel_cross_entropy
 from distfp8.module.embedding import VocabParallelEmbedding
+from distfp8.module.foreign_state import load_te_checkpoint
 from distfp8.module.linear import LayerNormLinear, Linear
 from distfp8.module.mlp import LayerNormMLP
 from distfp8.module.norm import LayerNorm, RMSNorm
@@ -49,7 +50,6 @@ from distfp8.quantization.stored import fp8_model_init, quantized_model_init
 from distfp8.serialization.job import sharded_state_dict
 from distfp8.serialization.load import load_sharded_checkpoint
 from distfp8.serialization.save import save_sharded_checkpoint
-from distfp8.serialization.te_checkpoint import load_te_checkpoint
 from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from distfp8.transformer import TransformerLayer
 

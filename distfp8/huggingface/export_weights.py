@@ -11,10 +11,9 @@ from distfp8._torch import COMPILED_CHILD
 from distfp8.distributed.gradients.parameters import WRAPPERS
 from distfp8.huggingface.export_config import Form
 from distfp8.kernels.quantize import quantize_rows
-from distfp8.module.base import Layer
+from distfp8.module.base import Layer, check_registered
 from distfp8.module.converted import Converted
 from distfp8.module.roles import head_of, is_adapted, roles_of
-from distfp8.module.sharding import check_registered
 from distfp8.serialization.checksum import checksum
 
 Filter = Callable[[nn.Module, str], bool]

@@ -1,25 +1,64 @@
-"""What every layer shares."""
+"""What every layer shares.
 
-from collections.abc import Callable
-from typing import Any
+transformers' `from_pretrained` builds a model on the meta device, and gives the parameters that a checkpoint lacks
+uninitialised memory. The model's `_init_weights` then fills those of the classes that it knows, which ours are not. It
+also takes any class with "LayerNorm" or "RMSNorm" in its name for a plain norm, and fills its `weight` with ones.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from distfp8 import debug, settings
-from distfp8._torch import disable_dynamo
+from distfp8._torch import disable_dynamo, local, version_of
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.kernels.matrix import E4M3
-from distfp8.module import conventions, frozen, hf_init
+from distfp8.module import conventions
 from distfp8.module.arguments import default_device, tensor_parallel_size, workspace_of
 from distfp8.module.foreign_state import take_scaling_states
-from distfp8.module.sharding import Sharding
+from distfp8.quantization.stored import watch_frozen
 from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from userbuffers.workspace import Workspace
 
 # Transformer Engine's scripts look for the last three here.
 __all__ = ["Layer", "UserBufferQuantizationMode", "destroy_ub", "initialize_ub"]
+
+
+class Sharding(NamedTuple):
+    """How a tensor-parallel rank's part of a parameter lies in the whole. Along `dim` that is a row of sections, such
+    as gate and up, and each rank holds an equal share of every one."""
+
+    dim: int
+    sections: tuple[int, ...]
+    rank: int
+    ranks: int
+    padding: int = 0  # at the end of the last section, so that the ranks divide it; it is no part of the model
+
+    @property
+    def length(self) -> int:
+        return sum(self.sections) - self.padding
+
+    def spans(self) -> Iterator[tuple[int, int, int]]:
+        """Each share's start in this rank's part, its start in the whole, and its length without padding."""
+        before = 0
+        for section in self.sections:
+            share = section // self.ranks
+            start = before + self.rank * share
+            yield before // self.ranks, start, max(0, min(share, self.length - start))
+            before += section
+
+
+def check_registered(module: nn.Module, prefix: str) -> None:
+    """Before a save, which would lack a shard that is no longer a parameter."""
+    for name in ("weight", "bias"):
+        if hasattr(vars(module).get(name), "device_mesh"):
+            raise ValueError(
+                f"{prefix}{name} is missing from the state dict, since DistributedDataParallel(device_mesh=...) takes "
+                "tensor-parallel parameters out of the model. Use fully_shard or distfp8.sync_gradients in its place."
+            )
 
 
 class Layer(nn.Module):
@@ -96,7 +135,7 @@ class Layer(nn.Module):
         self._groups_changed()
         self._tag_parameters()
         if any(parameter.dtype == E4M3 for parameter in self.parameters(recurse=False)):
-            frozen.watch(self)
+            watch_frozen(self)
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         """By parameter, the attributes that trainers read. Ours asks the layer, since a new parameter lacks them."""
@@ -119,7 +158,7 @@ class Layer(nn.Module):
     def _is_hf_initialized(self, done: bool) -> None:
         """transformers sets it once the model's `_init_weights` has seen the layer."""
         if done:
-            hf_init.complete(self)
+            _complete(self)
             self._tag_parameters()
         vars(self)["_is_hf_initialized"] = done
 
@@ -174,3 +213,47 @@ class ParameterLayer(Layer):
             mesh = getattr(empty[0], "device_mesh", None)
             self.to_empty(device=default_device(None if mesh is None else mesh.device_type), recurse=False)
         self._draw()
+
+
+def _was_loaded(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
+def _taken_for_a_norm(layer: nn.Module, name: str, tensor: Any) -> bool:
+    if name != "weight" or "Norm" not in type(layer).__name__:
+        return False
+    return bool((local(tensor).float() == 1).all())
+
+
+@torch.no_grad()
+def _complete(layer: Any) -> None:
+    """Call it after `_init_weights`. Gives the layer's own initial values to what is neither loaded nor filled."""
+    own = {
+        name: each for held in (layer._parameters, layer._buffers) for name, each in held.items() if each is not None
+    }
+    open_ = {name: each for name, each in own.items() if not each.is_meta and not _was_loaded(each)}
+    unfilled = {name for name, each in open_.items() if layer._awaits_values and version_of(each) == 0}
+    unfilled |= {name for name, each in open_.items() if _taken_for_a_norm(layer, name, each)}
+    for projection in getattr(layer, "_projections", ()):
+        together = {*projection.weights, projection.scales}
+        if projection.storage is not None and together & unfilled:
+            if any(_was_loaded(own[name]) for name in together):
+                raise ValueError(
+                    f"The checkpoint lacks {', '.join(sorted(together & unfilled))} of a {type(layer).__name__} that "
+                    "was built under quantized_model_init. from_pretrained cannot quantize a weight: load the model "
+                    "outside, and pass its state dict to load_state_dict of one that was built inside."
+                )
+            unfilled |= together
+    if unfilled and hasattr(layer, "reset_parameters"):
+        _reset_all_but(layer, {name: each for name, each in own.items() if name not in unfilled}, own[min(unfilled)])
+
+
+def _reset_all_but(layer: Any, kept: dict[str, Tensor], like: Tensor) -> None:
+    holders = {name: layer._parameters if name in layer._parameters else layer._buffers for name in kept}
+    try:
+        for name, tensor in kept.items():
+            holders[name][name] = torch.empty_like(tensor, device=like.device)
+        layer.reset_parameters()
+    finally:
+        for name, tensor in kept.items():
+            holders[name][name] = tensor

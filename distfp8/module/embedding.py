@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from distfp8.functional.inputs import check_sizes
 from distfp8.functional.vocabulary import embedding
-from distfp8.module import split_logits
+from distfp8.module import cross_entropy
 from distfp8.module.arguments import factory_of, refuse_unimplemented
+from distfp8.module.base import Sharding
 from distfp8.module.linear import Linear
 from distfp8.module.projection import InitMethod, _laid_out_as
 from distfp8.module.sharded_layer import ShardedLayer
-from distfp8.module.sharding import Sharding
 from distfp8.quantization.stored import active_storage
 
 _SHARED = {"shared_embedding": True}  # pipeline stages that hold one end each must sum its gradient
@@ -84,7 +84,7 @@ class VocabParallelEmbedding(_Tieable):
         return {"weight": tags | _SHARED if self._tied else tags}
 
     def _groups_changed(self) -> None:
-        split_logits.embeddings.add(self)
+        cross_entropy.embeddings.add(self)
 
     def _sharding(self, name: str) -> Sharding:
         padded = self._rows * self.tp_size
@@ -139,7 +139,7 @@ class VocabParallelEmbedding(_Tieable):
             **arguments,
         )
         layer.num_embeddings = self.num_embeddings
-        split_logits.embeddings.add(layer)
+        cross_entropy.embeddings.add(layer)
         if tied:
             zeros = torch.zeros(self._rows * bias, dtype=self.weight.dtype, device=self.weight.device)
             # Not by assignment, at which a loader that builds on the meta device makes a new parameter.
@@ -175,7 +175,7 @@ class OutputLayer(_Tieable, Linear):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         logits: Any = super().forward(*args, **kwargs)
         words = self.num_embeddings - (0 if self._tp is None else self._tp.rank * self.out_features)
-        split_logits.note_vocabulary(logits, self.num_embeddings)
+        cross_entropy.note_vocabulary(logits, self.num_embeddings)
         if words < self.out_features:  # not -inf, which would make the gradient of a learned factor NaN
             logits[..., max(0, words) :].fill_(-1e4 if logits.dtype == torch.float16 else -1e9)
         return logits

@@ -1,11 +1,13 @@
-"""Reads the `_extra_state` of Transformer Engine's layers, a pickle, without running anything that it names.
+"""Reads Transformer Engine's files, and its layers' `_extra_state`, a pickle, without running anything in them.
 
 Every name in the pickle becomes an inert record of how it was called. Tensors are then built from those records.
 """
 
+import argparse
 import io
+import os
 import pickle
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ _RECIPES = "transformer_engine.common.recipe"
 _TENSOR, _STORAGE = "torch._utils._rebuild_tensor_v2", "torch.storage._load_from_bytes"
 _OTHERS = ("collections.OrderedDict", "builtins.getattr")  # a tensor's hooks, and an enum's member in some Pythons
 _KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+
+_DATA = (io.BytesIO, argparse.Namespace)
 
 
 class Record:
@@ -117,3 +121,19 @@ def refusal(error: Exception) -> str:
     """Without torch's advice to turn `weights_only` off."""
     text = str(error).rpartition("WeightsUnpickler error:")[2].strip() or type(error).__name__
     return text.splitlines()[0].partition(". Please use")[0].rstrip(".")
+
+
+def load_te_checkpoint(file: str | os.PathLike[str] | IO[bytes], map_location: Any = "cpu") -> Any:
+    """`torch.load(weights_only=True)`, which also takes Transformer Engine 1's `_extra_state` and saved arguments.
+
+    Pass the state dict in the result to `load_state_dict`.
+    """
+    allowed = torch.serialization.get_safe_globals()  # the context would take these away as it ends
+    try:
+        with torch.serialization.safe_globals([kind for kind in _DATA if kind not in allowed]):
+            return torch.load(file, map_location, weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            f"{file} holds more than tensors and plain data, and none of it was run: {refusal(error)}. "
+            "Save the state dict alone, with any FP8 weights dequantized."
+        ) from None

@@ -13,11 +13,10 @@ from distfp8.functional.reports import LastRun
 from distfp8.kernels import native
 from distfp8.kernels.gemm import plain_kernel
 from distfp8.kernels.matrix import E4M3
-from distfp8.module import frozen
 from distfp8.module.arguments import divide
 from distfp8.module.base import Layer
 from distfp8.quantization.slots import STATE_KEYS, ScalingState
-from distfp8.quantization.stored import InitialValue, active_storage
+from distfp8.quantization.stored import InitialValue, active_storage, watch_frozen
 from distfp8.tensor_parallel.wgrad_queue import WgradQueue
 
 InitMethod = Callable[[Tensor], Any]
@@ -89,7 +88,7 @@ class Projection:
         if self.storage is not None:
             scales = self.storage.empty_scales(self.out_features, self.in_features, factory["device"])
             layer.register_buffer(self.scales, scales)
-            frozen.watch(layer)
+            watch_frozen(layer)
         for weight, bias, rows in zip(self.weights, self.biases, self.rows):
             if weight in layer._parameters:
                 raise ValueError(f"parameters_split names a part {weight}, which the layer has already. Rename it.")

@@ -15,11 +15,11 @@ from distfp8.functional.dense_config import Skip
 from distfp8.functional.inputs import compute_dtype, over_jagged
 from distfp8.functional.norm import Norm
 from distfp8.module import conventions, weight_gradients
+from distfp8.module.base import Sharding
+from distfp8.module.cross_entropy import note_output
 from distfp8.module.foreign_state import take_scaling_states
 from distfp8.module.projection import Projection, fp8_kernels
 from distfp8.module.sharded_layer import ShardedLayer
-from distfp8.module.sharding import Sharding
-from distfp8.module.split_logits import note_output
 from distfp8.quantization import stored
 from distfp8.quantization.agreement import linears
 from distfp8.quantization.slots import drop_scaling_keys

@@ -11,10 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from distfp8._torch import CHECKPOINTED_CHILD, COMPILED_CHILD, with_metadata
 from distfp8.kernels.matrix import dequantized
-from distfp8.module.base import Layer
+from distfp8.module.base import Layer, Sharding, check_registered
 from distfp8.module.projection_layer import ProjectionLayer
 from distfp8.module.sharded_layer import ShardedLayer
-from distfp8.module.sharding import Sharding, check_registered
 from distfp8.serialization.checksum import checksum
 from distfp8.serialization.conversions import Conversion, conversions, recorded
 from distfp8.serialization.pieces import Held

@@ -11,8 +11,8 @@ from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.tensor import DTensor
 
 from distfp8._torch import disabled_torch_function, is_wrapper_subclass, local_shape_and_corner, make_wrapper_subclass
-from distfp8.module.claim import claimed
-from distfp8.module.sharding import Sharding
+from distfp8.module.base import Sharding
+from distfp8.module.sharded_layer import claimed
 from distfp8.serialization.checksum import checksum
 
 _aten = torch.ops.aten

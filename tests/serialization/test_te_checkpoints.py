@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 
 import distfp8 as te
+from distfp8.module.foreign_state import load_te_checkpoint
 from distfp8.recipe import DelayedScaling
-from distfp8.serialization.te_checkpoint import load_te_checkpoint
 from tests.helpers import error, same_bits
 
 RECORDED = safetensors.torch.load_file(Path(__file__).parents[1] / "data/te/linear_delayed.safetensors")
