@@ -18,7 +18,7 @@ from distfp8.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.distributed.fsdp import enable_fp8_all_gather
 from distfp8.distributed.gradients import clip_grad_norm_, sync_gradients
-from distfp8.distributed.gradients.counts import global_token_count
+from distfp8.distributed.gradients.shares import global_token_count
 from distfp8.distributed.launch import init_distributed
 from distfp8.distributed.recompute import checkpoint
 from distfp8.distributed.rng import CudaRNGStatesTracker
@@ -47,9 +47,8 @@ from distfp8.quantization.queries import (
 )
 from distfp8.quantization.stack import autocast, fp8_autocast
 from distfp8.quantization.stored import fp8_model_init, quantized_model_init
-from distfp8.serialization.job import sharded_state_dict
 from distfp8.serialization.load import load_sharded_checkpoint
-from distfp8.serialization.save import save_sharded_checkpoint
+from distfp8.serialization.save import save_sharded_checkpoint, sharded_state_dict
 from distfp8.tensor_parallel.configuration import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from distfp8.transformer import TransformerLayer
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import userbuffers
-from distfp8.distributed.gradients.unsynced import declare_data_parallel
+from distfp8.distributed.gradients.guard import declare_data_parallel
 from distfp8.distributed.launchers import Place, abort_at_exit, find_place
 from distfp8.functional.inputs import check_sizes
 from distfp8.quantization.reduction import declare_joint_group

@@ -1,27 +1,182 @@
-"""Writing a model for inference, in compressed-tensors' FP8 layout."""
+"""Writing a model for inference, in compressed-tensors' FP8 layout.
+
+PEFT's LoRA adapters are added to the weights beside them.
+"""
 
 import copy
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
 
+from distfp8._torch import COMPILED_CHILD
+from distfp8.distributed.gradients.parameters import WRAPPERS
 from distfp8.distributed.together import from_each_rank, own_rank
 from distfp8.functional.inputs import check_choice
 from distfp8.huggingface.export_config import Form, Loaded, check_loadable, quantization_config
 from distfp8.huggingface.export_stages import Stages
-from distfp8.huggingface.export_weights import Filter, Weights, unwrapped
+from distfp8.kernels.quantize import quantize_rows
 from distfp8.module.arguments import check_model
+from distfp8.module.base import Layer, check_registered
+from distfp8.module.converted import Converted
+from distfp8.module.roles import head_of, is_adapted, roles_of
+from distfp8.serialization.pieces import checksum
+
+Filter = Callable[[nn.Module, str], bool]
+
+_MERGE = "Export model.merge_and_unload(), which folds it in."
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CONFIG = "config.json"
+
+
+class _Term(NamedTuple):
+    """scale * up @ down. Both are keys of the state dict."""
+
+    up: str
+    down: str
+    scale: float
+
+
+def _base_model(model: Any) -> nn.Module | None:
+    """What a PeftModel wraps, with the adapters still in it. None for any other model."""
+    if not hasattr(type(model), "get_base_model"):
+        return None
+    if model.active_peft_config.is_prompt_learning:
+        raise ValueError(f"A {type(model.active_peft_config).__name__} is no part of the weights, so it cannot ship.")
+    return model.get_base_model()
+
+
+def _terms_of(name: str, layer: Any) -> list[_Term]:
+    """Those that the adapted `layer` adds in its forward."""
+    kind = type(layer)
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or layer.fan_in_fan_out:
+        raise ValueError(f"{name} is PEFT's {kind.__name__}, and no LoRA on an nn.Linear. {_MERGE}")
+    if layer.merged and layer.disable_adapters:
+        raise ValueError(f"{name} has an adapter that is both merged and disabled. Unmerge it, or enable it.")
+    active = [] if layer.merged or layer.disable_adapters else [a for a in layer.active_adapters if a in layer.lora_A]
+    for adapter in active:
+        if adapter in layer.lora_variant or layer.lora_B[adapter].bias is not None:
+            raise ValueError(f"{name} has a variant of LoRA, such as DoRA or one with a bias. {_MERGE}")
+    return [_Term(f"{name}.lora_B.{a}.weight", f"{name}.lora_A.{a}.weight", layer.scaling[a]) for a in active]
+
+
+def _plain(name: str) -> str:
+    """As it was before any wrapper or adapter."""
+    return ".".join(part for part in WRAPPERS.sub("", f"{name}.").split(".")[:-1] if part != "base_layer")
+
+
+def _key(module: str) -> str:
+    return f"{module}.weight".lstrip(".")
+
+
+def unwrapped(model: Any) -> nn.Module:
+    inner = model.module if isinstance(model, DistributedDataParallel) else model._modules.get(COMPILED_CHILD)
+    inner = _base_model(model) if inner is None else inner
+    return model if inner is None else unwrapped(inner)
+
+
+class Weights:
+    """A model's tensors, by the names that a loader knows."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        # This comes first, since it makes FSDP2 put the sharded parameters back.
+        self.state = {_plain(name): tensor for name, tensor in model.state_dict().items()}
+        self.meshes = list(dict.fromkeys(t.device_mesh for t in self.state.values() if hasattr(t, "device_mesh")))
+        named = [(_plain(name), module) for name, module in model.named_modules(remove_duplicate=False)]
+        adapted = {name: module for name, module in named if is_adapted(module)}
+        self.terms = {_key(name): _terms_of(name, module) for name, module in adapted.items()}
+        added = tuple(f"{name}.lora_" for name in adapted)  # the names of all that PEFT added
+        # The innermost module of each name comes last.
+        self.modules = modules = {name: module for name, module in named if not name.startswith(added)}
+        self.linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.buffers: set[str] = set()
+        for name, module in modules.items():
+            check_registered(module, f"{name}.".lstrip("."))
+            self.buffers |= {f"{name}.{own}".lstrip(".") for own in module._buffers}
+            split = module.sharded_parameters if isinstance(module, Layer) and module.tp_size > 1 else ()
+            for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                self._add(f"{name}.{own}".lstrip("."), parameter, own in split)
+        self.holders: dict[int, list[str]] = {}
+        for key, parameter in self.parameters.items():
+            self.holders.setdefault(id(parameter), []).append(key)
+        for key, terms in self.terms.items():
+            if terms and len(self.holders[id(self.parameters[key])]) > 1:
+                raise ValueError(f"{key} is tied, so its adapter would change another layer too. Untie it first.")
+
+    def _add(self, key: str, parameter: nn.Parameter, split: bool) -> None:
+        if split and not hasattr(parameter, "device_mesh"):
+            raise ValueError(f"{key} is one tensor-parallel rank's part. Load a checkpoint at tp=1, and export that.")
+        if parameter.is_meta or parameter.element_size() == 1:
+            found = "on the meta device" if parameter.is_meta else f"already {parameter.dtype}"
+            raise ValueError(f"{key} is {found}. Export a model that holds its weights in 16 bits or more.")
+        if key not in self.state:
+            raise ValueError(f"{key} is a parameter that the model's state_dict() leaves out or renames. Undo that.")
+        self.parameters[key] = parameter
+
+    def keys(self) -> list[str]:
+        """The state of delayed scaling, which is neither a parameter nor a buffer, is left out."""
+        return [key for key in self.state if key in self.parameters or key in self.buffers]
+
+    def chosen(self, filter: Filter | None) -> set[str]:
+        """The keys to quantize. A loader ties weights again, so a tied one counts only with all its holders."""
+        if filter is None:
+            roles = roles_of(self.model)
+            converted = [module for module in self.modules.values() if isinstance(module, Converted)]
+            eligible = set[nn.Module](converted or self.linears.values()) - roles.keys()
+            names = [name for name, module in self.linears.items() if module in eligible]
+        else:
+            names = [name for name, module in self.linears.items() if filter(module, name)]
+        keys = set(map(_key, names)) & set(self.parameters)
+        return {key for key in keys if keys.issuperset(self.holders[id(self.parameters[key])])}
+
+    def forms(self, chosen: set[str]) -> dict[str, Form]:
+        head = head_of(self.model)
+        kinds = {_key(name): "embedding" for name, each in self.modules.items() if isinstance(each, nn.Embedding)}
+        kinds |= {_key(name): "head" if each is head else "linear" for name, each in self.linears.items()}
+        return {key: Form(tuple(self.state[key].shape), kinds.get(key, ""), key in chosen) for key in self.keys()}
+
+    def checksums(self) -> dict[str, int]:
+        """Of the parameters. Replicas need not agree on a buffer."""
+        return {key: checksum(self._whole(key)) for key in self.parameters}
+
+    def _whole(self, key: str) -> Tensor:
+        tensor: Any = self.state[key]
+        if hasattr(tensor, "device_mesh"):
+            tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # FSDP2 may keep its shards on the host
+        for up, down, scale in self.terms.get(key, ()):
+            with torch.autocast(tensor.device.type, enabled=False):
+                tensor = torch.addmm(tensor.float(), self._whole(up).float(), self._whole(down).float(), alpha=scale)
+        return tensor
+
+    def stored(self, chosen: set[str], dtype: torch.dtype, kept: Container[str]) -> Iterator[tuple[str, Tensor]]:
+        """One tensor at a time is whole on the device. Every rank that shares it takes part, whatever it keeps."""
+        copies: dict[int, Tensor] = {}  # by which transformers finds tied weights
+        for key in self.keys():
+            whole, keeps = self._whole(key), key in kept
+            if key in self.buffers:
+                yield from [(key, whole.cpu())] if keeps else []
+                continue
+            whole = whole.to(dtype) if key not in chosen and whole.is_floating_point() else whole
+            if not whole.isfinite().all():
+                raise ValueError(f"{key} holds Inf or NaN as {whole.dtype}. Export weights that have not diverged.")
+            if keeps and key in chosen:
+                # A loader rounds scales to the model's dtype, which leaves these powers of two as they are.
+                data, scale = quantize_rows(whole)
+                yield key, data.cpu()
+                yield f"{key}_scale", scale[:, None].cpu()
+            elif keeps:
+                yield key, copies.setdefault(id(self.parameters[key]), whole.to("cpu", copy=True))
 
 
 @torch.no_grad()

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.distributed.gradients.counts import Counted, plain
-from distfp8.distributed.gradients.shares import as_share
+from distfp8.distributed.gradients.shares import Counted, as_share, plain
 from userbuffers.workspace import Workspace
 
 _FUNCTION, _USUAL = "load_balancing_loss_func", ["gate_logits", "num_experts", "top_k", "attention_mask"]

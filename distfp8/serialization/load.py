@@ -12,12 +12,10 @@ from torch.optim import Optimizer
 
 from distfp8._torch import set_nested
 from distfp8.distributed.together import Ranks, listed
-from distfp8.serialization.job import SECTIONS, VERSION
-from distfp8.serialization.model import ModelState
+from distfp8.serialization.model import ModelState, unpacked
 from distfp8.serialization.optimizer import OptimizerState
 from distfp8.serialization.reader import Reader
-from distfp8.serialization.save import finish_background
-from distfp8.serialization.scales import unpacked
+from distfp8.serialization.save import SECTIONS, VERSION, finish_background
 
 _VERSION_KEY = "distfp8.version"
 

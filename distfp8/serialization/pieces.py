@@ -1,5 +1,11 @@
-"""A rank's parts of a whole tensor, in the form that torch.distributed.checkpoint writes."""
+"""A rank's parts of a whole tensor, in the form that torch.distributed.checkpoint writes.
 
+Their checksum is taken where they are. A library's would need every replica's bytes on the host. Checkpoints store
+these numbers, so the function must not change.
+"""
+
+import functools
+import hashlib
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -13,7 +19,9 @@ from torch.distributed.tensor import DTensor
 from distfp8._torch import disabled_torch_function, is_wrapper_subclass, local_shape_and_corner, make_wrapper_subclass
 from distfp8.module.base import Sharding
 from distfp8.module.sharded_layer import claimed
-from distfp8.serialization.checksum import checksum
+
+_WORDS = 1 << 18  # in a block
+_STRIDE = 0x2545F4914F6CDD1D  # odd, so that no block's share is ever lost
 
 _aten = torch.ops.aten
 
@@ -24,6 +32,24 @@ _DROPPED = (
     "drifted apart do, and torch.distributed.checkpoint would keep only one of them. Nothing was written. Call "
     "distfp8.save_sharded_checkpoint, which keeps every rank's."
 )
+
+
+@functools.cache
+def _multipliers(device: torch.device) -> Tensor:
+    random = bytearray(hashlib.shake_128(b"distfp8").digest(8 * _WORDS))
+    return (torch.frombuffer(random, dtype=torch.int64) | 1).to(device)
+
+
+def checksum(tensor: Tensor) -> int:
+    """A multilinear hash modulo 2^64 of the bytes in row-major order, as 32-bit words. Any change to one word shows."""
+    data = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    multipliers, total = _multipliers(data.device), data.new_zeros((), dtype=torch.int64)
+    for block in data.split(4 * _WORDS) if len(data) else ():
+        if len(block) % 4 or block.storage_offset() % 4:
+            block = torch.cat([block, block.new_zeros(-len(block) % 4)])
+        words = block.view(torch.int32)
+        total = total * _STRIDE + (words * multipliers[: len(words)]).sum()
+    return int(total)
 
 
 class Held(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from distfp8.serialization.metadata import Chunk, Entry
+from distfp8.serialization.folder import Chunk, Entry
 
 Source = tuple[str, tuple[int, ...]]  # a rank's key, and the corner of one of its boxes
 _Values = tuple[str, object, Chunk]  # a key, a dtype and a chunk that has no place yet

@@ -13,10 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.serialization import metadata
-from distfp8.serialization.checksum import checksum
-from distfp8.serialization.metadata import Chunk, Entry
-from distfp8.serialization.pieces import Held, within
+from distfp8.serialization.folder import Chunk, Entry, read_metadata
+from distfp8.serialization.pieces import Held, checksum, within
 
 _CAUSES = "The file is damaged, or a torch.distributed.checkpoint.save over this folder was interrupted."
 
@@ -37,7 +35,7 @@ def _is_intact(data: bytes) -> bool:
 class Reader:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        found = metadata.read(self.folder)
+        found = read_metadata(self.folder)
         self.entries, self.digest = dict(found.entries), found.digest
         self._checked: set[tuple[Chunk, int]] = set()  # with the time of its file's last change
 

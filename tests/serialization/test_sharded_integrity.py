@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor.parallel import parallelize_module
 
 import distfp8 as te
-from distfp8.serialization.checksum import checksum
+from distfp8.serialization.pieces import checksum
 from tests.helpers import error, same_bits
 from tests.serialization.killed_saves import job, step_in
 from tests.serialization.test_sharded import adam, grid, save, scaling_of

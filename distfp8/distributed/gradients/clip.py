@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from distfp8._torch import foreach_mul_, foreach_norm
-from distfp8.distributed.gradients import groups, stages, unsynced
+from distfp8.distributed.gradients import groups, guard, replicas
 from distfp8.distributed.gradients.parameters import Held, groups_of, parameters_of
 from distfp8.distributed.gradients.sync import finish_partial_sums
 from distfp8.module.weight_gradients import finish_wgrad_queues
@@ -27,7 +27,7 @@ def _compare(split_over: _SplitOver, call: str) -> None:
 
 def _repeated(model: nn.Module, parameters: list[Held], pp: Workspace | None, call: str) -> set[str]:
     """The names of the copies of a tied weight that another one stands for."""
-    tie = None if pp is None else stages.tie_of(model, parameters, pp, call)
+    tie = None if pp is None else replicas.tie_of(model, parameters, pp, call)
     return set() if pp is None or tie is None else set(tie.names[pp.rank == tie.first_holder :])
 
 
@@ -51,7 +51,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
         gradient = gradient_of(held.parameter)
         split_over.setdefault(over, []).extend(() if gradient is None else [(held.name, gradient)])
     _compare(split_over, call)
-    unsynced.check_before_clipping(model, parameters, workspaces)
+    guard.check_before_clipping(model, parameters, workspaces)
     repeated = _repeated(model, parameters, pp, call)
     total = torch.zeros((), dtype=torch.float64, device=next((held.parameter.device for held in parameters), "cpu"))
     for over, named in split_over.items():

@@ -1,8 +1,10 @@
-"""Making the copies of a parameter equal, once, as DDP does when it is built."""
+"""The copies of a parameter. Those of replicas are made equal, once, as DDP does when it is built. Those of pipeline
+stages are a weight that an embedding on one shares with the head on another.
+"""
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from distfp8._torch import local, unsaved_buffers
 from distfp8.distributed.gradients import groups
 from distfp8.distributed.gradients.parameters import Held, groups_of, is_split_over, named_modules
+from distfp8.distributed.together import from_each_rank
 from distfp8.module.base import Layer
 from distfp8.quantization.agreement import device_of, state
 from distfp8.quantization.slots import capturing
@@ -81,3 +84,49 @@ def equalise(model: nn.Module, parameters: list[Held], workspaces: dict[str, Wor
             "If you split such a parameter yourself, set its tensor_model_parallel = True."
         )
     return bool(unequal)
+
+
+class Tie(NamedTuple):
+    names: list[str]  # of this rank's copies: a rank may have several stages
+    first_holder: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+_ties: "weakref.WeakKeyDictionary[nn.Module, dict[Workspace, Tie | None]]" = weakref.WeakKeyDictionary()
+
+
+def _tied_by_config(model: nn.Module) -> Iterator[str]:
+    """Of a transformers model, from which a stage may have removed either end."""
+    for prefix, module in named_modules(model):
+        if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
+            for pair in (getattr(module, "all_tied_weights_keys", None) or {}).items():
+                yield from (prefix + name for name in pair if name.endswith("weight"))
+
+
+def _tied_copies(model: nn.Module, parameters: list[Held]) -> tuple[list[str], Any]:
+    """Their names, and what shows whether another rank's are equal."""
+    tied, found = set(_tied_by_config(model)), dict[str, Any]()
+    for held in parameters:
+        if held.parameter.requires_grad and (held.shared or held.name in tied):
+            weight = local(held.parameter)
+            found[held.name] = weight.shape, weight.dtype, repr(groups.sketches([weight], weight.device).tolist())
+    first = next(iter(found.values()), None)
+    return [name for name, summary in found.items() if summary == first], first
+
+
+def tie_of(model: nn.Module, parameters: list[Held], stages: Workspace, call: str) -> Tie | None:
+    """Collective. None unless the weight has several copies."""
+    known = _ties.setdefault(next((held.module for held in parameters), model), {})  # a list of chunks may be new
+    if stages.agree(call, groups.SAME_MODEL, stages not in known):
+        names, summary = _tied_copies(model, parameters)
+        everyones = from_each_rank((len(names), summary), stages.group)
+        held = {rank: each for rank, (count, each) in enumerate(everyones) if count}
+        if len(set(held.values())) > 1:
+            raise ValueError(
+                f"Pipeline stages {list(held)} share a tied embedding, but hold different values of it. Seed the "
+                "stages alike before building the model, or load it, or else build it untied."
+            )
+        several = sum(count for count, _ in everyones) > 1
+        known[stages] = Tie(names, min(held), *held[min(held)][:2]) if several else None
+    return known[stages]

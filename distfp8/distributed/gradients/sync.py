@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from distfp8._torch import foreach_copy_, foreach_mul_, foreach_norm, local
-from distfp8.distributed.gradients import groups, regions, stages
+from distfp8.distributed.gradients import groups, regions, replicas
 from distfp8.distributed.gradients.parameters import Held, parameters_of, trained
 from distfp8.distributed.gradients.regions import Trained
 from distfp8.distributed.gradients.replicas import equalise
@@ -180,7 +180,7 @@ def _reduce_tensor_parallel(model: nn.Module, present: Owed, workspaces: dict[st
         )
 
 
-def _sum_tied_weight(copies: Trained, tie: stages.Tie, pp: Workspace) -> None:
+def _sum_tied_weight(copies: Trained, tie: replicas.Tie, pp: Workspace) -> None:
     """The stages in between add zeros."""
     gradients = [_filled(*each) for each in copies]
     total = gradients[0] if gradients else torch.zeros(tie.shape, dtype=tie.dtype, device=device_of(pp))
@@ -231,7 +231,7 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     parameters, workspaces = parameters_of(model), groups.workspaces_of(mesh)
     pp = workspaces.pop("pp", None)
     finish_wgrad_queues(model.modules())
-    pairs, tie = trained(parameters), None if pp is None else stages.tie_of(model, parameters, pp, _CALL)
+    pairs, tie = trained(parameters), None if pp is None else replicas.tie_of(model, parameters, pp, _CALL)
     copies = [(held, entry) for held, entry in pairs if tie is not None and held.name in tie.names]
     tie = tie if pp is not None and tie is not None and _tie_is_owed(copies, pp) else None
     states = _states(pairs, workspaces)
