@@ -118,12 +118,8 @@ class DelayedScaling(Recipe):
         length, amax, scale = self.amax_history_len, self.amax_compute_algo, self.scaling_factor_compute_algo
         _require(self, "margin", isinstance(self.margin, int | float) and abs(self.margin) <= 64, "from -64 to 64")
         _require(self, "amax_history_len", isinstance(length, int) and length > 0, "an integer above 0")
-        _require(
-            self,
-            "amax_compute_algo",
-            callable(amax) or amax in ("max", "most_recent"),
-            "'max', 'most_recent' or a function",
-        )
+        known = callable(amax) or amax in ("max", "most_recent")
+        _require(self, "amax_compute_algo", known, "'max', 'most_recent' or a function")
         _require(self, "scaling_factor_compute_algo", scale is None or callable(scale), "None or a function")
         _require(self, "warmup_steps", isinstance(self.warmup_steps, int) and self.warmup_steps >= 0, "a count")
 

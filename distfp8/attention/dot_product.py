@@ -11,33 +11,15 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from distfp8 import debug, settings
-from distfp8.attention import decisions, missing_layout
-from distfp8.attention.inputs import (
-    AttentionMask,
-    Keywords,
-    MaskType,
-    head_dims_of,
-    local_heads,
-    read_keywords,
-    unpacked,
-)
+from distfp8.attention import decisions, inputs, missing_layout
+from distfp8.attention.inputs import AttentionMask, Keywords, MaskType
 from distfp8.attention.packing import Prepared, prepare
 from distfp8.attention.rope import Rotary, angles_of
 from distfp8.attention.visible import Setting, read_visible
 from distfp8.context_parallel.groups import Group
+from distfp8.functional import attention_arguments as arguments
 from distfp8.functional.attend import call_of, run_attention
-from distfp8.functional.attention_arguments import (
-    FORMATS,
-    Extent,
-    Lengths,
-    ScoreMod,
-    autocast,
-    check_bias,
-    check_slopes,
-    check_softcap,
-    check_tensors,
-    token_dim,
-)
+from distfp8.functional.attention_arguments import Extent, Lengths, ScoreMod
 from distfp8.functional.attention_call import AttentionCall
 from distfp8.functional.attention_passes import attention_backend
 from distfp8.functional.inputs import check_choice, check_probability
@@ -97,11 +79,11 @@ class DotProductAttention(ShardedLayer):
     ) -> None:
         super().__init__(tp_group, tp_size)
         groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
-        self._heads, self._groups = local_heads(num_attention_heads, groups, self.tp_size)
-        self._head_dim_qk, self._head_dim_v = head_dims_of(kv_channels)
+        self._heads, self._groups = inputs.local_heads(num_attention_heads, groups, self.tp_size)
+        self._head_dim_qk, self._head_dim_v = inputs.head_dims_of(kv_channels)
         self._sizes = self._heads, self._groups, self._head_dim_qk, self._head_dim_v
         check_probability("attention_dropout", attention_dropout)
-        check_choice("qkv_format", qkv_format, FORMATS)
+        check_choice("qkv_format", qkv_format, arguments.FORMATS)
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("softmax_type", softmax_type, SOFTMAX_TYPES)
         MaskType.of(attn_mask_type, window_size, bottom_right_diagonal)
@@ -111,7 +93,11 @@ class DotProductAttention(ShardedLayer):
         self.attn_mask_type, self.window_size = attn_mask_type, window_size
         self.bottom_right_diagonal, self.layer_number, self.name = bottom_right_diagonal, layer_number, name
         self.softmax_scale = 1 / math.sqrt(self._head_dim_qk) if softmax_scale is None else float(softmax_scale)
-        self.softmax_type, self.softcap, self.return_max_logit = softmax_type, check_softcap(softcap), return_max_logit
+        self.softmax_type, self.softcap, self.return_max_logit = (
+            softmax_type,
+            arguments.check_softcap(softcap),
+            return_max_logit,
+        )
         self.softmax_offset: nn.Parameter | None = None
         if softmax_type == "learnable":
             self.softmax_offset = nn.Parameter(torch.zeros(self._heads, device=default_device(device)))
@@ -162,7 +148,7 @@ class DotProductAttention(ShardedLayer):
         """
         q, k, v = query_layer, key_layer, value_layer
         if q is None or k is None or v is None or qkv_layer is not None or kv_layer is not None:
-            q, k, v = unpacked([q, k, v], qkv_layer, kv_layer, qkv_interleave_dim)
+            q, k, v = inputs.unpacked([q, k, v], qkv_layer, kv_layer, qkv_interleave_dim)
         return self._attend(q, k, v, attention_mask, keywords)
 
     def backend(
@@ -221,11 +207,17 @@ class DotProductAttention(ShardedLayer):
         interleaved: bool = False,
         runs: int = 0,
     ) -> tuple[AttentionCall, Prepared]:
-        given, q, (k, v) = read_keywords(keywords), autocast(q), (k, v) if runs else (autocast(k), autocast(v))
+        given, q, (k, v) = (
+            inputs.read_keywords(keywords),
+            arguments.autocast(q),
+            (k, v) if runs else (arguments.autocast(k), arguments.autocast(v)),
+        )
         qkv_format = self.qkv_format if given.qkv_format is None else given.qkv_format
-        parts = Parts(runs or 1, token_dim(qkv_format), interleaved, (self._heads, self._groups, self._groups))
+        parts = Parts(
+            runs or 1, arguments.token_dim(qkv_format), interleaved, (self._heads, self._groups, self._groups)
+        )
         if not runs:
-            check_tensors(("query_layer", "key_layer", "value_layer"), (q, k, v), qkv_format, self._sizes)
+            arguments.check_tensors(("query_layer", "key_layer", "value_layer"), (q, k, v), qkv_format, self._sizes)
         elif q.shape[-1] != (width := sum(parts.heads) * self._head_dim_qk):
             raise ValueError(f"The projection to Q, K and V gave {q.shape[-1]} features, and not {width}.")
         self._require_tp_group()
@@ -262,7 +254,7 @@ class DotProductAttention(ShardedLayer):
         if sinks is not None and sinks.device != q.device:
             remedy = "Call reset_parameters()" if sinks.is_meta else "Move one of them"
             raise ValueError(f"softmax_offset is on {sinks.device}, but query_layer is on {q.device}. {remedy}.")
-        softcap = check_softcap(constant(self.softcap if given.softcap is None else given.softcap))
+        softcap = arguments.check_softcap(constant(self.softcap if given.softcap is None else given.softcap))
         pre_scale = given.core_attention_bias_type == "pre_scale_bias"
         return ScoreMod(bias, softcap, sinks, slopes, pre_scale, self.return_max_logit)
 
@@ -287,7 +279,7 @@ def _bias_and_slopes(
         return None, _usual_slopes(setting.heads * tp_size, device).view(tp_size, 1, -1)[tp_rank]
     extent = _extent(setting, prepared)
     if kind == "alibi":
-        return None, check_slopes(slopes, extent, device)
+        return None, arguments.check_slopes(slopes, extent, device)
     if setting.split and (prepared.mask.cu_seqlens_q is not None or setting.groups.a2a_group is not None):
         raise NotImplementedError(
             "Where sequences are split, distfp8 implements core_attention_bias only for cp_comm_type='p2p' and "
@@ -298,7 +290,7 @@ def _bias_and_slopes(
         # A padded batch's bias goes by where each token lay in its entry.
         order = torch.arange(tokens, device=device) if packing.order is None else packing.order
         prepared.fixed[name] = order // extent[0] if setting.qkv_format == "sbhd" else order % tokens
-    return check_bias("core_attention_bias", bias, extent, setting.qkv_format, device), None
+    return arguments.check_bias("core_attention_bias", bias, extent, setting.qkv_format, device), None
 
 
 def _extent(setting: Setting, prepared: Prepared) -> Extent:

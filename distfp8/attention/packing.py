@@ -15,14 +15,8 @@ from distfp8.attention.inputs import AttentionMask, MaskType
 from distfp8.attention.visible import Setting, Visible
 from distfp8.context_parallel.layout import check_layout
 from distfp8.context_parallel.placement import ORDERS
-from distfp8.functional.attention_arguments import (
-    Lengths,
-    Mask,
-    batch_and_tokens,
-    check_boolean,
-    check_offsets,
-    entry_lengths,
-)
+from distfp8.functional import attention_arguments as arguments
+from distfp8.functional.attention_arguments import Lengths, Mask
 from distfp8.functional.attention_call import TWO_CHUNKS, split_fields
 from distfp8.kernels.attention.operands import locate
 
@@ -64,22 +58,22 @@ def _real_first(padding: Tensor) -> Tensor:
 
 def _documents(tensor: Tensor, qkv_format: str, given: Lengths, entries: int | None) -> tuple[Packing, int]:
     name, padded = f"cu_seqlens_{given.side}", given.cu_seqlens_padded
-    cu_seqlens = check_offsets(name, given.cu_seqlens, tensor.device, entries)
+    cu_seqlens = arguments.check_offsets(name, given.cu_seqlens, tensor.device, entries)
     if padded is not None:
-        padded = check_offsets(f"{name}_padded", padded, tensor.device, cu_seqlens.shape[0])
-    tokens = batch_and_tokens(tensor, qkv_format)[1]
+        padded = arguments.check_offsets(f"{name}_padded", padded, tensor.device, cu_seqlens.shape[0])
+    tokens = arguments.batch_and_tokens(tensor, qkv_format)[1]
     return Packing.of_documents(cu_seqlens, padded, tokens), given.longest(0 if qkv_format == "thd" else tokens)
 
 
 def _batch(tensor: Tensor, qkv_format: str, attention_mask: object, given: Lengths) -> tuple[Packing, int]:
     """Given both, an entry's tokens are the first so many that the mask leaves."""
-    (batch, tokens), padding = batch_and_tokens(tensor, qkv_format), None
+    (batch, tokens), padding = arguments.batch_and_tokens(tensor, qkv_format), None
     if given.cu_seqlens is None or attention_mask is not None:
         meaning = f"True at padding (a pair of them for cross-attention), or pass cu_seqlens_{given.side}"
-        mask = check_boolean("attention_mask", attention_mask, (batch, 1, 1, tokens), meaning)
+        mask = arguments.check_boolean("attention_mask", attention_mask, (batch, 1, 1, tokens), meaning)
         padding = mask.to(tensor.device).expand(batch, 1, 1, tokens)[:, 0, 0]
     if given.cu_seqlens is not None:
-        lengths = entry_lengths(given, batch, tokens, tensor.device)[:, None]
+        lengths = arguments.entry_lengths(given, batch, tokens, tensor.device)[:, None]
         message = f"distfp8: cu_seqlens_{given.side} must rise, by at most an entry's tokens. 'thd' packs longer ones."
         assert_async((lengths.clamp(0, tokens) == lengths).all(), message)
         late = torch.arange(tokens, device=tensor.device) if padding is None else (~padding).cumsum(1) - 1
@@ -102,7 +96,7 @@ def _packings(
         raise ValueError("attn_mask_type='arbitrary' needs qkv_format='sbhd' or 'bshd', not 'thd'.")
     is_pair = isinstance(attention_mask, tuple | list) and len(attention_mask) == 2
     masks = attention_mask if is_pair and attention_mask is not None else (attention_mask, attention_mask)
-    if documents := qkv_format == "thd" or queries.in_one_row(batch_and_tokens(q, qkv_format)[0]):
+    if documents := qkv_format == "thd" or queries.in_one_row(arguments.batch_and_tokens(q, qkv_format)[0]):
         query_packing, longest_query = _documents(q, qkv_format, queries, None)
     else:
         query_packing, longest_query = _batch(q, qkv_format, masks[0], queries)
@@ -148,7 +142,9 @@ def prepare(setting: Setting, visible: Visible) -> Prepared:
         return _split(setting, visible)
     if qkv_format != "thd" and not visible.mask.padding:
         if visible.mask.name == "arbitrary":
-            matrix = check_boolean("attention_mask", visible.padding, setting.scores, "True where a key is hidden")
+            matrix = arguments.check_boolean(
+                "attention_mask", visible.padding, setting.scores, "True where a key is hidden"
+            )
         matrix = None if matrix is None else matrix.to(q.device)
         return Prepared(qkv_format, _mask(visible, None, None, None, None, matrix), {}, fixed)
     queries, keys, *longest = _packings(
@@ -200,9 +196,11 @@ def _offsets(
 ) -> tuple[Tensor, Tensor | None]:
     """Left where they are, since the host reads them. A padded batch is stored entry by entry."""
     name, padded = f"cu_seqlens_{given.side}", given.cu_seqlens_padded
-    batch, tokens = batch_and_tokens(tensor, qkv_format)
+    batch, tokens = arguments.batch_and_tokens(tensor, qkv_format)
     if qkv_format != "thd" and not given.in_one_row(batch):
-        entries = entry_lengths(given, batch, tokens * size, None).shape[0] + 1
+        entries = arguments.entry_lengths(given, batch, tokens * size, None).shape[0] + 1
         padded = torch.arange(entries, device="cpu") * (tokens * size)
-    offsets = check_offsets(name, given.cu_seqlens, None, entries)
-    return offsets, None if padded is None else check_offsets(f"{name}_padded", padded, None, offsets.shape[0])
+    offsets = arguments.check_offsets(name, given.cu_seqlens, None, entries)
+    return offsets, None if padded is None else arguments.check_offsets(
+        f"{name}_padded", padded, None, offsets.shape[0]
+    )

@@ -96,9 +96,8 @@ class Ranks:
             except Exception as error:
                 errors.append(error)
                 # A script may take FileNotFoundError to mean that there is no checkpoint yet.
-                kind = (
-                    OSError if isinstance(error, OSError) and not isinstance(error, FileNotFoundError) else ValueError
-                )
+                of_system = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+                kind = OSError if of_system else ValueError
                 return _Failure(kind, f"Rank {self.name} could not {self.task}: {error}")
 
         def decide_for_all(reports: list[Any]) -> list[Any]:

@@ -13,16 +13,7 @@ from distfp8.context_parallel.placement import ORDERS
 from distfp8.derivatives import first_order_only, refuse_transforms
 from distfp8.functional import attention_arguments as arguments
 from distfp8.functional import reports
-from distfp8.functional.attention_arguments import (
-    Extent,
-    Lengths,
-    Mask,
-    ScoreMod,
-    batch_and_tokens,
-    check_boolean,
-    check_offsets,
-    summary,
-)
+from distfp8.functional.attention_arguments import Extent, Lengths, Mask, ScoreMod
 from distfp8.functional.attention_call import WHOLE, AttentionCall, AttentionConfig, FixedTensors, split_fields
 from distfp8.functional.attention_passes import attention_backward, attention_forward, saved_for_backward
 from distfp8.functional.inputs import check_choice, check_probability, described
@@ -61,7 +52,7 @@ def call_of(
     qkv: Any, mask: Mask, score_mod: ScoreMod, angles: list[Angles], precision: int, fixed: Any, config: dict[str, Any]
 ) -> AttentionCall:
     """From checked arguments and the `precision` that is wanted. The last two have the fields that those leave open."""
-    (q, k, v), (bias, sinks), features = qkv, (score_mod.bias, score_mod.sinks), summary(score_mod)
+    (q, k, v), (bias, sinks), features = qkv, (score_mod.bias, score_mod.sinks), arguments.summary(score_mod)
     if are_learned(angles):  # the prologue has no gradient for them
         q, k, v = separated(q, k, v, AttentionConfig(**config).parts, angles)
         angles, config = [], config | {"runs": 0}
@@ -197,15 +188,15 @@ def _split(layout: SequenceLayout, mode: str, mask: Mask, score_mod: ScoreMod) -
 
 
 def _checked_mask(mask: Mask, q: Tensor, k: Tensor, qkv_format: str, layout: Any) -> tuple[Mask, Extent]:
-    (batch, queries), keys = batch_and_tokens(q, qkv_format), batch_and_tokens(k, qkv_format)[1]
+    (batch, queries), keys = arguments.batch_and_tokens(q, qkv_format), arguments.batch_and_tokens(k, qkv_format)[1]
     extent, matrix = (batch, q.shape[-2], queries, keys), mask.matrix
     if matrix is not None:
-        matrix = check_boolean("mask.matrix", matrix, extent, "True where a key is hidden").to(q.device)
+        matrix = arguments.check_boolean("mask.matrix", matrix, extent, "True where a key is hidden").to(q.device)
     cu_queries, cu_keys, longest = None if layout is None else layout._offsets, None, (0, 0)
     if qkv_format == "thd" and layout is None:
-        cu_queries = check_offsets("mask.cu_seqlens_q", mask.cu_seqlens_q, q.device)
+        cu_queries = arguments.check_offsets("mask.cu_seqlens_q", mask.cu_seqlens_q, q.device)
         if mask.cu_seqlens_kv is not None or queries != keys:
-            cu_keys = check_offsets("mask.cu_seqlens_kv", mask.cu_seqlens_kv, q.device, cu_queries.shape[0])
+            cu_keys = arguments.check_offsets("mask.cu_seqlens_kv", mask.cu_seqlens_kv, q.device, cu_queries.shape[0])
         most = Lengths("q", None, None, mask.max_seqlen_q).longest(0)
         longest = most, Lengths("kv", None, None, mask.max_seqlen_kv).longest(most if cu_keys is None else 0)
         extent = (cu_queries.shape[0] - 1, q.shape[-2], *longest)

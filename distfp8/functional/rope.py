@@ -15,13 +15,8 @@ from distfp8._torch import assert_async
 from distfp8.context_parallel import shards
 from distfp8.context_parallel.layout import SequenceLayout, check_layout
 from distfp8.derivatives import higher_order, transformed
-from distfp8.functional.attention_arguments import (
-    Lengths,
-    batch_and_tokens,
-    check_offsets,
-    entry_lengths,
-    whole_positions,
-)
+from distfp8.functional import attention_arguments as arguments
+from distfp8.functional.attention_arguments import Lengths
 from distfp8.functional.inputs import described
 from distfp8.kernels import rope as kernels
 from distfp8.kernels.attention.operands import locate
@@ -46,7 +41,7 @@ def angles_for(
     """From the arguments of `apply_rotary_pos_emb`. Whole sequences that start at 0 need no work on the device."""
     _check_table(freqs, head_dim)
     table = freqs.to(t.device, torch.float64 if t.dtype == torch.float64 else torch.float32)
-    (batch, tokens), rows = batch_and_tokens(t, tensor_format), table.shape[0]
+    (batch, tokens), rows = arguments.batch_and_tokens(t, tensor_format), table.shape[0]
     lengths = Lengths("q", cu_seqlens, None, None)
     if layout is not None:
         check_layout(layout, (cp_rank, cp_size) if cp_size > 1 else None)
@@ -56,15 +51,17 @@ def angles_for(
         if rows == tokens and (is_dynamo_compiling() or id(freqs) not in shards.counting_tables):
             positions = _rows_of(table, positions)
     elif tensor_format == "thd" or lengths.in_one_row(batch):
-        positions = _packed(tokens, check_offsets("cu_seqlens", cu_seqlens, t.device), cp_size, cp_rank, starts)
+        positions = _packed(
+            tokens, arguments.check_offsets("cu_seqlens", cu_seqlens, t.device), cp_size, cp_rank, starts
+        )
         starts = None
     else:
         if cu_seqlens is not None and cu_seqlens.numel() != batch + 1:  # each entry's length would move no position
-            entry_lengths(lengths, batch, tokens, None)
+            arguments.entry_lengths(lengths, batch, tokens, None)
         _check_dense(tokens, rows, cp_size)
         if cp_size == 1 and starts is None:
             return Angles(table, None)
-        positions = whole_positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)
+        positions = arguments.whole_positions(torch.arange(tokens, device=t.device), tokens // 2, cp_size, cp_rank)
     if tensor_format == "thd":
         return Angles(table, positions)
     positions = positions[:, None]
@@ -79,7 +76,7 @@ def _packed(tokens: int, offsets: Tensor, cp_size: int, cp_rank: int, starts: Te
         offsets = offsets // cp_size
     document, place = locate(offsets, tokens)
     lengths = offsets.diff()[document]
-    positions = place if cp_size == 1 else whole_positions(place, lengths // 2, cp_size, cp_rank)
+    positions = place if cp_size == 1 else arguments.whole_positions(place, lengths // 2, cp_size, cp_rank)
     if starts is not None:
         positions = positions + _starts(starts, offsets.shape[0] - 1, offsets.device)[document]
     return positions * (place < lengths)

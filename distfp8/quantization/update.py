@@ -3,7 +3,7 @@
 The update folds in this forward's amaxes together with those that the layers' gradients left since their last one. The
 backward comes after it, so it sees every earlier gradient, and both directions share one collective.
 
-It takes one reduction and one launch for each device, and its cost depends on no slot that did not run.
+An update takes one reduction and one launch for each device. Its cost depends on no slot but its own.
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """A checkpoint's files. Each save has names of its own, and takes effect in one rename, of its metadata.
 
-That is `.metadata`, in torch.distributed.checkpoint's format. That library's reader runs any code in it.
+`.metadata` is in torch.distributed.checkpoint's format. We read it ourselves: that library would run any code in it.
 """
 
 import contextlib

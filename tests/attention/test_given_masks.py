@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import distfp8 as te
-from distfp8.attention import visible
+from distfp8.attention import visible as reading
 from distfp8.huggingface import attention as hf_attention
 from distfp8.recipe import Float8CurrentScaling
 from tests.attention.test_attention import build, offsets, visible
@@ -121,12 +121,12 @@ def test_a_longer_causal_mask_and_an_unpacked_batchs_masks_are_harmless(device):
 
 
 def test_a_gpus_layer_reads_only_its_first_masks(monkeypatch):
-    reads, read = [], visible._read
-    monkeypatch.setattr(visible, "_read", lambda *args: reads.append(1) or read(*args))
-    monkeypatch.setattr(visible, "_on_host", lambda _: False)
+    reads, read = [], reading._read
+    monkeypatch.setattr(reading, "_read", lambda *args: reads.append(1) or read(*args))
+    monkeypatch.setattr(reading, "_on_host", lambda _: False)
 
     def matters(layer, mask):
-        return bool(visible.mask_matters(mask, [-1, 0, 0], layer._handle, "", []))
+        return bool(reading.mask_matters(mask, [-1, 0, 0], layer._handle, "", []))
 
     layers, kept, other = [build(), build()], future(8), ~same_document([3, 5])[None, None]
     assert not any(matters(layer, kept[..., :8, :8]) for layer in layers * 5) and len(reads) == 1
@@ -138,7 +138,7 @@ def test_a_gpus_layer_reads_only_its_first_masks(monkeypatch):
     with pytest.raises(RuntimeError, match="attn_mask_type='arbitrary'"):
         matters(layers[1], other.clone())
     assert matters(layers[0], kept.copy_(other)) and matters(layers[0], future(8)) and len(reads) == 5
-    opcheck(visible.mask_matters, (other, [-1, 0, 0], None, "", []))
+    opcheck(reading.mask_matters, (other, [-1, 0, 0], None, "", []))
 
 
 @pytest.mark.gpu
@@ -150,7 +150,7 @@ def test_a_causal_mask_keeps_cudnn_without_waiting_and_can_be_captured(fresh):
     def step():
         return layer(q, k, v, kept.clone() if fresh else kept)
 
-    for _ in range(visible.READS):
+    for _ in range(reading.READS):
         step()
     torch.cuda.set_sync_debug_mode("error")
     try:

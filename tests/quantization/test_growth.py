@@ -106,8 +106,7 @@ def test_an_autocast_around_each_layer_gives_the_results_of_one_around_all(devic
 @pytest.mark.parametrize("wrap", [name for name in WRAPS if name != "plain"])
 def test_the_steps_of_other_layers_push_out_no_forward(wrap, monkeypatch):
     """With limits that a few layers reach: 5 microbatches of 6 layers are 30 steps."""
-    for module in (update, update):
-        monkeypatch.setattr(module, "KEPT_STEPS", 4)
+    monkeypatch.setattr(update, "KEPT_STEPS", 4)
     monkeypatch.setattr(update, "KEPT_OWN_STEPS", 5)
     monkeypatch.setattr(update, "_rings", {})
     model, results = nn.Sequential(*linears(6)), []

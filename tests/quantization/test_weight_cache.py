@@ -16,7 +16,6 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
-from distfp8.quantization import weight
 from tests.helpers import error
 from tests.quantization.model import RECIPES, all_same, gradients, randn
 from userbuffers import plan
@@ -118,7 +117,9 @@ def follows(layer, change, device, call=None, recipe=None):
 @pytest.fixture
 def casts(monkeypatch):
     made = []
-    monkeypatch.setattr(weight, "plan", SimpleNamespace(run=lambda *args: made.append(None) or plan.run(*args)))
+    monkeypatch.setattr(
+        "distfp8.quantization.weight.plan", SimpleNamespace(run=lambda *args: made.append(None) or plan.run(*args))
+    )
     return made
 
 

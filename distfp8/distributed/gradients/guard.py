@@ -1,8 +1,8 @@
 """Stops an optimizer, before it changes anything, from stepping with gradients that are not whole.
 
 It finds the gradients that sync_gradients has not seen, and tells by their values if they were summed in another way.
-Other ranks need not take the step. So it uses no collective: two ranks leave sketches in the store, and one that finds
-no answer goes on.
+Other ranks need not take the step, so it uses no collective for that: two ranks leave sketches in the store, and one
+that finds no answer goes on.
 """
 
 import gc

@@ -13,7 +13,6 @@ from distfp8._torch import foreach_copy_, foreach_mul_, foreach_norm, local
 from distfp8.distributed.gradients import groups, regions, replicas
 from distfp8.distributed.gradients.parameters import Held, parameters_of, trained
 from distfp8.distributed.gradients.regions import Trained
-from distfp8.distributed.gradients.replicas import equalise
 from distfp8.module.weight_gradients import finish_wgrad_queues
 from distfp8.quantization.agreement import device_of, merged
 from distfp8.quantization.slots import capturing
@@ -235,7 +234,7 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     copies = [(held, entry) for held, entry in pairs if tie is not None and held.name in tie.names]
     tie = tie if pp is not None and tie is not None and _tie_is_owed(copies, pp) else None
     states = _states(pairs, workspaces)
-    began_apart = equalise(model, parameters, workspaces, _CALL)
+    began_apart = replicas.equalise(model, parameters, workspaces, _CALL)
     finish_partial_sums(parameters)
     _forget_outdated_sums(pairs, states, workspaces)
     present = [(held, entry, state) for (held, entry), state in zip(pairs, states) if state & _PRESENT]
@@ -246,6 +245,6 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     if pp is not None and tie is not None:
         _sum_tied_weight(copies, tie, pp)
     share_overflow((entry.gradient() for _, entry, _ in present), [each for each in (tp, pp) if each is not None])
-    replicas = groups.replica_groups(workspaces)
+    replica_groups = groups.replica_groups(workspaces)
     for _, entry in pairs:
-        entry.synced, entry.stepped, entry.replicas = True, False, replicas
+        entry.synced, entry.stepped, entry.replicas = True, False, replica_groups

@@ -9,16 +9,9 @@ import torch
 from torch import Tensor
 
 from distfp8 import _torch, settings
+from distfp8.kernels.attention import operands
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import (
-    aligned,
-    as_batch,
-    check_bounds,
-    common_width,
-    cropped,
-    empty_like,
-    end_to_end,
-)
+from distfp8.kernels.attention.operands import aligned, as_batch, common_width, cropped, empty_like, end_to_end
 from distfp8.kernels.attention.task import Gradients, Packed, Softmax, Task, Window
 from userbuffers import plan
 
@@ -70,7 +63,7 @@ def _arguments(q: Tensor, k: Tensor, task: Task) -> dict[str, Any]:
 
 
 def _check_on_device(packed: Packed, task: Task, queries: int, keys: int) -> None:
-    check_bounds(packed, queries, keys)
+    operands.check_bounds(packed, queries, keys)
     if packed.cu_keys is not packed.cu_queries and not packed.bottom_right and task.band != (None, None):
         message = "cu_seqlens_q and cu_seqlens_kv differ. Build the layer with attention_type='cross'."
         _torch.assert_async((packed.cu_queries == packed.cu_keys).all(), message)

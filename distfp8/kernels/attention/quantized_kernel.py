@@ -5,15 +5,9 @@ import functools
 from torch import Tensor
 
 from distfp8.kernels import native
+from distfp8.kernels.attention import operands
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import (
-    FORWARD,
-    KEYS,
-    QUERIES,
-    check_bounds,
-    visibility_and_dropout,
-    with_dense_channels,
-)
+from distfp8.kernels.attention.operands import FORWARD, KEYS, QUERIES, visibility_and_dropout, with_dense_channels
 from distfp8.kernels.attention.task import Gradients, Quantized, Task
 from distfp8.kernels.matrix import aligned
 from distfp8.settings import EXT_MARGIN_SM
@@ -70,7 +64,7 @@ def _run(
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = None) -> Partial:
     """`into` is a span of the rows of a contiguous FP32 result, with which this one is merged."""
     if task.packed and not task.packed.exact:
-        check_bounds(task.packed, q.shape[1], k.shape[1])
+        operands.check_bounds(task.packed, q.shape[1], k.shape[1])
     out, lse = into or (_result(q, task), empty_lse(q))
     _run(FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task, into is not None)
     return Partial(out, lse)

@@ -8,16 +8,7 @@ from torch import Tensor
 from distfp8.kernels import native
 from distfp8.kernels.attention import operands
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import (
-    FORWARD,
-    KEYS,
-    QUERIES,
-    aligned,
-    check_bounds,
-    common_width,
-    cropped,
-    empty_like,
-)
+from distfp8.kernels.attention.operands import FORWARD, KEYS, QUERIES, aligned, common_width, cropped, empty_like
 from distfp8.kernels.attention.task import BoundScoreMod, Gradients, Task
 
 
@@ -46,7 +37,7 @@ def _run(kind: int, sides: list[list[Tensor]], lse: Tensor, pairs: Tensor | None
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
     if task.packed and not task.packed.exact:
-        check_bounds(task.packed, q.shape[1], k.shape[1])
+        operands.check_bounds(task.packed, q.shape[1], k.shape[1])
     query, key, value = (aligned(x, common_width(q, v)) for x in (q, k, v))
     out, lse = empty_like(query), empty_lse(q)
     _run(FORWARD, [[query], [key, value], [out]], lse, None, task, _readable(task, q.dtype))
