@@ -35,7 +35,7 @@ cudaError_t look_up(const char*, void** function, Rest...) { return *function = 
 int main(int, char** arguments) {
   contexts[0] = atoi(arguments[1]);
   for (int launch = 0; launch < 2; ++launch) {
-    const distfp8::OnQueue on({1, 0});
+    const distfp8::OnStream on({1, 0});
     if (current != 1) return 1;
   }
   printf("device %d, contexts %d %d", current, contexts[0], contexts[1]);

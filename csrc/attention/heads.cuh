@@ -30,7 +30,7 @@ struct Merge {
 
 constexpr int kWidest = 128;
 
-// These two are as in distfp8/kernels/attention/scales.py.
+// These two are as in distfp8/kernels/attention/quantized.py.
 struct Ranges {
   float high[kWidest], low[kWidest], mean[kWidest], negated_mean[kWidest], square;
 };

@@ -1,4 +1,4 @@
-// From ranges to scales; distfp8/kernels/attention/scales.py is the reference, and gives the reasons.
+// From ranges to scales; distfp8/kernels/attention/quantized.py is the reference, and gives the reasons.
 // A block takes one query head, and a thread one channel.
 #include "attention/heads.cuh"
 #include "common/grid.cuh"

@@ -13,7 +13,7 @@ struct Logits {
   Address target;
 };
 
-// Writes FP64 [5, tokens]: the fields of `Summary` in kernels/cross_entropy.py.
+// Writes FP64 [5, tokens]: the fields of `Summary` in kernels/vocabulary.py.
 void summarize_logits(Logits in, Address summary, Stream stream);
 
 // Every rank's summary, FP64 [5, ranks, tokens] with adjacent tokens.

@@ -1,4 +1,4 @@
-// 16-bit attention with the terms of distfp8/kernels/attention/score_mod.py, and with arbitrary masks.
+// 16-bit attention with the terms of distfp8/kernels/attention/task.py, and with arbitrary masks.
 #pragma once
 
 #include "attention/api.h"
