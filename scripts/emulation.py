@@ -1,13 +1,14 @@
 """What the benchmarks on an emulated link share: peers for attention, operands, and checks."""
 
 import copy
-from typing import Any
 
 import torch
-from mirror import mirrored_rank
+import torch.distributed as dist
+from mirror import group_over, mirrored_rank
 
 from distfp8.kernels.matrix import QuantizedMatrix
-from userbuffers.transports import BESIDE, Messages, Pending
+from userbuffers import plan
+from userbuffers.transports import BESIDE, Messages, Pending, Room
 from userbuffers.transports.matching import padded_bytes
 
 
@@ -35,25 +36,28 @@ class AmongPeers:
         self._link, self._mirrors = (mirrored_rank(each, gigabytes_per_second) for each in (2, size))
         self._noise = _noise(noise_bytes)
 
-    def as_rank(self, rank: int) -> Any:
+    def as_rank(self, rank: int) -> dist.ProcessGroup:
         other = copy.copy(self)
         other.rank = rank
-        return other
+        return group_over(other, self._link.engine.device)
 
     def maximum_(self, values: torch.Tensor) -> None:
         """Over mirror images, so it takes its time and changes nothing."""
         self._mirrors.maximum_(values)
 
-    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
+    def exchange(
+        self, sends: Messages, receives: Messages, room: Room | None = None, batched: bool = True
+    ) -> Pending[None]:
         nbytes = max(sum(padded_bytes(tensor) for _, tensor in side) for side in (sends, receives))
         round = self._link.open((nbytes,), torch.uint8, BESIDE)
-        round.deliver([(1, self._noise[2][:nbytes])])
+        round.deliver([(1, plan.fixed(self._noise[2])[:nbytes])])
 
         def finish(_held: Messages = sends) -> None:
             round.wait([1])
             start = 0
             for _, tensor in receives:  # stands for the copy out of the slot
-                tensor.view(-1).view(torch.uint8).copy_(self._noise[tensor.itemsize][start : start + tensor.nbytes])
+                noise = plan.fixed(self._noise[tensor.itemsize])
+                tensor.view(-1).view(torch.uint8).copy_(noise[start : start + tensor.nbytes])
                 start += padded_bytes(tensor)
             round.close()
 

@@ -4,6 +4,8 @@ Its peers are its mirror images: what it sends to the rank d places on comes bac
 d places before. The product's own schedules, flags and kernels run, and every byte is really read and written.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -38,15 +40,17 @@ def silent_group(size: int) -> dist.ProcessGroup:
     return dist.new_group(list(range(size)))
 
 
-def mirrored_group(size: int, gigabytes_per_second: float, on_gpu: bool = True) -> dist.ProcessGroup:
-    """For layers. The hosts' comparisons run too, through real mailboxes, but no peer is ever late.
-
-    A rate of 0 leaves the link unpaced, so that the copy engine's calls are made.
-    """
-    group = silent_group(size)
-    workspace, transport = Workspace.of(group), mirrored_rank(size, gigabytes_per_second, on_gpu)
+def group_over(transport: Any, device: torch.device) -> dist.ProcessGroup:
+    """For layers. The hosts' comparisons run too, through real mailboxes, but no peer is ever late."""
+    workspace, size = Workspace.of(group := silent_group(transport.size)), transport.size
     workspace._channel._use(Mailboxes(0, size, lambda value: [value] * size))
-    vars(workspace)["channel"] = workspace._channel
-    workspace._transports[transport.engine.device, settings.TRANSPORT()] = Chosen(transport, "a benchmark", False)
-    workspace._peers.append(transport)
+    vars(workspace).update(channel=workspace._channel, rank=transport.rank)
+    workspace._transports[device, settings.TRANSPORT()] = Chosen(transport, "a benchmark", False)
+    return group
+
+
+def mirrored_group(size: int, gigabytes_per_second: float, on_gpu: bool = True) -> dist.ProcessGroup:
+    """A rate of 0 leaves the link unpaced, so that the copy engine's calls are made."""
+    transport = mirrored_rank(size, gigabytes_per_second, on_gpu)
+    Workspace.of(group := group_over(transport, transport.engine.device))._peers.append(transport)
     return group

@@ -156,6 +156,9 @@ class Buffer:
         before = (slice(None),) * (dim % len(self.shape))
         return [self[(*before, slice(stop - size, stop))] for size, stop in zip(sizes, accumulate(sizes))]
 
+    def narrow(self, dim: int, start: int, length: int) -> "Buffer":
+        return self[(*(slice(None),) * (dim % len(self.shape)), slice(start, start + length))]
+
     def permute(self, order: Sequence[int]) -> "Buffer":
         shape, strides = tuple([self.shape[i] for i in order]), tuple([self.strides[i] for i in order])
         return Buffer(self.memory, self.address, shape, strides, self.dtype)
@@ -220,6 +223,10 @@ class Buffer:
 
     def zero_(self) -> "Buffer":
         self.memory.owner.call(Tensor.zero_, (self,))
+        return self
+
+    def fill_(self, value: Any) -> "Buffer":
+        self.memory.owner.call(Tensor.fill_, (self, value))
         return self
 
     def clone(self) -> "Buffer":

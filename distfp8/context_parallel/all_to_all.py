@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.context_parallel.link import Link, blank
+from distfp8.context_parallel.link import Link, blank, bytes_of
 from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.task import rows as as_slice
 from distfp8.kernels.matrix import E4M3
 from distfp8.kernels.quantize import dequantize_rows, quantize_rows
-from userbuffers.transports import Pending
+from userbuffers.transports import Pending, Room
 
 
 class Cargo(NamedTuple):
@@ -43,8 +43,12 @@ class _Mail:
         self._receives.append((peer, scale_inv := part.new_empty(len(part) * tokens, dtype=torch.float32)))
         return lambda: dequantize_rows(arrived.view(len(scale_inv), -1), scale_inv, dtype).view(shape)
 
-    def post(self) -> Pending[None]:
-        return self._link.exchange(self._sends, self._receives)
+    def post(self, cargo: list[Cargo], members: list[Rows]) -> Pending[None]:
+        tokens, nbytes = max(rows.count for rows in members), 0
+        for tensor, heads, fp8 in cargo:
+            nbytes += bytes_of(tensor, tokens, max(map(len, heads)), E4M3 if fp8 else None)
+            nbytes += 16 * -(-len(tensor) * tokens // 4) * fp8
+        return self._link.exchange(self._sends, self._receives, Room(nbytes))
 
 
 class AllToAll(NamedTuple):
@@ -69,7 +73,7 @@ class AllToAll(NamedTuple):
             ]
             for tensor, heads, fp8 in cargo
         ]
-        transfer = mail.post()
+        transfer = mail.post(cargo, self.members)
 
         def finish() -> list[Tensor]:
             transfer.wait()
@@ -89,7 +93,7 @@ class AllToAll(NamedTuple):
             for (tensor, heads, fp8), target in zip(cargo, into)
             for peer, rows in enumerate(self.members)
         ]
-        transfer = mail.post()
+        transfer = mail.post(cargo, self.members)
 
         def finish() -> None:
             transfer.wait()

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from distfp8 import settings
-from distfp8.context_parallel import shards
 from distfp8.context_parallel.all_to_all import AllToAll
 from distfp8.context_parallel.link import Link
 from distfp8.context_parallel.placement import pool
@@ -101,8 +100,6 @@ class Groups(NamedTuple):
             workspace.transport(values.device).maximum_(values)
 
     def runner(self, problem: Problem, device: torch.device) -> Ring | Ulysses:
-        if shards.waiting:
-            shards.note_attention(problem.queries)
         a2a_group, ring = (None if level is None else level.transport(device) for level in (self.a2a_group, self.ring))
         return runner(problem, a2a_group, ring, self.at_once)
 

@@ -40,10 +40,8 @@ class Placement:
         held = self.halves.at(ranks)
         return rows_at(held.positions + before(self.lengths), held.lengths)
 
-    def real_rows(self, rank: int, device: torch.device) -> Tensor | None:
-        """As a mask, or None if there is no padding."""
-        if self.rows(rank).are_all(self.tokens[rank]):
-            return None
+    def real_rows(self, rank: int, device: torch.device) -> Tensor:
+        """As a mask."""
         real = torch.zeros(self.tokens[rank], dtype=torch.bool, device=device)
         return real.index_fill_(0, self.rows(rank).index(device), True)
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.context_parallel.link import Link, blank
+from distfp8.context_parallel.link import Link, blank, bytes_of
 from distfp8.context_parallel.schedule import RingStep, Schedule
 from distfp8.kernels.attention.merge import Partial, accumulator_dtype, added, partial_dtype
 from distfp8.kernels.attention.primitive import AnySegments, attend_backward_onto, attend_onto, completed
 from distfp8.kernels.attention.task import Gradients, Softmax, Window
-from userbuffers.transports import Pending
+from userbuffers.transports import Pending, Room
 
 
 class Ring(NamedTuple):
@@ -60,6 +60,10 @@ class Ring(NamedTuple):
             block = arriving.wait()
         yield block
 
+    def _room(self, own: list[Tensor], dtype: torch.dtype | None = None) -> Room:
+        most = self.schedule.most_keys
+        return Room(sum(bytes_of(each, most, each.shape[2], dtype) for each in own), not self.schedule.at_once)
+
     def _fetch(self, step: RingStep, own: list[Tensor]) -> Pending[Sequence[Tensor]]:
         """What the tensors hold is no concern of the exchange. Dimension 1 is their tokens."""
         assert self.link is not None
@@ -67,6 +71,7 @@ class Ring(NamedTuple):
         transfer = self.link.exchange(
             [(peer, rows.take(tensor)) for peer, rows in step.sends for tensor in own],
             [(peer, tensor) for (peer, _), tensors in zip(step.receives, incoming) for tensor in tensors],
+            self._room(own),
         )
 
         def finish() -> Sequence[Tensor]:
@@ -99,6 +104,7 @@ class Ring(NamedTuple):
                 if share is not None
             ],
             [(peer, part) for peer, _, _, part in incoming],
+            self._room(own, dtype),
         )
 
         def finish() -> list[Tensor | None]:

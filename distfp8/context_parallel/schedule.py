@@ -45,6 +45,7 @@ class Schedule(NamedTuple):
     own: AnySegments  # this rank's queries against its keys
     steps: list[RingStep]
     at_once: bool
+    most_keys: int = 0  # that any rank sends to any other
 
 
 def _in_sight(asking: Runs, window: Window) -> list[tuple[Any, Any]]:
@@ -111,7 +112,10 @@ def schedule(problem: Problem, rank: int, at_once: bool) -> Schedule:
     its mask hides, and each gradient comes home in one hop.
     """
     steps = _steps(problem, rank, at_once) if len(problem.keys.tokens) > 1 else []
-    return Schedule(problem.window, own_segments(problem, rank), steps, at_once)
+    most = max(problem.keys.tokens)
+    if problem.queries is problem.keys and min(problem.window) >= 0:  # each of two runs a document sees so many more
+        most = min(most, 2 * len(problem.keys.lengths) * sum(problem.window))
+    return Schedule(problem.window, own_segments(problem, rank), steps, at_once, most)
 
 
 def _steps(problem: Problem, rank: int, at_once: bool) -> list[RingStep]:

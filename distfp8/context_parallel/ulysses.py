@@ -70,7 +70,7 @@ def stages(heads: int, kv_heads: int, size: int, parts: int, share_keys: bool) -
 
 
 def _by_token(lse: Tensor) -> Tensor:
-    return lse.transpose(1, 2).unsqueeze(-1)
+    return lse.transpose(1, 2)[..., None]
 
 
 class Ulysses(NamedTuple):
@@ -92,7 +92,7 @@ class Ulysses(NamedTuple):
             leaving = self.queries.to_tokens(cargo, [out, lse], add=False)
         leaving.wait()
         lse = self.queries.padded(lse, q.shape[1], float("-inf"))
-        return Partial(self.queries.padded(out, q.shape[1]), lse.squeeze(-1).transpose(1, 2))
+        return Partial(self.queries.padded(out, q.shape[1]), lse[..., 0].transpose(1, 2))
 
     def backward(self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, softmax: Softmax) -> Gradients:
         """The inputs are traded again, so that a rank holds nothing but its own tokens between the two passes."""
@@ -103,7 +103,7 @@ class Ulysses(NamedTuple):
         carried: list[Tensor] = []  # the gradients of keys that the next stage uses too
         staged = self._staged([(self.queries.own.take(tensor), fp8) for tensor, fp8 in inputs], k, v)
         for number, (heads, (qs, out, grads, lse), (ks, vs)) in enumerate(staged):
-            whole = Partial(out, lse.squeeze(-1).transpose(1, 2))
+            whole = Partial(out, lse[..., 0].transpose(1, 2))
             part, *shares = self.ring.backward(grads, qs, ks, vs, whole, self._softmax(softmax, number, heads))
             shares = [total.add_(share) for total, share in zip(carried, shares)] or shares
             finished = [h.finished for h in heads]

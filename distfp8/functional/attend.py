@@ -14,7 +14,7 @@ from distfp8.derivatives import first_order_only, refuse_transforms
 from distfp8.functional import attention_arguments as arguments
 from distfp8.functional import reports
 from distfp8.functional.attention_arguments import Extent, Lengths, Mask, ScoreMod
-from distfp8.functional.attention_call import WHOLE, AttentionCall, AttentionConfig, FixedTensors, split_fields
+from distfp8.functional.attention_call import AttentionCall, AttentionConfig, FixedTensors, split_fields
 from distfp8.functional.attention_passes import attention_backward, attention_forward, saved_for_backward
 from distfp8.functional.inputs import check_choice, check_probability, described
 from distfp8.functional.rope import angles_for, are_learned, flattened, separated
@@ -72,7 +72,7 @@ def call_of(
         return_max_logit=bool(score_mod.return_max_logit),
         learns_bias=bias is not None and bias.requires_grad,
         learns_sinks=sinks is not None and sinks.requires_grad,
-        planned=not (features or config["dropout"]) and mask.matrix is None and config.get("order", WHOLE) == WHOLE,
+        planned=not (features or config["dropout"]) and mask.matrix is None,
         **config,
     )
     fixed = fixed | {"mask": mask.matrix, "slopes": score_mod.alibi_slopes}

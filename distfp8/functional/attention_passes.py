@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from distfp8 import settings
+from distfp8.context_parallel import shards
 from distfp8.context_parallel.groups import Groups
 from distfp8.context_parallel.ring import Ring
 from distfp8.context_parallel.schedule import Problem, own_segments
@@ -21,10 +22,10 @@ from distfp8.functional.attention_call import ALONE, WHOLE, AttentionCall, Atten
 from distfp8.functional.rope import separated
 from distfp8.kernels.attention import quantized
 from distfp8.kernels.attention.backends import Choice
-from distfp8.kernels.attention.merge import AsSteps, Partial, Unwritten, accumulator_dtype, sink_gradients, with_sinks
-from distfp8.kernels.attention.operands import cropped
+from distfp8.kernels.attention.merge import Partial, Unwritten, accumulator_dtype, sink_gradients, with_sinks
+from distfp8.kernels.attention.operands import cropped, dense
 from distfp8.kernels.attention.primitive import choose_backend
-from distfp8.kernels.attention.task import Packed, Quantized, Segment
+from distfp8.kernels.attention.task import Quantized
 from distfp8.kernels.library import pass_operation
 from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, split_heads
 from distfp8.quantization.specs import Attention
@@ -34,21 +35,21 @@ from userbuffers import plan
 Maybe = Tensor | None
 
 
-def agreed_problem(call: AttentionCall, direction: str) -> Problem | None:
-    """Collective. None where sequences are whole."""
-    config, layer = call.config, call.fixed.layer
-    if config.order == WHOLE:
-        return None
-    groups = config.groups
+def agreed_problem(call: AttentionCall, direction: str) -> Problem:
+    """Collective, for sequences that are split."""
+    config, layer, groups = call.config, call.fixed.layer, call.config.groups
 
     def describe() -> tuple[Problem, str]:
         problem = call.problem(groups)
         # There may be no backend, which must show while nothing is in flight. FP8's has been checked.
         if direction == "forward" and config.precision != Attention.FP8 and not settings.UNFUSED_ATTN():
-            attention_backend(call)
+            attention_backend(_with_heads(call, []))
         return problem, _statement(call, problem, groups, direction)
 
-    return groups.agreed(describe, None if layer is None else int(layer))
+    problem = groups.agreed(describe, None if layer is None else int(layer))
+    if shards.waiting:
+        shards.note_attention(problem.queries)
+    return problem
 
 
 def _statement(call: AttentionCall, problem: Problem, groups: Groups, direction: str) -> str:
@@ -68,21 +69,12 @@ def _statement(call: AttentionCall, problem: Problem, groups: Groups, direction:
     return "; ".join(clauses)
 
 
-def _takes_all_rows(call: AttentionCall, segments: Segment | Packed) -> bool:
-    if not (call.q.numel() and call.k.numel()):
-        return False
-    block = segments if isinstance(segments, Packed) else segments.visible(call.config.window)
-    return block is segments or (block is not None and block[:2] == segments[:2])
-
-
-def runner_of(call: AttentionCall, problem: Problem | None) -> Ring | Ulysses | AsSteps | Unwritten:
+def runner_of(call: AttentionCall, problem: Problem | None) -> Ring | Ulysses | Unwritten:
     if call.q.is_meta:
         return Unwritten()
     if problem is not None:
         return call.config.groups.runner(problem, call.q.device)
-    alone = Ring.alone(segments := call.segments(), call.config.window)
-    # Picking rows and merging results take real tensors.
-    return AsSteps(Ring, (alone,)) if call.config.planned and not _takes_all_rows(call, segments) else alone
+    return Ring.alone(call.segments(), call.config.window)
 
 
 def attention_backend(call: AttentionCall) -> Choice:
@@ -101,7 +93,7 @@ def _call_of(config: AttentionConfig, inputs: Sequence[Any]) -> tuple[AttentionC
 def _shapes(function: Callable[[Any, Any], Any], config: AttentionConfig, tensors: Any) -> Any:
     """A pass on meta tensors, which has nothing to send and nothing to read."""
     with plan.shapes_only():
-        return function(config._replace(order=WHOLE, a2a_group=ALONE, ring=ALONE), tensors)
+        return function((config._replace(order=WHOLE, a2a_group=ALONE, ring=ALONE), None), tensors)
 
 
 def _split(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tensor]:
@@ -143,28 +135,28 @@ def _real_tokens(call: AttentionCall, problem: Problem | None, keys: bool) -> Ma
     bounds, tokens = call.fixed.bounds[keys], call.sizes[1 + keys]
     if bounds is None:
         return None
+    empty = partial(call.q.new_empty, tokens, dtype=torch.bool)
     if problem is None:
-        return plan.produce(partial(call.q.new_empty, tokens, dtype=torch.bool), _before_the_end, bounds, tokens)
-    return (problem.keys if keys else problem.queries).real_rows(call.config.groups.rank, call.q.device)
+        return plan.produce(empty, _before_the_end, bounds, tokens)
+    placement, rank = problem.keys if keys else problem.queries, call.config.groups.rank
+    if placement.rows(rank).are_all(tokens):
+        return None
+    return plan.produce(empty, placement.real_rows, rank, call.q.device)
 
 
 def _dequantized(config: AttentionConfig, operands: list[Tensor], scales: Tensor, dtype: torch.dtype) -> list[Tensor]:
     return [quantized.dequantize_heads(role, x, scales, dtype, config.head_dim_v) for role, x in enumerate(operands)]
 
 
-def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """What cuDNN returns is so already."""
-    return x if x.dtype == dtype and x.is_contiguous() else x.new_empty(x.shape, dtype=dtype).copy_(x)
-
-
-def _forward(config: AttentionConfig, inputs: Sequence[Any]) -> Any:
+def _forward(key: tuple[AttentionConfig, Problem | None], inputs: Sequence[Any]) -> Any:
+    config, problem = key
     call, seed = _call_of(config, inputs)
     dtype, late = call.q.dtype, _rotates_as_it_quantizes(call)
     call = _with_heads(call, [] if late else call.fixed.angles)
     peaks = None
     if config.return_max_logit:
         peaks = call.q.new_full((config.heads,), -math.inf, dtype=accumulator_dtype(call.q))
-    softmax, problem, share = call.softmax(seed, peaks=peaks), agreed_problem(call, "forward"), config.groups.maximum_
+    softmax, share = call.softmax(seed, peaks=peaks), config.groups.maximum_
     runner, sinks, (q, k, v) = runner_of(call, problem), call.sinks, config.batch_first(call.q, call.k, call.v)
     scales, kept_out, kept = None, None, _copies(call)
     if config.precision != Attention.HIGH_PRECISION:
@@ -187,20 +179,23 @@ def _forward(config: AttentionConfig, inputs: Sequence[Any]) -> Any:
     if scales is not None and config.quantizes_output:
         (kept_out,) = quantized.quantize_heads([quantized.AttentionOperand(quantized.OUTPUT, out)], scales)
     (out,) = config.as_given(cropped(out, config.head_dim_v))
-    return _dense(out, dtype).flatten(-2), lse.contiguous(), peaks, scales, kept_out, *kept
+    return dense(out, dtype).flatten(-2), lse.contiguous(), peaks, scales, kept_out, *kept
 
 
-def _backward(config: AttentionConfig, tensors: Sequence[Any]) -> Any:
-    grad, out, lse, scales, *inputs = tensors
-    call, seed = _call_of(config, inputs)
+def _saved_call(config: AttentionConfig, tensors: Sequence[Any]) -> tuple[AttentionCall, Maybe]:
+    _grad, _out, _lse, scales, *inputs = tensors
+    if scales is not None:
+        inputs[:3] = config.as_given(*inputs[:3])
+    return _call_of(config, inputs)
+
+
+def _backward(key: tuple[AttentionConfig, Problem | None], tensors: Sequence[Any]) -> Any:
+    (config, problem), (grad, out, lse, scales) = key, tensors[:4]
+    call, seed = _saved_call(config, tensors)
+    call = _with_heads(call, []) if scales is None else call
     dtype, bias, sinks = grad.dtype, call.bias, call.sinks
-    if scales is None:
-        call = _with_heads(call, [])
-    else:
-        q, k, v = config.as_given(call.q, call.k, call.v)
-        call = call._replace(q=q, k=k, v=v)
     dbias = None if bias is None or not config.learns_bias else grad.new_zeros(bias.shape, dtype=lse.dtype)
-    softmax, problem = call.softmax(seed, bias_gradient=dbias), agreed_problem(call, "backward")
+    softmax = call.softmax(seed, bias_gradient=dbias)
     grad, q, k, v = config.batch_first(grad.unflatten(-1, (config.heads, -1)), call.q, call.k, call.v)
     if config.quantizes_output:
         out = quantized.dequantize_heads(quantized.OUTPUT, out, scales, dtype, config.head_dim_v)
@@ -226,7 +221,14 @@ def _joined(call: AttentionCall, gradients: Sequence[Tensor], dtype: torch.dtype
         return join_heads([x.to(dtype) for x in (dq, dk, dv)], parts, angles).flatten(-2), None, None
     if angles:
         dq, dk = (join_heads([x.to(dtype)], parts.alone(x), [own]) for x, own in ((dq, angles[0]), (dk, angles[-1])))
-    return [_dense(x, dtype) for x in (dq, dk, dv)]
+    return [dense(x, dtype) for x in (dq, dk, dv)]
+
+
+def _run(function: Callable[[Any, Any], Any], config: AttentionConfig, problem: Problem | None, tensors: Any) -> Any:
+    """A split of several documents seldom comes again, and a plan would keep its tables on the GPU."""
+    if config.planned and (problem is None or len(problem.keys.lengths) == 1):
+        return plan.run(function, (config, problem), tensors)
+    return function((config, problem), tensors)
 
 
 @pass_operation(partial(_shapes, _forward), results=8)
@@ -236,13 +238,15 @@ def attention_forward(config: AttentionConfig, _handles: Any, inputs: Any) -> An
     It gives the output, its log-sum-exp and each head's largest logit. Then, for the backward, FP8's scales, and what
     stands for the output, q, k and v if those themselves do not. Quantized tensors have the batch first.
     """
-    return plan.run(_forward, config, inputs) if config.planned else _forward(config, inputs)
+    problem = None if config.order == WHOLE else agreed_problem(_call_of(config, inputs)[0], "forward")
+    return _run(_forward, config, problem, inputs)
 
 
 @pass_operation(partial(_shapes, _backward), results=5)
 def attention_backward(config: AttentionConfig, _handles: Any, tensors: Any) -> Any:
     """From the output's gradient and what is `saved_for_backward`, to those of q, k, v, the bias and the sinks."""
-    return plan.run(_backward, config, tensors) if config.planned else _backward(config, tensors)
+    problem = None if config.order == WHOLE else agreed_problem(_saved_call(config, tensors)[0], "backward")
+    return _run(_backward, config, problem, tensors)
 
 
 def saved_for_backward(inputs: Sequence[Maybe], results: Sequence[Maybe]) -> list[Maybe]:

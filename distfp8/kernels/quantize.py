@@ -164,10 +164,13 @@ def quantize_rows_reference(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """The values and each row's scale_inv. `x` is not empty. Inf and NaN become NaN."""
+
+    def empty() -> tuple[Tensor, Tensor]:
+        return x.new_empty(x.shape, dtype=E4M3), x.new_empty(len(x), dtype=torch.float32)
+
     if not native.runs_kernels(x):
-        return quantize_rows_reference(x.contiguous())
-    x = native.with_dense_rows(x)
-    data, scale_inv = x.new_empty(x.shape, dtype=E4M3), x.new_empty(len(x), dtype=torch.float32)
+        return plan.produce(empty, quantize_rows_reference, x.contiguous())
+    x, (data, scale_inv) = native.with_dense_rows(x), empty()
     native.kernels.quantize_rows(x, data.data_ptr(), scale_inv.data_ptr(), native.stream(x))
     return data, scale_inv
 
@@ -181,7 +184,7 @@ def dequantize_rows(data: Tensor, scale_inv: Tensor, dtype: torch.dtype) -> Tens
     """A value that was rounded up past the dtype's range saturates."""
     out = data.new_empty(data.shape, dtype=dtype)
     if not native.runs_kernels(out):
-        return dequantize_rows_reference(data, scale_inv, dtype)
+        return plan.produce(lambda: out, dequantize_rows_reference, data, scale_inv, dtype)
     target = (torch.finfo(dtype).max, out.data_ptr(), native.TYPES[dtype])
     native.kernels.dequantize_rows(data, scale_inv.data_ptr(), *target, native.stream(out))
     return out

@@ -78,6 +78,38 @@ def test_so_do_those_that_communicate(ranks, transport, recipe, sequence_paralle
     ranks.run(2, agree_with_their_passes, recipe, sequence_parallel=sequence_parallel)
 
 
+def split_attention(group, device, mode, recipe, window, tokens):
+    """Twice, so that the second pass has its plan."""
+    layout = te.SequenceLayout(tokens, group)
+    options = {"num_gqa_groups": 2, "qkv_format": "bshd", "window_size": window}
+    attention, results = te.DotProductAttention(6, 32, cp_group=group, cp_comm_type=mode, **options), {}
+    whole = [torch.randn(2, tokens, heads, 32, generator=torch.Generator().manual_seed(heads)) for heads in (6, 2, 2)]
+    for step in range(2):
+        leaves = [layout.shard(each.to(device, torch.bfloat16) + step, 1).requires_grad_() for each in whole]
+        with fp8(RECIPES.get(recipe)):
+            out = attention(*leaves, layout=layout)
+        gradients = torch.autograd.grad(out, leaves, out.detach())
+        results |= {f"{step}.{i}": each for i, each in enumerate([out, *gradients])}
+    return results
+
+
+def split_agrees_with_its_passes(group, device, *case):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+        patch.setenv("DISTFP8_ULYSSES_FLOAT8", "1")
+        with without_plans():
+            want = split_attention(group, device, *case)
+        with poisoned():
+            assert not differences(split_attention(group, device, *case), want)
+            assert sum(key[0].__module__.endswith("attention_passes") for key in plan._plans) == 2
+
+
+@pytest.mark.parametrize("mode", ["p2p", "all_gather", "a2a"])
+@pytest.mark.parametrize(("recipe", "window", "tokens"), [(None, None, 96), ("current+attention", (20, 0), 101)])
+def test_so_do_those_of_context_parallelism(ranks, transport, mode, recipe, window, tokens):
+    ranks.run(3, split_agrees_with_its_passes, mode, recipe, window, tokens)
+
+
 def fail_in_a_build(group, device):
     transport = userbuffers.workspace.Workspace.of(group).transport(torch.empty(0, device=device).device)
     x = torch.full((4,), float(group.rank()), device=device)

@@ -78,7 +78,7 @@ def pass_round_the_ring(group, device, batched, backend):
     rank, size = workspace.rank, workspace.size
     received = torch.empty(1000, device=device)
     sends = [((rank + 1) % size, torch.full_like(received, rank))]
-    workspace.transport(received.device).exchange(sends, [((rank - 1) % size, received)], batched=batched).wait()
+    workspace.transport(received.device).exchange(sends, [((rank - 1) % size, received)], None, batched).wait()
     assert received.eq((rank - 1) % size).all()
 
 

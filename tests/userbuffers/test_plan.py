@@ -19,6 +19,7 @@ def some_view(rng, shape):
     before = (slice(None),) * dim
     views = [
         lambda x: x.transpose(dim, other),
+        lambda x: x.narrow(dim - dims, start, 1),
         lambda x: x.permute(order),
         lambda x: x[(*before, slice(start, None))],
         lambda x: x[(*before, None)],

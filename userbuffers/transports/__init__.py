@@ -27,6 +27,13 @@ class Pending(Generic[T]):
         return self._result
 
 
+class Room(NamedTuple):
+    """What all ranks know of an exchange beforehand, so that they need not compare their messages."""
+
+    nbytes: int  # that any rank sends to any other at most, with each message rounded up to 16
+    one_source: bool = False  # no rank receives from two
+
+
 class Round(Protocol):
     """Each rank sends each other one message, which lands in the slot of its sender.
 
@@ -58,8 +65,11 @@ class Transport(Protocol):
     def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> Round:
         """`shape` is one slot's, and is the same on every rank."""
 
-    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
-        """Any messages, beside what follows. Two ranks' match in order. Leave the tensors alone until `wait`."""
+    def exchange(
+        self, sends: Messages, receives: Messages, room: Room | None = None, batched: bool = True
+    ) -> Pending[None]:
+        """Any messages, beside what follows. Two ranks' match in order. Leave the tensors alone until `wait`.
+        In a plan it needs a `room`."""
 
     def maximum_(self, values: Tensor) -> None:
         """Replace contiguous FP32 values, which hold no NaN, by their maximum over the ranks."""

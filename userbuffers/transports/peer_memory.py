@@ -38,7 +38,7 @@ from userbuffers.peer.layout import (
 from userbuffers.peer.puts import Puts, outbox_bytes
 from userbuffers.peer.shared_memory import AllGather, spin
 from userbuffers.timeout import NO_GROUP, Timeout
-from userbuffers.transports import AT_ONCE, BESIDE, Levels, Messages, Pending, maximum_by_sharing, ranks_after
+from userbuffers.transports import AT_ONCE, BESIDE, Levels, Messages, Pending, Room, maximum_by_sharing, ranks_after
 from userbuffers.transports.matching import agreed_sizes, padded_bytes
 
 _GRANULE = 1 << 21
@@ -202,9 +202,11 @@ class PeerTransport:
         lane.busy = False
         return ()
 
-    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
-        """Each rank's buffer holds what it receives, source by source, so the ranks first compare their lists."""
-        starts, total = self._arrange(sends, receives)
+    def exchange(
+        self, sends: Messages, receives: Messages, room: Room | None = None, batched: bool = True
+    ) -> Pending[None]:
+        """Each rank's buffer holds what it receives, source by source."""
+        starts, total = self._arrange(sends, receives, room)
         round = PeerRound(self, self._lease(total), (total,), torch.uint8, BESIDE)
         last, ends = {peer: i for i, (peer, _) in enumerate(sends)}, [start[self.rank] for start in starts]
         transfers = []
@@ -212,12 +214,13 @@ class PeerTransport:
         for i, (peer, tensor) in sorted(enumerate(sends), key=lambda each: (each[1][0] - self.rank) % self.size):
             transfers.append(round.transfer(peer, tensor, ends[peer], flagged=last[peer] == i))
             ends[peer] += padded_bytes(tensor)
+            assert room is None or ends[peer] <= starts[peer][self.rank] + room.nbytes
         round.push(transfers)
 
         def finish() -> None:
             round.settle()
             round.wait({peer for peer, _ in receives})
-            places = starts[self.rank]
+            places = list(starts[self.rank])
             for peer, tensor in receives:
                 tensor.view(-1).view(torch.uint8).copy_(round.slots[places[peer] : places[peer] + tensor.nbytes])
                 places[peer] += padded_bytes(tensor)
@@ -225,8 +228,11 @@ class PeerTransport:
 
         return Pending(finish)
 
-    def _arrange(self, sends: Messages, receives: Messages) -> tuple[list[list[int]], int]:
+    def _arrange(self, sends: Messages, receives: Messages, room: Room | None) -> tuple[list[list[int]], int]:
         """Where each source's messages start in each rank's buffer, and the largest buffer."""
+        if room is not None:
+            places = [0 if room.one_source else source * room.nbytes for source in range(self.size)]
+            return [places] * self.size, places[-1] + room.nbytes
         lists = agreed_sizes(sends, receives, self._peers.names, self._peers.all_gather)
         starts = [list(itertools.accumulate(sizes, initial=0)) for sizes in lists]
         return starts, max(start[-1] for start in starts)

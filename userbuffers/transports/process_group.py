@@ -15,7 +15,7 @@ from userbuffers._torch import all_gather_of
 from userbuffers.bootstrap.gloo import time_left
 from userbuffers.channel import HostChannel
 from userbuffers.peer.layout import Push
-from userbuffers.transports import AT_ONCE, Levels, Messages, Pending, T, maximum_by_sharing, ranks_after
+from userbuffers.transports import AT_ONCE, Levels, Messages, Pending, Room, T, maximum_by_sharing, ranks_after
 from userbuffers.transports.watch import watch_for
 
 
@@ -95,7 +95,14 @@ class ProcessGroupTransport:
         # NCCL connects at its first call, which needs every rank.
         self.all_gather(torch.empty(self.size, device=device), torch.zeros(1, device=device)).wait()
 
-    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
+    def exchange(
+        self, sends: Messages, receives: Messages, room: Room | None = None, batched: bool = True
+    ) -> Pending[None]:
+        started: list[Pending[None]] = []  # by the run of a plan that is under way
+        plan.call(lambda *messages: started.append(self._start(*messages)), sends, receives, batched)
+        return Pending(lambda: plan.call(lambda *_held: started.pop().wait(), sends, receives))
+
+    def _start(self, sends: Messages, receives: Messages, batched: bool) -> Pending[None]:
         if self._calls.by_gloo and any(tensor.is_cuda for _, tensor in (*sends, *receives)):
             return self._exchange_through_host(sends, receives)
         outgoing = [(dist.isend, peer, _bytes(tensor)) for peer, tensor in sends if tensor.numel()]
@@ -148,9 +155,11 @@ class Subgroup:
         self._whole, self._members = copy.copy(whole), members  # which will hold this, and a cycle would keep memory
         self.rank, self.size = members.index(whole.rank), len(members)
 
-    def exchange(self, sends: Messages, receives: Messages, *, batched: bool = True) -> Pending[None]:
+    def exchange(
+        self, sends: Messages, receives: Messages, room: Room | None = None, batched: bool = True
+    ) -> Pending[None]:
         sends, receives = ([(self._members[peer], tensor) for peer, tensor in side] for side in (sends, receives))
-        return self._whole.exchange(sends, receives, batched=batched)
+        return self._whole.exchange(sends, receives, room, batched)
 
     def open(self, shape: Sequence[int], dtype: torch.dtype, how: Push = AT_ONCE) -> "ProcessGroupRound":
         return ProcessGroupRound(self, plan.empty((self.size, *shape), dtype, self._whole.device))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distfp8.kernels import native
-from distfp8.kernels.attention.operands import with_dense_channels
+from distfp8.kernels.attention.operands import dense, with_dense_channels
 from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.task import Softmax
 from userbuffers import plan
@@ -38,7 +38,7 @@ class Partial(NamedTuple):
 
     @staticmethod
     def empty(q: Tensor, v: Tensor) -> "Partial":
-        out = q.new_zeros(*q.shape[:3], v.shape[-1], dtype=accumulator_dtype(q))
+        out = q.new_empty(*q.shape[:3], v.shape[-1], dtype=accumulator_dtype(q)).zero_()
         return Partial(out, empty_lse(q).fill_(-math.inf))
 
 
@@ -55,8 +55,7 @@ class Unwritten:
 class AsSteps(NamedTuple):
     """Makes each pass of something that needs real tensors one step of a plan."""
 
-    passes: Any  # a module or a class, with a backend's `forward` and `backward`
-    first: tuple[Any, ...] = ()  # the arguments before a backend's own
+    passes: Any  # a module, with a backend's `forward` and `backward`
 
     def forward(self, *arguments: Any) -> Partial:
         return Partial(*self._step(Unwritten().forward, self.passes.forward, arguments))
@@ -65,12 +64,12 @@ class AsSteps(NamedTuple):
         return self._step(Unwritten().backward, self.passes.backward, arguments)
 
     def _step(self, unwritten: Any, function: Any, arguments: tuple[Any, ...]) -> Any:
-        """A plan must know the results' dtypes beforehand, so they are widened."""
+        """A plan must know the results' dtypes and strides beforehand, so they are widened and made dense."""
 
         def run(*given: Any) -> list[Tensor]:
-            return [x.to(accumulator_dtype(x)) for x in function(*given)]
+            return [_high_precision(x) for x in function(*given)]
 
-        return plan.produce(partial(unwritten, *arguments), run, *self.first, *arguments)
+        return plan.produce(partial(unwritten, *arguments), run, *arguments)
 
 
 def accumulate_reference(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:
@@ -86,7 +85,9 @@ def accumulate_reference(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Te
 def accumulate(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tensor] | None = None) -> None:
     """Add `part` to those rows of the high-precision `total`. Given both log-sum-exps, merge two softmaxes."""
     if not (part.numel() and len(part) < 65536 and native.runs_kernels(total)):
-        return accumulate_reference(total, part, rows, lses)
+        return plan.call(accumulate_reference, total, part, rows, lses)
+    if rows.span is None and plan.building.get() is not None:  # a launch would not keep their index alive
+        return plan.call(accumulate, total, part, rows, lses)
     part = with_dense_channels(part)
     index, first = (rows.index(total.device), 0) if rows.span is None else (None, rows.span.start)
     ours, theirs = (None, None) if lses is None else (lses[0], lses[1].contiguous())
@@ -95,14 +96,16 @@ def accumulate(total: Tensor, part: Tensor, rows: Rows, lses: tuple[Tensor, Tens
 
 
 def _high_precision(tensor: Tensor) -> Tensor:
-    return tensor.to(accumulator_dtype(tensor), memory_format=torch.contiguous_format).contiguous()
+    return dense(tensor, accumulator_dtype(tensor))
 
 
 def added(total: Tensor | None, part: Tensor, rows: Rows, like: Tensor) -> Tensor:
     """`part` is those rows of a gradient of `like`. `total` may be changed."""
     if total is None and rows.are_all(like.shape[1]):
         return part
-    total = like.new_zeros(like.shape, dtype=accumulator_dtype(like)) if total is None else _high_precision(total)
+    total = (
+        like.new_empty(like.shape, dtype=accumulator_dtype(like)).zero_() if total is None else _high_precision(total)
+    )
     accumulate(total, part, rows)
     return total
 

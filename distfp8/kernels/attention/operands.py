@@ -40,6 +40,11 @@ def with_dense_channels(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.new_empty(x.shape).copy_(x)
 
 
+def dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one copy, if it needs any."""
+    return x if x.dtype == dtype and x.is_contiguous() else x.new_empty(x.shape, dtype=dtype).copy_(x)
+
+
 def strides_like(x: Tensor) -> list[int]:
     """Dense, in the order of its own."""
     shape, strides, step = x.shape, list(x.stride()), 1

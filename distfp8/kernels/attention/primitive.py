@@ -126,5 +126,7 @@ def attend_backward_onto(
 
 
 def completed(sums: Sums, q: Tensor, k: Tensor, v: Tensor) -> Gradients:
-    dq, dk, dv = (like.new_zeros(like.shape) if total is None else total for total, like in zip(sums, (q, k, v)))
+    dq, dk, dv = (
+        like.new_empty(like.shape).zero_() if total is None else total for total, like in zip(sums, (q, k, v))
+    )
     return dq, dk, dv

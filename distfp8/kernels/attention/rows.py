@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from userbuffers import plan
+
 Integers = NDArray[Any]  # 32 bits wide, which halves the time of planning
 
 _MOST_COPIES = 4  # with more spans than this, one indexed pass is quicker than a copy of each
@@ -109,11 +111,11 @@ class Rows:
         if self._spans is None or len(self._spans) > _MOST_COPIES:
             return tensor.index_select(dim, self.index(tensor.device))
         parts = [tensor.narrow(dim, span.start, len(span)) for span in self._spans or [range(0)]]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+        return plan.cat(parts, dim)
 
     def put(self, tensor: Tensor, values: Tensor, dim: int = 1) -> None:
         if self._spans is None or len(self._spans) > _MOST_COPIES:
             tensor.index_copy_(dim, self.index(tensor.device), values.to(tensor.dtype))
         elif self._spans:
-            for span, part in zip(self._spans, values.split([len(span) for span in self._spans], dim)):
+            for span, part in zip(self._spans, values.split_with_sizes([len(span) for span in self._spans], dim)):
                 tensor.narrow(dim, span.start, len(span)).copy_(part)
