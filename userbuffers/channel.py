@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from userbuffers import settings
 from userbuffers.bootstrap import LETTER_BYTES, Bootstrap, Link, Seconds, Silent
-from userbuffers.errors import PeerError, Unavailable
+from userbuffers.errors import PeerError, Unavailable, UnequalCounts
 from userbuffers.notices import say_once
 from userbuffers.peer.mailbox import Mailboxes
 from userbuffers.peer.shared_memory import host_identity
@@ -19,10 +19,10 @@ from userbuffers.timeout import NO_GROUP, Timeout
 
 # A statement is its text, the checksum of the text before it was cut, and the rank that made it.
 _STATEMENT = struct.Struct("240sII")
-# A message is the lowest and the highest digest of a statement seen so far, and the largest number. Its length is one
-# that no other collective's has.
-_DIGESTS = struct.Struct("8s8sq3x")
-_TEXTS = struct.Struct(f"{_STATEMENT.size}s{_STATEMENT.size}sq")  # the same with statements, once digests have differed
+# A message is the lowest and the highest digest of a statement seen so far, the largest number, and the largest of a
+# count and of its negative. Its length is one that no other collective's has.
+_DIGESTS = struct.Struct("8s8sqqq3x")
+_TEXTS = struct.Struct(f"{_STATEMENT.size}s{_STATEMENT.size}s")  # the same with statements, once digests have differed
 _ROLL_CALL_SECONDS = 5.0
 
 
@@ -134,16 +134,21 @@ class HostChannel:
         starts = ((self.rank - rank) % size * length for rank in range(size))
         return [value[start : start + length] for start in starts]
 
-    def agree(self, statement: str, remedy: str, number: int = 0, seconds: Seconds | None = None) -> int:
-        """Raise on every rank unless all make the same statement. Returns the largest `number`."""
-        message = _message(statement, number)
+    def agree(
+        self, statement: str, remedy: str, number: int = 0, count: int = 0, seconds: Seconds | None = None
+    ) -> int:
+        """Raise on every rank unless all make the same statement, and then unless all have the same `count`. Returns
+        the largest `number`."""
+        message = _message(statement, number, count)
         if (merged := self.merge(message, _widen_digests, seconds)) is message:
             return number
-        low, high, number = _DIGESTS.unpack(merged)
+        low, high, number, most, negated = _DIGESTS.unpack(merged)
+        if low == high and most != -negated:
+            raise UnequalCounts(f"Ranks have from {-negated} to {most} of {statement}. {remedy}")
         if low == high:
             return number
         mine = _STATEMENT.pack(text := statement.encode(), zlib.crc32(text), self.names[self.rank])
-        extremes = _TEXTS.unpack(self.merge(_TEXTS.pack(mine, mine, 0), functools.partial(_widen, _TEXTS), seconds))[:2]
+        extremes = _TEXTS.unpack(self.merge(_TEXTS.pack(mine, mine), functools.partial(_widen, _TEXTS), seconds))
         sides = [
             f"rank {rank} has {said.rstrip(bytes(1)).decode(errors='replace')}"
             for said, _, rank in map(_STATEMENT.unpack, extremes)
@@ -162,14 +167,14 @@ class HostChannel:
 
 
 @functools.lru_cache(maxsize=4096)
-def _message(statement: str, number: int) -> bytes:
+def _message(statement: str, number: int, count: int) -> bytes:
     digest = hashlib.blake2b(statement.encode(), digest_size=8).digest()
-    return _DIGESTS.pack(digest, digest, number)
+    return _DIGESTS.pack(digest, digest, number, count, -count)
 
 
 def _widen(message: struct.Struct, first: bytes, second: bytes) -> bytes:
-    lows, highs, numbers = zip(message.unpack(first), message.unpack(second))
-    return message.pack(min(lows), max(highs), max(numbers))
+    lows, *others = zip(message.unpack(first), message.unpack(second))
+    return message.pack(min(lows), *map(max, others))
 
 
 _widen_digests = functools.partial(_widen, _DIGESTS)

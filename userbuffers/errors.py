@@ -4,3 +4,7 @@ class PeerError(RuntimeError):
 
 class Unavailable(RuntimeError):
     """Raised on every rank of a group that cannot share memory, or whose transport fails its check."""
+
+
+class UnequalCounts(ValueError):
+    """Raised on all ranks, when they agree on everything but a count."""

@@ -101,10 +101,10 @@ class Workspace:
         for transport in self._peers:
             transport.check()
 
-    def agree(self, statement: str, remedy: str = _SAME_CALLS, number: int = 0) -> int:
+    def agree(self, statement: str, remedy: str = _SAME_CALLS, number: int = 0, count: int = 0) -> int:
         """Check that all ranks are about to do the same thing: unequal sizes would abort gloo and hang NCCL.
 
-        Returns the largest `number` among the ranks.
+        Returns the largest `number` among the ranks. If only `count` differs, it raises `UnequalCounts`.
         """
         self.raise_if_faulted()
         if not self._settings_compared:
@@ -113,7 +113,7 @@ class Workspace:
             for setting in shared:
                 self.channel.agree(f"{setting.name}={setting()}", "Set it alike on every rank.")
             self._settings_compared = True
-        return self.channel.agree(statement, remedy, number)
+        return self.channel.agree(statement, remedy, number, count)
 
     def chosen(self, device: torch.device) -> Chosen:
         key = (device, settings.TRANSPORT())

@@ -12,6 +12,7 @@ from torch import Tensor
 import userbuffers
 from distfp8.derivatives import higher_order, linear_map, transformed
 from distfp8.tensor_parallel.operations import all_gather, reduce_scatter
+from distfp8.tensor_parallel.uneven import Shares
 from userbuffers.workspace import Workspace
 
 
@@ -58,7 +59,11 @@ class _GatherTokens(torch.autograd.Function):
 
 
 def gather_tokens(shard: Tensor, group: int) -> Tensor:
-    return gathered(shard, group) if transformed(shard) else _GatherTokens.apply(shard, group)
+    gather = gathered if transformed(shard) else _GatherTokens.apply
+    shares = None if torch.compiler.is_dynamo_compiling() else Shares.compared(shard.shape[0], group)
+    if shares is None or shares.sizes[0] == shares.sizes[-1]:
+        return gather(shard, group)
+    return shares.trimmed(gather(shares.padded(shard, False), group), True)
 
 
 class SumGradient(torch.autograd.Function):

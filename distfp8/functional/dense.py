@@ -24,6 +24,8 @@ from distfp8.quantization.stack import Mode, constant
 from distfp8.settings import notice
 from distfp8.tensor_parallel.config import Parallel
 from distfp8.tensor_parallel.main_grad import Bypass
+from distfp8.tensor_parallel.uneven import Shares
+from userbuffers.errors import UnequalCounts
 
 _OTHER_RECIPE = (
     "a weight that was gathered in FP8 is used outside FP8 or under another recipe, and keeps that rounding. "
@@ -181,12 +183,15 @@ def _with_other_types(linear: LinearCall, mode: Mode) -> tuple[LinearCall, Tenso
     return linear, weight.scale_inv
 
 
-def _check_shares(x: Tensor, parallel: Parallel) -> None:
-    if x.dim() < 2 or (not parallel.column and x.shape[0] % parallel.ranks):
-        raise ValueError(
-            f"sequence_parallel=True splits dimension 0 among {parallel.ranks} ranks, "
-            f"which an input of shape {list(x.shape)} does not allow."
-        )
+def _in_even_shares(shares: Shares, caller: object, x: Tensor, linears: tuple[LinearCall, ...], *rest: Any) -> Any:
+    """`dense`, with its tokens padded on the way in and trimmed on the way out."""
+    first: Any = linears[0].parallel
+    last: Any = linears[-1].parallel
+    mode, norm, activation, addend, skip, *options = rest
+    addend = None if addend is None else shares.padded(addend, last.column)
+    block = mode, norm, activation, addend, Skip.NONE if skip == Skip.FORK else skip
+    out = shares.trimmed(dense(caller, shares.padded(x, not first.column), linears, *block, *options), last.column)
+    return (out, x) if skip == Skip.FORK else out
 
 
 def dense(
@@ -208,9 +213,13 @@ def dense(
     are as in `DenseKey`."""
     weight, parallel, compiling = linears[0].weights[0], linears[0].parallel, is_dynamo_compiling()
     dtype = compute_dtype(caller, x, weight, weight.shape[-1])
-    if parallel is not None and parallel.sequence:
-        _check_shares(x, parallel)
     x = x if x.dtype == dtype else x.to(dtype)
+    rest = mode, norm, activation, addend, skip, first_microbatch, saves_input, recomputes, last_run, bypasses
+    if parallel is not None and parallel.sequence:
+        if x.dim() < 2:
+            raise ValueError(f"sequence_parallel=True splits dimension 0, but the input has shape {list(x.shape)}.")
+        if not parallel.column and x.shape[0] % parallel.ranks:
+            return _in_even_shares(Shares.of_whole(x.shape[0], parallel.group), caller, x, linears, *rest)
     inputs: Any = (x, addend, None, None) if norm is None else (x, addend, norm.weight, norm.bias)
     keys: Any = ()
     handles: Any = ()
@@ -261,8 +270,13 @@ def dense(
         config = config_of(key)
         if _torch.dispatch_modes():
             reports.count_dense_forward(config, x)
-        if config.differentiable:
-            results = _apply(_Call(config, handles, bypasses, gathered), *inputs)
-            return (results[0], results[2]) if skip == Skip.FORK else results[0]
-        out = dense_forward(config.forward, handles, _payloads(inputs) if gathered else inputs)[0]
+        try:
+            if config.differentiable:
+                results = _apply(_Call(config, handles, bypasses, gathered), *inputs)
+                return (results[0], results[2]) if skip == Skip.FORK else results[0]
+            out = dense_forward(config.forward, handles, _payloads(inputs) if gathered else inputs)[0]
+        except UnequalCounts:  # which the pass's own comparison finds at no cost, before anything is sent
+            out = None
+        if out is None and parallel is not None:
+            return _in_even_shares(Shares.compared(x.shape[0], parallel.group), caller, x, linears, *rest)
     return (out, x) if skip == Skip.FORK else out

@@ -14,6 +14,7 @@ from distfp8.functional.inputs import check_sizes
 from distfp8.kernels.vocabulary import embedding_gradient
 from distfp8.tensor_parallel import vocabulary as passes
 from distfp8.tensor_parallel.operations import all_gather
+from distfp8.tensor_parallel.uneven import Shares
 from userbuffers.workspace import Workspace
 
 
@@ -106,16 +107,17 @@ def embedding(
         raise ValueError(f"padding_idx={padding_idx} is not one of the {vocabulary} words.")
     padding_idx = None if padding_idx is None else padding_idx % vocabulary
     scatter = bool(sequence_parallel) and ranks > 1
-    if scatter and (ids.dim() == 0 or ids.shape[0] % ranks):
-        raise ValueError(
-            f"sequence_parallel=True splits dimension 0 among {ranks} ranks, "
-            f"which ids of shape {list(ids.shape)} do not allow."
-        )
+    if scatter and ids.dim() == 0:
+        raise ValueError("sequence_parallel=True splits dimension 0, but the ids have no dimensions.")
     if ranks == 1 and transformed(weight):
         return torch.nn.functional.embedding(ids, weight, padding_idx)
     refuse_transforms("an embedding that is split among ranks", weight)
     handle = None if ranks == 1 else _handle_of(group)
-    return _Embed.apply(weight, ids, _Lookup(rank * words, vocabulary, padding_idx, handle, scatter))
+    lookup = _Lookup(rank * words, vocabulary, padding_idx, handle, scatter)
+    if handle is None or not (scatter and ids.shape[0] % ranks):
+        return _Embed.apply(weight, ids, lookup)
+    shares = Shares.of_whole(ids.shape[0], handle)
+    return shares.trimmed(_Embed.apply(weight, shares.padded(ids, True), lookup), False)
 
 
 class _Loss(NamedTuple):

@@ -26,6 +26,7 @@ from distfp8.quantization.binding import Binding
 from distfp8.quantization.stack import Mode, active_mode
 from distfp8.quantization.stored import active_storage
 from distfp8.tensor_parallel.config import Overlap
+from distfp8.tensor_parallel.uneven import expect_chunks
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 
@@ -109,7 +110,10 @@ class Converted(Linear):
         if (layouts := self._layouts) is None:
             return self._project(input, is_first_microbatch)
         mesh: Any = self.weight.device_mesh  # type: ignore[union-attr]
-        return layouts.leave(self._project(layouts.enter(input, mesh), is_first_microbatch), mesh)
+        x = layouts.enter(input, mesh)
+        if self._tp is not None and self.sequence_parallel and layouts.mode == "row" and x.shape[0] % self.tp_size:
+            expect_chunks(x.shape[0], self._tp.handle)
+        return layouts.leave(self._project(x, is_first_microbatch), mesh, x.shape[0])
 
     def reset_parameters(self, *args: Any, **kwargs: Any) -> None:
         if hasattr(self._original, "reset_parameters"):

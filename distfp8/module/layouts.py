@@ -6,11 +6,14 @@
 The linear does those transfers itself, beside its GEMMs. DTensor does any further one that the user's layouts need.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from userbuffers.buffer import dense_strides
 
 
 def _same(one: Placement, other: Placement, dims: int) -> bool:
@@ -49,13 +52,19 @@ class Layouts(NamedTuple):
             x = (x if _same(x.placements[0], own, x.dim()) else x.redistribute(placements=[own])).to_local()
         return x if dim is None else x.movedim(dim, 0)
 
-    def leave(self, y: Tensor, mesh: DeviceMesh) -> Tensor:
+    def leave(self, y: Tensor, mesh: DeviceMesh, rows: int) -> Tensor:
+        """`rows` is the length of what `enter` gave."""
         dim, own = self.sequence_dim, self._own("row" if self.mode == "column" else "column")
         if dim is not None:
             # A column's output stays transposed in memory, so that the row layer after it need not copy it back.
             y = y.movedim(0, dim) if self.mode == "column" else y.movedim(0, dim).contiguous()
         if self.use_local_output and _same(own, self.wanted, y.dim()):
             return y
-        result = DTensor.from_local(y, mesh, [own], run_check=False)
+        whole: dict[str, Any] = {}
+        if dim is not None and self.mode == "row" and rows % mesh.size():
+            shape = [*y.shape]
+            shape[dim] = rows
+            whole = {"shape": torch.Size(shape), "stride": dense_strides(shape)}
+        result = DTensor.from_local(y, mesh, [own], run_check=False, **whole)
         result = result if _same(own, self.wanted, y.dim()) else result.redistribute(placements=[self.wanted])
         return result.to_local() if self.use_local_output else result

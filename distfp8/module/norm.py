@@ -163,8 +163,9 @@ class NormedLayer(ProjectionLayer):
         if self.return_layernorm_output:
             dtype = compute_dtype(self, inp, self.layer_norm_weight, first.in_features)
             inp = normalize(inp.to(dtype), self._own_norm())
+        out = self._project(inp, first_microbatch)
+        if self.return_layernorm_output:
             parallel = self._parallel(first) if self.return_layernorm_output_gathered else None
             extras.append(collectives.gather_tokens(inp, parallel.group) if parallel and parallel.sequence else inp)
-        out = self._project(inp, first_microbatch)
         extras = [self._projections[-1].bias(self).to(out.dtype), *extras] if self.return_bias else extras
         return (out, *extras) if extras else out

@@ -21,10 +21,10 @@ def handle_for(index: int) -> Tensor:
         return torch.tensor(index, device="cpu")
 
 
-def state(workspace: Workspace, statement: str, remedy: str, number: int = 0) -> int:
+def state(workspace: Workspace, statement: str, remedy: str, number: int = 0, count: int = 0) -> int:
     """`Workspace.agree`, for a statement that may be too long to travel whole."""
     try:
-        return workspace.agree(statement, remedy, number)
+        return workspace.agree(statement, remedy, number, count)
     except ValueError as error:
         if statement in str(error):
             raise
@@ -78,12 +78,11 @@ class LayerRegistry:
             self._labels[handle] = label
             self._joined.append(handle)
 
-    def agree(self, handle: int, doing: str, remedy: str = SAME_CALLS) -> None:
+    def agree(self, handle: int, doing: str, remedy: str = SAME_CALLS, count: int = 0) -> None:
         """Collective: all ranks must be in one layer, doing the same. Only a first call takes more than one round."""
-        if (name := self._names.get(handle)) is None:
+        if handle not in self._names:
             self._introduce(handle, doing, remedy)
-        else:
-            state(self._workspace, f"{name} in {doing}", remedy)
+        state(self._workspace, f"{self._names[handle]} in {doing}", remedy, 0, count)
 
     def _introduce(self, handle: int, doing: str, remedy: str) -> None:
         largest = functools.partial(state, self._workspace, f"a new {self._kind} in {doing}", remedy)
@@ -95,7 +94,7 @@ class LayerRegistry:
         self._joined.clear()
         self._number_if_alike(self._kin.get(handle, []), largest)
         if handle in self._names:
-            return self.agree(handle, doing, remedy)
+            return
         earlier = self._numbered_singly[self._labels.setdefault(handle, "")]
         place = bisect.bisect(earlier, handle)
         state(self._workspace, f"a new {self._kind}, built after {place} like it that have run, in {doing}", remedy)

@@ -36,8 +36,8 @@ def _clauses(config: LinearConfig, backward: bool, wgrad: int) -> list[str]:
     return clauses + ([] if request is None else [str(request)])
 
 
-def _compare(registry: LayerRegistry, handle: Any, doing: str, backward: bool, decisions: Any) -> None:
-    registry.agree(layer := handle.tolist(), doing)
+def _compare(registry: LayerRegistry, handle: Any, doing: str, rows: int, backward: bool, decisions: Any) -> None:
+    registry.agree(layer := handle.tolist(), doing, SAME_CALLS, rows)
     choosing.taken[layer, backward] = decisions
 
 
@@ -50,8 +50,12 @@ def agree(
     assert first.parallel is not None
     recipe = described(None) if first.precision is None else first.precision.description
     laid_out = f" as [*, {', '.join(map(str, shape[1:-1]))}]" * (len(shape) > 2)
+    # Shares may differ, and the caller then pads them.
+    tokens, rows = (
+        ("its share of", shape[0]) if first.gathers_input is not None and not backward else (prod(shape[:-1]), 0)
+    )
     # What is likeliest to differ comes first, since a long statement is cut.
-    facts = [f"a {'backward' if backward else 'forward'} of {prod(shape[:-1])} tokens{laid_out} {recipe}"]
+    facts = [f"a {'backward' if backward else 'forward'} of {tokens} tokens{laid_out} {recipe}"]
     for config, wgrad in zip(configs, wgrads or (0, 0)):
         config.decisions[backward] = [None]  # which this pass's `choose` fills in
         if config.communicates_backward if backward else config.communicates_forward:
@@ -61,6 +65,8 @@ def agree(
     workspace = Workspace.from_handle(first.parallel.group)
     doing = ", ".join(facts + [f"reserved={configuration.nbytes}"] * (configuration.tp_size == workspace.size))
     if handle is None:
-        plan.call(state, workspace, doing, SAME_CALLS)
+        plan.call(state, workspace, doing, SAME_CALLS, 0, rows)
     else:
-        plan.call(_compare, linears(workspace), handle, doing, backward, [each.decisions[backward] for each in configs])
+        plan.call(
+            _compare, linears(workspace), handle, doing, rows, backward, [each.decisions[backward] for each in configs]
+        )

@@ -340,12 +340,11 @@ def refuses_bad_splits(group, device):
     for options, message in [
         ({}, "parallel_mode=None must be 'column' or 'row'"),
         ({"parallel_mode": "row", "norm": Norm(x[0])}, "would split the features that the norm spans"),
-        ({"parallel_mode": "row"}, r"among 2 ranks, which an input of shape \[3, 24\]"),
     ]:
         with pytest.raises(ValueError, match=message):
             linear(x, w, parallel=split, **options)
-    with pytest.raises(ValueError, match=r"Ranks disagree.*a forward of 2 tokens"):
-        linear(x[group.rank() :], w, parallel=split, parallel_mode="column")
+    with pytest.raises(ValueError, match=r"Ranks disagree.*rank 1 has 1 tokens"):
+        linear(x[2 * group.rank() :], w, parallel=split, parallel_mode="column")
 
 
 def test_bad_splits_raise(ranks):

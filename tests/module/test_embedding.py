@@ -160,8 +160,8 @@ def test_a_plain_column_linear_can_be_tied_under_fsdp2(ranks):
 def refused(group, device):
     layer = te.VocabParallelEmbedding(9, 4, tp_group=group, sequence_parallel=True, device=device)
     ids = torch.zeros(4, device=device).long()
-    with pytest.raises(ValueError, match=r"ids of shape \[3\] do not allow"):
-        layer(ids[:3])
+    with pytest.raises(ValueError, match="the ids have no dimensions"):
+        layer(ids[0])
     with pytest.raises(ValueError, match=r"an embedding of \[2\] ids"):
         layer(ids[2 * group.rank() :])
     if device == "cpu":

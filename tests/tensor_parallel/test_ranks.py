@@ -41,12 +41,12 @@ def unequal_counts(group, device):
     layer, last = mlp(group, device), group.size() - 1
     for recipe in (None, "current", "delayed"):
         x = torch.randn(6 if group.rank() == last else 5, 21, device=device)
-        with pytest.raises(ValueError, match=rf"rank 0 has .*5 tokens .* but rank {last} has .*6 tokens"):
+        with pytest.raises(ValueError, match=rf"rank 0 has .*5 tokens .* but rank {last} has .*6 tokens.*tensor_split"):
             run(layer, x, x, recipe)
         assert run(layer, x[:5], x[:5], recipe)["output"].isfinite().all()
     row = te.Linear(12, 8, tp_group=group, parallel_mode="row", sequence_parallel=True, device=device)
     with pytest.raises(ValueError, match="splits dimension 0"):
-        row(torch.ones(5, row.in_features, device=device))
+        row(torch.ones(row.in_features, device=device))
     with pytest.raises(ValueError, match=f"out_features=25 does not divide among {group.size()}.* 1, 5"):
         te.Linear(12, 25, tp_group=group, parallel_mode="column")
 
