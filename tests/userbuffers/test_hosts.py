@@ -102,9 +102,9 @@ def bytes_between_hosts(rank):
     exchange, all_gather, counts = ProcessGroupTransport.exchange, ProcessGroupTransport.all_gather, []
     Workspace.of(None).transport(CPU)
 
-    def counted_exchange(self, sends, receives, **options):
+    def counted_exchange(self, sends, receives, *options):
         counts[-1] += sum(tensor.nbytes for peer, tensor in sends if peer // 3 != rank // 3)
-        return exchange(self, sends, receives, **options)
+        return exchange(self, sends, receives, *options)
 
     def counted_all_gather(self, out, shard):
         counts[-1] += 3 * shard.nbytes
