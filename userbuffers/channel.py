@@ -144,7 +144,10 @@ class HostChannel:
             return number
         low, high, number, most, negated = _DIGESTS.unpack(merged)
         if low == high and most != -negated:
-            raise UnequalCounts(f"Ranks have from {-negated} to {most} of {statement}. {remedy}")
+            raise UnequalCounts(
+                f"Ranks have from {-negated} to {most} rows for {statement}. Only an eager call can pad them, so under "
+                "torch.compile give the ranks equally many."
+            )
         if low == high:
             return number
         mine = _STATEMENT.pack(text := statement.encode(), zlib.crc32(text), self.names[self.rank])

@@ -185,9 +185,10 @@ class MultiheadAttention(Layer):
         """
         first = is_first_microbatch
         self._check(hidden_states, encoder_output, attention_mask, attention)
+        kv = self._keys_and_values(encoder_output, first)
         mixed = getattr(self, self._first)(hidden_states, first)
         mixed, *normed = mixed if self.return_layernorm_output else (mixed,)
-        out = self.proj(self._attend(mixed, encoder_output, first, rotary_pos_emb, attention_mask, attention), first)
+        out = self.proj(self._attend(mixed, kv, rotary_pos_emb, attention_mask, attention), first)
         missing_layout.pass_on(out[0] if self.return_bias else out, attention.get("layout"))
         return (*(out if self.return_bias else (out,)), *normed) if normed else out
 
@@ -226,14 +227,16 @@ class MultiheadAttention(Layer):
             if attention.get("cu_seqlens_kv_padded") is None:
                 attention["cu_seqlens_kv_padded"] = attention.get("cu_seqlens_q_padded")
 
-    def _attend(
-        self, q: Tensor, encoded: Tensor | None, first: bool | None, rotary: Rotary, mask: AttentionMask, attention: Any
-    ) -> Tensor:
+    def _keys_and_values(self, encoded: Tensor | None, first: bool | None) -> Tensor | None:
+        """Before the queries, so that `proj` splits unequal shares as the queries' were."""
+        return None if encoded is None else self.key_value(encoded, first)
+
+    def _attend(self, q: Tensor, kv: Tensor | None, rotary: Rotary, mask: AttentionMask, attention: Any) -> Tensor:
         """From the first projection's output, `q`, to the last one's input."""
         (groups, share, head_dim), core, k, v = self._heads, self.core_attention, None, None
         runs = groups if self.qkv_weight_interleaved else 1
-        if encoded is not None:
-            q, kv, runs = q.unflatten(-1, (groups * share, head_dim)), self.key_value(encoded, first), 0
+        if kv is not None:
+            q, runs = q.unflatten(-1, (groups * share, head_dim)), 0
             sizes, dim = ((groups, 2, head_dim), -2) if self.qkv_weight_interleaved else ((2, groups, head_dim), -3)
             k, v = kv.unflatten(-1, sizes).unbind(dim)
         if self.q_norm is not None and self.k_norm is not None:
@@ -266,8 +269,10 @@ class MultiheadAttention(Layer):
         attention = dict(options)
         encoded, rotary = attention.pop("encoder_output", None), attention.pop("rotary_pos_emb", None)
         self._check(x, encoded, mask, attention)
+        kv = self._keys_and_values(encoded, first)
         heads, x = inputs._project(x, first, skip=Skip.FORK)
-        heads = self._attend(heads, encoded, first, rotary, mask, attention)  # which frees Q, K and V
+        heads = self._attend(heads, kv, rotary, mask, attention)  # which frees Q, K and V
+        del kv
         return proj._project(heads, first, x) if skip == Skip.ADD else (proj._project(heads, first), x)
 
 

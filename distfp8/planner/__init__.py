@@ -31,8 +31,9 @@ def estimates(model: Model, cluster: Cluster, sequence: int, batch: int) -> list
             best.setdefault(each.layout[:4], each)
     if not best:
         least, usable = min(each.memory for each in every) / 2**30, USABLE * cluster.gpu.memory / 2**30
+        state = 16 * model.parameters() / cluster.size / 2**30
         raise ValueError(
-            f"No layout fits: the leanest needs {least:.1f} GiB, and a GPU has {usable:.1f} to give. Use more GPUs, or "
-            "shorter sequences."
+            f"No layout fits: the leanest needs {least:.1f} GiB, of which {state:.1f} are parameters, gradients and "
+            f"AdamW's state, and a GPU has {usable:.1f}. Use more GPUs{', or shorter sequences' * (state < usable)}."
         )
     return list(best.values())

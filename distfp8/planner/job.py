@@ -34,6 +34,8 @@ class Model(NamedTuple):
             raise ValueError(f"{path} must hold a JSON object, as a model's config.json does.")
         if any(config.get(key) for key in _EXPERTS):
             raise ValueError(f"{path} is of a mixture of experts. Only dense models are modelled.")
+        if "rms_norm_eps" not in config and str(config.get("hidden_act")).startswith(("gelu", "relu")):
+            raise ValueError(f"{path} seems to be of a model without a gated MLP. Only those with one are modelled.")
 
         def size(key: str, default: int | None = None) -> int:
             value: Any = default if config.get(key) is None else config[key]
@@ -43,6 +45,8 @@ class Model(NamedTuple):
 
         hidden, heads = size("hidden_size"), size("num_attention_heads")
         attention = heads, size("num_key_value_heads", heads), size("head_dim", hidden // heads)
+        if heads % attention[1]:
+            raise ValueError(f"{path} has {heads} heads, which its {attention[1]} key and value heads do not divide.")
         tied = bool(config.get("tie_word_embeddings", whole.get("tie_word_embeddings")))
         return Model(size("num_hidden_layers"), hidden, size("intermediate_size"), *attention, size("vocab_size"), tied)
 

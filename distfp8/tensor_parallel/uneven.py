@@ -33,7 +33,12 @@ def _place(group: int) -> tuple[int, int]:
 
 
 def expect_chunks(total: int, group: int) -> None:
-    """DTensor's `Shard` splits so."""
+    """For a row layer whose output is a DTensor's `Shard`."""
+    if not _as_chunk(total, ranks := _place(group)[1])[-1]:  # torch's SequenceParallel would take that for Replicate
+        raise ValueError(
+            f"Shard cuts {total} tokens so that the last of {ranks} ranks has none, and PyTorch's own styles then fall "
+            f"out of step. Pad the sequence to {total + -total % ranks} tokens."
+        )
     _chunked.add((group, total))
 
 
@@ -61,7 +66,7 @@ class Shares(NamedTuple):
         if sizes == _as_tensor_split(total := sum(sizes), len(sizes)):
             _chunked.discard((group, total))
         elif sizes == _as_chunk(total, len(sizes)):
-            expect_chunks(total, group)
+            _chunked.add((group, total))
         else:
             other = next(rank for rank, size in enumerate(sizes) if size != sizes[0])
             raise ValueError(

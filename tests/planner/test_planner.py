@@ -75,6 +75,8 @@ def test_the_command_prints_its_layouts_as_modelled(monkeypatch, capsys, tmp_pat
         ([], [], "must hold a JSON object"),
         (SIZES | {"hidden_size": "64"}, [], "needs hidden_size"),
         (SIZES | {"num_local_experts": 8}, [], "mixture of experts"),
+        (SIZES | {"hidden_act": "gelu"}, [], "without a gated MLP"),
+        (SIZES | {"num_key_value_heads": 3}, [], "3 key and value heads do not divide"),
         (SIZES, ["--memory", "0.0001"], "No layout fits: the leanest needs"),
         (SIZES, ["--gpus", "509", "--batch", "1"], "509 GPUs cannot share"),
     ],

@@ -80,6 +80,33 @@ def test_chunks_serve_too(ranks):
     ranks.run(4, in_chunks)
 
 
+def mixed_splits(group, device, hooked):
+    """Seven queries as 3, 2 and 2, and seven keys as 3, 3 and 1."""
+    build = functools.partial(te.TransformerLayer, 48, 96, 6, hidden_dropout=0.0, attention_dropout=0.0, device=device)
+    whole, sharded = (seeded(build, layer_type="decoder", **each) for each in ({}, {"tp_group": group, **SPLIT}))
+    if hooked:  # which keeps the residual out of the GEMM
+        sharded.inter_attention.proj.register_forward_hook(lambda *_: None)
+    x, encoded = torch.randn(2, 7, 2, 48, device=device)
+    got = sharded(part(x, 0, group), encoder_output=encoded.chunk(3)[group.rank()])
+    assert error(got, part(whole(x, encoder_output=encoded), 0, group)) < 1e-4
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_decoder_follows_its_queries_however_the_keys_are_split(ranks, hooked):
+    ranks.run(3, mixed_splits, hooked)
+
+
+def with_residual(group, device):
+    x, weight = torch.randn(2, 7, 16, device=device)
+    options = {"parallel": te.functional.TensorParallel(group, sequence_parallel=True), "parallel_mode": "row"}
+    plain = te.functional.linear(x, weight, **options)
+    assert error(te.functional.linear(x, weight, residual=plain, **options), 2 * plain) < 1e-6
+
+
+def test_a_row_layer_adds_a_residual_of_its_share(ranks):
+    ranks.run(3, with_residual)
+
+
 def ends(group, device):
     ids, results = torch.randint(50, (7, 2), device=device), []
     for split in ({}, {"tp_group": group, "sequence_parallel": True}):
@@ -110,6 +137,8 @@ def styled(group, device):
     )
     parallelize_module(model, mesh, {"0": column, "2": row})
     assert error(model(distribute_tensor(x, mesh, [Shard(1)])).full_tensor(), want) < 1e-5
+    with pytest.raises(ValueError, match=r"the last of 4 ranks has none.*Pad the sequence to 12"):
+        model(distribute_tensor(x[:, :9], mesh, [Shard(1)]))
 
 
 def test_the_styles_split_as_dtensor_does(ranks):
@@ -118,7 +147,7 @@ def test_the_styles_split_as_dtensor_does(ranks):
 
 def compiled(group, device):
     layer = torch.compile(mlp(device=device, tp_group=group, **SPLIT), backend="eager", fullgraph=True)
-    with pytest.raises(ValueError, match=r"Ranks have from 2 to 3 of .* its share of tokens"):
+    with pytest.raises(ValueError, match=r"Ranks have from 2 to 3 rows .* under torch.compile"):
         layer(torch.randn(3 - group.rank(), 48, device=device))
     assert layer(torch.randn(3, 48, device=device)).shape == (3, 48)
 
