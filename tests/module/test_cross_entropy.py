@@ -1,5 +1,6 @@
 """parallel_cross_entropy against PyTorch's loss on the whole logits."""
 
+import gc
 import itertools
 import random
 import sys
@@ -123,6 +124,7 @@ def test_shares_of_microbatches_add_up_to_the_mean(device):
 
 def peak_bytes(step, device):
     if device == "cuda":
+        gc.collect()  # or earlier tests' garbage could go during the step
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         step()

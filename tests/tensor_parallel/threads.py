@@ -55,6 +55,7 @@ class Rank(PeerTransport):
             self.meeting.barrier.wait()
 
     def exchange(self, *args, **kwargs):
+        self.meet()  # every credit is queued
         pending = super().exchange(*args, **kwargs)
         self.meet()
         return pending

@@ -153,10 +153,10 @@ def python_calls(group, device, recipe):
     running = []
 
     def note(frame, event, function):
-        if event == "call" and frame.f_code.co_filename.startswith(ours) and not (running and device == "cpu"):
+        if event == "call" and frame.f_code.co_filename.startswith(ours) and not running:
             calls.append(frame.f_code.co_name)
-        elif event in ("c_call", "c_return") and frame.f_code is plan.run.__code__ and function.__name__ == "run":
-            running.append(None) if event == "c_call" else running.pop()
+        elif device == "cpu" and frame.f_code is plan.run.__code__ and getattr(function, "__name__", "") == "run":
+            running[:] = [None] * (event == "c_call")
 
     with torch.autograd.set_multithreading_enabled(False):
         sys.setprofile(note)
