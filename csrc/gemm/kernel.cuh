@@ -76,7 +76,9 @@ class MathWarp {
   __device__ void run() {
     const float a_scale = has_blocks(Mode) ? 1.f : *p_.a_scales.data;
     const float b_scale = has_blocks(Mode) ? 1.f : *p_.b_scales.data;
-    for (uint32_t draw = 0; int(warp_uniform(await_item(shared_, draw))) < p_.order.size; ++draw) {
+    uint32_t draw = 0;
+    if (!has_tile(draw)) return;
+    do {
       ring_.await();
       const Tile& given = shared_.tiles[ring_.stage()];
       const auto uniform = [](int value) { return int(warp_uniform(value)); };
@@ -96,13 +98,17 @@ class MathWarp {
       }
       if (p_.waits && *static_cast<volatile uint32_t*>(&shared_.failed)) scale = NAN;
       epilogue_.store(sums, scale, tile, ring_);
-    }
+    } while (has_tile(++draw));
     while (epilogue_.due() >= 0) epilogue_.resume();
     epilogue_.finish();
   }
 
  private:
-  __device__ uint32_t stage_descriptor() const { return first_descriptor_ + ring_.stage() * (sizeof(Stage) / 16); }
+  __device__ bool has_tile(uint32_t draw) const { return int(warp_uniform(await_item(shared_, draw))) < p_.order.size; }
+
+  __device__ uint32_t stage_descriptor() const {
+    return wgmma::descriptor(ring_.base) + ring_.stage() * (sizeof(Stage) / 16);
+  }
 
   // Starts one stage's product of kGroupRows rows of a and N rows of b.
   template <int N>
@@ -170,7 +176,6 @@ class MathWarp {
   Shared& shared_;
   const int warp_, lane_;
   Ring ring_;
-  const uint32_t first_descriptor_ = warp_uniform(wgmma::descriptor(shared_address(&shared_)));
   Epilogue epilogue_;
 };
 
@@ -184,9 +189,8 @@ static_assert(Push::kThreads <= kThreads && sizeof(Push::Progress) <= sizeof(Sha
 static_assert(Push::kCopyWarps * Push::kBufferBytes <= sizeof(Shared::stages));
 
 template <Formats F, Sums Mode, class Epilogue>
-__device__ void multiply(const typename Epilogue::Job& p, Shared& shared) {
+__device__ void multiply(const typename Epilogue::Job& p, Shared& shared, int warp) {
   constexpr int kMathRegisters = Mode == Sums::scaled_columns ? 240 : 232;  // three warpgroups share 504
-  const int warp = warp_uniform(threadIdx.x / 32);
   if (warp >= kMathWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * kMathRegisters));
     if (threadIdx.x == 32 * kMathWarps) load_tiles<Mode>(p, shared);
@@ -209,6 +213,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   constexpr bool kPushes = std::is_same_v<typename Epilogue::Job, PushingProblem>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int warp = warp_uniform(threadIdx.x / 32);
   const bool draws = threadIdx.x == 32 * kMathWarps && cluster::rank() == 0;
   int pushers = 0;
   if constexpr (kPushes) pushers = p.push.blocks() / kCluster;
@@ -229,11 +234,11 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   __syncwarp();
   cluster::sync();
   if (draws) announce(shared, 0, item);
-  item = warp_uniform(pushers ? await_item(shared, 0) : 0);
+  item = kPushes ? warp_uniform(await_item(shared, 0)) : 0;
   await_previous_kernel();  // above, only this launch's own counters are touched in global memory
   if (p.early) admit_next_kernel();
   if (item >= 0) {
-    multiply<F, Mode, Epilogue>(p, shared);
+    multiply<F, Mode, Epilogue>(p, shared, warp);
   } else if constexpr (kPushes) {
     p.push.run(~item * kCluster + cluster::rank(), reinterpret_cast<Push::Progress&>(shared.boxes),
                shared_address(shared.stages));
