@@ -114,15 +114,17 @@ class Sides:
             context.Process(target=serve, args=(checkout.resolve(), device, theirs), daemon=True).start()
             self._pipes.append(ours)
 
-    def __call__(self, *request: Any) -> list[Any]:
+    def __call__(self, *request: Any, order: int = 1) -> list[Any]:
         answers = []
-        for pipe in self._pipes:
+        for pipe in self._pipes[::order]:
             pipe.send(request)
             answers.append(pipe.recv())
-        return answers
+        return answers[::order]
 
     def median(self, clock: str, calls: int, rounds: int) -> list[float]:
-        return [statistics.median(times) for times in zip(*(self("time", clock, calls) for _ in range(rounds)))]
+        """A card slows as it warms, so the sides take turns at going first."""
+        turns = [self("time", clock, calls, order=(-1) ** turn) for turn in range(rounds)]
+        return [statistics.median(times) for times in zip(*turns)]
 
 
 def shown(values: list[float], digits: int = 2) -> str:
@@ -146,7 +148,7 @@ def layer_table(sides: Sides, smoke: bool) -> None:
         sides("setting", "DISTFP8_AUTOTUNE", "1" if link else "0")  # the fixed rule takes the copy engine
         sides("layers", model, tokens, recipe, tp, link)
         times = [shown(sides.median("host", 3, 15))]
-        times += [shown(sides.median(clock, 4, 3)) if link or tp == 1 else "-" for clock in ("wall", "gpu")]
+        times += [shown(sides.median(clock, 4, 6)) if link or tp == 1 else "-" for clock in ("wall", "gpu")]
         how = "-" if tp == 1 else f"emulated, {link:g} GB/s" if link else "the copy engine's calls"
         row = [f"{model}, TP={tp}", recipe, how, *times, shown(sides("peak"), 0)]
         sides("layers", model, tokens, recipe, tp, link, STACK)

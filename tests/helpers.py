@@ -1,5 +1,10 @@
+import contextlib
+
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
+
+from userbuffers import plan
 
 GROUPS = [(0, 1), (0, 1, 2), (0, 1, 2, 3), (0, 2)]
 
@@ -18,6 +23,14 @@ def same_bits(got, want):
 
 def as_bytes(tensor):
     return tensor.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+@contextlib.contextmanager
+def without_plans():
+    """Each pass runs its Python, once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plan, "run", lambda function, config, tensors: function(config, tensors))
+        yield
 
 
 def opcheck(operation, args):

@@ -65,16 +65,17 @@ def _parts(whole: Tensor | None, linear: LinearKey) -> Tensors:
 
 
 @torch.compiler.assume_constant_result
-def _for_compiler(wrapped: tuple[DenseKey]) -> tuple[str, str, tuple[bool, ...], int, bool]:
+def _for_compiler(wrapped: tuple[DenseKey]) -> tuple[str, str, tuple[bool, ...], int, bool, bool]:
     """The compiler hands a named tuple over whole only inside a plain one."""
     config = config_of(wrapped[0])
-    return config.forward.digest, config.digest, config.saves, config.made, bool(config.differentiable)
+    stateful = config.delayed or config.caches or config.communicates_forward or config.communicates_backward
+    return config.forward.digest, config.digest, config.saves, config.made, bool(config.differentiable), bool(stateful)
 
 
 class _CompiledDense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, key: DenseKey, handles: Tensors, *inputs: Any) -> Any:
-        (forward, ctx.digest, saves, made, _), tensors = _for_compiler((key,)), _payloads(inputs)
+        (forward, ctx.digest, saves, made, _, _), tensors = _for_compiler((key,)), _payloads(inputs)
         out, _, *results = dense_forward(forward, handles, tensors)
         ctx.key, ctx.handles = key, handles
         ctx.save_for_backward(*[each if saved else None for each, saved in zip(tensors, saves)], *results[:made])
@@ -261,7 +262,8 @@ def dense(
             notice("under torch.func's transforms and forward-mode differentiation, linears do not run in FP8.")
         out = dense_reference(key, inputs)
     elif compiling:
-        digest, _, _, _, differentiable = _for_compiler((key,))
+        digest, _, _, _, differentiable, stateful = _for_compiler((key,))
+        handles = handles if stateful else (None,) * len(handles)  # so that its CUDA graphs get no host tensor
         if differentiable:
             return _CompiledDense.apply(key, handles, *inputs)
         # Not through the Function, which the compiler would inline, miscounting its variable arguments.

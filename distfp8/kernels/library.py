@@ -112,25 +112,26 @@ def pass_operation(shapes: Callable[[Any, Any], Any], results: int, shows_views:
     def register(function: Pass) -> Pass:
         run = debug.ranged(function.__name__)(function)
 
-        def by_digest(digest: str, handles: list[Any], tensors: list[Any]) -> Any:
+        def by_digest(digest: str, tensors: list[Any], handles: list[Any]) -> Any:
             found = run(Config.by_digest[digest], tuple(handles), tuple(tensors))
             return *found, *[None] * (results - len(found))
 
-        def fake(digest: str, _handles: list[Any], tensors: list[Any]) -> Any:
+        def fake(digest: str, tensors: list[Any], _handles: list[Any]) -> Any:
             metas = [None if each is None else each.new_empty(each.shape, device="meta") for each in tensors]
             found = shapes(Config.by_digest[digest], tuple(metas))
             found = [None if each is None else tensors[0].new_empty(each.shape, dtype=each.dtype) for each in found]
             return *found, *[None] * (results - len(found))
 
-        schema = f"(str config, Tensor?[] handles, Tensor?[] tensors) -> ({', '.join(['Tensor'] * results)})"
+        # Inductor takes an operation to run where its first tensor lies, and handles lie on the host.
+        schema = f"(str config, Tensor?[] tensors, Tensor?[] handles) -> ({', '.join(['Tensor'] * results)})"
         registered = _register(function.__name__, schema, by_digest, fake)
 
         @functools.wraps(function)
         def call(config: Any, handles: Any, tensors: Any) -> Any:
             if is_dynamo_compiling():
-                return registered(config, list(handles), list(tensors))
+                return registered(config, list(tensors), list(handles))
             if dispatch_modes() or not _PLAIN.issuperset(map(type, tensors)) or tensors[0].is_meta:
-                return registered(config.digest, handles, tensors)
+                return registered(config.digest, tensors, handles)
             if any_autocast_enabled():
                 return _shielded(run, config, handles, tensors)
             if not shows_views:

@@ -15,7 +15,7 @@ from distfp8.kernels.attention.merge import Partial
 from distfp8.kernels.attention.task import CAUSAL, Softmax
 from tests.context_parallel.cases import MODES, assert_close, build, documents_mask, errors, group_for, mask_arguments
 from tests.context_parallel.test_schedule import token_ids
-from tests.helpers import GROUPS
+from tests.helpers import GROUPS, without_plans
 from tests.kernels.attention_reference import dense, inputs, through, window_mask
 from tests.tensor_parallel.threads import run_threads
 
@@ -121,7 +121,8 @@ def sent_forward(group, device, mode, layout, heads, channels, **arguments):
     transport.exchange = counted
     try:
         layer = build(group, mode, *heads, channels, qkv_format="bshd", **arguments)
-        layer(*(layout.shard(t, 1) for t in tensors), layout=layout)
+        with without_plans():
+            layer(*(layout.shard(t, 1) for t in tensors), layout=layout)
     finally:
         del transport.exchange
     return sum(sent)

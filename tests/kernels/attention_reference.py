@@ -65,6 +65,6 @@ def assert_matches(got, want, dtype, case=""):
 def opcheck_attention(grad, call, seed=None, **changes):
     """`changes` are to the call's config."""
     config, inputs = call.config._replace(**changes), [call.q, call.k, call.v, call.bias, call.sinks, seed, *call.fixed]
-    opcheck(attention_forward, (config.digest, [], inputs))
+    opcheck(attention_forward, (config.digest, inputs, []))
     saved = saved_for_backward(inputs, attention_forward(config, (), tuple(inputs)))
-    opcheck(attention_backward, (config.digest, [], [grad.flatten(-2), *saved]))
+    opcheck(attention_backward, (config.digest, [grad.flatten(-2), *saved], []))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import distfp8 as te
 from tests.transformer.training import HIDDEN, RECIPES, differences, llama, rotary, train
@@ -38,6 +40,25 @@ def test_a_whole_compiled_layer_trains_as_an_eager_one(monkeypatch, device, reci
         call = torch.compile(layer, fullgraph=True) if compiled else layer
         results.append(train(layer, lambda x, _, call=call: call(x, **kwargs), RECIPES[recipe], device))
     assert not differences(*results)
+
+
+@pytest.mark.parametrize(("recipe", "handles"), [("current", 0), ("delayed", 1)])
+def test_an_operation_starts_with_an_activation_and_takes_a_handle_only_if_it_must(recipe, handles):
+    """Otherwise Inductor would leave it out of its CUDA graphs, but expect its results in their memory."""
+    found = []
+
+    def note(graph, _inputs):
+        for node in graph.graph.nodes:
+            if "distfp8.dense" in str(node.target):
+                found.append([each.meta["val"].dtype for each in node.all_input_nodes])
+        return make_boxed_func(graph)
+
+    torch._dynamo.reset()
+    backend = aot_autograd(fw_compiler=note, bw_compiler=note)
+    with te.autocast(recipe=RECIPES[recipe]):
+        y = torch.compile(te.Linear(16, 16, device="cpu"), backend=backend, fullgraph=True)(torch.ones(2, 16))
+    y.sum().backward()
+    assert len(found) == 2 and all(each[0] == torch.float32 and each.count(torch.int64) == handles for each in found)
 
 
 @pytest.mark.gpu

@@ -9,17 +9,12 @@ import torch
 
 import distfp8 as te
 import userbuffers
+from tests.helpers import without_plans
 from tests.transformer.training import RECIPES, batch, differences, fp8, llama, rotary, train
 from userbuffers import builder, plan
+from userbuffers.peer.shared_memory import spin
 
 recipes = pytest.mark.parametrize("recipe", [None, *RECIPES])
-
-
-@contextlib.contextmanager
-def without_plans():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "run", lambda function, config, tensors: function(config, tensors))
-        yield
 
 
 @contextlib.contextmanager
@@ -146,14 +141,17 @@ def stepper(device, recipe, **options):
 
 
 def python_calls(group, device, recipe):
-    """Of our functions. On the CPU the references are steps of a plan, so what those call does not count."""
+    """Of our functions. On the CPU the references are steps of a plan, so what those call does not count.
+    Nor does polling for a peer that is late."""
     options = {} if group is None else {"tp_group": group, "set_parallel_mode": True, "sequence_parallel": True}
     step, calls = stepper(device, recipe, **options), []
     ours = tuple(str(Path(package.__file__).parent) for package in (te, userbuffers))
-    running = []
+    running, polling = [], []
 
     def note(frame, event, function):
-        if event == "call" and frame.f_code.co_filename.startswith(ours) and not running:
+        if frame.f_code is spin.__code__ and event in ("call", "return"):
+            polling[:] = [None] * (event == "call")
+        elif event == "call" and not polling and frame.f_code.co_filename.startswith(ours) and not running:
             calls.append(frame.f_code.co_name)
         elif device == "cpu" and frame.f_code is plan.run.__code__ and getattr(function, "__name__", "") == "run":
             running[:] = [None] * (event == "c_call")
