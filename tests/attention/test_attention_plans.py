@@ -123,7 +123,7 @@ def test_the_libraries_run_from_plans(libraries, monkeypatch, backend, qkv_forma
 
 def attend(layer, mixed, rotary=None, **attention):
     """Everything between the projections."""
-    return layer._attend(mixed, None, None, rotary, None, attention)
+    return layer._attend(mixed, None, rotary, None, attention)
 
 
 def mixed_for(x, dtype=torch.bfloat16):
