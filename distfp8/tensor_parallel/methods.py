@@ -29,13 +29,6 @@ class OverlapMethod(NamedTuple):
         return AT_ONCE if self.name == NONE else Push(True, self.copy_engine, self.push_sms)
 
 
-class GemmChunk(NamedTuple):
-    """One GEMM."""
-
-    chunks: range
-    part: int = 0  # of the output features
-
-
 def feature_parts(method: OverlapMethod, features: int) -> list[slice]:
     width = aligned(-(-features // method.splits)) if method.name == PIPELINE else features
     return [slice(start, start + width) for start in range(0, features, width)]
@@ -47,10 +40,10 @@ def atomic_parts(column_bytes: int, features: int) -> int:
     return next((n for n in fits if column_bytes * features // n >= LEAST_PART_BYTES), 1)
 
 
-def gemm_chunks(method: OverlapMethod, first: int, size: int, parts: int = 1) -> list[GemmChunk]:
-    """The ring goes upwards from chunk `first`. Chunks share a GEMM only where they are adjacent."""
+def gemm_chunks(method: OverlapMethod, first: int, size: int) -> list[range]:
+    """Each GEMM's chunks. The ring goes upwards from `first`. Chunks share a GEMM only where they are adjacent."""
     if method.name != RING:
-        return [GemmChunk(range(size), part) for part in range(parts)]
+        return [range(size)]
     stride = 2 if method.aggregate else 1
     runs = (range(first, size), range(first))
-    return [GemmChunk(run[start : start + stride]) for run in runs for start in range(0, len(run), stride)]
+    return [run[start : start + stride] for run in runs for start in range(0, len(run), stride)]

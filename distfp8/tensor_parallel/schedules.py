@@ -8,15 +8,7 @@ from torch import Tensor
 
 from distfp8.kernels.gemm import Gate, Product
 from distfp8.kernels.matrix import QuantizedMatrix, padded
-from distfp8.tensor_parallel.methods import (
-    ATOMIC,
-    RING,
-    GemmChunk,
-    OverlapMethod,
-    atomic_parts,
-    feature_parts,
-    gemm_chunks,
-)
+from distfp8.tensor_parallel.methods import ATOMIC, RING, OverlapMethod, atomic_parts, feature_parts, gemm_chunks
 from userbuffers import plan
 from userbuffers.collectives import Scatter, start_sharing, when_complete
 from userbuffers.peer.layout import Part, Push, Sends
@@ -33,7 +25,7 @@ def _side_streams(stream: torch.cuda.Stream) -> list[torch.cuda.Stream]:
     return [torch.cuda.Stream(stream.device) for _ in range(_STREAMS - 1)]
 
 
-def _each_on_its_stream(steps: list[GemmChunk], spread: bool, device: torch.device) -> Iterator[GemmChunk]:
+def _each_on_its_stream(steps: list[range], spread: bool, device: torch.device) -> Iterator[range]:
     if not (spread and device.type == "cuda"):
         yield from steps
         return
@@ -49,24 +41,6 @@ def _each_on_its_stream(steps: list[GemmChunk], spread: bool, device: torch.devi
         torch.cuda.set_stream(current)
     for stream in streams[1:]:
         plan.call(current.wait_stream, stream)
-
-
-def _run_chunks(
-    method: OverlapMethod,
-    first: int,
-    size: int,
-    a: QuantizedMatrix,
-    parts: list[tuple[Product, Tensor]],
-    before: Callable[[GemmChunk], None] = lambda _: None,
-    after: Callable[[GemmChunk], None] = lambda _: None,
-) -> None:
-    """The one loop of the chunked methods. `parts` are the products and their outputs."""
-    rows = len(a.data) // size
-    for step in _each_on_its_stream(gemm_chunks(method, first, size, len(parts)), method.name == RING, a.data.device):
-        (product, out), span = parts[step.part], slice(step.chunks.start * rows, step.chunks.stop * rows)
-        before(step)
-        product.of(a.part(span), out[span])
-        after(step)
 
 
 def gathered(shard: QuantizedMatrix, transport: Transport) -> Callable[[Tensor], QuantizedMatrix]:
@@ -119,7 +93,10 @@ def gather_then_multiply(
             round.wait(ranks_after(transport))  # they are there, but after a fault this makes them NaN
     else:
         round.share(shard.data.contiguous(), in_order=method.name == RING)
-        _run_chunks(method, rank, size, full, [(fitted, out)], lambda s: round.wait(c for c in s.chunks if c != rank))
+        for chunks in _each_on_its_stream(gemm_chunks(method, rank, size), method.name == RING, full.data.device):
+            round.wait(chunk for chunk in chunks if chunk != rank)
+            span = slice(chunks.start * rows, chunks.stop * rows)
+            fitted.of(full.part(span), out[span])
     if also is not None:
         also(full)
     round.close()
@@ -138,10 +115,14 @@ def multiply_then_scatter(
         total = _scatter_atomically(a, wide, transport, method, addend)
         return Pending(lambda: product.trimmed(total.wait()))
     size, first, spans = transport.size, (transport.rank + 1) % transport.size, feature_parts(method, features)
-    products = [product.features(span) for span in spans]
-    parts = [(each.without_bias(), each.empty(len(a.data))) for each in products]
-    scatters = [Scatter(out, transport, method.push, method.fp8_wire) for _, out in parts]
-    _run_chunks(method, first, size, a, parts, after=lambda step: scatters[step.part].send(step.chunks))
+    products, rows = [product.features(span) for span in spans], len(a.data) // size
+    outs = [each.empty(len(a.data)) for each in products]
+    scatters = [Scatter(out, transport, method.push, method.fp8_wire) for out in outs]
+    for each, out, scatter in zip(products, outs, scatters):
+        for chunks in _each_on_its_stream(gemm_chunks(method, first, size), method.name == RING, a.data.device):
+            tokens = slice(chunks.start * rows, chunks.stop * rows)
+            each.without_bias().of(a.part(tokens), out[tokens])
+            scatter.send(chunks)
 
     def finish() -> Tensor:
         addends = [None if addend is None else addend[:, span].contiguous() for span in spans]
