@@ -7,12 +7,10 @@ import torch
 import torch.distributed as dist
 
 from distfp8 import settings
-from distfp8.context_parallel.all_to_all import AllToAll
-from distfp8.context_parallel.link import Link
 from distfp8.context_parallel.placement import pool
 from distfp8.context_parallel.ring import Ring
 from distfp8.context_parallel.schedule import Problem, schedule
-from distfp8.context_parallel.ulysses import Ulysses
+from distfp8.context_parallel.ulysses import AllToAll, Ulysses
 from distfp8.quantization.agreement import attentions, state
 from userbuffers.transports import Transport
 from userbuffers.workspace import Workspace
@@ -111,11 +109,11 @@ def _condensed(error: str) -> str:
 
 
 def runner(problem: Problem, a2a_group: Transport | None, ring: Transport | None, at_once: bool) -> Ring | Ulysses:
-    place, link = (0, None) if ring is None else (ring.rank, Link(ring))
+    place = 0 if ring is None else ring.rank
     if a2a_group is None:
-        return Ring(schedule(problem, place, at_once), link)
-    rank, trade = place * a2a_group.size + a2a_group.rank, Link(a2a_group)
+        return Ring(schedule(problem, place, at_once), ring)
+    rank = place * a2a_group.size + a2a_group.rank
     queries, keys = (pool(side, rank, a2a_group.size) for side in (problem.queries, problem.keys))
-    across = Ring(schedule(problem._replace(queries=queries.placement, keys=keys.placement), place, at_once), link)
-    by_query, by_key = (AllToAll(trade, side.own, side.members) for side in (queries, keys))
+    across = Ring(schedule(problem._replace(queries=queries.placement, keys=keys.placement), place, at_once), ring)
+    by_query, by_key = (AllToAll(a2a_group, side.own, side.members) for side in (queries, keys))
     return Ulysses(by_query, by_key, across, min(queries.placement.tokens), settings.ULYSSES_FLOAT8())

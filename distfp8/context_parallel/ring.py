@@ -6,17 +6,33 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.context_parallel.link import Link, blank, bytes_of
+from distfp8 import settings
 from distfp8.context_parallel.schedule import RingStep, Schedule
 from distfp8.kernels.attention.merge import Partial, accumulator_dtype, added, partial_dtype
 from distfp8.kernels.attention.primitive import AnySegments, attend_backward_onto, attend_onto, completed
 from distfp8.kernels.attention.task import Gradients, Softmax, Window
-from userbuffers.transports import Pending, Room
+from userbuffers.transports import Messages, Pending, Room, Transport
+
+
+def blank(like: Tensor, tokens: int, dtype: torch.dtype | None = None) -> Tensor:
+    return like.new_empty((len(like), tokens, *like.shape[2:]), dtype=dtype)
+
+
+def bytes_of(like: Tensor, tokens: int, heads: int, dtype: torch.dtype | None = None) -> int:
+    """The room that a message of so many tokens and heads takes."""
+    return -(-len(like) * tokens * heads * like.shape[3] * (dtype or like.dtype).itemsize // 16) * 16
+
+
+def exchange(transport: Transport, sends: Messages, receives: Messages, room: Room) -> Pending[None]:
+    """Collective, even with nothing to send or receive."""
+    outgoing = [(peer, tensor.contiguous()) for peer, tensor in sends if tensor.numel()]
+    incoming = [(peer, tensor) for peer, tensor in receives if tensor.numel()]
+    return transport.exchange(outgoing, incoming, room, settings.BATCH_MHA_P2P_COMM() is not False)
 
 
 class Ring(NamedTuple):
     schedule: Schedule
-    link: Link | None  # None for a rank that is alone
+    transport: Transport | None  # None for a rank that is alone
 
     @staticmethod
     def alone(segments: AnySegments, window: Window) -> "Ring":
@@ -66,9 +82,10 @@ class Ring(NamedTuple):
 
     def _fetch(self, step: RingStep, own: list[Tensor]) -> Pending[Sequence[Tensor]]:
         """What the tensors hold is no concern of the exchange. Dimension 1 is their tokens."""
-        assert self.link is not None
+        assert self.transport is not None
         incoming = [[blank(tensor, rows.count) for tensor in own] for _, rows in step.receives]
-        transfer = self.link.exchange(
+        transfer = exchange(
+            self.transport,
             [(peer, rows.take(tensor)) for peer, rows in step.sends for tensor in own],
             [(peer, tensor) for (peer, _), tensors in zip(step.receives, incoming) for tensor in tensors],
             self._room(own),
@@ -94,9 +111,10 @@ class Ring(NamedTuple):
         own: list[Tensor],
         dtype: torch.dtype,
     ) -> Pending[list[Tensor | None]]:
-        assert self.link is not None
+        assert self.transport is not None
         incoming = [(peer, i, rows, blank(own[i], rows.count, dtype)) for peer, rows in step.sends for i in range(2)]
-        transfer = self.link.exchange(
+        transfer = exchange(
+            self.transport,
             [
                 (peer, rows.take(share).to(dtype))
                 for peer, rows in step.receives

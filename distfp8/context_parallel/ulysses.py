@@ -5,21 +5,115 @@ Heads go in stages, so that one stage's inputs arrive, and another's results lea
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from distfp8.context_parallel.all_to_all import AllToAll, Cargo
-from distfp8.context_parallel.link import blank
-from distfp8.context_parallel.ring import Ring
+from distfp8.context_parallel.ring import Ring, blank, bytes_of, exchange
 from distfp8.kernels.attention.merge import Partial, accumulator_dtype, partial_dtype
+from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.task import Gradients, Softmax
-from userbuffers.transports import Pending
+from distfp8.kernels.attention.task import rows as as_slice
+from distfp8.kernels.matrix import E4M3
+from distfp8.kernels.quantize import dequantize_rows, quantize_rows
+from userbuffers.transports import Pending, Room, Transport
 
 MOST_STAGES = 4
 LEAST_STAGE_ROWS = 1 << 17  # tokens x heads; fewer leave SMs idle for longer than the transfers take
 NONE = range(0)
+
+
+class Cargo(NamedTuple):
+    tensor: Tensor  # [batch, tokens, heads, head_dim]
+    heads: Sequence[range]  # each rank's
+    fp8: bool = False  # on the wire, with a scale for each token
+
+
+class _Mail:
+    """The messages of one exchange."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._sends, self._receives = transport, list[tuple[int, Tensor]](), list[tuple[int, Tensor]]()
+
+    def swap(self, peer: int, part: Tensor, tokens: int, heads: int, fp8: bool) -> Callable[[], Tensor]:
+        """Send `part` and expect so many tokens and heads of its kind. The result gives them once they are here."""
+        if peer == self._transport.rank:
+            return lambda: part
+        shape, dtype = (len(part), tokens, heads, part.shape[3]), part.dtype
+        fp8 = fp8 and dtype.itemsize > 1
+        if fp8 and part.numel():
+            self._sends += [(peer, each) for each in quantize_rows(part.flatten(2).flatten(0, 1))]
+        else:
+            self._sends.append((peer, part))
+        arrived = part.new_empty(shape, dtype=E4M3 if fp8 else dtype)
+        self._receives.append((peer, arrived))
+        if not (fp8 and arrived.numel()):
+            return lambda: arrived.to(dtype)
+        self._receives.append((peer, scale_inv := part.new_empty(len(part) * tokens, dtype=torch.float32)))
+        return lambda: dequantize_rows(arrived.view(len(scale_inv), -1), scale_inv, dtype).view(shape)
+
+    def post(self, cargo: list[Cargo], members: list[Rows]) -> Pending[None]:
+        tokens, nbytes = max(rows.count for rows in members), 0
+        for tensor, heads, fp8 in cargo:
+            nbytes += bytes_of(tensor, tokens, max(map(len, heads)), E4M3 if fp8 else None)
+            nbytes += 16 * -(-len(tensor) * tokens // 4) * fp8
+        return exchange(self._transport, self._sends, self._receives, Room(nbytes))
+
+
+class AllToAll(NamedTuple):
+    """Trades a split of the tokens for a split of the heads, and back. Only real tokens and heads travel."""
+
+    transport: Transport
+    own: Rows  # this rank's real tokens
+    members: list[Rows]  # where each rank's lie among all of them
+
+    def padded(self, real: Tensor, tokens: int, fill: float = 0) -> Tensor:
+        """Undoes `own.take`."""
+        if self.own.are_all(tokens):
+            return real
+        self.own.put(whole := blank(real, tokens).fill_(fill), real)
+        return whole
+
+    def to_heads(self, cargo: list[Cargo]) -> Pending[list[Tensor]]:
+        """From this rank's real tokens of all heads to all tokens of its heads."""
+        mail, rank = _Mail(self.transport), self.transport.rank
+        parts = [
+            [
+                mail.swap(peer, tensor[:, :, as_slice(heads[peer])], rows.count, len(heads[rank]), fp8)
+                for peer, rows in enumerate(self.members)
+            ]
+            for tensor, heads, fp8 in cargo
+        ]
+        transfer = mail.post(cargo, self.members)
+
+        def finish() -> list[Tensor]:
+            transfer.wait()
+            wholes = [blank(each[rank](), sum(rows.count for rows in self.members)) for each in parts]
+            for whole, each in zip(wholes, parts):
+                for rows, part in zip(self.members, each):
+                    rows.put(whole, part())
+            return wholes
+
+        return Pending(finish)
+
+    def to_tokens(self, cargo: list[Cargo], into: list[Tensor], add: bool) -> Pending[None]:
+        """The way back. Each rank's heads are written to their place in `into`, or added there in rank order."""
+        mail, tokens = _Mail(self.transport), self.own.count
+        parts = [
+            (target[:, :, as_slice(heads[peer])], mail.swap(peer, rows.take(tensor), tokens, len(heads[peer]), fp8))
+            for (tensor, heads, fp8), target in zip(cargo, into)
+            for peer, rows in enumerate(self.members)
+        ]
+        transfer = mail.post(cargo, self.members)
+
+        def finish() -> None:
+            transfer.wait()
+            for target, part in parts:
+                (target.add_ if add else target.copy_)(part())
+
+        return Pending(finish)
 
 
 class Stage(NamedTuple):
@@ -107,7 +201,7 @@ class Ulysses(NamedTuple):
             part, *shares = self.ring.backward(grads, qs, ks, vs, whole, self._softmax(softmax, number, heads))
             shares = [total.add_(share) for total, share in zip(carried, shares)] or shares
             finished = [h.finished for h in heads]
-            done = len(finished[self.queries.link.transport.rank])
+            done = len(finished[self.queries.transport.rank])
             carried = [] if done == ks.shape[2] else [share.to(accumulator_dtype(q)) for share in shares]
             for transfer in leaving:
                 transfer.wait()
@@ -123,17 +217,17 @@ class Ulysses(NamedTuple):
         return self.queries.padded(dq, q.shape[1]), self.keys.padded(dk, k.shape[1]), self.keys.padded(dv, v.shape[1])
 
     def _softmax(self, softmax: Softmax, number: int, heads: Heads) -> Softmax:
-        return softmax.forked(f"stage {number}").of_heads(heads[self.queries.link.transport.rank].queries)
+        return softmax.forked(f"stage {number}").of_heads(heads[self.queries.transport.rank].queries)
 
     def _staged(
         self, by_query: list[tuple[Tensor, bool]], k: Tensor, v: Tensor
     ) -> Iterator[tuple[Heads, list[Tensor], list[Tensor]]]:
         """Each stage's heads of the tensors that go with the queries, and of k and v. The next are on their way."""
-        (batch, _, heads, _), transport = by_query[0][0].shape, self.queries.link.transport
+        (batch, _, heads, _), transport = by_query[0][0].shape, self.queries.transport
         size, rank = transport.size, transport.rank
         rows = batch * self.tokens * heads // size
         plan = stages(
-            heads, k.shape[2], size, max(1, min(MOST_STAGES, rows // LEAST_STAGE_ROWS)), self.ring.link is None
+            heads, k.shape[2], size, max(1, min(MOST_STAGES, rows // LEAST_STAGE_ROWS)), self.ring.transport is None
         )
         k, v = self.keys.own.take(k), self.keys.own.take(v)
 
