@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distfp8.context_parallel.groups import Group, Groups
+from distfp8.context_parallel.placement import place_padded
 from distfp8.kernels.attention.rows import Rows, counting
 
 
@@ -85,15 +86,12 @@ def get_batch_on_this_cp_rank(
         raise ValueError(f"qvk_format={qvk_format!r} must be 'thd'. SequenceLayout.shard splits the other formats.")
     cp_group = dist.group.WORLD if cp_group is None else cp_group
     groups = Groups.of(cp_group, "a2a+p2p" if isinstance(cp_group, Sequence) else None)
-    tensors, rank, chunks = (input_ids_padded, labels_padded, position_ids_padded), groups.rank, 2 * groups.size
+    tensors = input_ids_padded, labels_padded, position_ids_padded
     if groups.size == 1:
         return tensors
     check_chunks(starts := read_offsets("cu_seqlens_padded", cu_seqlens_padded), groups.size)
-    rows = Rows(
-        range(start + chunk * length // chunks, start + (chunk + 1) * length // chunks)
-        for start, length in zip(starts, differences(starts))
-        for chunk in (rank, chunks - 1 - rank)
-    )
+    placement = place_padded(differences(starts), starts, groups.size, starts[-1] // groups.size)
+    (rows,) = placement.in_whole(slice(groups.rank, groups.rank + 1))
 
     def shard(tensor: Tensor) -> Tensor:
         if dims := [dim for dim in (1, 0) if tensor.shape[dim : dim + 1] == (starts[-1],)]:
