@@ -1,17 +1,19 @@
 """Each rank keeps its queries, and the keys and values that they see come to it, a step ahead of the math."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8 import settings
-from distfp8.context_parallel.schedule import RingStep, Schedule
+from distfp8.context_parallel.schedule import RingStep, Route, Schedule
 from distfp8.kernels.attention.merge import Partial, accumulator_dtype, added, partial_dtype
 from distfp8.kernels.attention.primitive import AnySegments, attend_backward_onto, attend_onto, completed
 from distfp8.kernels.attention.task import Gradients, Softmax, Window
 from userbuffers.transports import Messages, Pending, Room, Transport
+
+Sums = list[Tensor | None]  # of the keys' and the values' gradients
 
 
 def blank(like: Tensor, tokens: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -76,20 +78,23 @@ class Ring(NamedTuple):
             block = arriving.wait()
         yield block
 
-    def _room(self, own: list[Tensor], dtype: torch.dtype | None = None) -> Room:
-        most = self.schedule.most_keys
-        return Room(sum(bytes_of(each, most, each.shape[2], dtype) for each in own), not self.schedule.at_once)
+    def _swap(
+        self, sends: Route, given: Sequence[Any], receives: Route, own: list[Tensor], dtype: torch.dtype | None = None
+    ) -> tuple[Pending[None], list[list[Tensor]]]:
+        """Sends rows of `given`, in `dtype` if there is one. For each of `receives`, tensors like `own` arrive.
+
+        What the tensors hold is no concern of the exchange. Dimension 1 is their tokens.
+        """
+        assert self.transport is not None
+        incoming = [[blank(tensor, rows.count, dtype) for tensor in own] for _, rows in receives]
+        taken = ((peer, rows.take(tensor)) for peer, rows in sends for tensor in given if tensor is not None)
+        outgoing = [(peer, part if dtype is None else part.to(dtype)) for peer, part in taken]
+        places = [(peer, part) for (peer, _), parts in zip(receives, incoming) for part in parts]
+        nbytes = sum(bytes_of(each, self.schedule.most_keys, each.shape[2], dtype) for each in own)
+        return exchange(self.transport, outgoing, places, Room(nbytes, not self.schedule.at_once)), incoming
 
     def _fetch(self, step: RingStep, own: list[Tensor]) -> Pending[Sequence[Tensor]]:
-        """What the tensors hold is no concern of the exchange. Dimension 1 is their tokens."""
-        assert self.transport is not None
-        incoming = [[blank(tensor, rows.count) for tensor in own] for _, rows in step.receives]
-        transfer = exchange(
-            self.transport,
-            [(peer, rows.take(tensor)) for peer, rows in step.sends for tensor in own],
-            [(peer, tensor) for (peer, _), tensors in zip(step.receives, incoming) for tensor in tensors],
-            self._room(own),
-        )
+        transfer, incoming = self._swap(step.sends, own, step.receives, own)
 
         def finish() -> Sequence[Tensor]:
             transfer.wait()
@@ -104,31 +109,15 @@ class Ring(NamedTuple):
         return Pending(finish)
 
     def _send_home(
-        self,
-        step: RingStep,
-        shares: list[Tensor | None],
-        sums: list[Tensor | None],
-        own: list[Tensor],
-        dtype: torch.dtype,
-    ) -> Pending[list[Tensor | None]]:
-        assert self.transport is not None
-        incoming = [(peer, i, rows, blank(own[i], rows.count, dtype)) for peer, rows in step.sends for i in range(2)]
-        transfer = exchange(
-            self.transport,
-            [
-                (peer, rows.take(share).to(dtype))
-                for peer, rows in step.receives
-                for share in shares
-                if share is not None
-            ],
-            [(peer, part) for peer, _, _, part in incoming],
-            self._room(own, dtype),
-        )
+        self, step: RingStep, shares: Sums, sums: Sums, own: list[Tensor], dtype: torch.dtype
+    ) -> Pending[Sums]:
+        transfer, incoming = self._swap(step.receives, shares, step.sends, own, dtype)
 
-        def finish() -> list[Tensor | None]:
+        def finish() -> Sums:
             transfer.wait()
-            for _, i, rows, part in incoming:
-                sums[i] = added(sums[i], part, rows, own[i])
+            for (_, rows), parts in zip(step.sends, incoming):
+                for i, part in enumerate(parts):
+                    sums[i] = added(sums[i], part, rows, own[i])
             return sums
 
         return Pending(finish)

@@ -16,6 +16,8 @@ from distfp8.kernels.attention.task import DOCUMENT, INDEX, POSITION, Window
 
 _PAIRS_AT_ONCE = 8192  # whose intermediate results stay in the cache
 
+Route = list[tuple[int, Rows]]
+
 
 class Problem(NamedTuple):
     queries: Placement
@@ -36,8 +38,8 @@ class Problem(NamedTuple):
 
 
 class RingStep(NamedTuple):
-    sends: list[tuple[int, Rows]]  # peers, and those of this rank's keys that they see
-    receives: list[tuple[int, Rows]]  # peers, and where their keys go in the step's block
+    sends: Route  # peers, and those of this rank's keys that they see
+    receives: Route  # peers, and where their keys go in the step's block
     segments: Segments  # this rank's queries against that block
 
 
