@@ -93,11 +93,8 @@ class DotProductAttention(ShardedLayer):
         self.attn_mask_type, self.window_size = attn_mask_type, window_size
         self.bottom_right_diagonal, self.layer_number, self.name = bottom_right_diagonal, layer_number, name
         self.softmax_scale = 1 / math.sqrt(self._head_dim_qk) if softmax_scale is None else float(softmax_scale)
-        self.softmax_type, self.softcap, self.return_max_logit = (
-            softmax_type,
-            arguments.check_softcap(softcap),
-            return_max_logit,
-        )
+        self.softmax_type, self.return_max_logit = softmax_type, return_max_logit
+        self.softcap = arguments.check_softcap(softcap)
         self.softmax_offset: nn.Parameter | None = None
         if softmax_type == "learnable":
             self.softmax_offset = nn.Parameter(torch.zeros(self._heads, device=default_device(device)))
@@ -207,16 +204,13 @@ class DotProductAttention(ShardedLayer):
         interleaved: bool = False,
         runs: int = 0,
     ) -> tuple[AttentionCall, Prepared]:
-        given, q, (k, v) = (
-            inputs.read_keywords(keywords),
-            arguments.autocast(q),
-            (k, v) if runs else (arguments.autocast(k), arguments.autocast(v)),
-        )
+        given, q = inputs.read_keywords(keywords), arguments.autocast(q)
         qkv_format = self.qkv_format if given.qkv_format is None else given.qkv_format
         parts = Parts(
             runs or 1, arguments.token_dim(qkv_format), interleaved, (self._heads, self._groups, self._groups)
         )
         if not runs:
+            k, v = arguments.autocast(k), arguments.autocast(v)
             arguments.check_tensors(("query_layer", "key_layer", "value_layer"), (q, k, v), qkv_format, self._sizes)
         elif q.shape[-1] != (width := sum(parts.heads) * self._head_dim_qk):
             raise ValueError(f"The projection to Q, K and V gave {q.shape[-1]} features, and not {width}.")

@@ -45,10 +45,8 @@ def fill(
     if counted or (arguments.get("attn_mask_type") or getattr(layer, "attn_mask_type", "")) == "arbitrary":
         return None
     qkv_format = arguments.get("qkv_format") or qkv_format
-    tokens, (each, left) = (
-        _tokens(tensors[0], qkv_format),
-        divmod(layout.local_length, 1 if qkv_format == "bshd" else parts),
-    )
+    tokens = _tokens(tensors[0], qkv_format)
+    each, left = divmod(layout.local_length, 1 if qkv_format == "bshd" else parts)
     if tokens <= each + 1 if left else tokens == each:
         arguments["layout"] = layout
     return arguments.get("layout")

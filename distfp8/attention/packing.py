@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from distfp8._torch import assert_async
-from distfp8.attention.inputs import AttentionMask, MaskType
 from distfp8.attention.visible import Setting, Visible
 from distfp8.context_parallel.layout import check_layout
 from distfp8.context_parallel.placement import ORDERS
@@ -82,17 +81,11 @@ def _batch(tensor: Tensor, qkv_format: str, attention_mask: object, given: Lengt
     return Packing.of_batch(padding, qkv_format == "sbhd"), tokens
 
 
-def _packings(
-    q: Tensor,
-    k: Tensor,
-    qkv_format: str,
-    mask: MaskType,
-    attention_mask: AttentionMask,
-    queries: Lengths,
-    keys: Lengths,
-) -> tuple[Packing, Packing, int, int]:
+def _packings(setting: Setting, visible: Visible) -> tuple[Packing, Packing, int, int]:
     """How to pack the queries and the keys, and a bound on each side's lengths, or 0."""
-    if mask.name == "arbitrary":
+    q, k, qkv_format = setting.q, setting.k, setting.qkv_format
+    attention_mask, queries, keys = visible.padding, visible.queries, visible.keys
+    if visible.mask.name == "arbitrary":
         raise ValueError("attn_mask_type='arbitrary' needs qkv_format='sbhd' or 'bshd', not 'thd'.")
     is_pair = isinstance(attention_mask, tuple | list) and len(attention_mask) == 2
     masks = attention_mask if is_pair and attention_mask is not None else (attention_mask, attention_mask)
@@ -147,9 +140,7 @@ def prepare(setting: Setting, visible: Visible) -> Prepared:
             )
         matrix = None if matrix is None else matrix.to(q.device)
         return Prepared(qkv_format, _mask(visible, None, None, None, None, matrix), {}, fixed)
-    queries, keys, *longest = _packings(
-        q, setting.k, qkv_format, visible.mask, visible.padding, visible.queries, visible.keys
-    )
+    queries, keys, *longest = _packings(setting, visible)
     for dim, side in ((2, queries), (3, keys)):
         if matrix is not None and side.order is not None and matrix.shape[dim] > 1:
             matrix = matrix.to(q.device).index_select(dim, side.order)
