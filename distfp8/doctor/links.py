@@ -123,28 +123,24 @@ def _transport_rows(title: str, group: dist.ProcessGroup, device: torch.device) 
     for name, forced in ways.items():
         with forced:
             *rates, outcome = _collectives(group, device)
-        yield (
-            title,
-            name,
-            *rates,
-            outcome + (f"; the default, as {chosen.why}" if name == chosen.transport.name else ""),
-        )
+        default = f"; the default, as {chosen.why}" if name == chosen.transport.name else ""
+        yield title, name, *rates, outcome + default
 
 
-def _until_failure(rows: Iterator[Row], columns: int) -> list[Row]:
+def _table(title: str, header: Row, rows: Iterator[Row]) -> Table:
+    """Collective. An error ends the rows."""
     found = []
     try:
         for row in rows:
             found.append(row)
     except Exception as error:
-        found.append((*[""] * (columns - 1), failure(error)))
-    return found
+        found.append((*[""] * (len(header) - 1), failure(error)))
+    return worst_of_ranks(Table(title, header, found))
 
 
 def _rates(subject: str, rows: Iterator[Row], device: torch.device) -> Table:
     header = ("group", "transport", "all-gather", "reduce-scatter", "all-reduce", "exchange", "check")
-    title = f"{subject} on {_BYTES[device.type] >> 20} MiB, in GB/s of bus bandwidth"
-    return worst_of_ranks(Table(title, header, _until_failure(rows, len(header))))
+    return _table(f"{subject} on {_BYTES[device.type] >> 20} MiB, in GB/s of bus bandwidth", header, rows)
 
 
 def transports(groups: Groups, device: torch.device) -> Table:
@@ -203,4 +199,4 @@ def overlap(groups: Groups, device: torch.device) -> Table:
     title = "Overlap in µs, for {0} rows a rank and a {1} x {1} FP8 weight".format(*_GEMM[device.type])
     if any(chosen.shares_gpu for chosen in Workspace.of(None).choices()):
         title += " (ranks share a GPU, so times mean little)"
-    return worst_of_ranks(Table(title, header, _until_failure(rows, len(header))))
+    return _table(title, header, rows)
