@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,20 +12,12 @@ from torch.optim import Optimizer
 
 from distfp8._torch import set_nested
 from distfp8.distributed.together import Ranks, listed
-from distfp8.serialization.model import ModelState, unpacked
+from distfp8.serialization.model import ModelState, merged_scales
 from distfp8.serialization.optimizer import OptimizerState
 from distfp8.serialization.reader import Reader
 from distfp8.serialization.save import SECTIONS, VERSION, finish_background
 
 _VERSION_KEY = "distfp8.version"
-
-
-class _Match(NamedTuple):
-    """One rank's, with the checkpoint."""
-
-    taken: set[str]
-    missing: set[str]
-    ambiguous: set[str]
 
 
 class _Load:
@@ -55,7 +47,8 @@ class _Load:
             )
         return [{rank for rank, _ in reports} == set(self.scaling)] * len(reports)
 
-    def match(self, same_layout: bool) -> _Match:
+    def match(self, same_layout: bool) -> tuple[set[str], ...]:
+        """The keys that this rank takes, those that it misses, and those of which it cannot tell its own version."""
         reader = self.reader
         if same_layout:
             reader.prefer(self.rank)
@@ -63,9 +56,9 @@ class _Load:
         contested = {str(entry.path[-1]) for entry in reader.under("distfp8", "own").values()}
         weights = {f"model.{name}" for name in self.model.values.keys() - self.model.buffers()}
         ambiguous = set() if same_layout else {key for key in contested & weights if reader.entries[key].shape}
-        return _Match(taken if self.has_optimizer else taken | reader.under("optimizer").keys(), missing, ambiguous)
+        return taken if self.has_optimizer else taken | reader.under("optimizer").keys(), missing, ambiguous
 
-    def faults(self, matches: list[_Match]) -> list[str]:
+    def faults(self, matches: list[tuple[set[str], ...]]) -> list[str]:
         taken, missing, ambiguous = (set[str]().union(*keys) for keys in zip(*matches))
         unexpected = (self.reader.under("model").keys() | self.reader.under("optimizer").keys()) - taken
         faults = [f"lacks {listed(missing)}"] if missing else []
@@ -82,7 +75,7 @@ class _Load:
         self.model.verify(reader)
         self.optimizer.verify(reader)
         keys = [self.scaling[self.rank]] if same_layout else self.scaling.values()
-        self.scales = unpacked(reader.value(key) for key in keys)
+        self.scales = merged_scales(reader.value(key) for key in keys)
         self.extras: dict[str, Any] = {}
         for key, entry in reader.entries.items():
             if entry.path[0] not in SECTIONS:

@@ -47,12 +47,7 @@ def take_scales(state: dict[str, Any]) -> dict[str, Scales]:
     return {prefix: Scales(*(state.pop(prefix + field) for field in Scales._fields)) for prefix in complete}
 
 
-def packed(layout: str, scales: dict[str, Scales]) -> tuple[Any, ...]:
-    """torch.distributed.checkpoint stores a tuple as one value."""
-    return layout, {prefix: tuple(tensor.cpu() for tensor in each) for prefix, each in scales.items()}
-
-
-def unpacked(ranks: Iterable[tuple[Any, ...]]) -> dict[str, Scales]:
+def merged_scales(ranks: Iterable[tuple[Any, ...]]) -> dict[str, Scales]:
     found: dict[str, Scales] = {}
     for _, scales in ranks:
         for prefix, fields in scales.items():
@@ -118,7 +113,6 @@ class ModelState:
         if strays := [type(root).__name__ for root in roots if not isinstance(root, nn.Module)]:
             raise ValueError(f"Pass the model itself, not a {strays[0]}: its layers know what is sharded.")
         self._parts = [_Part(root) for root in roots]  # type: ignore[arg-type]
-        self.scales = {prefix: each for part in self._parts for prefix, each in part.scales.items()}
         self._modules = [(module, bare) for part in self._parts for module, _, bare in part.modules]
         self.shardings = self._find_shardings()
         self.conversions: dict[str, Conversion] = defaultdict(Conversion)
@@ -173,6 +167,11 @@ class ModelState:
             (name, layer.tp_size, [list(each.ranks) for each in layer._workspaces()]) for layer, name in self._layers()
         ]
         return hashlib.sha256(repr(groups).encode()).hexdigest()
+
+    def scaling(self) -> tuple[Any, ...]:
+        """torch.distributed.checkpoint stores a tuple as one value."""
+        scales = {prefix: each for part in self._parts for prefix, each in part.scales.items()}
+        return self.layout(), {prefix: tuple(tensor.cpu() for tensor in each) for prefix, each in scales.items()}
 
     def entries(self) -> dict[str, Any]:
         """Extra state that is no tensor goes in a tuple, which torch.distributed.checkpoint does not take apart."""

@@ -24,10 +24,10 @@ from distfp8.distributed.together import BackgroundRanks, Ranks, own_rank
 from distfp8.module.conventions import plain
 from distfp8.module.foreign_state import refusal
 from distfp8.serialization.folder import Chunk, Entry, Transaction, part_name, write_part
-from distfp8.serialization.model import ModelState, packed
+from distfp8.serialization.model import ModelState
 from distfp8.serialization.optimizer import OptimizerState
 from distfp8.serialization.pieces import Held, Pieces, checksum
-from distfp8.serialization.plan import Offer, Plan, Source
+from distfp8.serialization.plan import Plan, Source
 from distfp8.serialization.reader import decoded
 
 VERSION = 1
@@ -35,13 +35,14 @@ SECTIONS = ("distfp8", "model", "optimizer")
 
 _SMALL = 1 << 16  # elements in a buffer of which each rank can afford a copy
 
+_Offer = tuple[int, dict[str, Entry], bool]  # a rank in the job, its entries, and whether its last save succeeded
+
 _background: list[Future[None]] = []  # this process's last asynchronous save
 
 
 @torch.no_grad()
 def sections(weights: ModelState, optimizer: Any) -> dict[str, Any]:
-    scaling = {str(own_rank()): packed(weights.layout(), weights.scales)}
-    ours = {"version": VERSION, "scaling": scaling, "conventions": weights.conventions()}
+    ours = {"version": VERSION, "scaling": {str(own_rank()): weights.scaling()}, "conventions": weights.conventions()}
     state = {"distfp8": ours, "model": weights.entries()}
     if optimizer is not None:
         state["optimizer"] = OptimizerState(optimizer, weights).entries()
@@ -141,13 +142,13 @@ class _Save:
         self.values: dict[Source, Tensor | bytes] = {}
         self.failure: Exception | None = None
 
-    def offer(self, folder: str | os.PathLike[str], model: Any, optimizer: Any, extra: Any) -> tuple[Offer, bool]:
+    def offer(self, folder: str | os.PathLike[str], model: Any, optimizer: Any, extra: Any) -> _Offer:
         succeeded = finish_background()
         self.folder = Path(folder).absolute()  # the working directory may change before the files are written
         state = sections(ModelState(model), optimizer) | _extras({} if extra is None else extra)
         values, paths = flatten_state_dict(state)
         entries = {key: self._entry(key, paths[key], value) for key, value in values.items()}
-        return Offer(self.ranks.name, entries), succeeded
+        return self.ranks.name, entries, succeeded
 
     def _entry(self, key: str, path: tuple[str | int, ...], value: Any) -> Entry:
         if not isinstance(value, Tensor):
@@ -158,8 +159,9 @@ class _Save:
         chunks = [Chunk(corner, tuple(box.shape), checksum(box)) for corner, box in boxes.items()]
         return Entry(path, tuple(value.shape), value.dtype, chunks)
 
-    def begin(self, reports: list[tuple[Offer, bool]]) -> list[_Order]:
-        self.plan, may_leave = Plan([offer for offer, _ in reports]), all(succeeded for _, succeeded in reports)
+    def begin(self, reports: list[_Offer]) -> list[_Order]:
+        self.plan = Plan({rank: entries for rank, entries, _ in reports})
+        may_leave = all(succeeded for _, _, succeeded in reports)
         self.transaction = Transaction(self.folder)
         return [_Order(self.transaction.token, sources, may_leave) for sources in self.plan.sources()]
 
