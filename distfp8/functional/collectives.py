@@ -28,6 +28,21 @@ def _sum(group: int, summand: Tensor) -> Tensor:
     return userbuffers.all_reduce(summand.contiguous(), Workspace.from_handle(group).group)
 
 
+def _own(group: int, whole: Tensor) -> Tensor:
+    workspace = Workspace.from_handle(group)
+    return whole.chunk(workspace.size)[workspace.rank].clone(memory_format=torch.contiguous_format)
+
+
+def joined(shard: Tensor, group: int) -> Tensor:
+    """All the ranks' rows, for all to use alike."""
+    return linear_map(shard, partial(_gather, group), partial(_own, group))
+
+
+def parted(whole: Tensor, group: int) -> Tensor:
+    """This rank's equal share of the rows that all hold alike."""
+    return linear_map(whole, partial(_own, group), partial(_gather, group))
+
+
 def gathered(shard: Tensor, group: int) -> Tensor:
     """All the ranks' tokens, for each to use in its own way."""
     return linear_map(shard, partial(_gather, group), partial(_scatter, group))

@@ -1,0 +1,87 @@
+"""A language model's head and its loss, some tokens at a time, so that the logits are never whole.
+
+Each token's loss has a gradient of its own, so its backward computes the logits again. Their sum has one number, which
+can be applied afterwards: its forward takes the gradients while each chunk's logits are there, and saves that GEMM.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distfp8.derivatives import first_order_only
+
+_CHUNK_LOGITS = 1 << 28  # half a GiB in 16 bits
+_ROUNDED_SUMS = 8  # more chunks than these add their gradients in FP32
+
+Score = Callable[..., Tensor]  # from a chunk's target, its x and the parameters to each token's loss
+
+
+class _Job(NamedTuple):
+    score: Score
+    target: Tensor
+    words: int  # of this rank
+    sums: bool
+    at_once: bool
+
+    def chunks(self) -> Iterator[slice]:
+        tokens = len(self.target)
+        count = -(-tokens * self.words // _CHUNK_LOGITS)
+        step = -(-tokens // (16 * count)) * 16  # which an FP8 GEMM need not pad
+        return (slice(start, start + step) for start in range(0, tokens, step))
+
+    def losses(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        return torch.cat([self.score(self.target[rows], x[rows], *parameters) for rows in self.chunks()])
+
+    def differentiated(self, inputs: Any, needs: Any, dy: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+        """The losses, and the gradients of the `inputs`."""
+        x, *parameters = (each.detach().requires_grad_(need) for each, need in zip(inputs, needs))
+        chunks, losses, dx, totals = list(self.chunks()), [], [], dict[int, Tensor]()
+        for rows in chunks:
+            leaves = [x.detach()[rows].requires_grad_(needs[0]), *parameters]
+            wanted = {i: each for i, each in enumerate(leaves) if each.requires_grad}
+            # A caller's hooks would offload or recompute what lives for one chunk.
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each):
+                loss = self.score(self.target[rows], *leaves)
+            found = dict(zip(wanted, torch.autograd.grad(loss, list(wanted.values()), dy[rows])))
+            losses.append(loss.detach())
+            dx += [found.pop(0)] if needs[0] else []
+            for i in list(found):
+                wide = len(chunks) > _ROUNDED_SUMS and found[i].itemsize < 4
+                totals[i] = totals[i].add_(found.pop(i)) if i in totals else found.pop(i).to(_widened(wide, leaves[i]))
+        return torch.cat(losses), [torch.cat(dx) if dx else None, *map(totals.get, range(1, len(inputs)))]
+
+
+def _widened(wide: bool, like: Tensor) -> torch.dtype:
+    return torch.float32 if wide else like.dtype
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: _Job, *inputs: Tensor) -> Tensor:
+        ctx.job, ctx.gradients = job, None
+        ctx.save_for_backward(*inputs)
+        if job.at_once and any(needs := ctx.needs_input_grad[1:]):
+            ones = torch.ones((), device=job.target.device).expand(job.target.shape)
+            losses, ctx.gradients = job.differentiated(inputs, needs, ones)
+        else:
+            losses = job.losses(*inputs)
+        return losses.sum() if job.sums else losses
+
+    @staticmethod
+    @first_order_only("a head that is fused with its loss")
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        job, gradients, inputs = ctx.job, ctx.gradients, ctx.saved_tensors
+        if gradients is None or not gradients:
+            return None, *job.differentiated(inputs, ctx.needs_input_grad[1:], dy.expand(job.target.shape))[1]
+        scaled = [None if each is None else each.mul_(dy) for each in gradients]
+        gradients.clear()  # a further backward computes them again
+        return None, *scaled
+
+
+def chunked_losses(score: Score, target: Tensor, x: Tensor, *parameters: Tensor, sums: bool) -> Tensor:
+    """`score` of x [tokens, features], or its sum. There is a token or more, and the first parameter is the weight."""
+    # FP16 gradients would underflow without the loss scale, which only the backward knows.
+    at_once = sums and torch.is_grad_enabled() and x.dtype != torch.float16
+    return _Chunked.apply(_Job(score, target, len(parameters[0]), sums, at_once), x, *parameters)
