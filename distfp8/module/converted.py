@@ -22,6 +22,7 @@ from distfp8.module.layouts import Layouts
 from distfp8.module.linear import Linear
 from distfp8.module.projection import Projection, Shape
 from distfp8.module.roles import features_of, is_conv1d_class
+from distfp8.module.spans import Spans
 from distfp8.quantization.binding import Binding
 from distfp8.quantization.stack import Mode, active_mode
 from distfp8.quantization.stored import active_storage
@@ -34,6 +35,8 @@ _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 class _Adopted(Projection):
     """Its parameters are an nn.Linear's: a missing bias is None, and shards are DTensors that describe themselves."""
 
+    spans: Spans | None = None  # None for an even split
+
     def __init__(self, features: tuple[int, int], mode: str | None = None, tp_size: int = 1) -> None:
         if active_storage() is not None:
             raise ValueError("An nn.Linear keeps its parameters, so it cannot be converted in quantized_model_init.")
@@ -45,7 +48,11 @@ class _Adopted(Projection):
 
     def parameters(self, layer: Any, biased: bool) -> tuple[tuple[Tensor, ...], Tensor | None, tuple[Tensor, ...]]:
         weight, bias = layer.weight, layer.bias
-        if self.shape.mode is not None:
+        if self.spans is not None:
+            column = self.shape.mode == "column"
+            weight = self.spans.take(weight, int(not column))
+            bias = None if bias is None else self.spans.take(bias, 0) if column else bias.to_local()
+        elif self.shape.mode is not None:
             # Under sequence parallelism a row layer's bias sees only this rank's tokens.
             placements = [Partial()] if self.mode == "row" and layer.sequence_parallel else None
             weight, bias = weight.to_local(), None if bias is None else bias.to_local(grad_placements=placements)
@@ -91,12 +98,15 @@ class Converted(Linear):
         if binding is not None:
             binding.join(self._projections[0].slots, next(self.parameters()).device)
 
-    def split(self, mesh: DeviceMesh, layouts: Layouts, overlap: Overlap) -> None:
+    def split(self, mesh: DeviceMesh, layouts: Layouts, overlap: Overlap, spans: Spans | None = None) -> None:
         """Make it tensor parallel. The caller turns the parameters into DTensors on `mesh`."""
         whole = self._projections[0]
         whole.follow(self, [self.weight])  # type: ignore[list-item]
-        self._projections = [_Adopted((whole.in_features, whole.out_features), layouts.mode, mesh.size())]
-        self._projections[0].slots = whole.slots
+        features = [whole.in_features, whole.out_features]
+        if spans is not None:
+            features[layouts.mode == "column"] = spans.length * mesh.size()
+        own = _Adopted((features[0], features[1]), layouts.mode, mesh.size())
+        self._projections, own.slots, own.spans = [own], whole.slots, spans
         self.tp_size, self._tp, self.parallel_mode = mesh.size(), workspace_of(mesh.get_group()), layouts.mode
         self.sequence_parallel = layouts.sequence_dim is not None if self.tp_size > 1 else None
         self._layouts, self._overlap = layouts, overlap
