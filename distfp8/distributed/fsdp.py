@@ -4,7 +4,7 @@ FSDP2 asks each shard's local tensor for two hooks. They are set on the tensor i
 DTensor for optimizers and checkpoints, and only the gathered weight is a subclass.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from distfp8 import _torch
 from distfp8.kernels.gathered import GatheredWeight
@@ -85,19 +86,61 @@ def _check(name: str, part: Any) -> None:
         raise ValueError(f"{name} has reshard_after_forward={after_forward}. FP8 needs True or False.")
 
 
-def _weights(layers: dict[ProjectionLayer, str], records: list[Any], recipe: Recipe | None) -> Iterator[_Weight]:
+def _weights(
+    gemms: Sequence[Sequence[Any]], names: dict[Any, str], records: list[Any], quantizer_of: Callable[[Any], Quantizer]
+) -> Iterator[_Weight]:
     """A tied weight is left out, since its other holder may need every bit."""
     found = {_torch.owner_and_name(each): each for each in records}
-    for layer in dict.fromkeys(module for module, _ in found if module in layers):
-        for projection in layer._projections:
-            parts: list[Any] = [found.get((layer, name)) for name in projection.weights]
-            if projection.storage is not None or any(p is None or _torch.other_owners(p) for p in parts):
+    owners = {module for module, _ in found}
+    for layers in (each for each in gemms if each[0] in owners):
+        for projections in zip(*(layer._projections for layer in layers)):
+            places = [(layer, name) for layer, each in zip(layers, projections) for name in each.weights]
+            parts: list[Any] = list(map(found.get, places))
+            if projections[0].storage is not None or any(p is None or _torch.other_owners(p) for p in parts):
                 continue
-            for name, part in zip(projection.weights, parts):
-                _check(f"{layers[layer]}.{name}".lstrip("."), part)
-            quantizer = _quantizer(layer, recipe)
+            for (layer, name), part in zip(places, parts):
+                _check(f"{names[layer]}.{name}".lstrip("."), part)
+            quantizer = quantizer_of(layers[0])
             if _torch.shard_counts(parts[0])[0] > 1:
                 yield _Weight(parts, quantizer)
+
+
+def gather_in_fp8(
+    model: nn.Module, gemms: Sequence[Sequence[Any]], quantizer_of: Callable[[Any], Quantizer]
+) -> dict[nn.Module, Any]:
+    """The layers of each of `gemms` share a scale. Returns a record of FSDP2's for each layer that is so gathered."""
+    names, hooked = {module: name for name, module in model.named_modules()}, {}
+    gathers = map(_torch.records_of, _torch.fsdp_groups(model))
+    for records, weights in [(records, list(_weights(gemms, names, records, quantizer_of))) for records in gathers]:
+        if weights:
+            gather = _Gather(weights, records)
+            for weight in weights:
+                for part in weight.parts:
+                    _torch.hook_all_gather(part, partial(gather.before, part), weight.after_gather)
+                    hooked[_torch.owner_and_name(part)[0]] = part
+    return hooked
+
+
+class _Unrounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gathered: Tensor, record: Any) -> Tensor:
+        shard, mesh = _torch.padded_shard(record), _torch.mesh_of(record)
+        whole = shard.new_empty(mesh.size(-1) * len(shard), *shard.shape[1:])
+        dist.all_gather_into_tensor(whole, shard, mesh.get_group(mesh.ndim - 1))
+        return whole[: len(gathered)]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def unrounded(record: Any) -> Tensor:
+    """Collective. A weight that is now gathered in FP8, with every bit. Its gradient goes where that one's would."""
+    gathered: Any = _torch.gathered_parameter(record)
+    if not isinstance(gathered, DTensor):
+        return _Unrounded.apply(gathered, record)
+    own, layout = _Unrounded.apply(gathered.to_local(), record), (gathered.device_mesh, gathered.placements)
+    return DTensor.from_local(own, *layout, shape=gathered.shape, stride=gathered.stride())
 
 
 def enable_fp8_all_gather(
@@ -111,13 +154,8 @@ def enable_fp8_all_gather(
     """
     check_model("enable_fp8_all_gather", model, filter, "gather in FP8")
     ours = {module: name for name, module in model.named_modules() if isinstance(module, ProjectionLayer)}
-    layers = {layer: name for layer, name in ours.items() if filter is None or filter(layer, name)}
-    if not (gathers := list(map(_torch.records_of, _torch.fsdp_groups(model)))) or not layers:
+    layers = [[layer] for layer, name in ours.items() if filter is None or filter(layer, name)]
+    if not _torch.fsdp_groups(model) or not layers:
         lack = "no module under FSDP2. Call fully_shard" if layers else "no layer of ours to gather. Call convert"
         raise ValueError(f"{type(model).__name__} has {lack} first.")
-    for records, weights in [(records, list(_weights(layers, records, recipe))) for records in gathers]:
-        if weights:
-            gather = _Gather(weights, records)
-            for weight in weights:
-                for part in weight.parts:
-                    _torch.hook_all_gather(part, partial(gather.before, part), weight.after_gather)
+    gather_in_fp8(model, layers, partial(_quantizer, recipe=recipe))

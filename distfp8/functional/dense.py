@@ -173,8 +173,13 @@ def _backward_of_any_order(call: _Call, dy: Tensor, skip: Tensor | None, saved: 
 
 
 def _with_other_types(linear: LinearCall, mode: Mode) -> tuple[LinearCall, Tensor | None]:
-    """Subclasses join their parts themselves. Returns the scale_inv of a weight that was gathered in FP8."""
-    if len(linear.weights) > 1:
+    """Subclasses join their parts themselves. Returns the scale_inv of a weight that was gathered in FP8.
+
+    The parts of that stay apart if they share it: a joined copy would be kept until the backward, past FSDP2's release.
+    """
+    first: Any = linear.weights[0]
+    apart = type(first) is GatheredWeight and not is_compiling() and all(map(first._shares_scale, linear.weights))
+    if len(linear.weights) > 1 and not apart:
         joined = (torch.cat(linear.weights),), (torch.cat(linear.biases),) if linear.biases else ()
         linear = LinearCall(joined[0], linear.scale_inv, joined[1], linear.handle, linear.parallel, linear.regathered)
     if type(weight := linear.weights[0]) is not GatheredWeight:

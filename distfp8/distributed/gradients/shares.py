@@ -172,6 +172,11 @@ def plain(value: Any) -> Any:
     return value.plain if isinstance(value, _Count) else value
 
 
+def ranks_counted(value: Any) -> frozenset[int]:
+    """No ranks, for anything but a marked count."""
+    return _counted[value.counted.handle] if isinstance(value, _Count) else frozenset()
+
+
 def marked(value: Tensor, counted: Counted) -> Tensor:
     count: Any = value.as_subclass(_Count)
     count.plain, count.counted = value, counted
