@@ -28,6 +28,7 @@ from distfp8.graph.callables import make_graphed_callables
 from distfp8.huggingface.attention import register_attention
 from distfp8.huggingface.batches import shard_batch
 from distfp8.huggingface.export import export_fp8_weights
+from distfp8.huggingface.preparation import log_probs, prepare
 from distfp8.module.conversion import convert
 from distfp8.module.cross_entropy import parallel_cross_entropy
 from distfp8.module.embedding import VocabParallelEmbedding
@@ -97,9 +98,11 @@ __all__ = [
     "is_nvfp4_available",
     "load_sharded_checkpoint",
     "load_te_checkpoint",
+    "log_probs",
     "make_graphed_callables",
     "module",
     "parallel_cross_entropy",
+    "prepare",
     "quantization",
     "quantized_model_init",
     "recipe",

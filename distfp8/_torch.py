@@ -137,6 +137,10 @@ def untouched(module: nn.Module, kind: type) -> bool:
     return not (own or forward or _modules._global_backward_hooks or _modules._global_backward_pre_hooks)
 
 
+any_global_hooks = _modules._has_any_global_hook
+flattened_mesh: Callable[[Any], Any] = methodcaller("_flatten")
+
+
 def metadata_of(state_dict: Any) -> dict[str, Any]:
     """By module, such as its version."""
     return getattr(state_dict, "_metadata", {})

@@ -35,7 +35,8 @@ ALLOWED = {
     *("_parameters", "_buffers", "_modules", "_apply", "_load_from_state_dict", "_save_to_state_dict"),
     # Python's, nvshmem4py's and transformers'
     *("_replace", "_asdict", "_fields", "_make", "_getframe", "_data"),
-    *("_attn_implementation", "_supports_attention_backend", "_is_stateful"),
+    *("_attn_implementation", "_supports_attention_backend", "_is_stateful", "_no_split_modules"),
+    *("_move_model_to_device", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
 }
 # They have no underscore, but belong to private classes or serve DDP itself.
 INTERNAL = {

@@ -81,11 +81,7 @@ def attend(
     # Rotary angles in FP32 widen the queries and keys alone.
     q, k, v = (tensor.transpose(1, 2).to(value.dtype) for tensor in (query, key, value))
     settings = (*q.shape[2:], *v.shape[2:], scaling, given.get("softcap"), cp_group, cp_comm_type)
-    # A rank may run the model alone between the group's steps, which must still find their layer.
-    layer = _layer_of(module, "_distfp8_attention" if cp_group is None else "_distfp8_split_attention", settings)
-    if layer.attention_dropout != dropout:  # which is 0 outside training
-        layer.attention_dropout = dropout
-    run = partial(layer, sinks=given.get("s_aux"))
+    run = partial(layer_for(module, settings, dropout), sinks=given.get("s_aux"))
     if isinstance(attention_mask, Tensor):
         out = run(q, k, v, _hidden(attention_mask), attn_mask_type="arbitrary", layout=layout)
     else:
@@ -93,11 +89,15 @@ def attend(
     return out.unflatten(-1, (q.shape[2], v.shape[3])), None
 
 
-def _layer_of(module: nn.Module, name: str, settings: tuple[Any, ...]) -> DotProductAttention:
+def layer_for(module: nn.Module, settings: tuple[Any, ...], dropout: float) -> DotProductAttention:
     """Each of the model's modules has its own, by which ranks check that they are in the same layer."""
+    # A rank may run the model alone between the group's steps, which must still find their layer.
+    name = "_distfp8_attention" if settings[-2] is None else "_distfp8_split_attention"
     kept = vars(module).get(name)  # not as a submodule, so that the model stays as it was built
     if kept is None or kept[0] != settings:
         kept = _add_layer(module, name, settings)
+    if kept[1].attention_dropout != dropout:  # which is 0 outside training
+        kept[1].attention_dropout = dropout
     return kept[1]
 
 
@@ -143,6 +143,12 @@ def _packs_both_alike(given: dict[str, Any]) -> bool:
     return queries is not None and (keys is None or keys.shape == queries.shape)
 
 
+def mask_keywords(visible: Visible) -> dict[str, Any]:
+    reach = -1 if visible.window is None else visible.window - 1
+    window, kind = ((reach, 0), "causal") if visible.causal else ((reach, reach), "no_mask")
+    return {"attn_mask_type": kind, "window_size": window}
+
+
 def _described(
     layer: Callable[..., Tensor],
     q: Tensor,
@@ -152,8 +158,7 @@ def _described(
     layout: SequenceLayout | None,
     given: dict[str, Any],
 ) -> Tensor:
-    reach = -1 if visible.window is None else visible.window - 1
-    window, kind = ((reach, 0), "causal") if visible.causal else ((reach, reach), "no_mask")
+    kind, window = mask_keywords(visible).values()
     if layout is not None:
         return layer(q, k, v, attn_mask_type=kind, window_size=window, layout=layout)
     if q.shape[1] == k.shape[1] and (visible.causal or _packs_both_alike(given)):

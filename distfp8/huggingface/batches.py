@@ -28,32 +28,26 @@ from userbuffers.workspace import Workspace
 
 IGNORED = -100
 _PER_TOKEN = ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels")
-_FLATTENED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # a collator's extras
+FLATTENED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")  # a collator's extras
 _MEDIA = ("pixel_", "input_features", "input_values")
 _COMPARED = ("input_ids", "position_ids", "shift_labels")
 _COUNTS = struct.Struct("qq")
 _CALL = "a call of shard_batch"
-_SAME_BATCH = "Give one batch to all the ranks of a data-parallel replica: sample by the mesh's 'dp' rank."
+SAME_BATCH = "Give one batch to all the ranks of a data-parallel replica: sample by the mesh's 'dp' rank."
 
 
-def checked_model(model: nn.Module, split_positions: int | None) -> Any:
-    """The transformers model inside any wrappers. Another attention would ignore the layout, and raise nothing.
-
-    `split_positions` is how many positions a batch has, if it is split over several ranks.
-    """
+def inner_model(model: Any) -> Any:
+    """The transformers model inside any wrappers, or None."""
     modules: Any = model.modules() if isinstance(model, nn.Module) else ()
-    inner = next((module for module in modules if hasattr(type(module), "_supports_attention_backend")), None)
-    if inner is None:
-        raise ValueError(f"shard_batch takes a transformers model first, not a {type(model).__name__}.")
+    return next((module for module in modules if hasattr(type(module), "_supports_attention_backend")), None)
+
+
+def check_splittable(model: nn.Module, inner: Any) -> None:
+    """Raises unless documents can be laid in one row, and that split among ranks."""
     tunings = [getattr(each, "active_peft_config", None) for each in [model, *model.children()]]
     if any(getattr(each, "is_prompt_learning", False) for each in tunings):
         raise ValueError("Prompt and prefix tuning add tokens that a shard's layout does not have. Use LoRA instead.")
     config, name = inner.config.get_text_config(), type(inner).__name__
-    if config._attn_implementation != NAME:
-        raise ValueError(
-            f"{name} has attn_implementation={config._attn_implementation!r}, which would mix up the documents. "
-            "Load it with attn_implementation=distfp8.register_attention()."
-        )
     if not inner._supports_attention_backend:
         raise ValueError(f"{name} does not promise to hand a layout on to its attention, so it cannot take shards.")
     others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -62,6 +56,22 @@ def checked_model(model: nn.Module, split_positions: int | None) -> Any:
         raise ValueError(f"{name} has {kinds} layers, which know nothing of documents or of other ranks' tokens.")
     if any(hasattr(type(module), "create_position_ids_from_input_ids") for module in inner.get_decoder().modules()):
         raise ValueError(f"{name} counts positions from its padding token's index, and shards count them from 0.")
+
+
+def checked_model(model: nn.Module, split_positions: int | None) -> Any:
+    """The transformers model inside any wrappers. Another attention would ignore the layout, and raise nothing.
+
+    `split_positions` is how many positions a batch has, if it is split over several ranks.
+    """
+    if (inner := inner_model(model)) is None:
+        raise ValueError(f"shard_batch takes a transformers model first, not a {type(model).__name__}.")
+    config, name = inner.config.get_text_config(), type(inner).__name__
+    if config._attn_implementation != NAME:
+        raise ValueError(
+            f"{name} has attn_implementation={config._attn_implementation!r}, which would mix up the documents. "
+            "Load it with attn_implementation=distfp8.register_attention()."
+        )
+    check_splittable(model, inner)
     kind: Any = type(inner)
     if not _has_causal_loss(kind):
         raise ValueError(
@@ -69,7 +79,7 @@ def checked_model(model: nn.Module, split_positions: int | None) -> Any:
             "would be wrong on a shard. Give shard_batch such a model, or its base model and compute the loss yourself."
         )
     if split_positions is not None:
-        _check_rotation(config, split_positions)
+        check_rotation(config, split_positions)
     return inner
 
 
@@ -87,7 +97,7 @@ def _has_causal_loss(kind: Any) -> bool:
     return stock.can_generate() and not {None, "shift_labels"}.isdisjoint(keywords)
 
 
-def _check_rotation(config: Any, length: int) -> None:
+def check_rotation(config: Any, length: int) -> None:
     """Some rotary embeddings change with the largest position that they see, which differs among ranks."""
     rope = getattr(config, "rope_parameters", None) or {}
     for each in [rope] if "rope_type" in rope else filter(None, rope.values()):
@@ -162,7 +172,7 @@ def shard_batch(
     inner = checked_model(model, None if cp is None else int(tokens.fields["position_ids"].max()) + 1)
     switches = _switches(batch, tokens, inner)
     for workspace in filter(None, (cp, tp)):
-        workspace.agree(tokens.statement(), _SAME_BATCH)
+        workspace.agree(tokens.statement(), SAME_BATCH)
     own = int((tokens.fields["shift_labels"] != IGNORED).sum()), sum(given.lengths)
     targets, total = _over_replicas(own, workspaces)
     if mesh is not None:
@@ -218,7 +228,7 @@ def _tokens_of(batch: Mapping[str, Any]) -> _Tokens:
         targets = real(given.get("labels", inputs)).long().roll(-1)
         if len(targets):
             targets[torch.tensor(lengths, device="cpu").cumsum(0) - 1] = IGNORED
-    others = {name: values for name, values in batch.items() if name not in (*_PER_TOKEN, *_FLATTENED)}
+    others = {name: values for name, values in batch.items() if name not in (*_PER_TOKEN, *FLATTENED)}
     fields = {
         name: real(values)
         for name, values in others.items()

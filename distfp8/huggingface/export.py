@@ -255,7 +255,7 @@ def _write(
         if hasattr(type(model), "can_generate"):  # transformers knows the files' names, and which ties to drop
             saver = _saver(model, loaded)
             loaded.tie(state, saver.config)
-            saver.save_pretrained(staged, state_dict=state)
+            type(saver).save_pretrained(saver, staged, state_dict=state)  # a prepared model's own is collective
             config = json.loads((staged / _CONFIG).read_bytes())
         else:
             separate = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in state.items()}

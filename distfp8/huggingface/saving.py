@@ -1,0 +1,67 @@
+"""`save_pretrained` and `load_state_dict` of a model that is split over a mesh, with whole tensors."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from distfp8._torch import register_load_hook
+from distfp8.distributed.together import Ranks
+from distfp8.serialization.model import take_scales
+
+_ADAPTED_IN_BLOCK = re.compile(r"\.\d+\..*\.base_layer\.weight$")
+
+
+def _together(mesh: DeviceMesh, step: Callable[[], object]) -> None:
+    """All ranks wait for each one's step, and all raise if one does."""
+    for group in mesh.get_all_groups():
+        step = functools.partial(Ranks(group, "save the model").run, step, list)
+    step()
+
+
+def _whole_state(model: Any, state: dict[str, Any], keeps: bool) -> dict[str, Any]:
+    """A tensor at a time goes to the host of the rank that `keeps` it. Tied ones stay one."""
+    take_scales(state)
+    if hasattr(type(model), "get_base_model"):  # which saves none of the frozen weights that its blocks' adapters wrap
+        state = {key: value for key, value in state.items() if not _ADAPTED_IN_BLOCK.search(key)}
+    wholes: dict[int, Any] = {}
+    for value in state.values():
+        if id(value) not in wholes:
+            whole = value.detach() if isinstance(value, Tensor) else value
+            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+            wholes[id(value)] = (whole.cpu() if isinstance(whole, Tensor) else whole) if keeps else None
+    return {key: wholes[id(value)] for key, value in state.items()}
+
+
+@torch.no_grad()
+def _save(model: Any, mesh: DeviceMesh, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    call, writes = inspect.signature(own).bind(*args, **kwargs), not any(mesh.get_coordinate() or ())
+    _together(mesh, lambda: None)  # which says who is missing
+    given = call.arguments.get("state_dict") or call.kwargs.get("state_dict")
+    state = _whole_state(model, dict(model.state_dict(keep_vars=True) if given is None else given), writes)
+    others = {name: value for name, value in kwargs.items() if name != "state_dict"}
+    _together(mesh, lambda: own(*args, **others, state_dict=state) if writes else None)
+
+
+def _take_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, parameter in module.named_parameters(recurse=False):
+        value = state.get(prefix + name)
+        if isinstance(parameter, DTensor) and type(value) in (Tensor, nn.Parameter) and value.shape == parameter.shape:  # type: ignore[union-attr]
+            layout = parameter.device_mesh, parameter.placements
+            state[prefix + name] = distribute_tensor(value.detach(), *layout, src_data_rank=None)  # type: ignore[union-attr]
+
+
+def take_whole_tensors(models: list[Any], mesh: DeviceMesh) -> None:
+    """`models` are a transformers model, and any PeftModel around it."""
+    for model in dict.fromkeys(models):
+        own = model.save_pretrained
+        vars(model)["save_pretrained"] = functools.update_wrapper(functools.partial(_save, model, mesh, own), own)
+    for module in models[0].modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            register_load_hook(module, _take_shards, with_module=True)

@@ -1,0 +1,94 @@
+"""FSDP2 for a prepared model, over its data- and context-parallel ranks."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from distfp8 import _torch
+from distfp8.distributed.fsdp import gather_in_fp8, unrounded
+from distfp8.huggingface.forwards import substituted, surround
+from distfp8.module.converted import Converted
+from distfp8.quantization.slots import WEIGHT
+from distfp8.quantization.specs import Precision
+
+
+def replica_mesh(mesh: DeviceMesh) -> DeviceMesh | None:
+    """Of one dimension, or of two if the first is "dp_replicate". None if there is one rank along them."""
+    names = [name for name in mesh.mesh_dim_names or () if name != "tp" and mesh[name].size() > 1]
+    if not names:
+        return None
+    apart = names[:1] if names[0] == "dp_replicate" and len(names) > 1 else []
+    if len(rest := names[len(apart) :]) > 1:
+        _torch.flattened_mesh(mesh[tuple(rest)])
+    return mesh[(*apart, "_".join(rest))]
+
+
+def _weight_quantizer(precision: Precision | None) -> Any:
+    """None where FP8 gathers cannot serve."""
+    if precision is None or precision.blocks or precision.override == "high_precision":
+        return None
+    return precision.quantizers[WEIGHT]
+
+
+def _is_sharded(root: nn.Module) -> bool:
+    """Its own group comes first, if it has parameters outside its blocks."""
+    record = _torch.records_of(_torch.fsdp_groups(root)[0])[0]
+    return getattr(*_torch.owner_and_name(record)) is _torch.sharded_parameter(record)
+
+
+class Sharder:
+    def __init__(self, mesh: DeviceMesh, options: Mapping[str, Any]) -> None:
+        self._options = {"mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32), **options, "mesh": mesh}
+        self._gemms: dict[nn.Module, list[list[Converted]]] = {}
+        self._records: dict[nn.Module, Any] | None = None  # of the linears that are gathered in FP8
+        self._quantizer: Any = None
+        self._optional: list[nn.Module] = []
+        self._pending = False  # a backward is to come
+
+    def shard(self, block: nn.Module, gemms: list[list[Converted]]) -> None:
+        """`gemms` may be gathered in FP8, each of its linears with one scale."""
+        fully_shard(block, **self._options)
+        resharding = isinstance(self._options.get("reshard_after_forward", True), bool | None)
+        if gemms and resharding and "offload_policy" not in self._options:
+            self._gemms[block] = gemms
+            surround(block, lambda own, *args, **kwargs: self._with_right_weights(gemms, own, args, kwargs))
+
+    def finish(self, model: nn.Module, optional: Iterable[nn.Module]) -> None:
+        """Some replicas' batches may not reach the `optional` modules, as text does not reach a vision tower."""
+        fully_shard(model, **self._options)
+        self._optional = list(optional)
+        model.register_forward_pre_hook(self._choose_gathers, prepend=True)
+        model.register_forward_pre_hook(self._begin_gradients)
+        model.register_forward_hook(self._put_back)
+
+    def _choose_gathers(self, model: nn.Module, _: Any) -> None:
+        """FSDP2 keeps the buffers of its first gather, so the first forward's recipe decides."""
+        self._pending = torch.is_grad_enabled() or not _is_sharded(model)
+        if self._records is None:
+            gemms = [each for own in self._gemms.values() for each in own]
+            self._quantizer = _weight_quantizer(gemms[0][0]._mode().precision) if gemms else None
+            self._records = {} if self._quantizer is None else gather_in_fp8(model, gemms, lambda _: self._quantizer)
+
+    def _with_right_weights(self, gemms: list[list[Converted]], own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Under another recipe, or none, they are gathered once more, unrounded."""
+        if not self._records or _weight_quantizer(gemms[0][0]._mode().precision) == self._quantizer:
+            return own(*args, **kwargs)
+        linears = [each for gemm in gemms for each in gemm if each in self._records]
+        with substituted({(each, "weight"): unrounded(self._records[each]) for each in linears}):
+            return own(*args, **kwargs)
+
+    def _put_back(self, model: Any, *_: Any) -> None:
+        """FSDP2 leaves the root gathered, and `parameters()` would then give an optimizer the wrong tensors."""
+        if not self._pending:
+            model.reshard()
+
+    def _begin_gradients(self, *_: Any) -> None:
+        """FSDP2 reduces the gradients that a rank has, and all must have the same."""
+        for module in self._optional if torch.is_grad_enabled() else ():
+            for parameter in module.parameters(recurse=False):
+                if parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)

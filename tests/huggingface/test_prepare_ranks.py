@@ -1,0 +1,296 @@
+import copy
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+import distfp8 as te  # noqa: E402
+from distfp8._torch import local  # noqa: E402
+from distfp8.kernels.gathered import GatheredWeight  # noqa: E402
+from tests.huggingface.prepared import (  # noqa: E402
+    FAMILIES,
+    IMAGE,
+    OTHERS,
+    adapted,
+    assert_close,
+    assert_same_gradients,
+    backward_alone,
+    batch_of,
+    gradient_errors,
+    mesh_of,
+    pair,
+    plain,
+    whole,
+    with_images,
+)
+from tests.huggingface.test_hf_batch import RECIPES  # noqa: E402
+
+OFF = te.autocast(enabled=False)
+SHAPES = [(4, 1, 1), (1, 4, 1), (1, 1, 4), (2, 2, 1), (2, 1, 2), (1, 2, 2)]  # dp, cp, tp
+
+
+def replicas_batches(mesh, form, device):
+    batches = [batch_of(replica, form, device) for replica in range(mesh["dp"].size())]
+    return batches[mesh.get_local_rank("dp")][0], [each for _, documents in batches for each in documents]
+
+
+def check_gradients(group, device, kind, shape, forms, changes, change=lambda model: model, **options):
+    mesh, (reference, model) = mesh_of(device, *shape), pair(kind, device, **changes)
+    reference, model = change(reference), te.prepare(change(model), mesh, **options)
+    for form in forms:
+        batch, documents = replicas_batches(mesh, form, device)
+        with OFF:
+            loss = model(**batch).loss
+        loss.backward()
+        assert loss.item() == pytest.approx(backward_alone(reference, documents), rel=1e-5)
+        assert_same_gradients(model, reference)
+        model.zero_grad(), reference.zero_grad()
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_gradients_are_those_of_the_mean_over_all_replicas_tokens(ranks, kind, shape):
+    ranks.run(4, check_gradients, kind, shape, ("dense", "padded", "packed"), {})
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_ranks_need_not_divide_the_mlp(ranks, kind):
+    ranks.run(4, check_gradients, kind, (1, 1, 4), ("padded",), {"intermediate_size": 61})
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("mode", ["all_gather", "a2a"])
+def test_each_mode_of_context_parallelism_serves(ranks, mode):
+    ranks.run(4, check_gradients, "mistral", (1, 2, 2), ("packed",), {}, cp_comm_type=mode)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("shape", [(2, 1, 2), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_families_are_right(ranks, kind, shape):
+    ranks.run(4, check_gradients, kind, shape, ("dense",), OTHERS[kind])
+
+
+def watched(model):
+    model.model.layers[1].self_attn.register_forward_hook(ignore)
+    return model
+
+
+def ignore(*_):
+    pass
+
+
+def recomputing(model):
+    model.gradient_checkpointing_enable()
+    return model
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("shape", [(1, 1, 4), (2, 1, 2), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize("kind", ["qwen3", "phi3"])
+@pytest.mark.parametrize("change", [watched, recomputing, adapted])
+def test_hooks_recomputes_and_lora_keep_the_gradients(ranks, change, kind, shape):
+    ranks.run(4, check_gradients, kind, shape, ("dense", "padded"), {}, change)
+
+
+def check_step_and_save(group, device, kind, shape, optimizer, folder):
+    mesh, reference = mesh_of(device, *shape), plain(kind, device)
+    model = copy.deepcopy(reference)
+    if group.rank():  # the first rank's values count
+        torch.nn.init.normal_(model.model.norm.weight), torch.nn.init.normal_(model.lm_head.weight)
+    te.prepare(model, mesh)
+    batch, documents = replicas_batches(mesh, "padded", device)
+    with OFF, torch.no_grad():
+        model(**batch)
+    steppers = [optimizer(each.parameters(), 1e-2, weight_decay=0.1, foreach=True) for each in (model, reference)]
+    with OFF:
+        model(**batch).loss.backward()
+    backward_alone(reference, documents)
+    norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 0.5) for each in (model, reference)]
+    assert_close(whole(norms[0]), norms[1])
+    assert te.clip_grad_norm_(model, 1.0, mesh).item() == pytest.approx(0.5, rel=1e-3)
+    for stepper in steppers:
+        stepper.step()
+    model.save_pretrained(folder)
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert type(loaded) is type(reference) and not any(report.values())
+    for (name, got), want in zip(loaded.to(device).named_parameters(), reference.parameters(), strict=True):
+        if not name.endswith("k_proj.bias"):  # whose gradient is next to nothing, which Adam magnifies
+            assert_close(got, want, 1e-3)
+    model.load_state_dict((fresh := plain(kind, device)).state_dict())
+    assert all(torch.equal(whole(got), want) for got, want in zip(model.parameters(), fresh.parameters()))
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("shape", [(4, 1, 1), (1, 1, 4), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize("kind", ["qwen2", "phi3"])
+def test_a_steps_weights_are_saved_for_plain_transformers(ranks, kind, shape, optimizer, tmp_path):
+    ranks.run(4, check_step_and_save, kind, shape, optimizer, tmp_path)
+
+
+def check_outputs(group, device, kind, shape):
+    mesh, (reference, model) = mesh_of(device, *shape), pair(kind, device)
+    te.prepare(model, mesh)
+    batch = batch_of(0, "padded", device)[0]
+    real, inputs = batch["attention_mask"].bool(), batch_of(0, "dense", device)[0]["input_ids"]
+    with OFF:
+        got, want = (each(**batch, output_hidden_states=True) for each in (model, reference))
+        got.loss.backward()
+        for ours, theirs in zip((*got.hidden_states, got.logits), (*want.hidden_states, want.logits), strict=True):
+            assert_close(ours[real], theirs[real])
+        got, want = (each.generate(inputs, max_new_tokens=3, do_sample=False) for each in (model, reference))
+        assert torch.equal(got, want)
+        model.zero_grad()
+        for each in (model, reference):
+            each(inputs).logits.square().mean().backward()
+        got = te.log_probs(model, inputs)[:, 1:]
+        want = reference(inputs).logits[:, :-1].log_softmax(-1).gather(2, inputs[:, 1:, None])[..., 0]
+        assert_close(got, want)
+        got.exp().sum().backward(), want.exp().sum().backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("shape", [(1, 1, 4), (2, 2, 1), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize("kind", ["gemma2", "phi3"])
+def test_every_rank_gets_the_whole_outputs_and_may_build_its_own_loss(ranks, kind, shape):
+    ranks.run(4, check_outputs, kind, shape)
+
+
+def check_accumulation(group, device, shape, counter):
+    mesh, (reference, model) = mesh_of(device, *shape), pair("llama", device)
+    te.prepare(model, mesh)
+    steps = [replicas_batches(mesh, form, device) for form in ("padded", "packed")]
+    documents = [each for _, own in steps for each in own]
+    count = te.global_token_count([batch["labels"][:, 1:] for batch, _ in steps], mesh["dp"] if counter else mesh)
+    total = 0
+    for batch, _ in steps:
+        with OFF:
+            loss = model(**batch, num_items_in_batch=int(count) if counter is int else count).loss
+        loss.backward()
+        total += loss.item()
+    assert total == pytest.approx(backward_alone(reference, documents), rel=1e-5)
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("counter", [None, int, torch.Tensor])
+def test_microbatches_share_one_count(ranks, counter):
+    ranks.run(4, check_accumulation, (2, 2, 1), counter)
+
+
+def check_fp8(group, device, shape, recipe):
+    mesh, reference = mesh_of(device, *shape), plain("llama", device, initializer_range=0.05)
+    alone = te.prepare(copy.deepcopy(reference), recipe=RECIPES[recipe], fp8_head=True)
+    model, kinds = te.prepare(copy.deepcopy(reference), mesh, RECIPES[recipe], fp8_head=True), set()
+    layer = model.model.layers[0]
+    hook = layer.register_forward_pre_hook(lambda *_: kinds.add(type(local(layer.self_attn.k_proj.weight))))
+    batch, documents = batch_of(0, "padded", device, width=40)
+    backward_alone(reference, documents)
+    errors = []
+    for each in (model, alone):
+        for _ in range(3):
+            each.zero_grad()
+            each(**batch).loss.backward()
+            hook.remove()
+        found = [value for name, value in gradient_errors(each, reference).items() if "proj.weight" in name]
+        errors.append(sum(found) / len(found))
+    assert 0.02 < errors[0] < 1.15 * errors[1]
+    assert (kinds == {GatheredWeight}) == (
+        shape[2] < 4 and not isinstance(RECIPES[recipe], te.recipe.Float8BlockScaling)
+    )
+    model.zero_grad()
+    with OFF:
+        model(**batch).loss.backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("shape", [(4, 1, 1), (1, 1, 4), (1, 2, 2)], ids=str)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_in_fp8_a_mesh_errs_no_more_than_one_rank_and_can_still_run_unquantized(ranks, recipe, shape):
+    ranks.run(4, check_fp8, shape, recipe)
+
+
+def check_images(group, device, shape):
+    """The second replica's batch has none."""
+    mesh, (reference, model) = mesh_of(device, *shape), with_images(device)
+    te.prepare(model, mesh)
+    batches = [batch_of(replica, "dense", device)[0] for replica in range(mesh["dp"].size())]
+    for batch in batches:
+        batch["input_ids"].clamp_(max=IMAGE - 1)
+    batches[0]["input_ids"][:, 2:6] = IMAGE
+    batches[0]["pixel_values"] = torch.randn(2, 3, 8, 8).to(device)
+    with OFF:
+        model(**batches[mesh.get_local_rank("dp")]).loss.backward()
+    count = sum((each["labels"][:, 1:] != -100).sum() for each in batches)
+    for batch in batches:
+        reference(**batch, num_items_in_batch=count).loss.backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("shape", [(2, 2, 1), (2, 1, 2), (1, 2, 2)], ids=str)
+def test_a_batch_may_have_images(ranks, shape):
+    ranks.run(4, check_images, shape)
+
+
+def check_replicated(group, device):
+    mesh, (reference, model) = mesh_of(device, 2, 2, 1, ("dp_replicate", "dp_shard", "tp")), pair("llama", device)
+    te.prepare(model, mesh)
+    batches = [batch_of(rank, "padded", device) for rank in range(4)]
+    model(**batches[group.rank()][0])
+    with OFF:
+        model(**batches[group.rank()][0]).loss.backward()
+    backward_alone(reference, [each for _, documents in batches for each in documents])
+    assert_same_gradients(model, reference)
+
+
+def test_a_mesh_may_replicate_its_shards(ranks):
+    ranks.run(4, check_replicated)
+
+
+def check_files(group, device, folder):
+    first, second = (te.prepare(plain("phi3", device), mesh_of(device, *shape)) for shape in ((1, 2, 2), (1, 1, 4)))
+    optimizers = [torch.optim.AdamW(each.parameters(), 1e-2) for each in (first, second)]
+    first(**batch_of(0, "padded", device)[0]).loss.backward()
+    optimizers[0].step()
+    te.save_sharded_checkpoint(folder / "sharded", first, optimizers[0])
+    te.load_sharded_checkpoint(folder / "sharded", second, optimizers[1])
+    for ours, theirs in zip(first.parameters(), second.parameters()):
+        assert torch.equal(whole(ours), whole(theirs))
+        assert torch.equal(whole(optimizers[0].state[ours]["exp_avg"]), whole(optimizers[1].state[theirs]["exp_avg"]))
+    alone = plain("phi3", device)
+    alone.load_state_dict({name: whole(each) for name, each in first.state_dict().items()})
+    te.export_fp8_weights(first, folder / "split"), te.export_fp8_weights(alone, folder / "alone")
+    if not group.rank():
+        assert len({(folder / name / "model.safetensors").read_bytes() for name in ("split", "alone")}) == 1
+
+
+def test_checkpoints_reshard_and_the_export_is_the_whole_models(ranks, tmp_path):
+    ranks.run(4, check_files, tmp_path)
+
+
+def check_refusals(group, device):
+    mesh = mesh_of(device, 1, 2, 2)
+    with pytest.raises(ValueError, match="Use tp=1, 3, 9, or context"):
+        te.prepare(plain("llama", num_attention_heads=9, num_key_value_heads=3, hidden_size=72), mesh)
+    with pytest.raises(ValueError, match="causal decoders"):
+        te.prepare(plain("bert", auto=transformers.AutoModel), mesh)
+    model = te.prepare(plain("llama", device), mesh)
+    with pytest.raises(ValueError, match="Leave shard_batch out"):
+        model(**te.shard_batch(model, batch_of(0)[0], mesh))
+    model = te.prepare(plain("llama", device), mesh)
+    model.model.layers[0].add_module("late", torch.nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match="late was added after prepare"):
+        model(**batch_of(0, "dense", device)[0])
+    with pytest.raises(Exception, match="Give one batch"):
+        te.prepare(plain("llama", device), mesh)(**batch_of(mesh.get_local_rank("cp"), "dense", device)[0])
+
+
+def test_mistakes_are_named(ranks):
+    ranks.run(4, check_refusals)
