@@ -342,8 +342,8 @@ def test_any_hook_touches_a_module(kind, monkeypatch):
     with getattr(module, f"register_{kind}_hook")(print):
         assert any(ours.hooks_of(module)) and not ours.untouched(module, nn.Identity)
     with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
-        assert not ours.untouched(module, nn.Identity)
-    assert ours.untouched(module, nn.Identity) and not any(ours.hooks_of(module))
+        assert ours.any_global_hooks() and not ours.untouched(module, nn.Identity)
+    assert ours.untouched(module, nn.Identity) and not any(ours.hooks_of(module)) and not ours.any_global_hooks()
     module.compile()
     assert not ours.untouched(module, nn.Identity)
 
@@ -416,6 +416,8 @@ def dtensors(group, device):
     assert torch.equal(ours.local(split), whole.chunk(4)[group.rank()]) and ours.local(whole) is whole
     assert ours.local_shape_and_corner(split.shape, mesh, split.placements) == ((2,), (2 * group.rank(),))
     assert ours.is_wrapper_subclass(split) and not ours.is_wrapper_subclass(whole)
+    square = DeviceMesh(device, torch.arange(4).view(2, 2), mesh_dim_names=("dp", "cp"))
+    assert ours.flattened_mesh(square).size() == square["dp_cp"].size() == 4
 
 
 def ddp(group, device):

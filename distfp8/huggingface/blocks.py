@@ -1,25 +1,23 @@
 """A transformers decoder block as three dense blocks and one attention, on the model's own parameters."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distfp8.functional.collectives import SumGradient, parted
-from distfp8.functional.dense import LinearCall, dense
+from distfp8.functional.collectives import parted
 from distfp8.functional.dense_config import Skip
-from distfp8.functional.inputs import compute_dtype
 from distfp8.functional.norm import Norm, normalize
 from distfp8.functional.rope import separated
 from distfp8.huggingface.attention import layer_for, mask_keywords
 from distfp8.huggingface.families import Family
 from distfp8.huggingface.forwards import is_watched
+from distfp8.huggingface.linears import Gemm, can_fuse, project, summed
 from distfp8.huggingface.masks import Shard, Visible
 from distfp8.kernels.rope import Parts
-from distfp8.module.converted import ConvertedLinear
 from distfp8.quantization.stack import autocast
 
 PASS = "distfp8_pass"  # the keyword by which a decoder tells its blocks of it
@@ -45,32 +43,34 @@ class Pass:
             self._tables[prefix] = torch.cat([half, half], 1)[:, None, None]
         return self._tables[prefix]
 
-    def summed(self, parameter: Tensor) -> Tensor:
-        """For one that acts on the tokens between blocks."""
-        return parameter if self.scatters is None else SumGradient.apply(parameter, self.scatters)
-
 
 class Block:
     def __init__(self, module: Any, family: Family, rotary: nn.Module) -> None:
-        attention, mlp = module.self_attn, module.mlp
+        attention = module.self_attn
         self.module, self.family, self._activation = module, family, family.activation_of(module)
-        self.qkv, self.out = [getattr(attention, name) for name in family.qkv], attention.o_proj
-        self.gate_up, self.down = [getattr(mlp, name) for name in family.gate_up], mlp.down_proj
         self._after = [getattr(module, name) for name in family.after] or [None, None]
         self.layer_type = None if hasattr(rotary, "inv_freq") else attention.layer_type
         self._prefix = "" if self.layer_type is None else f"{self.layer_type}_"
         self.heads = attention.config.num_attention_heads, attention.config.num_key_value_heads  # of this rank
-        self._members = self._present()
+        self._recognised = self._parts()
 
-    def _present(self) -> list[tuple[nn.Module, type]]:
-        return [(each, type(each)) for each in self.module.modules()][1:]
+    def gemms(self, scatters: int | None = None) -> list[Gemm]:
+        """As they are now, since adapters may come later."""
+        attention, mlp, family = self.module.self_attn._modules, self.module.mlp._modules, self.family
+        names: Any = ("qkv", attention, family.qkv), ("proj", attention, ["o_proj"])
+        names += ("fc1", mlp, family.gate_up), ("fc2", mlp, ["down_proj"])
+        return [Gemm(name, [parent[each] for each in own], scatters) for name, parent, own in names]
+
+    def _parts(self) -> list[nn.Module]:
+        """Apart from the linears."""
+        parents = self.module, self.module.self_attn, self.module.mlp
+        return [each for parent in parents for name, each in parent._modules.items() if not name.endswith("_proj")]
 
     def can_fuse(self) -> bool:
         """Whether it is as it was recognised, and nothing would miss the calls of its parts."""
-        plain = all(type(each) is ConvertedLinear for each in (*self.qkv, self.out, *self.gate_up, self.down))
-        members = self._present()
-        touched = any(is_watched(each) or "forward" in vars(each) for each, _ in members)
-        return plain and members == self._members and not touched
+        if self._parts() != self._recognised or not all(can_fuse(e) for gemm in self.gemms() for e in gemm.linears):
+            return False
+        return not any(is_watched(each) or "forward" in vars(each) for each in list(self.module.modules())[1:])
 
     def __call__(self, own: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         run = kwargs.pop(PASS, None)
@@ -79,49 +79,36 @@ class Block:
         return self._fused(args[0], kwargs["attention_mask"], run)
 
     def _fused(self, x: Tensor, visible: Visible, run: Pass) -> Tensor:
-        module, whole = self.module, run.scatters is None
-        if run.scatters is not None and x.dim() == 3:  # only the first block gets all the tokens
-            x = parted(x.flatten(0, 1), run.scatters)
-        mixed, x = self._project(x, module.input_layernorm, run, Skip.FORK, ("qkv", self.qkv))
-        heads = self._attend(mixed if whole else mixed.unflatten(0, run.shape), visible, run)
+        module, scatters = self.module, run.scatters
+        if scatters is not None and x.dim() == 3:  # only the first block gets all the tokens
+            x = parted(x.flatten(0, 1), scatters)
+        qkv, out, *mlp = self.gemms(scatters)
+        mixed, x = project(x, qkv, norm=self._norm(module.input_layernorm, scatters), skip=Skip.FORK)
+        heads = self._attend(mixed if scatters is None else mixed.unflatten(0, run.shape), visible, run)
         del mixed
-        heads, after = heads if whole else heads.flatten(0, 1), self._active(0)
-        if after is None and heads.dtype == x.dtype:
-            x = self._project(heads, None, run, Skip.NONE, ("proj", [self.out]), addend=x)
+        heads, alike = heads if scatters is None else heads.flatten(0, 1), heads.dtype == x.dtype
+        if (after := self._active(0)) is None and alike:
+            x = project(heads, out, addend=x)
         else:
-            x = self._added(x, self._project(heads, None, run, Skip.NONE, ("proj", [self.out])), after, run)
-        norm, after = getattr(module, self.family.mlp_norm), self._active(1)
-        linears = ("fc1", self.gate_up), ("fc2", [self.down])
-        if after is None and heads.dtype == x.dtype:
-            return self._project(x, norm, run, Skip.ADD, *linears)
-        y, x = self._project(x, norm, run, Skip.FORK, *linears)
-        return self._added(x, y, after, run)
+            x = self._added(x, project(heads, out), after, scatters)
+        norm, after = self._norm(getattr(module, self.family.mlp_norm), scatters), self._active(1)
+        if after is None and alike:
+            return project(x, *mlp, norm=norm, activation=self._activation, skip=Skip.ADD)
+        y, x = project(x, *mlp, norm=norm, activation=self._activation, skip=Skip.FORK)
+        return self._added(x, y, after, scatters)
 
     def _active(self, place: int) -> Any:
         after = self._after[place]
         return None if isinstance(after, nn.Dropout) and not (after.training and after.p) else after
 
-    def _added(self, x: Tensor, y: Tensor, after: Any, run: Pass) -> Tensor:
+    def _added(self, x: Tensor, y: Tensor, after: Any, scatters: int | None) -> Tensor:
         if after is None:
             return x + y
-        return x + (after(y) if isinstance(after, nn.Dropout) else normalize(y, self._norm(after, run.summed)))
+        return x + (after(y) if isinstance(after, nn.Dropout) else normalize(y, self._norm(after, scatters)))
 
-    def _norm(self, module: Any, summed: Callable[[Tensor], Tensor] = lambda weight: weight) -> Norm:
+    def _norm(self, module: Any, scatters: int | None = None) -> Norm:
         eps = module.eps if self.family.zero_centered else module.variance_epsilon
-        return Norm(summed(module.weight), None, eps, self.family.zero_centered)
-
-    def _project(
-        self, x: Tensor, norm: Any, run: Pass, skip: int, *linears: tuple[str, list[Any]], addend: Any = None
-    ) -> Any:
-        calls, first = tuple([_call(name, layers, run) for name, layers in linears]), linears[0][1][0]
-        # Under torch.autocast the residual stream keeps its own dtype, so it passes the block by.
-        passes = skip == Skip.FORK and compute_dtype(first, x, calls[0].weights[0], None) != x.dtype
-        block = first._mode(), norm and self._norm(norm, run.summed), self._activation if len(calls) == 2 else None
-        last_run = first._projections[0].last_run
-        out = dense(first, x, calls, *block, addend, Skip.NONE if passes else skip, last_run=last_run)
-        for layer in [layer for _, layers in linears for layer in layers][1:]:
-            vars(layer._projections[0].last_run).update(vars(last_run))
-        return (out, x) if passes else out
+        return Norm(summed(module.weight, scatters), None, eps, self.family.zero_centered)
 
     def _attend(self, mixed: Tensor, visible: Visible, run: Pass) -> Tensor:
         attention, (heads, groups), (layout, *split) = self.module.self_attn, self.heads, run.shard
@@ -147,7 +134,7 @@ class Block:
     @torch.no_grad()
     def agrees(self, rotary: nn.Module) -> bool:
         """With the module's own forward, unquantized, on a few tokens. Only the update counts, and not the residual."""
-        module, weight, tokens = self.module, self.out.weight, 16
+        module, weight, tokens = self.module, self.module.input_layernorm.weight, 16
         x = torch.randn(1, tokens, len(weight), generator=torch.Generator().manual_seed(0), device="cpu")
         x, positions = (x / 64).to(weight), torch.arange(tokens, device=weight.device)[None]
         rotary = copy.deepcopy(rotary)  # some remember the longest input
@@ -163,16 +150,3 @@ class Block:
                 each.training = training
         rounding = torch.finfo(x.dtype).eps
         return bool((got - want).norm() <= max(2e-3, 8 * rounding) * (want - x).norm() + 2 * rounding * want.norm())
-
-
-def _call(name: str, layers: Sequence[Any], run: Pass) -> LinearCall:
-    """Linears of one input as one GEMM, with the first one's scaling state."""
-    found = [layer._projections[0].parameters(layer, True) for layer in layers]
-    weights, biases = (tuple([part for each in found for part in each[i]]) for i in (0, 2))
-    first = layers[0]
-    parallel = first._parallel(first._projections[0])
-    if parallel is not None:
-        parallel = parallel._replace(sequence=run.scatters is not None, name=name)
-        biases = biases if parallel.column else tuple(map(run.summed, biases))
-    handle = first._projections[0].slots.handle
-    return LinearCall(weights, None, biases, handle, parallel, first._is_fsdp_managed_module)

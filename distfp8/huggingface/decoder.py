@@ -20,6 +20,7 @@ from distfp8.functional.collectives import gathered, joined
 from distfp8.huggingface.batches import FLATTENED, SAME_BATCH, check_rotation
 from distfp8.huggingface.blocks import PASS, Block, Pass
 from distfp8.huggingface.forwards import is_watched, substituted
+from distfp8.huggingface.linears import summed
 from distfp8.huggingface.masks import Documents, Shard, Visible
 from distfp8.kernels.attention.rows import uploaded
 from distfp8.settings import notice
@@ -157,7 +158,11 @@ class Decoder:
 
     def _run(self, own: Callable[..., Any], given: dict[str, Any], run: Pass, row: _Row | None) -> Any:
         as_dict = given.pop("return_dict", None)
-        last = {} if run.scatters is None else {(self._module.norm, "weight"): run.summed(self._module.norm.weight)}
+        last = (
+            {}
+            if run.scatters is None
+            else {(self._module.norm, "weight"): summed(self._module.norm.weight, run.scatters)}
+        )
         with substituted(last):
             out = own(**given, **{PASS: run} if run.fused else {}, return_dict=True)
         if run.scatters is not None:

@@ -126,7 +126,7 @@ def _verified(families: dict[nn.Module, Any], decoder: Any, place: _Placer) -> l
 
 def _gemms(layer: nn.Module, block: Block | None, splitter: Splitter | None) -> list[list[Converted]]:
     """The layer's linears, by the GEMM that they share, whose weights are used just as FSDP2 gathers them."""
-    joint = [] if block is None else [block.qkv, block.gate_up]
+    joint = [] if block is None else [each.bases for each in block.gemms()]
     alone = [[each] for each in layer.modules() if not any(each in gemm for gemm in joint)]
     joint = [own for gemm in joint for own in ([gemm] if all(map(_is_bound, gemm)) else [[each] for each in gemm])]
     plain = [gemm for gemm in joint + alone if all(map(_is_bound, gemm))]

@@ -21,6 +21,7 @@ from distfp8.functional.collectives import SumGradient
 from distfp8.functional.vocabulary import embedding
 from distfp8.huggingface.blocks import Block
 from distfp8.huggingface.forwards import Place, substituted, surround
+from distfp8.huggingface.linears import is_lora
 from distfp8.module.converted import Converted, is_convertible
 from distfp8.module.layouts import Layouts
 from distfp8.module.roles import is_adapted
@@ -57,7 +58,7 @@ def _parts_of(linear: Any, mode: str) -> list[Any] | None:
     """The linears to split alike. Of a LoRA pair that is the one beside the split features. None if that fails."""
     parts = [linear]
     if is_adapted(linear):
-        if type(linear).__module__ != "peft.tuners.lora.layer" or linear.lora_variant:
+        if not is_lora(linear):
             return None
         parts = [linear.base_layer, *(linear.lora_B if mode == "column" else linear.lora_A).values()]
     return parts if all(map(is_convertible, parts)) else None
@@ -124,17 +125,18 @@ class Splitter:
     def plan_block(self, block: Block) -> bool:
         """Where ranks outnumber the key-value heads, neighbours compute the same one. Returns whether it is split."""
         attention, (heads, groups), ranks = block.module.self_attn, block.heads, self.tp.size
-        size, width = attention.head_dim, _features(block.down, "row")
+        qkv, (out,), gate_up, (down,) = (each.linears for each in block.gemms())
+        size, width = attention.head_dim, down.in_features
         queries, keys, hidden = (heads * size, ranks), (groups * size, min(groups, ranks)), (width, ranks)
-        cuts = {block.out: _Cut(_ROW, (queries,)), block.down: _Cut(_ROW, (hidden,))}
-        for linears, sections in ((block.qkv, (queries, keys, keys)), (block.gate_up, (hidden, hidden))):
+        cuts = {out: _Cut(_ROW, (queries,)), down: _Cut(_ROW, (hidden,))}
+        for linears, sections in ((qkv, (queries, keys, keys)), (gate_up, (hidden, hidden))):
             apart = [sections] if len(linears) == 1 else [(each,) for each in sections]
             cuts |= {linear: _Cut(_COLUMN, own) for linear, own in zip(linears, apart)}
         if not self._cut(cuts):
             return False
         self._between |= {attention.q_norm, attention.k_norm} if block.family.qk_norm else set()
         block.heads = heads // ranks, max(1, groups // ranks)
-        if len(block.qkv) == 1:  # its own forward cuts the projection by these
+        if len(qkv) == 1:  # its own forward cuts the projection by these
             attention.config = copy.copy(attention.config)
             attention.config.num_attention_heads, attention.num_key_value_heads = block.heads
         return True

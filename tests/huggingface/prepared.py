@@ -131,7 +131,6 @@ def adapted(model, **options):
     import peft
 
     torch.manual_seed(1)
-    config = peft.LoraConfig(
-        r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM", **options
-    )
+    usual = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    config = peft.LoraConfig(**usual | options)
     return peft.get_peft_model(model, config)

@@ -282,11 +282,33 @@ def test_recomputing_blocks_changes_no_gradient(recipe, reentrant, device):
     assert_same_gradients(models[1], models[0], 1e-5)
 
 
+LORAS = {
+    "everywhere": {},
+    "on some": {"target_modules": ["q_proj", "v_proj", "up_proj"], "lora_bias": True},
+    "DoRA": {"use_dora": True},
+}
+
+
 @pytest.mark.parametrize("before", [True, False])
-def test_lora_trains_whether_it_comes_before_or_after(before, device):
+@pytest.mark.parametrize("name", LORAS)
+def test_lora_runs_inside_the_fused_blocks_whether_it_comes_before_or_after(name, before, device, fused):
     reference, model = pair("llama", device)
-    model = te.prepare(adapted(model)) if before else adapted(te.prepare(model))
-    check_step(adapted(reference), model, "padded", device)
+    model = te.prepare(adapted(model, **LORAS[name])) if before else adapted(te.prepare(model), **LORAS[name])
+    fused.clear()
+    check_step(adapted(reference, **LORAS[name]), model, "padded", device)
+    assert len(fused) == 2 * (name != "DoRA")
+
+
+def test_adapters_can_be_disabled_and_merged(device):
+    models = adapted(plain("gemma2", device)), te.prepare(adapted(plain("gemma2", device)))
+    batch = batch_of(0, "dense", device)[0]
+    with OFF:
+        with models[0].disable_adapter(), models[1].disable_adapter():
+            assert_close(*(each(**batch).loss for each in models))
+        want = models[0](**batch).loss
+        models[1].merge_adapter()
+        assert_close(models[1](**batch).loss, want)
+        assert_close(models[1].merge_and_unload()(**batch).loss, want)
 
 
 def test_a_copy_is_a_prepared_model_of_its_own(fused):
