@@ -178,11 +178,16 @@ class ModelState:
         values = self.values.items()
         return {name: self.held(each).entry() if isinstance(each, Tensor) else (each,) for name, each in values}
 
-    def _with_conventions(self) -> dict[str, nn.Module]:
-        return {bare: module for module, bare in self._modules if recorded(module)}
+    def _with_conventions(self) -> dict[str, tuple[nn.Module, str]]:
+        """Each with its prefix, by its name. A root has none, and there may be several, so it takes its least key's."""
+        found: dict[str, tuple[nn.Module, str]] = {}
+        for part in self._parts:
+            root = f"({part.bare(min(part.state, default=''))})"
+            found |= {bare[:-1] or root: (module, bare) for module, _, bare in part.modules if recorded(module)}
+        return found
 
     def conventions(self) -> dict[str, Any]:
-        return {bare[:-1]: (recorded(module),) for bare, module in self._with_conventions().items()}
+        return {name: (recorded(module),) for name, (module, _) in self._with_conventions().items()}
 
     def buffers(self) -> set[str]:
         """The names of the tensors that are neither trained nor split, which replicas need not agree on."""
@@ -191,8 +196,8 @@ class ModelState:
 
     def match(self, reader: Reader) -> tuple[set[str], set[str]]:
         """The keys that this rank takes, and those that it misses. Raises if a shape or a convention differs."""
-        for bare, module in self._with_conventions().items():
-            if (key := f"distfp8.conventions.{bare[:-1]}") in reader.entries:
+        for name, (module, bare) in self._with_conventions().items():
+            if (key := f"distfp8.conventions.{name}") in reader.entries:
                 self.conversions.update(conversions(module, bare, reader.value(key)[0]))
         wanted = {f"model.{name}": value for name, value in self.values.items()}
         found = wanted.keys() & reader.entries.keys()

@@ -187,3 +187,12 @@ def tying(group, device, folder, saver):
 @savers
 def test_weights_load_into_a_tie_only_if_they_are_equal(ranks, tmp_path, saver):
     ranks.run(2, tying, tmp_path, saver)
+
+
+def test_each_of_several_bare_layers_has_its_own_conventions(tmp_path):
+    def built(centered):
+        return [te.LayerNormMLP(16, 32, zero_centered_gamma=centered, device="cpu"), te.RMSNorm(16, device="cpu")]
+
+    te.save_sharded_checkpoint(tmp_path, built(True))
+    te.load_sharded_checkpoint(tmp_path, (layers := built(False))[::-1])
+    assert (layers[0].layer_norm_weight == 1).all() and (layers[1].weight == 1).all()
