@@ -1,4 +1,4 @@
-"""python -m distfp8 doctor, and python -m distfp8 plan"""
+"""python -m distfp8 doctor, plan and check"""
 
 import argparse
 import math
@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from distfp8 import doctor, planner
+from distfp8.doctor import accuracy
 from distfp8.doctor.tables import Table
 from distfp8.planner.job import GPUS, Cluster, Model
+from distfp8.recipe import Float8BlockScaling, Float8CurrentScaling
+
+_RECIPES = {"current": Float8CurrentScaling, "block": Float8BlockScaling}
 
 
 def _positive(kind: type) -> Callable[[str], Any]:
@@ -48,6 +52,24 @@ def _plan(args: argparse.Namespace) -> Table:
     return Table(f"Modelled, not measured: {job}, {batch} x {args.sequence} tokens a step", header, rows)
 
 
+def _add_check(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", help="a causal language model's name or folder")
+    add("--text", type=Path, metavar="FILE", help="in UTF-8; default: Python's manual")
+    add("--tokens", type=_positive(int), default=1024, help="from the text's start; default: 1024")
+    add("--recipe", choices=_RECIPES, default="current", help="default: current")
+    add("--fp8-head", action="store_true")
+    add("--fp8-attention", action="store_true")
+    add("--plot", type=Path, metavar="IMAGE", help="also draw the errors there, with matplotlib")
+
+
+def _check(args: argparse.Namespace) -> None:
+    recipe = _RECIPES[args.recipe](fp8_dpa=args.fp8_attention)
+    print(findings := accuracy.check(args.model, recipe, args.fp8_head, args.text, args.tokens))
+    if args.plot:
+        findings.plot(args.plot)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m distfp8", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -55,12 +77,17 @@ def main() -> None:
     commands.add_parser("doctor", help=about, description=about)
     about = "print the layouts of a training job that fit its GPUs, with modelled memory and step time, best first"
     _add_plan(commands.add_parser("plan", help=about, description=about, allow_abbrev=False))
+    about = "print which blocks of a Hugging Face model are fused and in FP8, their errors, and the change in loss"
+    _add_check(commands.add_parser("check", help=about, description=about, allow_abbrev=False))
     args = parser.parse_args()
     if args.command == "doctor":
         sys.exit(0 if doctor.examine() else 1)
     try:
-        print(_plan(args))
-    except (OSError, ValueError) as error:
+        if args.command == "plan":
+            print(_plan(args))
+        else:
+            _check(args)
+    except (ImportError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
 

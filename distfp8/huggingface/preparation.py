@@ -68,7 +68,7 @@ def _checked(model: nn.Module, mesh: DeviceMesh | None) -> Any:
     return inner
 
 
-def _layers(model: Any) -> list[nn.Module]:
+def layers_of(model: Any) -> list[nn.Module]:
     """The outermost of its repeated blocks."""
     names = {name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()}
 
@@ -174,7 +174,7 @@ def prepare(
     check_choice("cp_comm_type", cp_comm_type, [mode for mode in MODES if "+" not in mode])
     workspaces = {} if mesh is None else workspaces_of(mesh)
     inner, (tp, cp) = _checked(model, mesh if workspaces else None), map(workspaces.get, ("tp", "cp"))
-    decoder, layers = inner.get_decoder(), _layers(inner)
+    decoder, layers = inner.get_decoder(), layers_of(inner)
     decoder = inner.base_model if decoder is inner else decoder
     families = {each: family for each in layers if (family := family_of(each)) and hasattr(decoder, "rotary_emb")}
     for layer in families if tp is not None else ():
