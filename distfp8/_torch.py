@@ -141,6 +141,11 @@ any_global_hooks = _modules._has_any_global_hook
 flattened_mesh: Callable[[Any], Any] = methodcaller("_flatten")
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Of nn.DataParallel's."""
+    return getattr(module, "_is_replica", False)
+
+
 def metadata_of(state_dict: Any) -> dict[str, Any]:
     """By module, such as its version."""
     return getattr(state_dict, "_metadata", {})

@@ -37,6 +37,7 @@ ALLOWED = {
     *("_replace", "_asdict", "_fields", "_make", "_getframe", "_data"),
     *("_attn_implementation", "_supports_attention_backend", "_is_stateful", "_no_split_modules"),
     *("_move_model_to_device", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
+    *("_gradient_checkpointing_func", "_can_checkpoint_with_cache"),
 }
 # They have no underscore, but belong to private classes or serve DDP itself.
 INTERNAL = {

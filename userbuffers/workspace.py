@@ -136,6 +136,13 @@ class Workspace:
         """By the process group's own all-reduce, which needs no workspace."""
         Calls(self.group, values.device, self.channel).all_reduce_(values)
 
+    def gathered(self, shard: Tensor) -> Tensor:
+        """By the process group's own all-gather, for what is too large and rare for a lane, which never shrinks."""
+        self.agree(f"a gather of {shard.dtype} {list(shard.shape)}")
+        out = shard.new_empty(self.size * len(shard), *shard.shape[1:])
+        Calls(self.group, shard.device, self.channel).all_gather(out, shard.contiguous()).wait()
+        return out
+
     def _take_peers(self) -> list[PeerTransport]:
         plan.forget_all()
         peers, self._peers, self._transports = self._peers, [], {}

@@ -43,6 +43,17 @@ def parted(whole: Tensor, group: int) -> Tensor:
     return linear_map(whole, partial(_own, group), partial(_gather, group))
 
 
+def joined_without_lane(shard: Tensor, group: int, alike: bool) -> Tensor:
+    """`joined` if all use it `alike`, and else `gathered`."""
+    workspace = Workspace.from_handle(group)
+
+    def own_sum(whole: Tensor) -> Tensor:
+        workspace.sum_(whole := whole.clone(memory_format=torch.contiguous_format))
+        return _own(group, whole)
+
+    return linear_map(shard, workspace.gathered, partial(_own, group) if alike else own_sum)
+
+
 def gathered(shard: Tensor, group: int) -> Tensor:
     """All the ranks' tokens, for each to use in its own way."""
     return linear_map(shard, partial(_gather, group), partial(_scatter, group))

@@ -75,7 +75,8 @@ class _Chunked(torch.autograd.Function):
         job, gradients, inputs = ctx.job, ctx.gradients, ctx.saved_tensors
         if gradients is None or not gradients:
             return None, *job.differentiated(inputs, ctx.needs_input_grad[1:], dy.expand(job.target.shape))[1]
-        scaled = [None if each is None else each.mul_(dy) for each in gradients]
+        # Without dimensions, dy would first be rounded to their dtype.
+        scaled = [None if each is None else each.mul_(dy[None]) for each in gradients]
         gradients.clear()  # a further backward computes them again
         return None, *scaled
 

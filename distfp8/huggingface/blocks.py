@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfp8.context_parallel import shards
 from distfp8.functional.collectives import parted
 from distfp8.functional.dense_config import Skip
 from distfp8.functional.norm import Norm, normalize
@@ -41,6 +42,7 @@ class Pass:
             frequencies = getattr(self.rotary, f"{prefix}inv_freq").float()
             half = torch.arange(self.positions, device=frequencies.device)[:, None] * frequencies
             self._tables[prefix] = torch.cat([half, half], 1)[:, None, None]
+            shards.counting_tables.put(self._tables[prefix], None)
         return self._tables[prefix]
 
 

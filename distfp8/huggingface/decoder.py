@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import userbuffers
 from distfp8.context_parallel.layout import SequenceLayout
-from distfp8.functional.collectives import gathered, joined
+from distfp8.functional.collectives import joined, joined_without_lane
 from distfp8.huggingface.batches import FLATTENED, SAME_BATCH, check_rotation
 from distfp8.huggingface.blocks import PASS, Block, Pass
 from distfp8.huggingface.forwards import is_watched, substituted
@@ -49,7 +48,7 @@ class _Row(NamedTuple):
         lengths = [*documents.lengths[:-1], documents.lengths[-1] + more]
         layout = SequenceLayout(lengths, None if cp is None else cp.group)
         own = uploaded(layout._part(F.pad(rows, (0, more), value=size), 0), device)
-        return _Row(shape, layout, own, own if cp is None else userbuffers.all_gather(own, cp.group), cp)
+        return _Row(shape, layout, own, own if cp is None else cp.gathered(own), cp)
 
     def taken(self, values: Tensor) -> Tensor:
         values = values.expand(*self.shape, *values.shape[2:]).flatten(0, 1)
@@ -58,7 +57,7 @@ class _Row(NamedTuple):
     def restored(self, values: Tensor) -> Tensor:
         """[batch, tokens, features], with zeros at padding."""
         values = values.flatten(0, -2)
-        values = values if self.cp is None else gathered(values, self.cp.handle)
+        values = values if self.cp is None else joined_without_lane(values, self.cp.handle, alike=False)
         whole = values.new_zeros(self.shape[0] * self.shape[1] + 1, values.shape[1])
         return whole.index_copy_(0, self.every, values)[:-1].unflatten(0, self.shape)
 
@@ -151,9 +150,10 @@ class Decoder:
 
     def _compare(self, inputs: Tensor, documents: Documents) -> None:
         """An embedding that is split compares the ids on the device."""
-        ids = [] if self._cp is None or inputs.is_floating_point() else inputs.tolist()
+        checksum = zlib.crc32(repr(documents.lengths).encode())
+        if self._cp is not None and not inputs.is_floating_point():
+            checksum = zlib.crc32(inputs.cpu().numpy().tobytes(), checksum)
         for workspace in filter(None, (self._cp, self._tp)):
-            checksum = zlib.crc32(repr((ids, documents.lengths)).encode())
             workspace.agree(f"a batch of {list(inputs.shape[:2])} tokens with the checksum {checksum:08x}", SAME_BATCH)
 
     def _run(self, own: Callable[..., Any], given: dict[str, Any], run: Pass, row: _Row | None) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distfp8._torch import any_global_hooks, hooks_of
@@ -13,11 +14,42 @@ Place = tuple[nn.Module, str]  # of a parameter
 
 # They look at no activation, or only when the call asks for hidden states.
 _BLIND = ("torch.distributed.fsdp.", "transformers.utils.output_capturing")
+_CACHES = ("cache", "past_key_values", "layer_past", "use_cache")
 
 
 def surround(module: nn.Module, around: Callable[..., Any]) -> None:
     """`around` gets the forward as it was, and then its arguments."""
     module.forward = functools.update_wrapper(functools.partial(around, module.forward), module.forward)
+
+
+def checkpoint_whole(layer: Any) -> None:
+    """Newer transformers checkpoint inside a layer's own forward, which would leave out all that stands around that."""
+    in_call = any("__call__" in vars(kind) for kind in type(layer).__mro__ if kind is not nn.Module)
+    if "forward" in vars(layer) and hasattr(type(layer), "gradient_checkpointing") and not in_call:
+        surround(layer, functools.partial(_checkpointed, layer))
+
+
+def _checkpointed(layer: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+        return own(*args, **kwargs)
+    if not getattr(layer, "_can_checkpoint_with_cache", False):  # which a recompute would fill again
+        kwargs |= {name: None for name in _CACHES if name in kwargs}
+
+    def run(*inputs: Any) -> Any:
+        with setting(layer, gradient_checkpointing=False):
+            return own(*inputs, **kwargs)
+
+    return layer._gradient_checkpointing_func(run, *args)
+
+
+@contextmanager
+def setting(owner: object, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
 
 
 @contextmanager

@@ -59,6 +59,17 @@ class Head:
         return spans.take(parameter, 0) if isinstance(parameter, DTensor) else parameter
 
 
+def _project(precision: Precision | None, steps: tuple[Step, ...], x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        if precision is None:
+            logits = F.linear(x, weight, *bias)
+        else:
+            logits = dense("the head", x, (LinearCall((weight,), None, bias),), Mode(precision, False))
+        for step in steps:
+            logits = step(logits)
+    return logits
+
+
 @dataclasses.dataclass
 class _Inputs:
     """Of one call of the head."""
@@ -74,16 +85,6 @@ class _Inputs:
         x = x if head.tp is None else collectives.shared(x, head.tp.handle)
         return [x, *(head.own(each).to(x.dtype) for each in (module.weight, module.bias) if each is not None)]
 
-    def _project(self, steps: tuple[Step, ...], x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            if self.precision is None:
-                logits = F.linear(x, weight, *bias)
-            else:
-                logits = dense("the head", x, (LinearCall((weight,), None, bias),), Mode(self.precision, False))
-            for step in steps:
-                logits = step(logits)
-        return logits
-
     def logits(self, steps: tuple[Step, ...], dtype: torch.dtype) -> Tensor:
         """Whole, on every rank."""
         if self.stamp != stamp_of([]):
@@ -92,9 +93,9 @@ class _Inputs:
                 "has stepped since that forward. Read them before the step, as with `logits = out.logits.detach()`."
             )
         with torch.set_grad_enabled(self.differentiable):
-            logits, tp = self._project(steps, *self._operands(self.x)), self.head.tp
+            logits, tp = _project(self.precision, steps, *self._operands(self.x)), self.head.tp
             if tp is not None:
-                by_word = collectives.joined(logits.movedim(-1, 0), tp.handle)
+                by_word = collectives.joined_without_lane(logits.movedim(-1, 0), tp.handle, alike=True)
                 logits = by_word[: len(self.head.module.weight)].movedim(0, -1)
             return logits.contiguous().to(dtype)
 
@@ -104,7 +105,7 @@ class _Inputs:
         It waits for the GPU, to leave out the tokens that have no target.
         """
         tp, cp, words = self.head.tp, self.head.cp, len(self.head.module.weight)
-        flat = target.flatten()
+        flat, precision = target.flatten(), self.precision  # the graph keeps `score`, which must not keep `x`
         rows = (flat != ignored).nonzero()[:, 0]
         rank, ranks = (0, 1) if cp is None else (cp.rank, cp.size)
         share = max(1, -(-len(rows) // ranks))
@@ -112,7 +113,7 @@ class _Inputs:
 
         def score(target: Tensor, *operands: Tensor) -> Any:
             split: Any = {"group": None if tp is None else tp.group, "vocab_size": words}
-            logits = self._project(steps, *operands)
+            logits = _project(precision, steps, *operands)
             return cross_entropy(logits, target, ignore_idx=ignored, overwrite_input=not steps, **split)
 
         x = self.x.flatten(0, -2).index_select(0, F.pad(rows, more)[own])

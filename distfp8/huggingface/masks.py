@@ -93,7 +93,7 @@ class Visible:
     def _find_packing(self, q: Tensor, positions: Tensor | None, offsets: Tensor | None) -> Packing | None:
         batch, tokens = q.shape[:2]
         if positions is None or positions.dim() != 2:  # the model keeps them from attention, or has several axes
-            positions = None if self.documents is None else torch.arange(tokens) - self.documents.cpu()
+            positions = None if self.documents is None else torch.arange(tokens, device="cpu") - self.documents.cpu()
         rows, lengths = Documents.of((batch, tokens), self.real, positions, offsets)
         if rows is None and len(lengths) == batch:
             return None

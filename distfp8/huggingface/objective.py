@@ -1,8 +1,8 @@
 """A prepared model's loss, as the mean over all replicas' tokens, and its log-probabilities."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,19 +13,10 @@ from distfp8.derivatives import with_value
 from distfp8.distributed.gradients.shares import plain, ranks_counted
 from distfp8.functional.vocabulary import cross_entropy
 from distfp8.huggingface.batches import IGNORED
+from distfp8.huggingface.forwards import setting
 from distfp8.huggingface.head import Head
 from distfp8.huggingface.logits import Logits
 from userbuffers.workspace import Workspace
-
-
-@contextmanager
-def setting(owner: object, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)
 
 
 def _targets(labels: Tensor, shifted: Tensor | None, ignored: int) -> Tensor:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from distfp8._torch import is_replica
 from distfp8.context_parallel.groups import MODES
 from distfp8.distributed.gradients.groups import compare, workspaces_of
 from distfp8.functional.inputs import check_choice
@@ -17,9 +18,9 @@ from distfp8.huggingface.batches import check_splittable, inner_model
 from distfp8.huggingface.blocks import Block
 from distfp8.huggingface.decoder import Decoder
 from distfp8.huggingface.families import family_of
-from distfp8.huggingface.forwards import surround
+from distfp8.huggingface.forwards import checkpoint_whole, setting, surround
 from distfp8.huggingface.head import Head
-from distfp8.huggingface.objective import Objective, setting
+from distfp8.huggingface.objective import Objective
 from distfp8.huggingface.saving import take_whole_tensors
 from distfp8.huggingface.sharding import Sharder, replica_mesh
 from distfp8.huggingface.splitting import Splitter, check_heads
@@ -152,6 +153,15 @@ class _SameModules:
                 )
 
 
+def _refuse_copies(model: nn.Module, _: Any) -> None:
+    """Their forwards would still be those of the first GPU's modules."""
+    if is_replica(model):
+        raise RuntimeError(
+            "nn.DataParallel, which Trainer takes if one process sees several GPUs, cannot copy a prepared model. "
+            "Launch with torchrun, or show the process one GPU with CUDA_VISIBLE_DEVICES."
+        )
+
+
 def prepare(
     model: Model,
     mesh: DeviceMesh | None = None,
@@ -209,6 +219,9 @@ def prepare(
         surround(decoder, Decoder(decoder, list(blocks.values()), workspaces, cp_comm_type))
     surround(inner, objective)
     _distribute(inner, decoder, layers, blocks, place, splitter, mesh and replica_mesh(mesh), fsdp or {})
+    for layer in layers:
+        checkpoint_whole(layer)
+    inner.register_forward_pre_hook(_refuse_copies)
     vars(inner)[PREPARED] = Prepared(mesh if workspaces else None, objective, list(blocks.values()))
     if mesh is not None and workspaces:
         inner.register_forward_pre_hook(_SameModules(inner), prepend=True)

@@ -1,5 +1,6 @@
 """FSDP2 for a prepared model, over its data- and context-parallel ranks."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -43,6 +44,8 @@ def _is_sharded(root: nn.Module) -> bool:
 class Sharder:
     def __init__(self, mesh: DeviceMesh, options: Mapping[str, Any]) -> None:
         self._options = {"mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32), **options, "mesh": mesh}
+        # A cast of their arguments would copy what the blocks share, such as the mask. Their input has that dtype.
+        self._for_blocks = {"mp_policy": dataclasses.replace(self._options["mp_policy"], cast_forward_inputs=False)}
         self._gemms: dict[nn.Module, list[list[Converted]]] = {}
         self._records: dict[nn.Module, Any] | None = None  # of the linears that are gathered in FP8
         self._quantizer: Any = None
@@ -51,7 +54,7 @@ class Sharder:
 
     def shard(self, block: nn.Module, gemms: list[list[Converted]]) -> None:
         """`gemms` may be gathered in FP8, each of its linears with one scale."""
-        fully_shard(block, **self._options)
+        fully_shard(block, **self._options | self._for_blocks)
         resharding = isinstance(self._options.get("reshard_after_forward", True), bool | None)
         if gemms and resharding and "offload_policy" not in self._options:
             self._gemms[block] = gemms
@@ -59,7 +62,8 @@ class Sharder:
 
     def finish(self, model: nn.Module, optional: Iterable[nn.Module]) -> None:
         """Some replicas' batches may not reach the `optional` modules, as text does not reach a vision tower."""
-        fully_shard(model, **self._options)
+        # The root stays gathered until its backward, for logits that are read after the forward.
+        fully_shard(model, **{name: value for name, value in self._options.items() if name != "reshard_after_forward"})
         self._optional = list(optional)
         model.register_forward_pre_hook(self._choose_gathers, prepend=True)
         model.register_forward_pre_hook(self._begin_gradients)

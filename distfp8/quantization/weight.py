@@ -51,7 +51,7 @@ class WeightConfig(NamedTuple):
             return Keeping.PARAMETERS
         if precision is None:
             as_it_is = len(self.rows) == 1 and self.parameter_dtype == self.dtype
-            return Keeping.PARAMETERS if as_it_is else Keeping.ROWWISE
+            return Keeping.PARAMETERS if as_it_is or self.regathered else Keeping.ROWWISE
         if precision.override == "dequantized":
             return Keeping.ROWWISE
         return Keeping.PARAMETERS if precision.override or self.regathered else Keeping.COLUMNWISE

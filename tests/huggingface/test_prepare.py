@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -273,13 +274,15 @@ def test_the_head_is_in_fp8_only_if_asked(recipe, device):
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_recomputing_blocks_changes_no_gradient(recipe, reentrant, device):
+def test_recomputing_blocks_changes_no_gradient(recipe, reentrant, device, fused):
     models = [te.prepare(plain("qwen3", device), recipe=RECIPES[recipe]) for _ in range(2)]
     models[1].gradient_checkpointing_enable({"use_reentrant": reentrant})
+    fused.clear()
     for model in models:
         for seed in range(2):
             model(**batch_of(seed, "padded", device)[0]).loss.backward()
     assert_same_gradients(models[1], models[0], 1e-5)
+    assert len(fused) == 4 + 2 * 4
 
 
 LORAS = {
@@ -318,6 +321,18 @@ def test_a_copy_is_a_prepared_model_of_its_own(fused):
     fused.clear()
     check_step(reference, twin, "padded", "cpu")
     assert len(fused) == 2 and all(each.grad is None for each in model.parameters())
+
+
+def test_a_replica_of_data_parallel_is_refused():
+    with pytest.raises(RuntimeError, match="Launch with torchrun"):
+        te.prepare(plain("llama"))._replicate_for_data_parallel()(**batch_of(0)[0])
+
+
+def test_a_kept_loss_keeps_no_hidden_states():
+    model, states = te.prepare(plain("llama")), []
+    model.lm_head.register_forward_pre_hook(lambda _, args: states.append(weakref.ref(args[0])))
+    (loss := model(**batch_of(0)[0]).loss).backward()
+    assert loss.grad_fn is not None and states[0]() is None
 
 
 def test_a_pickled_model_is_still_prepared(fused):

@@ -6,6 +6,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 
 import distfp8 as te  # noqa: E402
+import userbuffers  # noqa: E402
 from distfp8._torch import local  # noqa: E402
 from distfp8.kernels.gathered import GatheredWeight  # noqa: E402
 from tests.huggingface.prepared import (  # noqa: E402
@@ -35,8 +36,9 @@ def replicas_batches(mesh, form, device):
     return batches[mesh.get_local_rank("dp")][0], [each for _, documents in batches for each in documents]
 
 
-def check_gradients(group, device, kind, shape, forms, changes, change=lambda model: model, **options):
+def check_gradients(group, device, kind, shape, forms, changes, change=None, **options):
     mesh, (reference, model) = mesh_of(device, *shape), pair(kind, device, **changes)
+    change = change or unchanged
     reference, model = change(reference), te.prepare(change(model), mesh, **options)
     for form in forms:
         batch, documents = replicas_batches(mesh, form, device)
@@ -83,6 +85,10 @@ def ignore(*_):
     pass
 
 
+def unchanged(model):
+    return model
+
+
 def recomputing(model):
     model.gradient_checkpointing_enable()
     return model
@@ -94,6 +100,60 @@ def recomputing(model):
 @pytest.mark.parametrize("change", [watched, recomputing, adapted])
 def test_hooks_recomputes_and_lora_keep_the_gradients(ranks, change, kind, shape):
     ranks.run(4, check_gradients, kind, shape, ("dense", "padded"), {}, change)
+
+
+def saved_bytes(model, batch):
+    """In memory of their own, and not in FSDP2's."""
+    storages = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: storages.append(each) or each, lambda each: each), OFF:
+        loss = model(**batch).loss
+    total = sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in storages}.values())
+    loss.backward()
+    model.zero_grad()
+    return total
+
+
+def check_memory(group, device, kind, shape, change):
+    model = te.prepare(change(plain(kind, device, num_hidden_layers=4)), mesh_of(device, *shape))
+    batch = batch_of(0, "dense", device, width=64)[0]
+    kept = saved_bytes(model, batch)
+    assert saved_bytes(recomputing(model), batch) < kept / 2
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("change", [unchanged, adapted], ids=["whole", "LoRA"])
+@pytest.mark.parametrize("shape", [(4, 1, 1), (2, 1, 2)], ids=str)
+@pytest.mark.parametrize("kind", ["llama", "granite"])
+def test_recomputing_saves_memory(ranks, kind, shape, change):
+    ranks.run(4, check_memory, kind, shape, change)
+
+
+def check_released(group, device):
+    model = te.prepare(plain("llama", device, num_hidden_layers=4, intermediate_size=512), mesh_of(device, 4))
+    weights = 4 * sum(each.numel() for each in model.model.layers.parameters())
+    assert saved_bytes(model, batch_of(0, "dense", device, rows=1, width=4)[0]) < weights / 4
+
+
+def test_no_copy_of_the_gathered_weights_waits_for_the_backward(ranks):
+    ranks.run(4, check_released)
+
+
+def check_late_logits(group, device, options):
+    mesh, (reference, model) = mesh_of(device, 2, 1, 2), pair("llama", device, vocab_size=20_000)
+    te.prepare(model, mesh, fsdp=options)
+    for each in (model, reference):
+        with OFF:
+            out = each(**batch_of(0, "dense", device)[0])
+        before = userbuffers.workspace_bytes()
+        logits = out.logits[...]
+        assert userbuffers.workspace_bytes() == before
+        (out.loss + logits.square().mean()).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("reshards", [True, False])
+def test_logits_that_are_read_late_have_their_gradients_and_take_no_lane(ranks, reshards):
+    ranks.run(4, check_late_logits, {"reshard_after_forward": reshards})
 
 
 def check_step_and_save(group, device, kind, shape, optimizer, folder):

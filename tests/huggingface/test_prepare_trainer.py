@@ -69,6 +69,6 @@ def test_in_fp8_a_trainer_learns_and_resumes_exactly(tmp_path):
 @pytest.mark.parametrize(("ranks", "case"), [(3, "sft,3,1,current"), (2, "sft,1,2,current")])
 def test_a_pretrained_model_fine_tunes_resumes_and_exports(ranks, case, tmp_path):
     launch(ranks, "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, case)
-    losses = logged(tmp_path / case / "unbroken", "loss")
-    assert losses[-1] < losses[0]
+    first, last = logged(tmp_path / case / "unbroken", "eval_loss")
+    assert last < first
     check_resumed(tmp_path / case)

@@ -34,7 +34,7 @@ def trainer_for(source, folder, case, mesh=None):
     size = 4 // (1 if mesh is None else mesh["dp"].size())
     options = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2}
     options |= {"per_device_train_batch_size": size, "per_device_eval_batch_size": 4, "gradient_accumulation_steps": 2}
-    options |= {"learning_rate": 1e-3, "max_grad_norm": 0.5, "use_cpu": not torch.cuda.is_available(), "bf16": False}
+    options |= {"learning_rate": 1e-4, "max_grad_norm": 0.5, "use_cpu": not torch.cuda.is_available(), "bf16": False}
     options |= {"report_to": [], "disable_tqdm": True}
     rows, held_out = (datasets.Dataset.from_dict({"text": part}) for part in (TEXTS[:35], TEXTS[35:]))
     if kind == "sft":
