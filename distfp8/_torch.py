@@ -141,6 +141,11 @@ any_global_hooks = _modules._has_any_global_hook
 flattened_mesh: Callable[[Any], Any] = methodcaller("_flatten")
 
 
+def keep_name(module: nn.Module) -> None:
+    """The one that it gives itself, which `fully_shard` would change with its class."""
+    vars(module)["_get_name"] = functools.partial(str, module._get_name())
+
+
 def is_replica(module: nn.Module) -> bool:
     """Of nn.DataParallel's."""
     return getattr(module, "_is_replica", False)
@@ -239,6 +244,7 @@ def _patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 patch_unscale = functools.partial(_patch, torch.amp.GradScaler, "_unscale_grads_")
+patch_adafactor = functools.partial(_patch, torch.optim.Adafactor, "step")
 
 
 @functools.cache

@@ -349,6 +349,13 @@ def test_any_hook_touches_a_module(kind, monkeypatch):
     assert not ours.untouched(module, nn.Identity)
 
 
+def test_a_module_keeps_its_name_and_a_replica_is_known():
+    ours.keep_name(module := nn.Identity())
+    module.__class__ = nn.ReLU
+    assert module._get_name() == "Identity"
+    assert ours.is_replica(module._replicate_for_data_parallel()) and not ours.is_replica(module)
+
+
 def test_state_dicts_have_hooks_metadata_and_buffers_that_are_left_out():
     module = nn.BatchNorm1d(2)
     module.register_buffer("scratch", torch.ones(1), persistent=False)

@@ -49,7 +49,10 @@ def check_splittable(model: nn.Module, inner: Any) -> None:
         raise ValueError("Prompt and prefix tuning add tokens that a shard's layout does not have. Use LoRA instead.")
     config, name = inner.config.get_text_config(), type(inner).__name__
     if not inner._supports_attention_backend:
-        raise ValueError(f"{name} does not promise to hand a layout on to its attention, so it cannot take shards.")
+        raise ValueError(
+            f"{name} does not promise to hand a layout on to its attention, so its sequences cannot be packed or "
+            "split. Train it on whole batches, with cp=1."
+        )
     others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if others or getattr(inner, "_is_stateful", False):
         kinds = ", ".join(sorted(others)) or "recurrent"

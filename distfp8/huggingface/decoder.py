@@ -103,6 +103,10 @@ class Decoder:
             return "its mask says more than where the padding is"
         if (positions := given.get("position_ids")) is not None and positions.dim() != 2:
             return "its positions have several axes"
+        # Rotation is relative. Some models count learned positions from a row's start, and others past its padding.
+        learned = positions is None and not hasattr(self._module, "rotary_emb")
+        if learned and mask is not None and bool((mask.int().diff() > 0).any()):
+            return "it is padded on the left, and has no position_ids"
         known = (*_PER_TOKEN, *_UNUSED, *_FOR_THE_LOSS)
         others = [name for name, value in given.items() if name not in known and isinstance(value, Tensor | list)]
         return f"it also takes {', '.join(others)}" if others else None

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakIdKeyDictionary
 
 from distfp8._torch import is_replica
 from distfp8.context_parallel.groups import MODES
@@ -19,6 +20,7 @@ from distfp8.huggingface.blocks import Block
 from distfp8.huggingface.decoder import Decoder
 from distfp8.huggingface.families import family_of
 from distfp8.huggingface.forwards import checkpoint_whole, setting, surround
+from distfp8.huggingface.guard import Guard
 from distfp8.huggingface.head import Head
 from distfp8.huggingface.objective import Objective
 from distfp8.huggingface.saving import take_whole_tensors
@@ -138,21 +140,6 @@ def _is_bound(module: nn.Module) -> bool:
     return type(module) is ConvertedLinear and module._binding is not None
 
 
-class _SameModules:
-    """A parameter that came later would be neither split nor summed."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._known = set(model.modules())
-
-    def __call__(self, model: nn.Module, _: Any) -> None:
-        for name, module in model.named_modules():
-            if module not in self._known and any(each is not None for each in module._parameters.values()):
-                raise RuntimeError(
-                    f"{name} was added after prepare, so its ranks would train apart. Add adapters, and resize "
-                    "embeddings, before prepare: te.prepare(peft.get_peft_model(model, config), mesh)."
-                )
-
-
 def _refuse_copies(model: nn.Module, _: Any) -> None:
     """Their forwards would still be those of the first GPU's modules."""
     if is_replica(model):
@@ -185,7 +172,8 @@ def prepare(
     workspaces = {} if mesh is None else workspaces_of(mesh)
     inner, (tp, cp) = _checked(model, mesh if workspaces else None), map(workspaces.get, ("tp", "cp"))
     decoder, layers = inner.get_decoder(), layers_of(inner)
-    decoder = inner.base_model if decoder is inner else decoder
+    decoder = decoder if decoder is not inner and hasattr(decoder, "config") else inner.base_model
+    before = WeakIdKeyDictionary(dict.fromkeys(inner.parameters()))
     families = {each: family for each in layers if (family := family_of(each)) and hasattr(decoder, "rotary_emb")}
     for layer in families if tp is not None else ():
         check_heads(layer.self_attn.config, tp.size)  # type: ignore[union-attr]
@@ -224,7 +212,8 @@ def prepare(
     inner.register_forward_pre_hook(_refuse_copies)
     vars(inner)[PREPARED] = Prepared(mesh if workspaces else None, objective, list(blocks.values()))
     if mesh is not None and workspaces:
-        inner.register_forward_pre_hook(_SameModules(inner), prepend=True)
+        kept = set(map(id, inner.parameters()))
+        Guard(inner, model, (each for each in before if id(each) not in kept))
         take_whole_tensors([inner, model], mesh)
         trainer.install(prepared_of)
     return model
@@ -266,7 +255,7 @@ def _distribute(
         if sharder is not None and unit in always and unit in layers:
             sharder.shard(unit, _gemms(unit, blocks.get(unit), splitter))
     if sharder is not None:
-        sharder.finish(model, [each for each in model.modules() if each not in always])
+        sharder.finish(model, tables, [each for each in model.modules() if each not in always])
 
 
 def log_probs(model: nn.Module, input_ids: Tensor, *, temperature: float = 1.0, **batch: Any) -> Tensor:

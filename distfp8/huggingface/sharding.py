@@ -1,5 +1,6 @@
 """FSDP2 for a prepared model, over its data- and context-parallel ranks."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,9 +13,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from distfp8 import _torch
 from distfp8.distributed.fsdp import gather_in_fp8, unrounded
 from distfp8.huggingface.forwards import substituted, surround
+from distfp8.huggingface.guard import reshard
 from distfp8.module.converted import Converted
 from distfp8.quantization.slots import WEIGHT
 from distfp8.quantization.specs import Precision
+from userbuffers.workspace import Workspace
+
+_TEXT = ("inputs_embeds", "attention_mask", "num_items_in_batch")  # any other real numbers are an image's or a sound's
 
 
 def replica_mesh(mesh: DeviceMesh) -> DeviceMesh | None:
@@ -51,6 +56,7 @@ class Sharder:
         self._quantizer: Any = None
         self._optional: list[nn.Module] = []
         self._pending = False  # a backward is to come
+        self._running, self._modes = False, contextlib.ExitStack()
 
     def shard(self, block: nn.Module, gemms: list[list[Converted]]) -> None:
         """`gemms` may be gathered in FP8, each of its linears with one scale."""
@@ -60,22 +66,36 @@ class Sharder:
             self._gemms[block] = gemms
             surround(block, lambda own, *args, **kwargs: self._with_right_weights(gemms, own, args, kwargs))
 
-    def finish(self, model: nn.Module, optional: Iterable[nn.Module]) -> None:
+    def finish(self, model: nn.Module, tables: Iterable[nn.Module], optional: Iterable[nn.Module]) -> None:
         """Some replicas' batches may not reach the `optional` modules, as text does not reach a vision tower."""
+        _torch.keep_name(model)  # by which Trainer knows that its labels are to be shifted
         # The root stays gathered until its backward, for logits that are read after the forward.
         fully_shard(model, **{name: value for name, value in self._options.items() if name != "reshard_after_forward"})
         self._optional = list(optional)
-        model.register_forward_pre_hook(self._choose_gathers, prepend=True)
-        model.register_forward_pre_hook(self._begin_gradients)
-        model.register_forward_hook(self._put_back)
+        model.register_forward_pre_hook(self._before_gathers, prepend=True)
+        model.register_forward_pre_hook(self._begin_gradients, with_kwargs=True)
+        model.register_forward_hook(self._put_back, always_call=True)
+        for table in tables:
+            surround(table, self._inside_only)
 
-    def _choose_gathers(self, model: nn.Module, _: Any) -> None:
-        """FSDP2 keeps the buffers of its first gather, so the first forward's recipe decides."""
-        self._pending = torch.is_grad_enabled() or not _is_sharded(model)
+    def _before_gathers(self, model: nn.Module, _: Any) -> None:
+        """FSDP2 keeps the buffers of its first gather. So the first forward's recipe decides what they hold, and they
+        must not be of inference mode."""
+        self._pending, self._running = torch.is_grad_enabled() or not _is_sharded(model), True
         if self._records is None:
             gemms = [each for own in self._gemms.values() for each in own]
             self._quantizer = _weight_quantizer(gemms[0][0]._mode().precision) if gemms else None
             self._records = {} if self._quantizer is None else gather_in_fp8(model, gemms, lambda _: self._quantizer)
+            for mode in (torch.inference_mode(False), torch.no_grad()) if torch.is_inference_mode_enabled() else ():
+                self._modes.enter_context(mode)
+
+    def _inside_only(self, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._running:
+            raise RuntimeError(
+                "FSDP2 gathers a prepared model's embedding only inside the model's own forward. Pass input_ids to the "
+                "model itself, and change the embeddings with a forward hook on get_input_embeddings()."
+            )
+        return own(*args, **kwargs)
 
     def _with_right_weights(self, gemms: list[list[Converted]], own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Under another recipe, or none, they are gathered once more, unrounded."""
@@ -86,13 +106,20 @@ class Sharder:
             return own(*args, **kwargs)
 
     def _put_back(self, model: Any, *_: Any) -> None:
-        """FSDP2 leaves the root gathered, and `parameters()` would then give an optimizer the wrong tensors."""
+        self._running = False
         if not self._pending:
-            model.reshard()
+            reshard(model)
+        self._modes.close()
 
-    def _begin_gradients(self, *_: Any) -> None:
-        """FSDP2 reduces the gradients that a rank has, and all must have the same."""
-        for module in self._optional if torch.is_grad_enabled() else ():
+    def _begin_gradients(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """FSDP2 reduces the gradients that a rank has, so if one replica has images, all need their gradients."""
+        if not (self._optional and torch.is_grad_enabled()):
+            return
+        others = args, {name: value for name, value in kwargs.items() if name not in _TEXT}
+        used, mesh = _torch.tree_any_only(torch.Tensor, torch.is_floating_point, others), self._options["mesh"]
+        for group in mesh.get_all_groups():
+            used = bool(Workspace.of(group).agree("a forward of a prepared model", number=used))
+        for module in self._optional if used else ():
             for parameter in module.parameters(recurse=False):
                 if parameter.requires_grad and parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)

@@ -176,11 +176,11 @@ class Splitter:
         return self._cut(cuts)
 
     def plan_vocabulary(self, table: nn.Module | None, head: nn.Module | None) -> bool:
-        """Returns whether the head is split. Neither is, if some other module shares its weight."""
+        """Returns whether the head is split. Neither is, if some other module shares a parameter."""
         table = table if isinstance(table, nn.Embedding) and not (table.max_norm or table.sparse) else None
         ends = [each for each in (table, head) if each is not None]
         others = {id(p) for each in self._model.modules() if each not in ends for p in each.parameters(False)}
-        if any(id(each.weight) in others for each in ends):
+        if any(id(parameter) in others for each in ends for parameter in each.parameters()):
             return False
         for module in ends:
             self._dims |= {(module, name): 0 for name, _ in module.named_parameters(recurse=False)}

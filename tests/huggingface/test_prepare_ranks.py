@@ -163,9 +163,10 @@ def check_step_and_save(group, device, kind, shape, optimizer, folder):
         torch.nn.init.normal_(model.model.norm.weight), torch.nn.init.normal_(model.lm_head.weight)
     te.prepare(model, mesh)
     batch, documents = replicas_batches(mesh, "padded", device)
-    with OFF, torch.no_grad():
+    with OFF, torch.inference_mode():
         model(**batch)
-    steppers = [optimizer(each.parameters(), 1e-2, weight_decay=0.1, foreach=True) for each in (model, reference)]
+    foreach = {} if optimizer is torch.optim.Adafactor else {"foreach": True}
+    steppers = [optimizer(each.parameters(), 1e-2, weight_decay=0.1, **foreach) for each in (model, reference)]
     with OFF:
         model(**batch).loss.backward()
     backward_alone(reference, documents)
@@ -185,7 +186,7 @@ def check_step_and_save(group, device, kind, shape, optimizer, folder):
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor])
 @pytest.mark.parametrize("shape", [(4, 1, 1), (1, 1, 4), (1, 2, 2)], ids=str)
 @pytest.mark.parametrize("kind", ["qwen2", "phi3"])
 def test_a_steps_weights_are_saved_for_plain_transformers(ranks, kind, shape, optimizer, tmp_path):
@@ -299,6 +300,66 @@ def test_a_batch_may_have_images(ranks, shape):
     ranks.run(4, check_images, shape)
 
 
+def check_text_alone(group, device):
+    model = te.prepare(with_images(device)[0], mesh_of(device, 4))
+    model(input_ids=(inputs := torch.ones(1, 4, dtype=torch.long, device=device)), labels=inputs).loss.backward()
+    assert all(
+        (each.grad is None) == ("language_model" not in name and "lm_head" not in name)
+        for name, each in model.named_parameters()
+    )
+
+
+def test_a_tower_that_no_replica_uses_gets_no_gradient(ranks):
+    ranks.run(4, check_text_alone)
+
+
+def check_whole_batch(group, device, kind, auto, shape, changes):
+    reference = plain(
+        kind, device, getattr(transformers, auto), num_key_value_heads=..., head_dim=..., **changes
+    ).eval()
+    model, batch = te.prepare(copy.deepcopy(reference), mesh_of(device, *shape)), batch_of(0, "padded", device)[0]
+    with OFF:
+        model(**batch).loss.backward(), reference(**batch).loss.backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("kind", "auto", "shape", "changes"),
+    [
+        ("opt", "AutoModelForCausalLM", (1, 4, 1), {"ffn_dim": 64, "word_embed_proj_dim": 48}),
+        ("bert", "AutoModelForMaskedLM", (2, 1, 2), {}),
+        ("modernbert", "AutoModelForMaskedLM", (2, 1, 2), {}),
+    ],
+)
+def test_learned_positions_and_encoders_are_right_on_a_padded_batch(ranks, kind, auto, shape, changes):
+    ranks.run(4, check_whole_batch, kind, auto, shape, changes)
+
+
+def check_forward_before_step(group, device, reshards, grad):
+    (reference, model), batch = pair("llama", device), batch_of(0, "dense", device)[0]
+    te.prepare(model, mesh_of(device, 4), fsdp={"reshard_after_forward": reshards})
+    losses = []
+    for each in (model, reference):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        with OFF:
+            each(**batch).loss.backward()
+            with torch.set_grad_enabled(grad):
+                each(**batch)
+            optimizer.step()
+            losses.append(each(**batch).loss)
+        each.load_state_dict(plain("llama", device).state_dict())
+    assert_close(*losses)
+    assert all(torch.equal(whole(got), want) for got, want in zip(model.parameters(), reference.parameters()))
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("reshards", [True, False])
+def test_a_forward_before_a_step_or_a_load_leaves_no_old_weights(ranks, reshards, grad):
+    ranks.run(4, check_forward_before_step, reshards, grad)
+
+
 def check_replicated(group, device):
     mesh, (reference, model) = mesh_of(device, 2, 2, 1, ("dp_replicate", "dp_shard", "tp")), pair("llama", device)
     te.prepare(model, mesh)
@@ -348,6 +409,18 @@ def check_refusals(group, device):
     model.model.layers[0].add_module("late", torch.nn.Linear(2, 2))
     with pytest.raises(RuntimeError, match="late was added after prepare"):
         model(**batch_of(0, "dense", device)[0])
+    model = plain("llama", device)
+    early = torch.optim.SGD(model.parameters(), 0.1)
+    te.prepare(model, mesh)(**batch_of(0, "dense", device)[0])
+    for optimizer in (early, torch.optim.SGD(model.parameters(), 0.1)):
+        with pytest.raises(RuntimeError, match="Build it right after prepare"):
+            optimizer.step()
+    with pytest.raises(RuntimeError, match="only inside the model's own forward"):
+        model.get_input_embeddings()(torch.ones(1, 2, dtype=torch.long))
+    with pytest.raises(RuntimeError, match="before prepare"):
+        model.resize_token_embeddings(80)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(te.prepare(plain("llama", device), mesh_of(device, tp=4)))
     with pytest.raises(Exception, match="Give one batch"):
         te.prepare(plain("llama", device), mesh)(**batch_of(mesh.get_local_rank("cp"), "dense", device)[0])
 

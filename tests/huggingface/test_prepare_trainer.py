@@ -39,7 +39,7 @@ def check_resumed(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "cases",
-    [["plain,2,1,off", "plain,1,2,off,streamed", "plain,2,2,off,lora"], ["sft,2,1,off", "sft,1,2,off,lora"]],
+    [["plain,2,1,off", "plain,1,4,off,streamed,smoothed", "plain,2,2,off,lora"], ["sft,2,1,off", "sft,1,2,off,lora"]],
     ids=["Trainer", "SFTTrainer"],
 )
 def test_a_trainer_on_a_mesh_matches_one_plain_process_and_resumes_exactly(cases, tmp_path):

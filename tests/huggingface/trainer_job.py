@@ -1,6 +1,8 @@
 """Trains a prepared model through a Trainer, breaks off and resumes, and saves what came of each run.
 
-trainer_job.py MODEL FOLDER CASE..., where a case is trainer,tp,cp,recipe and then any of lora, packed and streamed.
+trainer_job.py MODEL FOLDER CASE...
+
+A case is trainer,tp,cp,recipe and then any of lora, packed, smoothed and streamed.
 """
 
 import contextlib
@@ -35,7 +37,7 @@ def trainer_for(source, folder, case, mesh=None):
     options = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2}
     options |= {"per_device_train_batch_size": size, "per_device_eval_batch_size": 4, "gradient_accumulation_steps": 2}
     options |= {"learning_rate": 1e-4, "max_grad_norm": 0.5, "use_cpu": not torch.cuda.is_available(), "bf16": False}
-    options |= {"report_to": [], "disable_tqdm": True}
+    options |= {"report_to": [], "disable_tqdm": True, "label_smoothing_factor": 0.1 * ("smoothed" in more)}
     rows, held_out = (datasets.Dataset.from_dict({"text": part}) for part in (TEXTS[:35], TEXTS[35:]))
     if kind == "sft":
         packing = {"packing": True, "max_length": 48, "eval_packing": False} if "packed" in more else {}
