@@ -101,9 +101,11 @@ def jagged_like(values: Tensor, like: Any) -> Tensor:
 # Operations
 scaled_mm = torch._scaled_mm
 assert_async = torch._assert_async
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 set_deterministic = _C._set_deterministic_algorithms  # the public function also configures Inductor
 flash_forward = torch.ops.aten._flash_attention_forward.default
 flash_backward = torch.ops.aten._flash_attention_backward.default

@@ -282,10 +282,20 @@ def test_new_values_are_nested_like_the_old():
 def test_operations_on_lists_and_assertions():
     parts = [torch.zeros(1), torch.zeros(4)]
     ours.foreach_copy_(parts, [torch.ones(1), torch.ones(4)])
-    ours.foreach_mul_(parts, torch.tensor(3.0))
+    ours.foreach_add_(parts, 1)
+    ours.foreach_mul_(parts, torch.tensor(1.5))
     assert torch.stack(ours.foreach_norm(parts, 2, dtype=torch.float64)).tolist() == [3, 6]
     with pytest.raises(RuntimeError, match="the reason"):
         ours.assert_async(torch.tensor(False), "the reason")
+
+
+@pytest.mark.parametrize(("kernel", "moved"), [(ours.fused_adam_, 0.0), (ours.fused_adamw_, -0.5)])
+def test_fused_adam_divides_the_gradient_and_corrects_nothing_at_an_infinite_step(kernel, moved, device):
+    weight, gradient, first, second, step = ([torch.tensor(x, device=device)] for x in (1.0, 4.0, 0.0, 0.0, torch.inf))
+    numbers = {"lr": 1.0, "beta1": 0.5, "beta2": 0.75, "weight_decay": 0.5, "eps": 0.0}
+    divisor = torch.tensor(2.0, device=device)
+    kernel(weight, gradient, first, second, [], step, **numbers, amsgrad=False, maximize=False, grad_scale=divisor)
+    assert weight[0].item() == pytest.approx(moved, abs=1e-6) and first[0].item() == 1.25 + moved / 2
 
 
 def test_determinism_can_be_switched():

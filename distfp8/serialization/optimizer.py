@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distfp8.module.conventions import plain
+from distfp8.optimizers import FusedAdam
 from distfp8.serialization.model import ModelState
 from distfp8.serialization.pieces import Held
 from distfp8.serialization.reader import Reader
@@ -129,9 +130,10 @@ class OptimizerState:
             for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
                 name, kind = self._name(reader, parameter) or "", type(optimizer).__name__
                 conversion = self._model.conversions[name]
+                shiftable = kind in _SHIFTABLE or isinstance(optimizer, FusedAdam)  # whose copies yield to the weights
                 for field, key in keys[name].items():
                     cut, array = self._is_cut(reader, key, parameter), bool(reader.entries[key].shape)
-                    if array and ((conversion.shift and kind not in _SHIFTABLE) or (conversion.rows and not cut)):
+                    if array and ((conversion.shift and not shiftable) or (conversion.rows and not cut)):
                         raise ValueError(
                             f"{name} was saved under another {conversion.option}, for which {kind}'s {field!r} cannot "
                             "be converted. Build the layer as it was saved, or load without the optimizer."

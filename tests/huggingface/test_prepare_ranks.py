@@ -165,7 +165,7 @@ def check_step_and_save(group, device, kind, shape, optimizer, folder):
     batch, documents = replicas_batches(mesh, "padded", device)
     with OFF, torch.inference_mode():
         model(**batch)
-    foreach = {} if optimizer is torch.optim.Adafactor else {"foreach": True}
+    foreach = {"foreach": True} if optimizer in (torch.optim.AdamW, torch.optim.SGD) else {}
     steppers = [optimizer(each.parameters(), 1e-2, weight_decay=0.1, **foreach) for each in (model, reference)]
     with OFF:
         model(**batch).loss.backward()
@@ -186,7 +186,9 @@ def check_step_and_save(group, device, kind, shape, optimizer, folder):
 
 
 @pytest.mark.sampled(2)
-@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor])
+@pytest.mark.parametrize(
+    "optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adafactor, te.optimizers.FusedAdam]
+)
 @pytest.mark.parametrize("shape", [(4, 1, 1), (1, 1, 4), (1, 2, 2)], ids=str)
 @pytest.mark.parametrize("kind", ["qwen2", "phi3"])
 def test_a_steps_weights_are_saved_for_plain_transformers(ranks, kind, shape, optimizer, tmp_path):

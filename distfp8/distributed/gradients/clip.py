@@ -1,5 +1,7 @@
 """Clipping by the norm of a model that is split over the ranks."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -31,12 +33,8 @@ def _repeated(model: nn.Module, parameters: list[Held], pp: Workspace | None, ca
     return set() if pp is None or tie is None else set(tie.names[pp.rank == tie.first_holder :])
 
 
-@torch.no_grad()
-def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None = None) -> Tensor:
-    """Scale the gradients so that the whole model's have an L2 norm of at most `max_norm`. Returns the norm before.
-
-    It follows `sync_gradients`, and does not wait for the GPU. Along a "pp" dimension, ranks hold different stages.
-    """
+def measured(model: nn.Module, max_norm: float, mesh: DeviceMesh | None) -> tuple[Tensor, dict[int, Tensor | None]]:
+    """The norm of the whole model's gradients, and this rank's part of each, by its parameter's `id`."""
     if not max_norm >= 0:
         raise ValueError(f"max_norm={max_norm} must be at least 0.")
     parameters, workspaces = parameters_of(model), {} if mesh is None else groups.workspaces_of(mesh)
@@ -46,9 +44,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
     finish_wgrad_queues(model.modules())
     finish_partial_sums(parameters)
     split_over: _SplitOver = {}
+    gradients = {id(held.parameter): gradient_of(held.parameter) for held in parameters}
     for held in parameters:
         over = groups_of(held.parameter, replicated=False) + ((tp.group,) if tp is not None and held.sharded else ())
-        gradient = gradient_of(held.parameter)
+        gradient = gradients[id(held.parameter)]
         split_over.setdefault(over, []).extend(() if gradient is None else [(held.name, gradient)])
     _compare(split_over, call)
     guard.check_before_clipping(model, parameters, workspaces)
@@ -64,7 +63,20 @@ def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None =
         total += squares
     if pp is not None:
         pp.sum_(total)
-    norm = total.sqrt().float()
-    if gradients := [gradient for named in split_over.values() for _, gradient in named]:
-        foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    return total.sqrt().float(), gradients
+
+
+def scale_down(gradients: Iterable[Tensor | None], norm: Tensor, max_norm: float) -> None:
+    if present := [each for each in gradients if each is not None]:
+        foreach_mul_(present, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float, mesh: DeviceMesh | None = None) -> Tensor:
+    """Scale the gradients so that the whole model's have an L2 norm of at most `max_norm`. Returns the norm before.
+
+    It follows `sync_gradients`, and does not wait for the GPU. Along a "pp" dimension, ranks hold different stages.
+    """
+    norm, gradients = measured(model, max_norm, mesh)
+    scale_down(gradients.values(), norm, max_norm)
     return norm

@@ -164,9 +164,10 @@ def _parameters(optimizer: Optimizer) -> list[nn.Parameter]:
 
 
 def _check_bypassed(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
-    """Other optimizers than torch's may well read main_grad."""
+    """Other optimizers than torch's and ours may well read main_grad."""
     held, unread = set(map(id, parameters)), list[Tensor]()
-    reads_grad = type(optimizer).__module__.startswith(("torch.", "transformers."))
+    known = type(optimizer).__module__.startswith(("torch.", "transformers.", "distfp8."))
+    reads_grad = known and not getattr(optimizer, "use_decoupled_grad", False)
     for layer in list(weight_gradients.bypassing):
         weights = [weight for weight in weight_gradients.trained_weights(layer) if id(weight) in held]
         if weights and weight_gradients.is_owing(layer):
