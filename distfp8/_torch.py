@@ -92,6 +92,11 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def owns_its_memory(tensor: Any) -> bool:
+    """No other tensor shares it, and autograd has not saved this one."""
+    return tensor._use_count() == 1 and _C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2  # with Python's
+
+
 def jagged_like(values: Tensor, like: Any) -> Tensor:
     """It keeps the lengths that `like` has cached, which would cost a wait for the GPU to find again."""
     shortest, longest = like._maybe_min_seqlen, like._maybe_max_seqlen

@@ -298,6 +298,15 @@ def test_fused_adam_divides_the_gradient_and_corrects_nothing_at_an_infinite_ste
     assert weight[0].item() == pytest.approx(moved, abs=1e-6) and first[0].item() == 1.25 + moved / 2
 
 
+def test_aliases_and_saved_tensors_share_a_tensors_memory():
+    weight = nn.Parameter(torch.ones(2, 2), requires_grad=False)
+    for share in (lambda: weight.data, lambda: weight[0], lambda: torch.ones(2, 2, requires_grad=True) * weight):
+        other = share()
+        assert not ours.owns_its_memory(weight)
+        del other
+        assert ours.owns_its_memory(weight)
+
+
 def test_determinism_can_be_switched():
     try:
         ours.set_deterministic(True, warn_only=False)

@@ -17,6 +17,7 @@ from distfp8.functional.dense_config import Skip
 from distfp8.functional.inputs import compute_dtype
 from distfp8.functional.norm import Norm, normalize
 from distfp8.module.converted import Converted, ConvertedLinear
+from distfp8.module.frozen import cast_of
 from distfp8.module.roles import is_adapted
 from distfp8.quantization.stack import Mode
 
@@ -67,6 +68,9 @@ class Gemm(NamedTuple):
 
     def call(self) -> LinearCall:
         first, *_ = bases = self.bases
+        if (cast := cast_of(bases)) is not None:
+            joined = () if first.bias is None else (torch.cat([each.bias for each in bases]),)
+            return LinearCall((cast.data,), cast.scale_inv, joined, first._projections[0].slots.handle)
         found = [each._projections[0].parameters(each, True) for each in bases]
         weights, biases = (tuple([part for each in found for part in each[i]]) for i in (0, 2))
         parallel = first._parallel(first._projections[0])

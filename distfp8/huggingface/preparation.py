@@ -28,6 +28,7 @@ from distfp8.huggingface.sharding import Sharder, replica_mesh
 from distfp8.huggingface.splitting import Splitter, check_heads
 from distfp8.module.conversion import WHY_NOT, convert
 from distfp8.module.converted import Converted, ConvertedLinear, is_convertible
+from distfp8.module.frozen import Frozen
 from distfp8.quantization.specs import checked_recipe, precision_of
 from distfp8.recipe import Recipe
 from distfp8.settings import notice
@@ -128,7 +129,7 @@ def _verified(families: dict[nn.Module, Any], decoder: Any, place: _Placer) -> l
 
 
 def _gemms(layer: nn.Module, block: Block | None, splitter: Splitter | None) -> list[list[Converted]]:
-    """The layer's linears, by the GEMM that they share, whose weights are used just as FSDP2 gathers them."""
+    """The layer's linears, by the GEMM that they share, whose weights are used just as they are stored."""
     joint = [] if block is None else [each.bases for each in block.gemms()]
     alone = [[each] for each in layer.modules() if not any(each in gemm for gemm in joint)]
     joint = [own for gemm in joint for own in ([gemm] if all(map(_is_bound, gemm)) else [[each] for each in gemm])]
@@ -156,13 +157,15 @@ def prepare(
     fp8_head: bool = False,
     *,
     filter: Callable[[nn.Module, str], bool] | None = None,
+    fp8_frozen: bool = True,
     cp_comm_type: str = "p2p",
     fsdp: Mapping[str, Any] | None = None,
 ) -> Model:
     """Make a transformers model, or a PeftModel, train in FP8 over `mesh`, in place. Returns `model`.
 
     Its linears are converted under `recipe` and `filter`, the blocks of known families are fused, and so are the head
-    and the loss. The head keeps its precision unless `fp8_head`. `fsdp` holds further arguments of `fully_shard`.
+    and the loss. The head keeps its precision unless `fp8_head`. With `fp8_frozen`, and no other rank in the mesh, the
+    device holds the blocks' frozen weights in FP8 alone. `fsdp` holds further arguments of `fully_shard`.
 
     Collective. All ranks of a data-parallel replica then pass its whole batch. The loss is the mean over all replicas'
     tokens, and its backward leaves finished gradients. Build the optimizer after this call.
@@ -209,6 +212,8 @@ def prepare(
     _distribute(inner, decoder, layers, blocks, place, splitter, mesh and replica_mesh(mesh), fsdp or {})
     for layer in layers:
         checkpoint_whole(layer)
+        for gemm in _gemms(layer, blocks.get(layer), None) if fp8_frozen and not workspaces else ():
+            Frozen(gemm)
     inner.register_forward_pre_hook(_refuse_copies)
     vars(inner)[PREPARED] = Prepared(mesh if workspaces else None, objective, list(blocks.values()))
     if mesh is not None and workspaces:

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from distfp8.context_parallel.groups import Groups
 from distfp8.module.arguments import workspace_of
 from distfp8.module.base import Layer
+from distfp8.module.frozen import Frozen, cast_of
 from distfp8.module.layouts import Layouts
 from distfp8.module.linear import Linear
 from distfp8.module.projection import Projection, Shape
@@ -36,6 +37,7 @@ class _Adopted(Projection):
     """Its parameters are an nn.Linear's: a missing bias is None, and shards are DTensors that describe themselves."""
 
     spans: Spans | None = None  # None for an even split
+    frozen: Frozen | None = None
 
     def __init__(self, features: tuple[int, int], mode: str | None = None, tp_size: int = 1) -> None:
         if active_storage() is not None:
@@ -118,7 +120,10 @@ class Converted(Linear):
 
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:  # type: ignore[override]
         if (layouts := self._layouts) is None:
-            return self._project(input, is_first_microbatch)
+            if self._projections[0].frozen is None or (cast := cast_of([self])) is None:  # type: ignore[attr-defined]
+                return self._project(input, is_first_microbatch)
+            biases = () if self.bias is None else (self.bias,)
+            return self._project(input, is_first_microbatch, given=((cast.data,), cast.scale_inv, biases))
         mesh: Any = self.weight.device_mesh  # type: ignore[union-attr]
         x = layouts.enter(input, mesh)
         if self._tp is not None and self.sequence_parallel and layouts.mode == "row" and x.shape[0] % self.tp_size:
