@@ -1,5 +1,6 @@
-"""Frozen descriptions of how to scale tensors for FP8."""
+"""Descriptions of how to scale tensors for FP8."""
 
+import copy
 import enum
 import math
 from collections.abc import Callable
@@ -64,8 +65,33 @@ class Recipe:
     fp8_dpa: bool
     fp8_mha: bool
     backward_override: str | None
+    _built = False
+    _snapshot: Any = None
 
     def __post_init__(self) -> None:
+        self._check()
+        vars(self)["_built"] = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A change is checked as the constructor's argument would be."""
+        if self._built:
+            if name not in vars(type(self)).get("__dataclass_fields__", (name,)):
+                raise AttributeError(f"{type(self).__name__} has no field {name!r}.")
+            vars(changed := copy.copy(self))[name] = value
+            changed._check()
+        vars(self).update({name: value, "_snapshot": None})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_snapshot": None}
+
+    def snapshot(self) -> Any:
+        """An equal recipe that later changes of this one leave alone. It is made once, and must not be changed."""
+        if self._snapshot is None:
+            taken = copy.copy(self)
+            vars(self)["_snapshot"] = vars(taken)["_snapshot"] = taken
+        return self._snapshot
+
+    def _check(self) -> None:
         formats = "Format.HYBRID or Format.E4M3, since no GEMM multiplies E5M2 by E5M2"
         _require(self, "fp8_format", self.fp8_format in (Format.HYBRID, Format.E4M3), formats)
         overrides = (None,) if self.delayed() else (None, "high_precision", "dequantized")
@@ -91,7 +117,7 @@ class Recipe:
         return False
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class DelayedScaling(Recipe):
     """Scale each tensor by the amaxes of its earlier steps, which saves a pass over it.
 
@@ -113,8 +139,8 @@ class DelayedScaling(Recipe):
     _: KW_ONLY
     warmup_steps: int = 0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
+        super()._check()
         length, amax, scale = self.amax_history_len, self.amax_compute_algo, self.scaling_factor_compute_algo
         _require(self, "margin", isinstance(self.margin, int | float) and abs(self.margin) <= 64, "from -64 to 64")
         _require(self, "amax_history_len", isinstance(length, int) and length > 0, "an integer above 0")
@@ -131,7 +157,7 @@ def _check_tensors_and_gemms(recipe: Recipe) -> None:
         _require(recipe, name, isinstance(getattr(recipe, name), QParams), "a QParams")
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Float8CurrentScaling(Recipe):
     """Scale each tensor by its own amax. Nothing is kept between steps."""
 
@@ -148,12 +174,12 @@ class Float8CurrentScaling(Recipe):
     fp8_quant_fwd_weight: QParams = QParams()
     fp8_quant_bwd_grad: QParams = QParams()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
+        super()._check()
         _check_tensors_and_gemms(self)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Float8BlockScaling(Recipe):
     """Scale each block of a tensor by its own amax, so that an outlier costs only its neighbours their precision.
 
@@ -177,8 +203,8 @@ class Float8BlockScaling(Recipe):
     fp8_quant_fwd_weight: QParams = QParams()
     fp8_quant_bwd_grad: QParams = QParams()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check(self) -> None:
+        super()._check()
         _check_tensors_and_gemms(self)
         for name in ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"):
             _require(self, name, getattr(self, name) in (1, 2), "1 or 2")

@@ -37,7 +37,6 @@ class TransformerLayer(Layer):
         hidden_size: int,
         ffn_hidden_size: int,
         num_attention_heads: int,
-        *,
         num_gqa_groups: int | None = None,
         layernorm_epsilon: float = 1e-5,
         hidden_dropout: float = 0.1,
@@ -94,7 +93,8 @@ class TransformerLayer(Layer):
         if parallel_attention_mlp:
             _check_parallel_block(layer_type, output_layernorm, apply_residual_connection_post_layernorm)
         check_probability("hidden_dropout", hidden_dropout)
-        check_probability("drop_path_rate", drop_path_rate)
+        if not 0 <= drop_path_rate <= 1:
+            raise ValueError(f"drop_path_rate={drop_path_rate} must be from 0 to 1.")
         self.layer_type, self.parallel_attention_mlp = layer_type, parallel_attention_mlp
         self.drop_path_rate, self.attn_input_format = drop_path_rate, attn_input_format
         self.hidden_dropout, self.layer_number, self.name = hidden_dropout, layer_number, name

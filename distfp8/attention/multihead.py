@@ -45,7 +45,6 @@ class MultiheadAttention(Layer):
         self,
         hidden_size: int,
         num_attention_heads: int,
-        *,
         kv_channels: int | None = None,
         attention_dropout: float = 0.1,
         layernorm_epsilon: float = 1e-5,

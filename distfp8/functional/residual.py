@@ -50,7 +50,8 @@ def drop_path(
 ) -> Tensor:
     """residual + x, less whole entries of x's dimension 0. The ranks of the groups `sharers` hold other parts of the
     same entries, and drop the same ones. The other arguments are `drop`'s."""
-    kept = drop(x.new_ones(x.shape[0], 1, dtype=torch.float32), probability, stream, replicas)
+    kept = x.new_ones(x.shape[0], 1, dtype=torch.float32)
+    kept = kept.zero_() if probability == 1 else drop(kept, probability, stream, replicas)
     for group in sharers:
         kept = all_gather(kept, group)[: x.shape[0]]
     total = torch.addcmul(residual, x, kept.view(x.shape[0], *[1] * (x.dim() - 1)))

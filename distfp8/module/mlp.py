@@ -42,7 +42,6 @@ class LayerNormMLP(NormedLayer):
         self,
         hidden_size: int,
         ffn_hidden_size: int,
-        *,
         eps: float = 1e-5,
         sequence_parallel: bool = False,
         return_bias: bool = False,

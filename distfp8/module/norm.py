@@ -49,11 +49,11 @@ class _Norm(_Normalizing):
         self,
         normalized_shape: int | Iterable[int] | None = None,
         eps: float = 1e-5,
-        *,
         sequence_parallel: bool | None = None,
         params_dtype: torch.dtype | None = None,
         zero_centered_gamma: bool = False,
         hidden_size: int | None = None,
+        *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:

@@ -15,7 +15,7 @@ from distfp8.kernels.quantizer import Cast, Prologue, Quantizer, Wanted, written
 from distfp8.quantization import recompute
 from distfp8.quantization.first_steps import CURRENT, Scale, agree_if_fitted, is_fitted, provisional_scale
 from distfp8.quantization.slots import GRADIENT, INPUT, Slot
-from distfp8.quantization.stack import active_step, in_autocast, replayed_scale, stated_recipe
+from distfp8.quantization.stack import active_step, autocast_depth, replayed_scale, stated_recipe
 from userbuffers import plan
 from userbuffers.workspace import Workspace
 
@@ -43,7 +43,7 @@ def begin(slots: tuple[Slot, ...], role: int, device: torch.device, trains: bool
             slot.binding.due = True
     else:
         step, recipe = (
-            active_step() if slot.binding is None or in_autocast() else slot.binding.step(slot, device, trains)
+            active_step() if slot.binding is None or autocast_depth() else slot.binding.step(slot, device, trains)
         )
         if group is not None and not recipe.reduce_amax:
             raise ValueError("reduce_amax=False cannot serve sequence parallelism, whose ranks must share a scale.")

@@ -1,10 +1,12 @@
 """What the current GPU can do, as Transformer Engine's scripts ask it. Where FP8 is not available it is emulated."""
 
+import copy
+
 import torch
 
 from distfp8.kernels import native
 from distfp8.kernels.gemm import has_kernel
-from distfp8.quantization.specs import checked_recipe
+from distfp8.quantization.specs import DEFAULT_RECIPE
 from distfp8.recipe import Recipe
 
 Answer = bool | tuple[bool, str]
@@ -40,7 +42,7 @@ def get_cudnn_version() -> tuple[int, int, int]:
 
 def get_default_recipe() -> Recipe:
     """That of an `autocast` which is given none."""
-    return checked_recipe(None)
+    return copy.copy(DEFAULT_RECIPE)
 
 
 def is_bf16_available(return_reason: bool = False) -> Answer:

@@ -115,8 +115,9 @@ def described(recipe: Recipe | None) -> str:
 
 
 def checked_recipe(recipe: Recipe | None) -> Recipe:
+    """As it is now. Caches and open steps keep the result, so the caller may go on to change its own."""
     if recipe is not None and not isinstance(recipe, DelayedScaling | Float8CurrentScaling | Float8BlockScaling):
         raise ValueError(
             f"recipe={recipe!r} must be a DelayedScaling, Float8CurrentScaling or Float8BlockScaling of distfp8.recipe."
         )
-    return recipe or DEFAULT_RECIPE
+    return DEFAULT_RECIPE if recipe is None else recipe.snapshot()

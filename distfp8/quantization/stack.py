@@ -279,8 +279,8 @@ def is_calibrating() -> bool:
     return bool(_stack) and _stack[-1].modes[0].calibrating
 
 
-def in_autocast() -> bool:
-    return bool(_stack)
+def autocast_depth() -> int:
+    return len(_stack)
 
 
 def active_step() -> tuple[ScalingStep, DelayedScaling]:

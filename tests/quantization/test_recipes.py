@@ -1,11 +1,12 @@
 import copy
 import gc
+import pickle
 
 import pytest
 import torch
 
 import distfp8 as te
-from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, QParams
+from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, QParams
 from tests.helpers import error, same_bits
 from tests.quantization.model import (
     GEMM_ERROR,
@@ -171,6 +172,51 @@ def test_a_copy_starts_from_the_same_state_and_then_has_its_own(device):
 def test_a_bad_argument_names_itself(make, arguments):
     with pytest.raises((ValueError, NotImplementedError), match=next(iter(arguments))):
         make(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "value"),
+    [
+        (DelayedScaling, "margin", 3),
+        (Float8CurrentScaling, "use_power_2_scales", True),
+        (Float8CurrentScaling, "fp8_quant_fwd_inp", QParams(power_2_scale=True)),
+        (Float8BlockScaling, "fp8_format", Format.HYBRID),
+    ],
+)
+def test_a_changed_recipe_is_one_that_was_built_so(device, make, name, value):
+    layer, x, recipe = te.Linear(16, 16, device=device), 3 * torch.randn(8, 16, device=device), make()
+
+    def results(recipe):
+        fresh = copy.deepcopy(layer)
+        with te.autocast(recipe=recipe):
+            y = fresh(x)
+        y.backward(x)
+        return y, fresh.weight.grad, fresh.state_dict().get("fp8_scale", x)
+
+    before = results(recipe)
+    setattr(recipe, name, value)
+    assert recipe == make(**{name: value}) == pickle.loads(pickle.dumps(recipe))
+    assert all(map(same_bits, results(recipe), results(make(**{name: value}))))
+    assert not all(map(same_bits, results(recipe), before)) and all(map(same_bits, results(make()), before))
+
+
+def test_a_change_waits_for_the_next_autocast_and_spares_the_default(device):
+    layer, recipe = te.Linear(16, 16, device=device), DelayedScaling()
+    with te.autocast(recipe=recipe):
+        recipe.margin = 2
+        layer(torch.full((8, 16), 2.0, device=device))
+    assert layer.state_dict()["fp8_scale"][0] == 224
+    te.get_default_recipe().use_power_2_scales = True
+    assert te.get_default_recipe() == Float8CurrentScaling()
+
+
+def test_a_bad_change_names_itself_and_leaves_the_recipe_as_it_was():
+    recipe = DelayedScaling()
+    with pytest.raises(ValueError, match="amax_history_len"):
+        recipe.amax_history_len = 0
+    with pytest.raises(AttributeError, match="no field 'margins'"):
+        recipe.margins = 1
+    assert recipe == DelayedScaling()
 
 
 def test_a_failing_amax_function_is_named_and_spares_other_layers(device):

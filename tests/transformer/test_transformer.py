@@ -193,7 +193,13 @@ def test_compiled_layers_match_eager_ones(device, options):
 
 def dropping(device, **options):
     options = LAYER | {"parallel_attention_mlp": True, "attn_input_format": "bshd"} | options
-    return te.TransformerLayer(**options, drop_path_rate=0.25, device=device)
+    return te.TransformerLayer(**{"drop_path_rate": 0.25} | options, device=device)
+
+
+def test_a_rate_of_1_drops_every_path(device):
+    layer, x = dropping(device, drop_path_rate=1.0), torch.randn(8, 2, 32, device=device, requires_grad=True)
+    (out := layer(x)).sum().backward()
+    assert torch.equal(out, x) and (x.grad == 1).all() and not any(each.grad.any() for each in layer.parameters())
 
 
 def test_drop_path_skips_whole_entries_and_scales_the_others(device):
@@ -314,7 +320,7 @@ X, PADDING = torch.ones(5, 2, 32), {"enc_dec_attn_mask_type": "padding", "layer_
     ("init", "call", "message"),
     [
         ({"layer_type": "both"}, {}, "layer_type='both'"),
-        ({"drop_path_rate": 1.0}, {}, "drop_path_rate=1.0"),
+        ({"drop_path_rate": 1.5}, {}, "drop_path_rate=1.5"),
         ({"qk_norm_type": "L1"}, {}, "qk_norm_type='L1'"),
         ({"qk_norm_type": "RMSNorm", "qk_norm_eps": -1}, {}, "qk_norm_eps=-1"),
         ({"parallel_attention_mlp": True, "layer_type": "decoder"}, {}, "with layer_type='decoder'"),
