@@ -13,6 +13,7 @@ from distfp8 import (
     settings,
     utils,
 )
+from distfp8.alias import install_as_transformer_engine
 from distfp8.attention.dot_product import DotProductAttention
 from distfp8.attention.multihead import MultiheadAttention
 from distfp8.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
@@ -34,6 +35,7 @@ from distfp8.module.conversion import convert
 from distfp8.module.cross_entropy import parallel_cross_entropy
 from distfp8.module.embedding import VocabParallelEmbedding
 from distfp8.module.foreign_state import load_te_checkpoint
+from distfp8.module.grouped_linear import GroupedLinear
 from distfp8.module.linear import LayerNormLinear, Linear
 from distfp8.module.mlp import LayerNormMLP
 from distfp8.module.norm import LayerNorm, RMSNorm
@@ -58,6 +60,7 @@ __all__ = [
     "ColwiseParallel",
     "CudaRNGStatesTracker",
     "DotProductAttention",
+    "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -92,6 +95,7 @@ __all__ = [
     "global_token_count",
     "init_distributed",
     "initialize_ub",
+    "install_as_transformer_engine",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",

@@ -1,4 +1,4 @@
-"""python -m distfp8 doctor, plan and check"""
+"""python -m distfp8 doctor, plan, check and run"""
 
 import argparse
 import math
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distfp8 import doctor, planner
+from distfp8 import alias, doctor, planner
 from distfp8.doctor import accuracy
 from distfp8.doctor.tables import Table
 from distfp8.planner.job import GPUS, Cluster, Model
@@ -70,6 +70,11 @@ def _check(args: argparse.Namespace) -> None:
         findings.plot(args.plot)
 
 
+def _add_run(command: argparse.ArgumentParser) -> None:
+    command.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as for python -m")
+    command.add_argument("program", nargs=argparse.PARSER, metavar="SCRIPT", help="and its own arguments")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m distfp8", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -79,7 +84,11 @@ def main() -> None:
     _add_plan(commands.add_parser("plan", help=about, description=about, allow_abbrev=False))
     about = "print which blocks of a Hugging Face model are fused and in FP8, their errors, and the change in loss"
     _add_check(commands.add_parser("check", help=about, description=about, allow_abbrev=False))
+    about = "run a script that imports transformer_engine, on distfp8"
+    _add_run(commands.add_parser("run", help=about, description=about, allow_abbrev=False))
     args = parser.parse_args()
+    if args.command == "run":
+        alias.run_python(["-m"] * args.module + args.program)
     if args.command == "doctor":
         sys.exit(0 if doctor.examine() else 1)
     try:

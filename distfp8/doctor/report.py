@@ -69,12 +69,13 @@ def _attention_work(layer: DotProductAttention) -> Work | None:
 
 
 def _linear_work(layer: ProjectionLayer) -> Work | None:
-    first = layer._projections[0]
+    first = (blocks := layer._blocks())[0][0]
     if (run := first.last_run).dtype is None:
         return None
     shares = layer.tp_size if layer.sequence_parallel and first.mode != "row" else 1
-    weights = sum(each.shape.in_features * sum(map(sum, each.shape.sections.values())) for each in layer._projections)
-    return Work(2 * weights, None if run.tokens is None else run.tokens * shares, run.precision is not None)
+    weights = sum(each.shape.in_features * sum(map(sum, each.shape.sections.values())) for each in blocks[0])
+    tokens = sum(block[0].last_run.tokens or 0 for block in blocks) * shares
+    return Work(2 * weights, None if run.tokens is None else tokens, run.precision is not None)
 
 
 def work_of(model: nn.Module, name: str, module: nn.Module) -> Work | None:
@@ -115,8 +116,8 @@ def _recipe(precision: Precision, run: LastRun) -> str:
     return f"{name}, with gradients in {gradients}"
 
 
-def _linear(layer: ProjectionLayer, projection: Projection) -> Iterator[str]:
-    run = layer._projections[0].last_run
+def _linear(layer: ProjectionLayer, block: list[Projection], projection: Projection) -> Iterator[str]:
+    run = block[0].last_run
     if run.dtype is None:
         yield _NEVER + " a product with its weight by linear, matmul or addmm" * isinstance(layer, OwnForward)
         return
@@ -126,9 +127,9 @@ def _linear(layer: ProjectionLayer, projection: Projection) -> Iterator[str]:
     else:
         why = "torch.func or forward-mode differentiation was active" if run.transformed else "no autocast was enabled"
         yield f"  ran in {_dtype_name(run)}, since {why}"
-    if projection is layer._projections[-1] and layer._activation is not None and not in_kernels(layer._activation):
+    if projection is block[-1] and layer._activation is not None and not in_kernels(layer._activation):
         yield f"  {layer.activation} by PyTorch reference"
-    first, place = layer._projections[0].slots.index, layer._projections.index(projection)
+    first, place = block[0].slots.index, block.index(projection)
     decisions = [
         (each, choosing.taken[first, each][place][0]) for each in (False, True) if (first, each) in choosing.taken
     ]
@@ -183,10 +184,10 @@ def _lines(model: nn.Module) -> Iterator[str]:
     for name, module in _modules(model):
         title = name or type(module).__name__
         if isinstance(module, ProjectionLayer):
-            for projection in module._projections:
+            for block, projection in ((own, each) for own in module._blocks() for each in own):
                 shape = f"{projection.out_features} x {projection.in_features}"
                 yield f"{title}.{projection.weights[0]}: {shape}, {projection.mode or 'not'} parallel"
-                yield from _linear(module, projection)
+                yield from _linear(module, block, projection)
         elif isinstance(module, DotProductAttention):
             yield f"{title}: attention"
             yield from _attention(module)

@@ -2,11 +2,13 @@
 
 from distfp8.module import base
 from distfp8.module.base import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from distfp8.module.grouped_linear import GroupedLinear
 from distfp8.module.linear import LayerNormLinear, Linear
 from distfp8.module.mlp import LayerNormMLP
 from distfp8.module.norm import LayerNorm, RMSNorm
 
 __all__ = [
+    "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

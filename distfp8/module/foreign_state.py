@@ -14,7 +14,11 @@ from torch import Tensor
 
 _RECIPES = "transformer_engine.common.recipe"
 _TENSOR, _STORAGE = "torch._utils._rebuild_tensor_v2", "torch.storage._load_from_bytes"
-_OTHERS = ("collections.OrderedDict", "builtins.getattr")  # a tensor's hooks, and an enum's member in some Pythons
+_OTHERS = (
+    "collections.OrderedDict",  # a tensor's hooks
+    "builtins.getattr",  # an enum's member, in some Pythons
+    "megatron.core.extensions.transformer_engine.TEDelayedScaling",
+)
 _KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 
 _DATA = (io.BytesIO, argparse.Namespace)

@@ -1,4 +1,4 @@
-"""The base of the layers that run as one block, through one or two projections."""
+"""The base of the layers that run in blocks, each through one or two projections."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -29,13 +29,13 @@ from distfp8.tensor_parallel.main_grad import Bypass
 
 
 @_torch.disable_dynamo
-def _bypassing(layer: "ProjectionLayer", first_microbatch: bool | None, *arguments: Any) -> Any:
+def _bypassing(
+    layer: "ProjectionLayer", block: list[Projection], first_microbatch: bool | None, *arguments: Any
+) -> Any:
     """A compiled backward could not look up a trainer's buffers, set its flags, or leave work for later."""
-    weight_gradients.before_forward(layer, first_microbatch)
+    weight_gradients.before_forward(layer, block, first_microbatch)
     fused, delays = layer.fuse_wgrad_accumulation, layer.delay_wgrad_compute
-    bypasses = [
-        Bypass(layer._weights(each), fused, each.wgrad_queue if delays else None) for each in layer._projections
-    ]
+    bypasses = [Bypass(layer._weights(each), fused, each.wgrad_queue if delays else None) for each in block]
     return dense(*arguments, bypasses=tuple(bypasses))  # type: ignore[misc]
 
 
@@ -71,6 +71,10 @@ class ProjectionLayer(ShardedLayer):
         for projection in projections:
             projection.register(self, **factory)
         self._initialise()
+
+    def _blocks(self) -> list[list[Projection]]:
+        """The projections that run as one autograd node."""
+        return [self._projections]
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         tags = {name: each for projection in self._projections for name, each in projection.tags(self).items()}
@@ -121,29 +125,31 @@ class ProjectionLayer(ShardedLayer):
         addend: Tensor | None = None,
         skip: int = Skip.NONE,
         given: Any = None,
+        block: list[Projection] | None = None,
     ) -> Any:
         """The block's output plus `addend`; under `Skip.FORK`, also its input.
 
-        `given` stands for the first projection's `parameters`.
+        `given` stands for the first projection's `parameters`. A layer with several `_blocks` says which.
         """
         if inp.is_nested:
             again = partial(self._project, first_microbatch=first_microbatch, given=given)
             return over_jagged(self, inp, again if addend is None and skip == Skip.NONE and self.tp_size == 1 else None)
-        first, last, mode = self._projections[0], self._projections[-1], self._mode()
+        block = block or self._projections
+        first, last, mode = block[0], block[-1], self._mode()
         calls: Any = (self._call(first, given or first.parameters(self, first is not last or not self.return_bias)),)
         if first is not last:
             calls += (self._call(last, last.parameters(self, not self.return_bias)),)
         if last.mode is not None:
             note_output(self, last.out_features if last.mode == "column" else 0)
-        block = (self, inp, calls, mode, self._norm(), self._activation, addend, skip)
+        arguments = (self, inp, calls, mode, self._norm(), self._activation, addend, skip)
         options = (first_microbatch, self.save_original_input, self.checkpoint, first.last_run)
         if debug.LEVEL and not torch.compiler.is_dynamo_compiling():
-            self._log(calls, mode.precision is not None, inp)
+            self._log(block, calls, mode.precision is not None, inp)
         if (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and (
             torch.is_grad_enabled() or mode.checkpointed
         ):
-            return _bypassing(self, first_microbatch, *block, *options)
-        return dense(*block, *options)
+            return _bypassing(self, block, first_microbatch, *arguments, *options)
+        return dense(*arguments, *options)
 
     def _call(self, projection: Projection, parameters: Any) -> LinearCall:
         weights, scale_inv, biases = parameters
@@ -151,8 +157,8 @@ class ProjectionLayer(ShardedLayer):
         regathered = self._is_fsdp_managed_module and len(weights) == 1
         return LinearCall(weights, scale_inv, biases, projection.slots.handle, parallel, regathered)
 
-    def _log(self, calls: tuple[LinearCall, ...], in_fp8: bool, inp: Tensor) -> None:
-        for projection, call in zip(self._projections, calls):
+    def _log(self, block: list[Projection], calls: tuple[LinearCall, ...], in_fp8: bool, inp: Tensor) -> None:
+        for projection, call in zip(block, calls):
             weight = call.weights[0]
             how = fp8_kernels(weight) if in_fp8 else f"in {compute_dtype(self, inp, weight, None)}: GEMMs by torch.mm"
             debug.chose(f"{projection.weights[0]} {how}", subject=projection.slots.index)

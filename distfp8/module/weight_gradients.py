@@ -16,8 +16,8 @@ layers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # every ProjectionLayer, for
 bypassing: "weakref.WeakSet[Any]" = weakref.WeakSet()  # those that have run with one of the two options
 
 
-def trained_weights(layer: Any) -> list[nn.Parameter]:
-    return [weight for each in layer._projections for weight in layer._weights(each) if weight.requires_grad]
+def trained_weights(layer: Any, block: Any = None) -> list[nn.Parameter]:
+    return [weight for each in block or layer._projections for weight in layer._weights(each) if weight.requires_grad]
 
 
 def fusing_layers(model: nn.Module) -> list[Any]:
@@ -30,18 +30,19 @@ def fused_weights(model: nn.Module) -> list[nn.Parameter]:
     return list(dict.fromkeys(weight for layer in fusing_layers(model) for weight in trained_weights(layer)))
 
 
-def fused_entries(layer: Any) -> list[Entry]:
+def fused_entries(layer: Any, block: Any = None) -> list[Entry]:
     """A sharded weight has none: its layer's backward says why."""
-    entries = [entry_of(each) for each in trained_weights(layer) if each.is_leaf and not hasattr(each, "device_mesh")]
+    weights = trained_weights(layer, block)
+    entries = [entry_of(each) for each in weights if each.is_leaf and not hasattr(each, "device_mesh")]
     for entry in entries:
         entry.fuse(layer)
     return entries
 
 
-def before_forward(layer: Any, first_microbatch: bool | None) -> None:
+def before_forward(layer: Any, block: Any, first_microbatch: bool | None) -> None:
     """A first microbatch's forward begins a sum, which the first backward after it, of any microbatch, overwrites."""
     if layer.fuse_wgrad_accumulation:
-        for entry in fused_entries(layer):
+        for entry in fused_entries(layer, block):
             entry.restarts |= bool(first_microbatch) and not in_backward()
     elif running_ddp() is not None:
         raise ValueError(

@@ -1,7 +1,10 @@
 """The layers' rarer arguments."""
 
 import functools
+import inspect
+import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +21,13 @@ from tests.tensor_parallel.compare import run, seeded
 from userbuffers import plan
 
 MLP = functools.partial(te.LayerNormMLP, 32, 48, init_method=torch.nn.init.normal_)
+ORDERS = json.loads((Path(__file__).parents[1] / "data/te/arguments.json").read_text())
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_a_constructor_takes_transformer_engines_arguments_in_its_order(name):
+    theirs = ORDERS[name].split()
+    assert list(inspect.signature(getattr(te, name)).bind(*theirs).arguments.items()) == list(zip(theirs, theirs))
 
 
 class PlainClampedMLP(torch.nn.Module):

@@ -79,6 +79,15 @@ def test_each_older_form_loads(form):
     assert layer.state_dict()["fp8_amax_history"].tolist() == [[30, 20, 10, 0], [33, 22, 11, 0], [60, 40, 20, 0]]
 
 
+def test_the_scales_under_megatron_cores_recipe_load():
+    theirs = b"cmegatron.core.extensions.transformer_engine\nTEDelayedScaling\n"
+    data = pickle.dumps(scaling(1, recipe=RECIPE), protocol=3).replace(b"cdistfp8.recipe\nDelayedScaling\n", theirs)
+    data = data.replace(b"cdistfp8.recipe\n", b"ctransformer_engine.common.recipe\n")
+    layer = te.Linear(4, 4, device="cpu")
+    layer.load_state_dict({"_extra_state": torch.frombuffer(bytearray(data), dtype=torch.uint8)}, strict=False)
+    assert theirs in data and layer.state_dict()["fp8_scale"].tolist() == [10, 11, 20]
+
+
 EARLY_2 = {"recipe": None, "scale_bwd": torch.tensor([20.0, 21, 1, 1]), "amax_history_bwd": torch.zeros(4, 4)}
 
 

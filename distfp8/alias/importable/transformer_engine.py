@@ -1,0 +1,3 @@
+from distfp8.alias import table
+
+table.register()

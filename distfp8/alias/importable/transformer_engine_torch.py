@@ -1,0 +1,1 @@
+import transformer_engine  # noqa: F401  # which replaces this module

@@ -1,0 +1,16 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.launching import together, torchrun
+
+JOB = ("-m", "distfp8", "run", Path(__file__).with_name("trainers.py"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["accelerate", "fabric", "replacing"])
+def test_two_ranks_train_in_fp8_and_resume(framework, tmp_path):
+    job = (*JOB, framework, tmp_path)
+    status, output = together(torchrun("a", 2, *job) if framework == "accelerate" else [[sys.executable, *job]])
+    assert status == 0 and output.count("resumed alike: True") == 2, output
