@@ -108,6 +108,7 @@ def cases_of_four_ranks():
         yield from broken_and_not(name, TP | fields)
     for grouped in (False, True):
         yield f"experts-fp8-{grouped}", case("experts", **TP | EP | RECIPES["delayed"], moe_grouped_gemm=grouped)
+    yield "delayed-wide", case("gpt", **TP | DELAYED | {"fp8": None}, steps=[2, 3], load="delayed-broken", resume=True)
     yield "resharded", case("gpt", **PP, optimizer=ADAM, steps=[2, 3], load="fp32-broken", resume=True)
 
 
@@ -184,7 +185,7 @@ def test_a_run_resumes_bit_for_bit(folder, name):
 
 
 def test_delayed_scaling_resumes_on_several_ranks_with_the_same_forward(folder):
-    """The last gradients' amaxes are one rank's, so the backward rounds otherwise."""
+    """The last gradients' amaxes are one rank's, so the backward rounds otherwise. That costs less than FP8 itself."""
     assert losses_of(folder, "delayed-resumed") == losses_of(folder, "delayed-unbroken")[2:]
-    errors = errors_of(folder, "delayed-resumed", "delayed-unbroken", "delayed-broken")
-    assert max(each for key, each in errors.items() if key.endswith("fc1.weight")) < 0.15, errors
+    got, wide = (errors_of(folder, f"delayed-{x}", "delayed-unbroken", "delayed-broken") for x in ("resumed", "wide"))
+    assert all(got[key] < wide[key] for key in got if ".linear_" in key and key.endswith(".weight")), (got, wide)
