@@ -97,6 +97,8 @@ class Recipe:
         overrides = (None,) if self.delayed() else (None, "high_precision", "dequantized")
         wanted = f"{' or '.join(map(repr, overrides))} for {type(self).__name__}"
         _require(self, "backward_override", self.backward_override in overrides, wanted)
+        for name, field in getattr(self, "__dataclass_fields__", {}).items():
+            _require(self, name, field.type is not bool or not isinstance(getattr(self, name), str), "True or False")
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)

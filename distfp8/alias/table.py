@@ -13,10 +13,12 @@ from importlib.machinery import ModuleSpec
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from distfp8 import attention, distributed, module, recipe, utils
 from distfp8.alias import layers, scaling
 from distfp8.alias.optimizers import FusedAdam
+from distfp8.alias.replacing import keep_parameters
 from distfp8.graph.callables import make_graphed_callables
 from distfp8.module.cross_entropy import parallel_cross_entropy
 from distfp8.quantization import queries
@@ -98,6 +100,7 @@ MODULES: dict[str, dict[str, Any]] = {
 def register() -> None:
     """In place of the module that is being imported."""
     origin = sys.modules["transformer_engine"].__file__
+    register_module_module_registration_hook(keep_parameters)  # type: ignore[arg-type]
     for name, members in MODULES.items():
         spec = ModuleSpec(name, None, origin=origin, is_package=True)
         sys.modules[name] = made = importlib.util.module_from_spec(spec)

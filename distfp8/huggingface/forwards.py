@@ -1,6 +1,7 @@
 """Running code around a module's forward, while the module keeps its class, its signature and its hooks."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,9 +18,24 @@ _BLIND = ("torch.distributed.fsdp.", "transformers.utils.output_capturing")
 _CACHES = ("cache", "past_key_values", "layer_past", "use_cache")
 
 
+class _Forward(functools.partial):
+    """Unlike a bound method, it is copied with what it holds."""
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this, and binds the result to the module again."""
+
+        def unbound(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
+
+        own, first = inspect.signature(self), inspect.signature(unbound).parameters["_"]
+        vars(unbound)["__signature__"] = own.replace(parameters=[first, *own.parameters.values()])
+        return unbound
+
+
 def surround(module: nn.Module, around: Callable[..., Any]) -> None:
     """`around` gets the forward as it was, and then its arguments."""
-    module.forward = functools.update_wrapper(functools.partial(around, module.forward), module.forward)
+    module.forward = functools.update_wrapper(_Forward(around, module.forward), module.forward)
 
 
 def checkpoint_whole(layer: Any) -> None:

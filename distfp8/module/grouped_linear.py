@@ -1,13 +1,14 @@
 """GroupedLinear."""
 
-import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8._torch import disable_dynamo
 from distfp8.functional.inputs import check_choice, check_sizes
 from distfp8.module.arguments import factory_of, refuse_unimplemented
 from distfp8.module.projection import InitMethod, Projection, Shape
@@ -70,6 +71,7 @@ class GroupedLinear(ProjectionLayer):
     def _blocks(self) -> list[list[Projection]]:
         return [[each] for each in self._projections]
 
+    @disable_dynamo  # each set of empty experts would be a graph of its own
     def forward(
         self,
         inp: Tensor,
@@ -80,9 +82,9 @@ class GroupedLinear(ProjectionLayer):
     ) -> Tensor | tuple[Tensor, list[Tensor]]:
         """`m_splits` counts each linear's tokens, in order. With `return_bias`, gives (the products, the biases)."""
         refuse_unimplemented(out=(out, None), dgrad_out=(dgrad_out, None))
-        counts = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
-        counts, tokens = [operator.index(each) for each in counts], inp.flatten(0, -2)
-        if len(counts) != self.num_gemms or min(counts) < 0 or sum(counts) != len(tokens):
+        counts, tokens = m_splits.tolist() if hasattr(m_splits, "tolist") else m_splits, inp.flatten(0, -2)
+        whole = isinstance(counts, Sequence) and all(isinstance(each, Integral) for each in counts)
+        if not whole or len(counts) != self.num_gemms or min(counts) < 0 or sum(counts) != len(tokens):
             raise ValueError(f"m_splits={counts} must be {self.num_gemms} counts that add up to {len(tokens)} tokens.")
         parts = zip(tokens.split_with_sizes(counts), self._blocks())
         y = torch.cat([self._project(part, is_first_microbatch, block=block) for part, block in parts])

@@ -56,6 +56,16 @@ def test_each_expert_is_a_linear_with_scales_of_its_own(device, recipe):
         assert error(got, plainly(layer, x, counts)) > 0.01
 
 
+@pytest.mark.slow
+def test_a_compiled_model_takes_new_counts_without_a_new_graph(device):
+    layer, x = experts(device), tokens(device)
+    compiled = torch.compile(lambda x, counts: layer(2 * x, counts).tanh(), backend="aot_eager")
+    for step, counts in enumerate(torch.tensor([COUNTS, COUNTS[::-1], [0, 24, 0], [1, 1, 22]])):
+        with te.autocast(), torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            got, want = compiled(x, counts), layer(2 * x, counts).tanh()
+        assert max(map(error, results(got, x, layer.parameters()), results(want, x, layer.parameters()))) < 1e-5
+
+
 def test_a_state_dict_resumes_delayed_scaling(device):
     layer, resumed, x = experts(device), experts(device), tokens(device)
 
@@ -108,7 +118,7 @@ def test_explain_lists_every_expert(device, capsys):
     assert all(f"weight{i}: 48 x 32" in text for i in range(3)) and "100.0%" in text, text
 
 
-@pytest.mark.parametrize("counts", [[5, 19], [5, 1, 19], [25, -1, 0]])
+@pytest.mark.parametrize("counts", [[5, 19], [5, 1, 19], [25, -1, 0], [5.0, 0, 19], [COUNTS], 24, None])
 def test_counts_that_do_not_fit_are_named(counts):
     with pytest.raises(ValueError, match="must be 3 counts that add up to 24 tokens"):
         experts("cpu")(tokens("cpu"), counts)

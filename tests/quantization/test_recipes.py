@@ -214,6 +214,8 @@ def test_a_bad_change_names_itself_and_leaves_the_recipe_as_it_was():
     recipe = DelayedScaling()
     with pytest.raises(ValueError, match="amax_history_len"):
         recipe.amax_history_len = 0
+    with pytest.raises(ValueError, match="reduce_amax='False'"):
+        recipe.reduce_amax = "False"
     with pytest.raises(AttributeError, match="no field 'margins'"):
         recipe.margins = 1
     assert recipe == DelayedScaling()
