@@ -73,6 +73,7 @@ def ranks(pools, device):
     """Real processes, which talk through peer memory unless the test asks for `transport` or `process_group`."""
     yield pools[device]
     pools[device].settings.clear()
+    pools[device].stop_if_worn()
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import distfp8  # noqa: F401  so that the workers freeze its objects too
 
 WORLD = 4
+MOST_THREADS = 200  # of a worker, at three for each gloo group
 
 
 def sharing_one_gpu(rank):
@@ -68,6 +69,12 @@ class Ranks:
         if self.workers:
             self.folder.cleanup()
         self.workers = {}
+
+    def stop_if_worn(self):
+        """Each gloo group that a test leaves behind has a thread that polls, and hundreds take all of the cores."""
+        threads = [len(os.listdir(f"/proc/{worker.pid}/task")) for worker in self.workers.values()]
+        if self.device == "cpu" and max(threads, default=0) > MOST_THREADS:
+            self.stop()
 
     def run(self, members, function, *args, timeout=240, **kwargs):
         """Call `function(group, device, *args)` on `members`, a count or a tuple of ranks, all seeded alike."""

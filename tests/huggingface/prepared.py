@@ -1,6 +1,7 @@
 """A prepared model beside the plain one that it was made from."""
 
 import copy
+import functools
 import itertools
 
 import torch
@@ -97,6 +98,7 @@ def assert_close(got, want, limit=1e-4):
     assert got.shape == want.shape and error(got[...], want) < limit
 
 
+@functools.cache
 def mesh_of(device, dp=1, cp=1, tp=1, names=("dp", "cp", "tp")):
     assert dp * cp * tp == dist.get_world_size()
     return DeviceMesh(device, torch.arange(dp * cp * tp).view(dp, cp, tp), mesh_dim_names=names)
