@@ -10,6 +10,7 @@ from tests.ranks import Ranks
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of each grid")
+    parser.addoption("--most", action="store_true", help="as --all, but only each value of a grid marked `sampled`")
 
 
 def pytest_configure():
@@ -19,7 +20,7 @@ def pytest_configure():
 
 
 def is_quick(config):
-    return not (config.getoption("all") or config.option.markexpr)
+    return not (config.getoption("all") or config.getoption("most") or config.option.markexpr)
 
 
 def pytest_report_header(config):
@@ -35,13 +36,15 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group("ranks" if "pools" in item.fixturenames else item.path.name))
     # Run first, these find the pool not yet started, and need not start it again.
     items.sort(key=lambda item: "fresh_workers" not in item.fixturenames)
+    costly = [item for item in items if item.get_closest_marker("sampled") and config.getoption("most")]
+    left_out = set(tiers.rest_of_grids(costly, capped=False))
     for item in tiers.rest_of_grids(items):
         item.add_marker("slow")
     if is_quick(config):
         asked = tiers.asked_for(config)
         left_out = {item for item in items if item.get_closest_marker("slow") and not asked(item)}
-        config.hook.pytest_deselected(items=[item for item in items if item in left_out])
-        items[:] = [item for item in items if item not in left_out]
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -62,6 +62,13 @@ def test_the_tiers_add_up_to_everything(chosen):
     assert sorted(chosen("test_suite.py") + chosen("test_suite.py", "-m", "slow")) == sorted(everything)
 
 
+def test_most_leaves_out_only_the_cases_of_a_sampled_grid_that_bring_no_new_value(chosen, pytester):
+    assert len(chosen("test_suite.py", "--most")) == EVERYTHING
+    pytester.makepyfile(test_sampled=SUITE.replace("def test_grid", "@pytest.mark.sampled(2)\ndef test_grid"))
+    assert len(names := chosen("test_sampled.py", "--most")) == EVERYTHING - 24 + 8
+    assert {value for case in cases_of("test_grid", names) for value in case} == {"cpu", "cuda", *"abc1234"}
+
+
 def test_an_id_or_a_mark_chooses_from_both_tiers(chosen):
     assert len(chosen("test_suite.py", "-m", "gpu")) == 12
     assert chosen("test_suite.py::test_launch") == ["test_launch"]

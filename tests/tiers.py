@@ -16,15 +16,15 @@ def values_of(item):
     return values
 
 
-def covering(cases):
+def covering(cases, capped):
     """A few cases that between them have every value of every parameter, the same ones in every run.
 
-    The mark `sampled(count)` stops at that many.
+    If `capped`, the mark `sampled(count)` stops at that many.
     """
     shuffled = sorted(cases, key=lambda item: zlib.crc32(item.name.encode()))
     values = {item: values_of(item) for item in shuffled}
     missing, chosen = set().union(*values.values()), set()
-    sampled = cases[0].get_closest_marker("sampled")
+    sampled = capped and cases[0].get_closest_marker("sampled")
     while missing and not (sampled and len(chosen) == sampled.args[0]):
         best = max(shuffled, key=lambda item: len(values[item] & missing))
         chosen.add(best)
@@ -32,14 +32,14 @@ def covering(cases):
     return chosen
 
 
-def rest_of_grids(items):
+def rest_of_grids(items, capped=True):
     """Cases with other marks form a grid of their own, so that one which is skipped stands in for no other."""
     grids = defaultdict(list)
     for item in items:
         if hasattr(item, "callspec"):
             marks = frozenset(mark.name for mark in item.iter_markers())
             grids[item.parent, item.originalname, marks].append(item)
-    return [item for cases in grids.values() for item in set(cases) - covering(cases)]
+    return [item for cases in grids.values() for item in set(cases) - covering(cases, capped)]
 
 
 def asked_for(config):

@@ -38,6 +38,7 @@ def others_in(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 @both_ways
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("before", ["nothing", "ours", "dcp"])
