@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor, parallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distfp8.distributed.adapters import split_embeddings
 from distfp8.module.arguments import divide
 from distfp8.module.converted import ConvertedLinear, is_convertible
 from distfp8.module.layouts import Layouts
@@ -52,6 +53,8 @@ class _Style(parallel.ParallelStyle):
             module.weight = weight
             self._stock(input_layouts=given, output_layouts=wanted, use_local_output=local)._apply(module, device_mesh)
             module.weight = weight  # torch's style wrapped it anew
+            if device_mesh.size() > 1:
+                split_embeddings.add(module)
             return module
         assert isinstance(module, nn.Linear)
         name = "out_features" if mode == "column" else "in_features"
