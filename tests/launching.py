@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+ALIASED = ("-m", "distfp8", "run")  # before a script that imports transformer_engine
 # Open MPI 4 and 5 refuse root, and more ranks than cores, unless told otherwise.
 MPI_VARIABLES = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -38,6 +39,10 @@ def together(commands, device="cpu", **variables):
         processes = [stack.enter_context(running(command, device, **variables)) for command in commands]
         output = "".join(process.communicate(timeout=300)[0] for process in processes)
     return max(abs(process.returncode) for process in processes), output
+
+
+def python(*arguments, device="cpu", **variables):
+    return together([[sys.executable, *arguments]], device, **variables)
 
 
 def free_port():

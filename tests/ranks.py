@@ -72,8 +72,8 @@ class Ranks:
 
     def stop_if_worn(self):
         """Each gloo group that a test leaves behind has a thread that polls, and hundreds take all of the cores."""
-        threads = [len(os.listdir(f"/proc/{worker.pid}/task")) for worker in self.workers.values()]
-        if self.device == "cpu" and max(threads, default=0) > MOST_THREADS:
+        threads = (len(os.listdir(f"/proc/{worker.pid}/task")) for worker in self.workers.values())
+        if self.device == "cpu" and any(count > MOST_THREADS for count in threads):
             self.stop()
 
     def run(self, members, function, *args, timeout=240, **kwargs):

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tests.installing import needs_mpi
-from tests.launching import together, torchrun
+from tests.launching import python, together, torchrun
 from userbuffers.build import recorded
 
 DOCTOR = ["-m", "distfp8", "doctor"]
@@ -14,7 +14,7 @@ def rows(output):
 
 
 def test_alone_it_describes_the_installation_and_checks_the_layers(device):
-    status, output = together([[sys.executable, *DOCTOR]], device, UB_TIMEOUT="77")
+    status, output = python(*DOCTOR, device=device, UB_TIMEOUT="77")
     assert status == 0 and "All checks passed" in output, output
     found = {row[0]: row[-1] for row in rows(output)}
     assert found["UB_TIMEOUT"] == "77" and found["attention by PyTorch"] == "usable"
@@ -24,7 +24,7 @@ def test_alone_it_describes_the_installation_and_checks_the_layers(device):
 
 @pytest.mark.slow
 def test_a_bad_variable_fails_it():
-    status, output = together([[sys.executable, *DOCTOR]], UB_TIMEOUT="soon")
+    status, output = python(*DOCTOR, UB_TIMEOUT="soon")
     assert status == 1 and "FAILED: ValueError: UB_TIMEOUT='soon' is not valid" in output
 
 

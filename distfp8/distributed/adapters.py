@@ -19,7 +19,7 @@ def _is_split(layer: nn.Module | None) -> bool:
 
 
 def refuse_late_adapter(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
-    """A hook on the registration of submodules."""
+    """A hook on the registration of submodules. It spares a user's own adapter class, which may communicate."""
     wraps = name == "base_layer" and name not in parent._modules and type(parent).__module__.startswith("peft.")
     if wraps and _is_split(layer):
         raise ValueError(

@@ -133,12 +133,16 @@ def run_case(root, name, fields):
     if load:
         loaded = dist_checkpointing.load(state(resume, is_loading=True), str(root / load))
         inner.load_state_dict(loaded["model"])
-        optimizer.load_state_dict(loaded["optimizer"]) if resume else optimizer.reload_model_params()
+        if resume:
+            optimizer.load_state_dict(loaded["optimizer"])
+        else:
+            optimizer.reload_model_params()
     losses = [train_step(model, optimizer, step) for step in range(*steps)]
     (root / name).mkdir(exist_ok=True)
     dist.barrier()
     dist_checkpointing.save(state(options.optimizer == "adam"), str(root / name))
-    (root / f"{name}.json").write_text(json.dumps(losses)) if dist.get_rank() == 0 else None
+    if dist.get_rank() == 0:
+        (root / f"{name}.json").write_text(json.dumps(losses))
     parallel_state.destroy_model_parallel()
 
 

@@ -1,25 +1,19 @@
 """How the alias gets in place, each time in a new interpreter."""
 
-import sys
 import textwrap
 
 import pytest
 
 from tests.installing import needs_mpi
-from tests.launching import mpirun, together, torchrun
+from tests.launching import ALIASED, mpirun, python, together, torchrun
 
 pytestmark = pytest.mark.slow
-RUN = ("-m", "distfp8", "run")
 INSTALL = "import distfp8; distfp8.install_as_transformer_engine()\n"
 
 
 def script(folder, text, name="script.py"):
     (folder / name).write_text(textwrap.dedent(text))
     return folder / name
-
-
-def python(*arguments, **variables):
-    return together([[sys.executable, *arguments]], **variables)
 
 
 def test_it_is_opt_in_and_has_only_what_we_have(tmp_path):
@@ -67,7 +61,7 @@ def test_a_script_keeps_its_arguments_imports_and_status_and_its_children_have_t
     """
     program = ["-m", script(tmp_path, text).stem] if as_module else [script(tmp_path, text)]
     monkeypatch.chdir(tmp_path if as_module else tmp_path.parent)
-    status, output = python(*RUN, *program, "-m", "--help", "--", "a b")
+    status, output = python(*ALIASED, *program, "-m", "--help", "--", "a b")
     assert status == 7 and "<class 'distfp8." in output and "__main__ ['-m', '--help', '--', 'a b']" in output, output
 
 
@@ -76,7 +70,7 @@ def test_a_launcher_starts_it(tmp_path, launcher):
     text = """
         import distfp8, transformer_engine.pytorch as te
         group = distfp8.init_distributed(tp=2).get_group("tp")
-        print("rows:", len(te.Linear(16, 48, tp_group=group, parallel_mode="column").weight))
+        print(f"rows: {len(te.Linear(16, 48, tp_group=group, parallel_mode='column').weight)}")
     """
-    status, output = together(launcher("a", 2, *RUN, script(tmp_path, text)))
-    assert status == 0 and output.count("24") >= 2, output
+    status, output = together(launcher("a", 2, *ALIASED, script(tmp_path, text)))
+    assert status == 0 and output.count("rows: 24") == 2, output

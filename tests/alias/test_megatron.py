@@ -13,7 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from tests.helpers import error
-from tests.launching import together, torchrun
+from tests.launching import ALIASED, together, torchrun
 
 pytestmark = [
     pytest.mark.slow,
@@ -119,7 +119,7 @@ def folder(request, tmp_path_factory):
     root, job = tmp_path_factory.mktemp("megatron"), Path(__file__).with_name("megatron_job.py")
     for ranks, cases in ((1, cases_of_one_rank()), (4, cases_of_four_ranks())):
         while some := dict(itertools.islice(cases, CASES_A_LAUNCH)):
-            commands = torchrun("a", ranks, "-m", "distfp8", "run", job, root, json.dumps(some))
+            commands = torchrun("a", ranks, *ALIASED, job, root, json.dumps(some))
             status, output = together(commands, request.param, PYTHONWARNINGS="ignore")
             assert status == 0, output
     return root

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import random
-import sys
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import distfp8 as te
 from distfp8.tensor_parallel.vocabulary import cross_entropy, cross_entropy_backward
 from tests.helpers import error, opcheck, same_bits
-from tests.launching import together
+from tests.launching import python
 
 
 def share(whole, group, fill):
@@ -179,7 +178,7 @@ def test_bad_arguments_are_named(arguments, kind, message):
 def test_a_gpu_stops_at_a_target_outside_the_vocabulary():
     """In a process of its own, which the failed assertion ends."""
     call = "distfp8.parallel_cross_entropy(torch.zeros(1, 5).cuda(), torch.tensor([5]).cuda()).item()"
-    status, output = together([[sys.executable, "-c", f"import distfp8, torch; {call}"]], "cuda")
+    status, output = python("-c", f"import distfp8, torch; {call}", device="cuda")
     assert status != 0 and "device-side assert" in output, output
 
 

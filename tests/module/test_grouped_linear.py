@@ -17,7 +17,8 @@ COUNTS = [5, 0, 19]
 def experts(device, count=3, **options):
     layer = te.GroupedLinear(count, 32, 48, device=device, **options)
     for each in layer.parameters():
-        torch.nn.init.normal_(each) if each.requires_grad else None
+        if each.requires_grad:
+            torch.nn.init.normal_(each)
     return layer
 
 

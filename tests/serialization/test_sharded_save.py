@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 import distfp8 as te
 from distfp8.serialization import save as saving
 from tests.helpers import same_bits
-from tests.launching import together
+from tests.launching import python, together
 from tests.serialization import killed_saves
 from tests.serialization.killed_saves import job, step_in
 from tests.serialization.test_sharded import DELAYED, adam, grid, save, scaling_of, train, whole, wrapped
@@ -43,7 +43,7 @@ def others_in(folder):
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("before", ["nothing", "ours", "dcp"])
 def test_a_save_killed_at_each_step_leaves_a_whole_checkpoint(tmp_path, before, victim, asynchronous):
-    status, output = together([[sys.executable, killed_saves.__file__, tmp_path, before, asynchronous, victim]])
+    status, output = python(killed_saves.__file__, tmp_path, before, asynchronous, victim)
     assert status == 0, output
     folders = sorted(int(name) for name in os.listdir(tmp_path) if name.isdigit())
     steps = [step_in(tmp_path / str(number)) for number in range(folders[-1] + 1)]
