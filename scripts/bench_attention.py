@@ -1,113 +1,105 @@
-"""Times FP8 attention, casts included, beside our BF16 and Transformer Engine's BF16 and FP8."""
+"""Times attention, forward plus backward in wall time, in BF16 and with `fp8_dpa`, beside Transformer Engine."""
 
-import argparse
 import importlib
-import itertools
-import sys
-from typing import Any, NamedTuple
+import random
+import statistics
+from typing import Any
 
 import timing
 import torch
+from attention_cases import MODELS, SCORES, Case, random_case
+from contenders import OURS, TE, Contender, Field, argument_parser
+from emulation import relative_error
 from torch import Tensor
 
-HEADS, KV_HEADS, CHANNELS = 32, 8, 128
-BF16, OURS, THEIR_BF16, THEIRS = "distfp8 BF16", "distfp8 FP8", "TE BF16", "TE FP8"
-LIBRARIES = {  # the layers' module, the recipes' module, and whether attention is in FP8
-    BF16: ("distfp8", "distfp8.recipe", False),
-    OURS: ("distfp8", "distfp8.recipe", True),
-    THEIR_BF16: ("transformer_engine.pytorch", "transformer_engine.common.recipe", False),
-    THEIRS: ("transformer_engine.pytorch", "transformer_engine.common.recipe", True),
-}
-
-
-class Case(NamedTuple):
-    title: str
-    tokens: int
-    causal: bool = True
-    document: int = 0
-    window: int = 0
-
-    @property
-    def scores(self) -> float:
-        reach = self.window or self.document or self.tokens
-        return self.tokens * reach - (0 if not self.causal else reach * (self.window or self.tokens) / 2)
-
-
-CASES = [
-    Case("causal 8k", 8192),
-    Case("causal 32k", 32768),
-    Case("unmasked 16k", 16384, causal=False),
-    Case("32k in documents of 4k", 32768, document=4096),
-    Case("32k with a window of 4k", 32768, window=4096),
+BF16, FP8, THEIR_BF16, THEIR_FP8 = "distfp8 BF16", "distfp8 FP8", "TE BF16", "TE FP8"
+CONTENDERS = [
+    Contender(name, *library, fp8_attention=name.endswith("FP8"))
+    for name, library in zip((BF16, FP8, THEIR_BF16, THEIR_FP8), (OURS, OURS, TE, TE))
 ]
+RATIOS = {"BF16 over TE's": (BF16, THEIR_BF16), "FP8 over TE's BF16": (FP8, THEIR_BF16)}
+RATIOS |= {"FP8 over our BF16": (FP8, BF16), "FP8 over TE's": (FP8, THEIR_FP8)}
+LIMITS = {BF16: 0.0, THEIR_BF16: 0.01, FP8: 0.112}  # on the error of the output and the gradients, against our BF16
 
 
 class Run:
-    def __init__(self, name: str, case: Case, tensors: list[Tensor]) -> None:
-        layers, recipes, fp8 = LIBRARIES[name]
-        self.te, self.recipe = (
-            importlib.import_module(layers),
-            importlib.import_module(recipes).DelayedScaling(fp8_dpa=fp8),
-        )
-        mask = "causal" if case.causal else "no_mask"
-        self.layer = self.te.DotProductAttention(
-            HEADS, CHANNELS, num_gqa_groups=KV_HEADS, qkv_format="bshd", attn_mask_type=mask
-        )
-        self.arguments: dict[str, Any] = {"window_size": (case.window - 1, 0)} if case.window else {}
-        if case.document:
-            offsets = torch.arange(0, case.tokens + 1, case.document, device="cuda", dtype=torch.int32)
-            self.arguments = {"qkv_format": "thd", "attn_mask_type": "padding_causal"}
-            for side in ("q", "kv"):
-                self.arguments |= {f"cu_seqlens_{side}": offsets, f"max_seqlen_{side}": case.document}
-            tensors = [tensor[0] for tensor in tensors]
-        self.inputs, self.grad = [tensor.detach().requires_grad_() for tensor in tensors[:3]], tensors[3].flatten(-2)
+    """Calling it gives the output and the gradients."""
 
-    def forward(self) -> Tensor:
-        with self.te.autocast(enabled=True, recipe=self.recipe):
-            return self.layer(*self.inputs, **self.arguments)
+    def __init__(self, contender: Contender, case: Case, tensors: list[Tensor], options: Any) -> None:
+        self.te, self.fp8 = importlib.import_module(str(contender.library)), contender.fp8_attention
+        self.recipe = importlib.import_module(str(contender.recipes)).DelayedScaling(fp8_dpa=True)
+        self.layer, self.arguments = self.te.DotProductAttention(**options[0]).to(tensors[0].device), options[1]
+        self.inputs, self.grad = [tensor.detach().requires_grad_() for tensor in tensors[:3]], tensors[3]
+        self.trained = [x for x in self.arguments.values() if getattr(x, "requires_grad", False)]
 
-    def both(self) -> list[Tensor]:
-        out = self.forward()
-        return [out.detach(), *torch.autograd.grad(out, self.inputs, self.grad)]
+    def __call__(self) -> list[Tensor]:
+        with self.te.autocast(enabled=self.fp8, recipe=self.recipe):
+            out = self.layer(*self.inputs, **self.arguments)
+        return [
+            out.detach(),
+            *torch.autograd.grad(out, [*self.inputs, *self.trained, *self.layer.parameters()], self.grad),
+        ]
 
 
-def measure(case: Case, names: list[str], rounds: int) -> list[list[str]]:
-    shapes = [(1, case.tokens, heads, CHANNELS) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)]
-    tensors = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
-    runs = {name: Run(name, case, tensors) for name in names if name != THEIRS or not (case.document or case.window)}
-    want, errors = runs[BF16].both(), {}
-    for name, run in runs.items():
-        got = [run.both() for _ in range(3)][-1]  # delayed scales settle
-        errors[name] = [((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in zip(got, want)]
-    if not all(error <= 0.112 for error in errors[OURS]):
-        sys.exit(f"On {case.title}, the output and the gradients are off by {errors[OURS]}.")
-    steps: dict[str, timing.Step] = {
-        f"{name} {part}": getattr(runs[name], part) for name, part in itertools.product(runs, ("forward", "both"))
-    }
-    times, rows = timing.median_times(steps, timing.wall_clock, max(2, int(4e8 / case.scores)), rounds), []
-    for name in runs:
-        forward, both = times[f"{name} forward"], times[f"{name} both"]
-        rate = 3.5 * 4 * case.scores * HEADS * CHANNELS / both / 1e9
-        shown = "" if name == BF16 else f"{errors[name][0]:.3f}, {max(errors[name][1:]):.3f}"
-        rows.append([case.title, name, f"{forward:.2f}", f"{both:.2f}", f"{rate:.0f}", shown])
-    return rows
+def runs_on(contender: Contender, case: Case) -> bool:
+    """On Hopper, TE trains in FP8 on dense heads of 128 alone."""
+    return contender.name != THEIR_FP8 or (
+        case.channels == (128, 128) and not (case.lengths or case.window or case.extra)
+    )
+
+
+def measure(field: Field, case: Case) -> dict[str, float]:
+    """Prints a row, and gives its ratios."""
+    title, case = str(case), case.shrunk() if field.smoke else case
+    tensors, options = case.tensors(field.device), case.options(field.device)
+    runs, want, errors = dict[str, Run](), list[Tensor](), dict[str, float]()
+    for contender in [each for each in field.contenders if runs_on(each, case)]:
+        try:
+            got = (run := Run(contender, case, tensors, options))()
+        except Exception as error:
+            field.note(contender, f"failed on {title}", error)
+            continue
+        runs[contender.name], want = run, want or got
+        errors[contender.name] = max(map(relative_error, got[:4], want))
+        if case.extra != "dropout" and not errors[contender.name] <= LIMITS.get(contender.name, torch.inf):
+            field.note(contender, f"is wrong on {title}", ArithmeticError(f"off by {errors[contender.name]:.3f}"))
+    once = field.time({"": next(iter(runs.values()))}, timing.wall_clock, 1, 1)[""]
+    times = field.time(runs, timing.wall_clock, min(20, max(1, round(20 / once))), 3)
+    ratios = {name: times[peer] / times[ours] for name, (ours, peer) in RATIOS.items() if {ours, peer} <= set(times)}
+    figures = [times.get(each.name) for each in CONTENDERS] + list(map(ratios.get, RATIOS))
+    timing.print_row([title, *("" if each is None else f"{each:.2f}" for each in figures)])
+    return ratios
+
+
+def table(field: Field, title: str, cases: list[Case]) -> dict[str, dict[str, float]]:
+    timing.print_table(
+        title, ["", *(f"{each.name}, ms" for each in CONTENDERS), *(f"speed: {name}" for name in RATIOS)], []
+    )
+    return {str(case): measure(field, case) for case in cases}
+
+
+def print_worst(found: dict[str, dict[str, float]], name: str) -> None:
+    if ratios := sorted((each[name], title) for title, each in found.items() if name in each):
+        mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
+        rows = [[title, f"{ratio:.2f}"] for ratio, title in ratios[:5]]
+        timing.print_table(f"{name}: the worst five. The geometric mean is {mean:.2f}", ["", "speed"], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    args, names = parser.parse_args(), list(LIBRARIES)
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU.")
-    try:
-        importlib.import_module(LIBRARIES[THEIRS][0])
-    except Exception as error:
-        print(f"Transformer Engine does not import: {error}", file=sys.stderr)
-        names = [BF16, OURS]
-    header = ["", "", "forward, ms", "with backward", "TFLOP/s", "error of the output, and of the gradients"]
-    rows = [row for case in CASES for row in measure(case, names, args.rounds)]
-    timing.print_table(f"{HEADS} query and {KV_HEADS} KV heads of {CHANNELS}; only visible scores count", header, rows)
-    print("", timing.describe_machine("cuda"), sep="\n")
+    parser = argument_parser(__doc__)
+    parser.add_argument("--tables", nargs="+", choices=("models", "scores", "sweep"), default=["models", "scores"])
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep's 40 random shapes")
+    args = parser.parse_args()
+    field, draw = Field(args, CONTENDERS), random.Random(args.seed)
+    if "models" in args.tables:
+        table(field, "32 query and 8 KV heads of 128, causal, unless a row says otherwise", MODELS)
+    if "scores" in args.tables:
+        table(field, "Other logits", SCORES)
+    if "sweep" in args.tables:
+        found = table(field, "Random shapes", [random_case(draw) for _ in range(4 if args.smoke else 40)])
+        print_worst(found, "BF16 over TE's")
+        print_worst(found, "FP8 over our BF16")
+    field.finish()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 BUILDS = ["89,100,120", "12.9:89,90", "12.4:89,90"]
 BUILD_FILES = ["setup.py", "pyproject.toml", "README.md", "scripts/find_mpi.py"]
-HOPPER_KERNELS = ("gemm_kernel", "attention_kernel", "score_mod_kernel")
+HOPPER_KERNELS = ("gemm_kernel", "attention_kernel")
 STUB_REGISTERS = 24  # a kernel that was left out only traps
 KERNEL = re.compile(r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL)
 

@@ -67,6 +67,9 @@ struct Visibility {
   bool bottom_right;
 };
 
+// Fails an assertion on the device unless the int32 bounds start at 0, rise by at most `longest`, and end within `tokens`.
+void check_documents(Address cu_seqlens, int documents, int longest, int tokens, Stream stream);
+
 // A weight is dropped where its 32 random bits are below `threshold`.
 struct Dropout {
   uint64_t seed;

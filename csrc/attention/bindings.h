@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/casters.h"
-#include "attention/score_mod/api.h"
+#include "attention/half/api.h"
 
 using namespace distfp8;
 
@@ -40,8 +40,11 @@ struct pybind11::detail::type_caster<ScoreMod>
                   float> {};
 
 template <>
-struct pybind11::detail::type_caster<ScoreModPass>
-    : TupleCaster<ScoreModPass, std::vector<Heads>, std::vector<Heads>, std::vector<Heads>, Address, Address> {};
+struct pybind11::detail::type_caster<HalfPass>
+    : TupleCaster<HalfPass, Heads, Heads, Heads, Heads, Address, int64_t, Address, bool> {};
+
+template <>
+struct pybind11::detail::type_caster<WorkOrder> : TupleCaster<WorkOrder, int, int, bool, int> {};
 
 inline void bind_attention(pybind11::module_& module) {
   def_launcher(module, "accumulate", accumulate);
@@ -52,5 +55,9 @@ inline void bind_attention(pybind11::module_& module) {
   def_launcher(module, "summarize_queries", summarize_queries);
   module.def("attention_scratch_bytes", attention_scratch_bytes);
   def_launcher(module, "attend", attend);
-  def_launcher(module, "attend_score_mod", attend_score_mod);
+  def_launcher(module, "attend_half", attend_half);
+  module.def("half_scratch_bytes", half_scratch_bytes);
+  def_launcher(module, "attend_half_backward", attend_half_backward);
+  def_launcher(module, "sum_heads", sum_heads);
+  def_launcher(module, "check_documents", check_documents);
 }

@@ -20,7 +20,7 @@ CUtensorMap tensor_map(Address data, Type element, const int64_t (&shape)[Rank],
   cuuint64_t sizes[Rank], strides[Rank - 1];
   for (int i = 0; i < Rank; ++i) sizes[i] = shape[i];
   for (int i = 0; i < Rank - 1; ++i) strides[i] = outer[i] * bytes;
-  const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   CUtensorMap map;
   if (encode(&map, type, Rank, reinterpret_cast<void*>(data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -98,6 +98,21 @@ __device__ inline void wait(uint32_t barrier, uint32_t parity) {
 
 }  // namespace mbarrier
 
+// For so many threads, those that wait and those that only arrive.
+namespace named_barrier {
+
+template <int Threads>
+__device__ void sync(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(Threads) : "memory");
+}
+
+template <int Threads>
+__device__ void arrive(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(Threads) : "memory");
+}
+
+}  // namespace named_barrier
+
 // A place in a ring of stages, in one register.
 template <int Stages>
 class Cursor {
@@ -143,6 +158,12 @@ __device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int
       : "memory");
 }
 
+__device__ inline void load(uint32_t to, const CUtensorMap& map, const int (&at)[5], uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+               "r"(at[3]), "r"(at[4]), "r"(barrier) : "memory");
+}
+
 // Plain bytes, aligned to 16.
 __device__ inline void load(uint32_t to, const void* from, int bytes, uint32_t barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -167,6 +188,19 @@ __device__ inline void store(const CUtensorMap& map, int column, int row, int la
 // Plain bytes, aligned to 16.
 __device__ inline void store(void* to, uint32_t from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+__device__ inline void store(const CUtensorMap& map, const int (&at)[5], uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
+               ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(from) : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// A store that adds.
+__device__ inline void add(const CUtensorMap& map, const int (&at)[5], uint32_t from) {
+  asm volatile("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];"
+               ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(from) : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

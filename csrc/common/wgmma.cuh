@@ -80,11 +80,11 @@ __device__ void pin(uint32_t* d) {
   WGMMA(128, constraint, types, "%64", "%66, %65", tail, "l"(completed(a)))      \
   WGMMA(256, constraint, types, "%128", "%130, %129", tail, "l"(completed(a)))
 #define A_WORDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-#define FROM_REGISTERS(types)                                                    \
-  WGMMA(64, "+f", types, "%32", "{%34, %35, %36, %37}, %33", ", 1, 1", A_WORDS)  \
-  WGMMA(72, "+f", types, "%36", "{%38, %39, %40, %41}, %37", ", 1, 1", A_WORDS)  \
-  WGMMA(128, "+f", types, "%64", "{%66, %67, %68, %69}, %65", ", 1, 1", A_WORDS) \
-  WGMMA(136, "+f", types, "%68", "{%70, %71, %72, %73}, %69", ", 1, 1", A_WORDS)
+#define FROM_REGISTERS(types, tail)                                          \
+  WGMMA(64, "+f", types, "%32", "{%34, %35, %36, %37}, %33", tail, A_WORDS)  \
+  WGMMA(72, "+f", types, "%36", "{%38, %39, %40, %41}, %37", tail, A_WORDS)  \
+  WGMMA(128, "+f", types, "%64", "{%66, %67, %68, %69}, %65", tail, A_WORDS) \
+  WGMMA(136, "+f", types, "%68", "{%70, %71, %72, %73}, %69", tail, A_WORDS)
 
 enum class Formats { e4m3_e4m3, e5m2_e4m3, e4m3_e5m2, int8 };
 
@@ -109,29 +109,38 @@ template <int N, Formats F>
 __device__ void multiply(float* d, const uint32_t* a, uint32_t b, bool add) {
   static_assert((N == 64 || N == 72 || N == 128 || N == 136) && (F == Formats::e4m3_e4m3 || F == Formats::e5m2_e4m3));
   if constexpr (F == Formats::e4m3_e4m3) {
-    FROM_REGISTERS("k32.f32.e4m3.e4m3")
+    FROM_REGISTERS("k32.f32.e4m3.e4m3", ", 1, 1")
   } else {
-    FROM_REGISTERS("k32.f32.e5m2.e4m3")
+    FROM_REGISTERS("k32.f32.e5m2.e4m3", ", 1, 1")
   }
 }
 
-// d (+)= a[64 x 16] @ b[64 x 16].T in T, which is FP16 or BF16.
-template <class T, int N = 64>
+// d (+)= a[64 x 16] @ b[N x 16].T in T, which is FP16 or BF16. If `Transposed`, both tiles' rows are contracted.
+template <class T, int N, bool Transposed = false>
 __device__ void multiply_16_bits(float* d, uint32_t a, uint32_t b, bool add) {
-  if constexpr (std::is_same_v<T, __half>) {
+  static_assert(N == 64 || N == 128);
+  if constexpr (std::is_same_v<T, __half> && Transposed) {
+    FROM_SHARED("+f", "k16.f32.f16.f16", ", 1, 1, 1, 1")
+  } else if constexpr (std::is_same_v<T, __half>) {
     FROM_SHARED("+f", "k16.f32.f16.f16", ", 1, 1, 0, 0")
+  } else if constexpr (Transposed) {
+    FROM_SHARED("+f", "k16.f32.bf16.bf16", ", 1, 1, 1, 1")
   } else {
     FROM_SHARED("+f", "k16.f32.bf16.bf16", ", 1, 1, 0, 0")
   }
 }
 
-// d (+)= a[64 x 16] @ b[16 x 64], so here b's rows are contracted. a's words hold pairs of values in d's order.
-template <class T, int N = 64>
+// For a tile whose rows are contracted, and whose next 64 columns lie so many bytes on.
+__device__ inline uint32_t with_pitch(uint32_t descriptor, int bytes) { return descriptor + (bytes / 16 << 16); }
+
+// d (+)= a[64 x 16] @ b[16 x N], so here b's rows are contracted. a's words hold pairs of values in d's order.
+template <class T, int N>
 __device__ void multiply_16_bits(float* d, const uint32_t* a, uint32_t b, bool add) {
+  static_assert(N == 64 || N == 128);
   if constexpr (std::is_same_v<T, __half>) {
-    WGMMA(64, "+f", "k16.f32.f16.f16", "%32", "{%34, %35, %36, %37}, %33", ", 1, 1, 1", A_WORDS)
+    FROM_REGISTERS("k16.f32.f16.f16", ", 1, 1, 1")
   } else {
-    WGMMA(64, "+f", "k16.f32.bf16.bf16", "%32", "{%34, %35, %36, %37}, %33", ", 1, 1, 1", A_WORDS)
+    FROM_REGISTERS("k16.f32.bf16.bf16", ", 1, 1, 1")
   }
 }
 

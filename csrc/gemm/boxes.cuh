@@ -1,40 +1,17 @@
 // What the epilogues share: a warp's 16 rows of sums, and the boxes of 128 bytes a row in which they come and go.
 #pragma once
 
+#include "common/matrices.cuh"
 #include "common/pack.cuh"
 #include "gemm/tiles.cuh"
 
 namespace distfp8::matmul {
 
 constexpr int kSums = kTileColumns / 2;  // for each thread
-constexpr int kBoxWords = 16;            // likewise
 
 // A thread's share of a box of 16-bit values is four packs. Of a pack's values, number j lies in the thread's row
 // j / 2 % 2, and in column 8 (j / 4) + 2 (lane % 4) + j % 2 of the pack's 16.
 using Words = uint32_t[kBoxWords];
-
-// This lane's place in the i-th 32 bytes of a box's rows. Under TMA's swizzle, 16-byte unit u of row r lies at
-// u ^ r % 8. Sixteen-bit values move as 8 x 8 matrices, and FP32 in pairs, with the lane's second row 1024 bytes on.
-template <int Bytes>
-__device__ uint32_t place_in_box(int i, int lane) {
-  return Bytes == 2 ? lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16
-                    : lane / 4 * 128 + ((2 * i + lane % 4 / 2) ^ lane / 4) * 16 + lane % 2 * 8;
-}
-
-template <int Bytes>
-__device__ void write_box(uint32_t box, const Words& words, int lane) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t at = box + place_in_box<Bytes>(i, lane), *w = words + 4 * i;
-    if constexpr (Bytes == 2) {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
-    } else {
-      asm volatile("st.shared.v2.b32 [%0], {%1, %2}; st.shared.v2.b32 [%0 + 1024], {%3, %4};"
-                   ::"r"(at), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
-    }
-  }
-}
 
 // The i-th 32 bytes of its rows.
 template <class T>

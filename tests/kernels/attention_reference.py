@@ -10,8 +10,9 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.015, torch.bfloat16: 0.015}
 
 
 def force(monkeypatch, backend):
-    if backend == "16-bit kernel":  # which has cuDNN's switch
-        monkeypatch.setitem(BACKENDS, "cuDNN", BACKENDS["cuDNN"]._replace(switch=BACKENDS["FlashAttention"].switch))
+    if backend == "cuDNN":  # which shares its switch with our kernel
+        ours = BACKENDS["16-bit kernel"]._replace(objections=lambda *_: iter(["is not under test"]))
+        monkeypatch.setitem(BACKENDS, "16-bit kernel", ours)
     for variable in ("NVTE_FUSED_ATTN", "NVTE_FLASH_ATTN", "NVTE_UNFUSED_ATTN"):
         monkeypatch.setenv(variable, str(int(variable == BACKENDS[backend].switch.name)))
 

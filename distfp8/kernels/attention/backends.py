@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distfp8 import debug, settings
-from distfp8.kernels.attention import cudnn, flash, plain, quantized_kernel, quantized_reference, score_mod_kernel
+from distfp8.kernels.attention import cudnn, flash, half_kernel, plain, quantized_kernel, quantized_reference
 from distfp8.kernels.attention.merge import AsSteps
 from distfp8.kernels.attention.quantized import WIDEST
 from distfp8.kernels.attention.task import Band, Softmax, Task
@@ -60,7 +60,7 @@ def _flash_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[s
         yield "has no top-left diagonal for packed cross-attention"
 
 
-def _score_mod_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+def _half_kernel_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
     if not has_kernel(q):
         yield _NEEDS_HOPPER
     yield from _operand_objections(q, v, 256)
@@ -105,9 +105,11 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
+    "16-bit kernel": Backend(
+        HIGH_PRECISION, settings.FUSED_ATTN, _half_kernel_objections, half_kernel, accumulates=True
+    ),
     "cuDNN": Backend(HIGH_PRECISION, settings.FUSED_ATTN, _cudnn_objections, cudnn),
     "FlashAttention": Backend(HIGH_PRECISION, settings.FLASH_ATTN, _flash_objections, flash),
-    "16-bit kernel": Backend(HIGH_PRECISION, settings.FUSED_ATTN, _score_mod_objections, score_mod_kernel),
     "PyTorch": Backend(HIGH_PRECISION, settings.UNFUSED_ATTN, lambda *_: iter(()), AsSteps(plain)),
     "FP8 kernel": Backend(FP8, settings.FUSED_ATTN, _fp8_kernel_objections, quantized_kernel, accumulates=True),
     "FP8 in PyTorch": Backend(FP8, settings.UNFUSED_ATTN, _emulation_objections, AsSteps(quantized_reference)),

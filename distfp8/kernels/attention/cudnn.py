@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distfp8._torch import cudnn_backward, cudnn_forward
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import aligned, common_width, cropped, empty_like, strides_like
+from distfp8.kernels.attention.operands import aligned, cropped, empty_like, strides_like, width_of
 from distfp8.kernels.attention.task import Gradients, Task
 from userbuffers import plan
 
@@ -23,7 +23,8 @@ def _laid_out_like(query: Tensor, tensor: Tensor) -> Tensor:
     layout than last time would be read with the old strides.
     """
     alike = [
-        size == 1 or ours == theirs for size, ours, theirs in zip(query.shape, tensor.stride(), strides_like(query))
+        size == 1 or ours == theirs
+        for size, ours, theirs in zip(query.shape, tensor.stride(), strides_like(query, query.shape))
     ]
     return tensor if all(alike) else empty_like(query).copy_(tensor)
 
@@ -34,14 +35,14 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: flo
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
-    query, key, value = _operands(common_width(q, v), q, k, v)
+    query, key, value = _operands(width_of(q, v), q, k, v)
     arguments = query, key, value, task.band.high is not None, task.softmax.scale
     out, lse = plan.produce(lambda: (empty_like(query), empty_lse(q)), _forward, *arguments)
     return Partial(cropped(out.transpose(1, 2), v.shape[3]), lse)
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
-    d_out, query, key, value, out = _operands(common_width(q, v), grad, q, k, v, result.out)
+    d_out, query, key, value, out = _operands(width_of(q, v), grad, q, k, v, result.out)
     # cuDNN's plan fixes the strides of `lse`, and wants its address aligned to 16 bytes.
     lse = result.lse.contiguous()
     lse = (lse.clone() if lse.data_ptr() % 16 else lse).view(*lse.shape, 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from distfp8 import _torch, settings
 from distfp8.kernels.attention import operands
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import aligned, as_batch, common_width, cropped, empty_like, end_to_end
+from distfp8.kernels.attention.operands import aligned, as_batch, cropped, empty_like, end_to_end, width_of
 from distfp8.kernels.attention.task import Gradients, Packed, Softmax, Task, Window
 from userbuffers import plan
 
@@ -161,7 +161,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
     if _needs_packing(q, k, task):
         shape = *q.shape[:3], v.shape[3]
         return plan.produce(lambda: Partial(q.new_empty(shape), empty_lse(q)), _packed_forward, q, k, v, task)
-    query, key, value = _operands(task, common_width(q, v), q, k, v)
+    query, key, value = _operands(task, width_of(q, v), q, k, v)
     out, lse = plan.produce(lambda: (empty_like(query), empty_lse(query)), _forward, query, key, value, task)
     out = cropped(out, v.shape[3])
     return Partial(out[None], lse[None]) if task.packed else Partial(out, lse)
@@ -171,7 +171,7 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
     if _needs_packing(q, k, task):
         arguments = grad, q, k, v, result, task
         return plan.produce(lambda: (empty_like(q), empty_like(k), empty_like(v)), _packed_backward, *arguments)
-    d_out, *inputs, out = _operands(task, common_width(q, v), grad, q, k, v, result.out)
+    d_out, *inputs, out = _operands(task, width_of(q, v), grad, q, k, v, result.out)
     lse = result.lse[0] if task.packed else result.lse
     gradients = plan.produce(lambda: list(map(empty_like, inputs)), _backward, d_out, *inputs, out, lse, task)
     dq, dk, dv = (cropped(each[None] if task.packed else each, x.shape[3]) for each, x in zip(gradients, (q, k, v)))

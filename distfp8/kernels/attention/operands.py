@@ -1,12 +1,14 @@
 """What the backends demand of their operands, and how our kernels are told of a task: see csrc/attention/api.h."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distfp8._torch import assert_async
+from distfp8.kernels import native
 from distfp8.kernels.attention.task import Packed, Task
 from userbuffers import plan
 
@@ -16,8 +18,9 @@ _VECTOR = 8  # 16-bit elements in the 16 bytes that the kernels load at once
 _UNBOUNDED = 1 << 29
 
 
-def common_width(q: Tensor, v: Tensor) -> int:
-    return -(-max(q.shape[-1], v.shape[-1]) // _VECTOR) * _VECTOR
+def width_of(*tensors: Tensor) -> int:
+    """The channels that hold the widest in whole vectors."""
+    return -(-max([x.shape[-1] for x in tensors]) // _VECTOR) * _VECTOR
 
 
 def aligned(tensor: Tensor, width: int) -> Tensor:
@@ -45,17 +48,18 @@ def dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype and x.is_contiguous() else x.new_empty(x.shape, dtype=dtype).copy_(x)
 
 
-def strides_like(x: Tensor) -> list[int]:
+def strides_like(x: Tensor, shape: Sequence[int]) -> list[int]:
     """Dense, in the order of its own."""
-    shape, strides, step = x.shape, list(x.stride()), 1
+    strides, step = list(x.stride()), 1
     for _, size, dim in sorted(zip(strides, shape, range(len(shape)))):
         strides[dim], step = step, step * size
     return strides
 
 
-def empty_like(x: Tensor) -> Tensor:
+def empty_like(x: Tensor, channels: int = 0) -> Tensor:
     """As torch's, which the libraries' results follow."""
-    return x.new_empty_strided(x.shape, strides_like(x))
+    shape = *x.shape[:-1], channels or x.shape[-1]
+    return x.new_empty_strided(shape, strides_like(x, shape))
 
 
 def end_to_end(tensor: Tensor, tokens: int = 1) -> Tensor:
@@ -80,14 +84,22 @@ def visibility_and_dropout(task: Task) -> tuple[tuple[Any, ...], tuple[int, int]
 
 
 @plan.step
+def _check_documents_reference(cu_seqlens: Tensor, longest: int, tokens: int) -> None:
+    lengths = cu_seqlens.diff()
+    fits = (lengths.clamp(0, longest) == lengths).all() & (cu_seqlens[0] == 0) & (cu_seqlens[-1] <= tokens)
+    assert_async(fits, "cu_seqlens must start at 0, rise by at most max_seqlen, and end within the tokens.")
+
+
 def check_bounds(packed: Packed, queries: int, keys: int) -> None:
     """On the device. Kernels trust their bounds, and the host cannot read them without waiting."""
     sides = [(packed.cu_queries, packed.longest_query, queries), (packed.cu_keys, packed.longest_key, keys)]
     for cu_seqlens, longest, tokens in sides[:1] if packed.cu_keys is packed.cu_queries else sides:
-        lengths = cu_seqlens.diff()
-        fits = (lengths.clamp(0, longest or tokens) == lengths).all() & (cu_seqlens[0] == 0)
-        message = "cu_seqlens must start at 0, rise by at most max_seqlen, and end within the tokens."
-        assert_async(fits & (cu_seqlens[-1] <= tokens), message)
+        if cu_seqlens.is_cuda and native.has_kernels(cu_seqlens.get_device()):
+            bounds = cu_seqlens.contiguous()
+            limits = len(bounds) - 1, min(longest or tokens, tokens), tokens
+            native.kernels.check_documents(bounds.data_ptr(), *limits, native.stream(bounds))
+        else:
+            _check_documents_reference(cu_seqlens, longest or tokens, tokens)
 
 
 def locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distfp8.kernels.attention.backends import BACKENDS, Backend, Choice, choose
 from distfp8.kernels.attention.merge import Partial, added, merged
-from distfp8.kernels.attention.operands import as_batch, end_to_end
+from distfp8.kernels.attention.operands import as_batch, end_to_end, width_of
 from distfp8.kernels.attention.rows import Rows
 from distfp8.kernels.attention.segments import Call, Segments
 from distfp8.kernels.attention.task import Band, Gradients, Packed, Segment, Softmax, Task, Window, rows
@@ -35,7 +35,8 @@ class _Cut(NamedTuple):
     def adds_in_place(self, backend: Backend, *totals: Tensor) -> bool:
         """Whether the backend can reach its queries' rows of these."""
         one_view = self.queries.span is not None and len(self.tensors[0]) == len(totals[0])
-        return backend.accumulates and one_view and all(x.dtype == torch.float32 and x.is_contiguous() for x in totals)
+        dense = all(x.dtype == torch.float32 and x.is_contiguous() for x in totals)
+        return backend.accumulates and one_view and dense and width_of(totals[0]) == totals[0].shape[3]
 
 
 def _calls(q: Tensor, k: Tensor, segments: AnySegments, window: Window, apart: bool) -> list[Call]:

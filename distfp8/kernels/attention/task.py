@@ -147,6 +147,7 @@ class Softmax(NamedTuple):
     mask: Tensor | None = None  # bool, broadcasts to [batch, heads, rows of q, rows of k]
     quantized: Quantized | None = None
     score_mod: BoundScoreMod | None = None  # never with `quantized`
+    starts_sums: bool = False  # later calls will add to the output and to dq, so a backend may leave them in FP32
 
     def dtype_of(self, operand: Tensor) -> torch.dtype:
         """That of a finished result."""
@@ -155,7 +156,7 @@ class Softmax(NamedTuple):
     def among_steps(self) -> tuple["Softmax", "Softmax"]:
         """For the first of several calls with the same queries, whose results are the start of sums, and the rest."""
         if self.quantized is None:
-            return self, self
+            return self._replace(starts_sums=True), self
         rest = self.quantized._replace(cache=[])
         return self._replace(quantized=rest._replace(dtype=torch.float32)), self._replace(quantized=rest)
 

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from distfp8.kernels.attention import plain, score_mod_kernel
+from distfp8.kernels.attention import half_kernel, plain
 from distfp8.kernels.attention.merge import Partial
 from distfp8.kernels.attention.operands import locate
 from distfp8.kernels.attention.task import CAUSAL, UNMASKED, Band, BoundScoreMod, Packed, Softmax, Task, Window
@@ -72,7 +72,7 @@ def run(backend, q, k, v, grad, task, rounded=None):
 def test_random_tasks_match_the_pytorch_backend(dtype, channels):
     for number in range(16):
         tensors, task = draw_task(random.Random(f"{number} {dtype} {channels}"), dtype, channels)
-        got = run(score_mod_kernel, *tensors, task)
+        got = run(half_kernel, *tensors, task)
         want = run(plain, *(each.nan_to_num() for each in tensors), task, got[0])
         for ours, exact in zip(got[4:6], want[4:6]):
             torch.testing.assert_close(ours, exact, rtol=1e-3, atol=2e-3)
@@ -91,22 +91,23 @@ def test_a_long_bias_and_mask_match_at_any_alignment(dtype, channels, first):
     task = Task(
         Band.of(UNMASKED), None, Softmax(channels**-0.5, mask=mask, score_mod=BoundScoreMod(bias, places=places))
     )
-    got = run(score_mod_kernel, *tensors, task)
+    got = run(half_kernel, *tensors, task)
     want = run(plain, *tensors, task, got[0])
     assert_matches(got, want, torch.bfloat16)
     assert (got[6] - want[6]).norm() < 2e-3 * want[6].norm()
 
 
-def test_reruns_have_the_same_bits_and_nan_stays_visible():
+def test_deterministic_reruns_have_the_same_bits_and_nan_stays_visible(monkeypatch):
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
     q, k, v, grad = inputs(GPU, torch.bfloat16, 2, 1100, 1100, 8, 2, 128)
     places = torch.arange(1100, device=GPU).expand(3, -1)
     score_mod = BoundScoreMod(cap=20.0, slopes=torch.rand(1, 8, device=GPU) / 16, places=(places, places))
     task = Task(Band.of(CAUSAL), None, Softmax(0.1, score_mod=score_mod))
-    first = run(score_mod_kernel, q, k, v, grad, task)
+    first = run(half_kernel, q, k, v, grad, task)
     assert_matches(first, run(plain, q, k, v, grad, task), torch.bfloat16)
     for _ in range(3):
-        assert all(map(same_bits, run(score_mod_kernel, q, k, v, grad, task)[:6], first))
+        assert all(map(same_bits, run(half_kernel, q, k, v, grad, task)[:6], first))
     q[0, 7, 0, 0] = torch.nan
-    out, dq, _, _, _, peaks, _ = run(score_mod_kernel, q, k, v, grad, task)
+    out, dq, _, _, _, peaks, _ = run(half_kernel, q, k, v, grad, task)
     assert out[0, 7, 0].isnan().all() and dq[0, 7, 0].isnan().all() and out[0, 8:].isfinite().all()
     assert peaks.isnan().tolist() == [True] + [False] * 7

@@ -1,0 +1,61 @@
+// 16-bit attention with the terms of distfp8/kernels/attention/task.py, and with arbitrary masks.
+#pragma once
+
+#include "attention/api.h"
+
+namespace distfp8 {
+
+// A value for each score, or none at all. Strides count elements, and are 0 where the value is shared.
+struct PerScore {
+  Address data;
+  int64_t entry, head, query, key;
+};
+
+// int64 [3, tokens]: each token's document, position and index in the bias.
+struct Places {
+  Address data;
+  int64_t stride;
+};
+
+// `mask` is bool, and goes by batch entry and token. The next three go by `Places`. The bias is FP32 or has the
+// heads' type. The slopes, the `peaks` and the bias's gradient, which is added to, are FP32.
+struct ScoreMod {
+  PerScore mask, bias, bias_gradient, slopes;
+  Places queries, keys;
+  Address peaks;
+  bool fp32_bias, early, by_document;
+  float scale, cap;
+};
+
+// Heads are FP16 or BF16, with at most 256 channels in aligned packs of 8. `lse` is FP32 [batch, heads, queries], whose
+// heads lie `lse_stride` apart. With `adds`, a pass joins its result, the output or dq, to the one that is in place.
+struct HalfPass {
+  Heads q, k, v, out;
+  Address lse;
+  int64_t lse_stride;
+  Address scratch;
+  bool adds;
+};
+
+// A block takes a tile of one head of the result at a time. The heads of a `section` take turns, and so share L2.
+struct WorkOrder {
+  int section, sm_margin;
+  bool repeatable;  // tiles of keys add to dq in their order
+  int variant;
+};
+
+// `out` may be FP32, as it must with `adds`. It needs 4 bytes of scratch.
+void attend_half(HalfPass pass, Visibility visibility, Dropout dropout, ScoreMod score_mod, WorkOrder order,
+                 Stream stream);
+
+int64_t half_scratch_bytes(Heads q, int documents);
+
+// dq is FP32. dk and dv may have several heads for each of k's, which then share out its query heads.
+void attend_half_backward(HalfPass pass, Heads grad, Heads dq, Heads dk, Heads dv, Visibility visibility,
+                          Dropout dropout, ScoreMod score_mod, WorkOrder order, Stream stream);
+
+// Each head of a total is the sum of as many adjacent heads of its parts as it takes. There are at most three totals,
+// of one 16-bit type, and their parts have that or FP32. Channels are as above.
+void sum_heads(std::vector<Heads> parts, std::vector<Heads> totals, Stream stream);
+
+}  // namespace distfp8
