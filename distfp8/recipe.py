@@ -99,6 +99,8 @@ class Recipe:
         _require(self, "backward_override", self.backward_override in overrides, wanted)
         for name, field in getattr(self, "__dataclass_fields__", {}).items():
             _require(self, name, field.type is not bool or not isinstance(getattr(self, name), str), "True or False")
+            if (kind := type(field.default)) in (MMParams, QParams):
+                _require(self, name, isinstance(getattr(self, name), kind), f"an instance of {kind.__name__}")
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)
@@ -152,13 +154,6 @@ class DelayedScaling(Recipe):
         _require(self, "warmup_steps", isinstance(self.warmup_steps, int) and self.warmup_steps >= 0, "a count")
 
 
-def _check_tensors_and_gemms(recipe: Recipe) -> None:
-    for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
-        _require(recipe, name, isinstance(getattr(recipe, name), MMParams), "an MMParams")
-    for name in ("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"):
-        _require(recipe, name, isinstance(getattr(recipe, name), QParams), "a QParams")
-
-
 @dataclass(unsafe_hash=True)
 class Float8CurrentScaling(Recipe):
     """Scale each tensor by its own amax. Nothing is kept between steps."""
@@ -175,10 +170,6 @@ class Float8CurrentScaling(Recipe):
     fp8_quant_fwd_inp: QParams = QParams()
     fp8_quant_fwd_weight: QParams = QParams()
     fp8_quant_bwd_grad: QParams = QParams()
-
-    def _check(self) -> None:
-        super()._check()
-        _check_tensors_and_gemms(self)
 
 
 @dataclass(unsafe_hash=True)
@@ -207,6 +198,5 @@ class Float8BlockScaling(Recipe):
 
     def _check(self) -> None:
         super()._check()
-        _check_tensors_and_gemms(self)
         for name in ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"):
             _require(self, name, getattr(self, name) in (1, 2), "1 or 2")
