@@ -19,8 +19,9 @@ from distfp8.attention.multihead import MultiheadAttention
 from distfp8.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.distributed.fsdp import enable_fp8_all_gather
-from distfp8.distributed.gradients import clip_grad_norm_, sync_gradients
+from distfp8.distributed.gradients.clip import clip_grad_norm_
 from distfp8.distributed.gradients.shares import global_token_count
+from distfp8.distributed.gradients.sync import sync_gradients
 from distfp8.distributed.launch import init_distributed
 from distfp8.distributed.recompute import checkpoint
 from distfp8.distributed.rng import CudaRNGStatesTracker

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from distfp8 import _torch
-from distfp8.distributed.gradients import clip_grad_norm_
+from distfp8.distributed.gradients.clip import clip_grad_norm_
 from distfp8.distributed.gradients.groups import workspaces_of
 from distfp8.huggingface.forwards import setting
 from distfp8.serialization.load import load_sharded_checkpoint

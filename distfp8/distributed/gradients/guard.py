@@ -227,8 +227,7 @@ def _unscale(original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *a
     return original(scaler, optimizer, *args, **kwargs)
 
 
-def install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    nn.modules.module.register_module_module_registration_hook(note_ddp)
-    nn.modules.module.register_module_parameter_registration_hook(note_parameter)
-    patch_unscale(_unscale)
+register_optimizer_step_pre_hook(_before_step)
+nn.modules.module.register_module_module_registration_hook(note_ddp)
+nn.modules.module.register_module_parameter_registration_hook(note_parameter)
+patch_unscale(_unscale)
