@@ -171,8 +171,6 @@ class ConvertedLinear(Converted, nn.Linear):  # type: ignore[misc]
 
 
 class _ConvertedConv1D(Converted):
-    _transposed = True
-
     def forward(self, x: Tensor, is_first_microbatch: bool | None = None) -> Tensor:  # type: ignore[override]
         return self._project(x, is_first_microbatch)
 

@@ -40,7 +40,6 @@ _Offer = tuple[int, dict[str, Entry], bool]  # a rank in the job, its entries, a
 _background: list[Future[None]] = []  # this process's last asynchronous save
 
 
-@torch.no_grad()
 def sections(weights: ModelState, optimizer: Any) -> dict[str, Any]:
     ours = {"version": VERSION, "scaling": {str(own_rank()): weights.scaling()}, "conventions": weights.conventions()}
     state = {"distfp8": ours, "model": weights.entries()}

@@ -40,12 +40,6 @@ _KEEPING = (
 )
 
 
-def handle_of(ranks: frozenset[int]) -> int:
-    if ranks not in _counted:
-        _counted.append(ranks)
-    return _counted.index(ranks)
-
-
 def _modules_behind(value: Any, depth: int = 6) -> Iterator[nn.Module]:
     """Those that a callable is bound to, or names."""
     parts: Iterable[Any] = ()
@@ -148,7 +142,9 @@ class Counted(NamedTuple):
 
 
 def counted_over(mesh: DeviceMesh) -> Counted:
-    return Counted(handle_of(frozenset(mesh.mesh.flatten().tolist())))
+    if (ranks := frozenset(mesh.mesh.flatten().tolist())) not in _counted:
+        _counted.append(ranks)
+    return Counted(_counted.index(ranks))
 
 
 class _Count(Tensor):
