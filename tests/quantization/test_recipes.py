@@ -160,6 +160,8 @@ def test_a_copy_starts_from_the_same_state_and_then_has_its_own(device):
         (DelayedScaling, {"backward_override": "high_precision"}),
         (Float8CurrentScaling, {"fp8_format": "HYBRID"}),
         (Float8CurrentScaling, {"fp8_gemm_fprop": True}),
+        (Float8CurrentScaling, {"fp8_quant_bwd_grad": None}),
+        (Float8BlockScaling, {"fp8_gemm_wgrad": QParams()}),
         (Float8CurrentScaling, {"backward_override": "bf16"}),
         (QParams, {"amax_epsilon": -1.0}),
         (te.autocast, {"recipe": "delayed"}),
