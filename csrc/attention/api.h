@@ -38,6 +38,7 @@ struct AttentionOperand {
   Heads x;
   Address real;
   RopeTable rope;
+  bool centred;  // whether keys or values may lose a centre
 };
 
 // The `Ranges` of all their heads, with NaN counted as +Inf. `scratch` has room for 2 x `chunks` times as many.
@@ -52,9 +53,12 @@ void quantize_heads(std::vector<AttentionOperand> operands, Address scales, int 
                     int width, Stream stream);
 
 // E4M3 [batch, heads, channels, tokens rounded up to 16], with each 16 tokens in the order that wgmma needs.
-void transpose_heads(Heads x, bool integers, Address out, Stream stream);
+// `integers` is the Q or K of the same tokens, and may be `x`. `marks` gets a byte for each 128 of them,
+// [batch, heads, tiles], which says whether any has a step of its own. `scales` has `heads` rows.
+void transpose_heads(int role, Heads x, Heads integers, Address scales, int heads, Address out, Address marks,
+                     Stream stream);
 
-// [batch, heads, 2, `length`]: the int32 that the backward adds to a query's scores, and the FP32 for their gradients.
+// [batch, heads, kSummaries, `length`]: what the backward adds to a query's scores and to their gradients.
 // The same pass transposes `grad`.
 void summarize_queries(Heads grad, Heads out, Address lse, Address scales, Address transposed, Address summaries,
                        int64_t length, Stream stream);
@@ -83,13 +87,14 @@ enum class Pass { forward, queries, keys };
 //   forward: own q, early k, late v; gives the output, and its log-sum-exp in `statistics`
 //   queries: own q and grad, early k and v, late k; gives dq from the summaries in `statistics`
 //   keys:    own k and v, early q and grad, late q and grad; gives dk and dv likewise
+// `marks` are those of the early q or k.
 // With `adds`, the first two join their result, and its log-sum-exp, to the FP32 one that is in place.
 // The forward needs 128 bytes of `scratch`, and the backward `attention_scratch_bytes`.
 struct AttentionPass {
   std::vector<Heads> own, early;
   std::vector<Address> late;
   std::vector<Heads> results;
-  Address scales, statistics;
+  Address marks, scales, statistics;
   int64_t statistics_length;
   Address scratch;
   bool adds;

@@ -66,6 +66,8 @@ Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout)
   p.heads = keys ? other.heads : own.heads, p.group = p.heads / (keys ? own.heads : other.heads);
   p.extent = Extent::of(P, own, other, v);
   p.tiles = p.extent.tiles(kRows), p.items = p.tiles * own.batch * own.heads;
+  p.marks = reinterpret_cast<const uint8_t*>(t.marks);
+  p.marked_heads = other.heads, p.marked_tiles = ceil_div(other.tokens, kColumns);
   p.dropout = dropout, p.scales = reinterpret_cast<const HeadScales*>(t.scales);
   p.statistics = reinterpret_cast<float*>(t.statistics), p.statistics_length = t.statistics_length;
   p.scratch = reinterpret_cast<uint8_t*>(t.scratch);

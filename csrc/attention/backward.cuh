@@ -16,17 +16,15 @@ class Backward {
   __device__ void run(int steps) {
     const Problem& p = warp_.p;
     if constexpr (!kKeys) {
-      const int64_t head = warp_.work().entry * p.heads + warp_.work().head;
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        own_summaries_[i / 2][i % 2] = p.statistics[(2 * head + i / 2) * p.statistics_length + warp_.row(i % 2)];
+      for (int i = 0; i < 4; ++i) own_summaries_[i / 2][i % 2] = row_summary(i / 2, warp_.row(i % 2));
     }
     if (steps > 0) {
       part<0, true>();
       if constexpr (kKeys) part<N, false>();
 #pragma unroll 1
-      for (int step = 1; step < steps; ++step) {
-        if (step % kStepsPerSum == 0) set_aside(step > kStepsPerSum);
+      for (int left = steps - 1; left > 0; --left) {
+        if (left % kStepsPerSum == 0 && has_sums(left)) set_aside(has_sums(left + kStepsPerSum));
         part<0, false>();
         if constexpr (kKeys) part<N, false>();
       }
@@ -35,7 +33,7 @@ class Backward {
       start_sums(kColumns - N);
       finish_sums();
       warp_.free_late();
-      if (steps > kStepsPerSum) take_back();
+      if (has_sums(kStepsPerSum)) take_back();
     } else {
 #pragma unroll
       for (float& sum : sums_) sum = 0;
@@ -55,6 +53,11 @@ class Backward {
                        kSums = kResults * D / 2;
   // The tensor cores keep about 13 bits of a sum, so after this many tiles it moves to FP32 in global memory.
   static constexpr int kStepsPerSum = 64;
+  // The bits of 512 + 2 x, times this, are x with 23 bits of fraction.
+  static constexpr uint32_t kOwnSlope = 256;
+
+  // Whether the loop has made a turn before the one with so many steps left. Reading their number saves a register.
+  __device__ bool has_sums(int left) const { return left < warp_.work().steps - 1; }
 
   // N columns from `First`. The previous part's operands go into the sums while this one's are made.
   template <int First, bool Alone>
@@ -66,7 +69,7 @@ class Backward {
     if constexpr (!Alone && kPrevious == 0) warp_.await_late();
     const Step step = warp_.step();
     float offsets[N / 4], expectations[N / 4];
-    if constexpr (kKeys) load_summaries(offsets, 0, First);  // now, or they would queue behind the products
+    if constexpr (kKeys) load_summaries(offsets, kScoreOffset, First);  // now, or they would queue behind the products
     if constexpr (!kKeys) warp_.await_turn();
     wgmma::begin();
     warp_.template start_early<N, Formats::int8>(scores, 0, First);
@@ -78,13 +81,17 @@ class Backward {
 
     wgmma::wait<Alone ? 1 : 2>();
     wgmma::pin<N / 2>(scores);
-    warp_.template hide<N>(scores, step, First);
+    uint32_t slope = step.slope;
+    if (!warp_.is_plain(step)) {
+      if (!warp_.shares_steps(step)) apply_own_steps(scores, offsets, First), slope = kOwnSlope;
+      warp_.template hide<N>(scores, step, First);
+    }
 #pragma unroll
     for (int i = 0; i < N / 2; ++i)
-      weights[i] = __uint_as_float(above(scores[i], __float_as_int(summary(offsets, 0, i))) * step.slope);
+      weights[i] = __uint_as_float(above(scores[i], __float_as_int(summary(offsets, kScoreOffset, i))) * slope);
     wgmma::pin<N / 2>(weights);
     wgmma::keep_order<-1>(step.first_column);
-    if constexpr (kKeys) load_summaries(expectations, 1, First);  // into the offsets' registers
+    if constexpr (kKeys) load_summaries(expectations, kExpectation, First);  // into the offsets' registers
 
     wgmma::wait<Alone ? 0 : 1>();
     wgmma::pin<N / 2>(gradients);
@@ -92,7 +99,8 @@ class Backward {
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       const bool kept = !Drops || lottery.keeps(i);
-      gradients[i] = weights[i] * fmaf(kept ? gradients[i] : 0.f, step.weight_gradient, summary(expectations, 1, i));
+      const float expectation = summary(expectations, kExpectation, i);
+      gradients[i] = weights[i] * fmaf(kept ? gradients[i] : 0.f, step.weight_gradient, expectation);
       weights[i] = kept ? weights[i] : 0.f;
     }
     wgmma::pin<N / 2>(gradients);
@@ -105,17 +113,47 @@ class Backward {
     if constexpr (kKeys) to_operand<N>(weights, operands_ + N / 8);
   }
 
+  // Where a row or a column has a step of its own, logits are taken in floats. This leaves the scores that give their
+  // weights under the usual `offsets` and `kOwnSlope`. The least such weight rounds to 0, as its gradient does.
+  __device__ void apply_own_steps(uint32_t* scores, const float* offsets, int first) const {
+    const unsigned lane = fresh_lane();
+    float factors[2], starts[2][2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      factors[row] = warp_.row_score(row, lane) / kExponentSpan;
+      if constexpr (!kKeys) starts[row][0] = starts[row][1] = row_summary(kLogitOffset, warp_.row(row, lane));
+    }
+    warp_.template apply_column_steps<N>(scores, first, lane);
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      if (kKeys && i % 4 == 0) {
+        load_pair(starts[0], warp_.summaries(kLogitOffset) + first + column_of(i));
+        starts[1][0] = starts[0][0], starts[1][1] = starts[0][1];
+      }
+      const float height = __saturatef(fmaf(__uint_as_float(scores[i]), factors[row_of(i)], starts[row_of(i)][i % 2]));
+      const float shifted = fmaf(height, 2 * kExponentSpan, 512 + 2 * kLeastExponent);
+      scores[i] = __float_as_uint(shifted) - __float_as_uint(summary(offsets, kScoreOffset, i));
+    }
+  }
+
+  __device__ float row_summary(int which, int row) const {
+    const int64_t head = warp_.work().entry * warp_.p.heads + warp_.work().head;
+    return warp_.p.statistics[(kSummaries * head + which) * warp_.p.statistics_length + row];
+  }
+
   // The query's, which is a column for keys and otherwise a row.
   __device__ float summary(const float* loaded, int which, int i) const {
     return kKeys ? loaded[i / 4 * 2 + i % 2] : own_summaries_[which][row_of(i)];
   }
 
+  __device__ static void load_pair(float* values, const float* from) {
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(values[0]), "=f"(values[1]) : "r"(shared_address(from))
+                 : "memory");
+  }
+
   __device__ void load_summaries(float* values, int which, int first) const {
 #pragma unroll
-    for (int j = 0; j < N / 8; ++j) {
-      asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(values[2 * j]), "=f"(values[2 * j + 1])
-                   : "r"(shared_address(warp_.summaries(which) + first + 8 * j)) : "memory");
-    }
+    for (int j = 0; j < N / 8; ++j) load_pair(values + 2 * j, warp_.summaries(which) + first + 8 * j);
   }
 
   __device__ void start_sums(int first) {

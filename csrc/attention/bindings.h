@@ -14,7 +14,7 @@ struct pybind11::detail::type_caster<RopeTable> : TupleCaster<RopeTable, Address
 
 template <>
 struct pybind11::detail::type_caster<AttentionOperand>
-    : TupleCaster<AttentionOperand, int, Heads, Address, RopeTable> {};
+    : TupleCaster<AttentionOperand, int, Heads, Address, RopeTable, bool> {};
 
 template <>
 struct pybind11::detail::type_caster<Visibility>
@@ -26,7 +26,7 @@ struct pybind11::detail::type_caster<Dropout> : TupleCaster<Dropout, uint64_t, u
 template <>
 struct pybind11::detail::type_caster<AttentionPass>
     : TupleCaster<AttentionPass, std::vector<Heads>, std::vector<Heads>, std::vector<Address>, std::vector<Heads>,
-                  Address, Address, int64_t, Address, bool> {};
+                  Address, Address, Address, int64_t, Address, bool> {};
 
 template <>
 struct pybind11::detail::type_caster<PerScore> : TupleCaster<PerScore, Address, int64_t, int64_t, int64_t, int64_t> {};

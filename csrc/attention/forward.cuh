@@ -6,9 +6,12 @@
 //
 // The product with V also totals those bytes, which makes the output a true mean of V's rows. Each tile's product is
 // added in FP32, since the tensor cores keep only about 13 bits of a sum.
+//
+// Where a row or a column has a step of its own, the same bytes are reached through floats, which takes longer.
 #pragma once
 
 #include "attention/warp.cuh"
+#include "common/lanes.cuh"
 
 namespace distfp8::attention {
 
@@ -39,29 +42,82 @@ class Forward {
     warp_.await_late();
     wgmma::wait<0>();
     wgmma::pin<kScores>(scores);
-    warp_.free_early();
+    float shares[2];
+    if (warp_.shares_steps(step)) weigh_integers(scores, step, operand, shares);
+    else weigh_floats(scores, step, operand, shares);
+    add_product(operand, shares, step);
+  }
 
+  __device__ void weigh_integers(uint32_t* scores, const Step& step, uint32_t* operand, float* shares) {
+    warp_.free_early();
     warp_.template hide<kColumns>(scores, step, 0);
     int bases[2];
+    float levels[2];
+    bool blind[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int largest = row_maximum(scores, row);
-      const float base = ceilf(fmaf(float(largest), step.score, -kForwardBits)) * step.scores_per_bit;
+      const float base = ceilf(fmaf(float(largest), step.fixed_score, -kForwardBits)) * step.scores_per_bit;
       bases[row] = max(__float2int_ru(base), largest - step.widest_gap);
+      levels[row] = float(bases[row]), blind[row] = largest == -kLargestScore;
     }
-    make_room(float(bases[0]) * step.score, float(bases[1]) * step.score);
-    const auto share = [&](int row) { return quick_exp2(fmaf(float(bases[row]), step.score, -references_[row])); };
-    float shares[2] = {share(0), share(1)};
-    wgmma::pin<2>(shares);
-    // The top byte of each of these is an E4M3 number.
+    find_shares(levels, blind, step.fixed_score, shares);
 #pragma unroll
     for (int i = 0; i < kScores; ++i) scores[i] = above(scores[i], -bases[row_of(i)]) * (step.slope << 4) + (1 << 23);
+    gather<3>(scores, operand);
+  }
+
+  __device__ void weigh_floats(uint32_t* scores, const Step& step, uint32_t* operand, float* shares) {
+    constexpr float kLastByte = 126, kSpan = kLastByte / 8;  // E4M3's largest number, and the bits up to it
+    const unsigned lane = fresh_lane();
+    const float factors[2] = {warp_.row_score(0, lane), warp_.row_score(1, lane)};
+    warp_.template apply_column_steps<kColumns>(scores, 0, lane);
+    warp_.free_early();
+    warp_.template hide<kColumns>(scores, step, 0, __float_as_uint(-INFINITY));
+    float bases[2];
+    bool blind[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float largest = -INFINITY;
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) {
+        if (row_of(i) == row) largest = fmaxf(largest, __uint_as_float(scores[i]));
+      }
+      largest = across_lanes<4>(largest, [](float a, float b) { return fmaxf(a, b); });
+      blind[row] = largest == -INFINITY;
+      bases[row] = blind[row] ? largest : ceilf(fmaf(largest, factors[row], -kForwardBits));  // a factor may be 0
+      // The bounds hold already, unless the logit is too large for FP32 to have its fraction.
+      const float top = fminf(fmaxf(fmaf(largest, factors[row], -bases[row]), kForwardBits - 1), kForwardBits);
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) {
+        if (row_of(i) != row) continue;
+        // Saturation also turns the NaN of a row that sees nothing into 0.
+        const float gap = __uint_as_float(scores[i]) - largest;
+        const float height = __saturatef(fmaf(gap, factors[row] * (1 / kSpan), top * (1 / kSpan)));
+        scores[i] = __float_as_uint(fmaf(height, kLastByte, 0x1p23f));
+      }
+    }
+    gather<0>(scores, operand);
+    find_shares(bases, blind, 1, shares);
+  }
+
+  // That byte of each word is an E4M3 number.
+  template <int Byte>
+  __device__ static void gather(const uint32_t* words, uint32_t* operand) {
+    constexpr int kBoth = 0x40 + 0x11 * Byte;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const uint32_t* s = scores + first_of_word(i);
-      operand[i] = __byte_perm(__byte_perm(s[0], s[1], 0x73), __byte_perm(s[4], s[5], 0x73), 0x5410);
+      const uint32_t* w = words + first_of_word(i);
+      operand[i] = __byte_perm(__byte_perm(w[0], w[1], kBoth), __byte_perm(w[4], w[5], kBoth), 0x5410);
     }
-    add_product(operand, shares, step);
+  }
+
+  // What each row's bytes count for in the output, given their bases in units of so many bits.
+  __device__ void find_shares(float* bases, const bool* blind, float unit, float* shares) {
+    make_room(bases, blind, unit);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) shares[row] = quick_exp2(fmaf(bases[row], unit, -references_[row]));
+    wgmma::pin<2>(shares);
   }
 
   __device__ static int row_maximum(const uint32_t* scores, int row) {
@@ -105,12 +161,14 @@ class Forward {
     for (int i = 0; i < D / 2; ++i) out_[i] = fmaf(product[i], shares[row_of(i)], out_[i]);
   }
 
-  // FP32 has range to spare, so the reference lags behind the bases and the output is seldom rescaled.
-  __device__ void make_room(float first, float second) {
-    if (__any_sync(~0u, first > references_[0] + kHeadroom || second > references_[1] + kHeadroom)) {
+  // FP32 has range to spare, so the reference lags behind the bases and the output is seldom rescaled. A row
+  // that is `blind` to this tile must not move it, since all the logits that it does see may be lower still.
+  __device__ void make_room(float* bases, const bool* blind, float unit) {
+    if (__any_sync(~0u, bases[0] * unit > references_[0] + kHeadroom || bases[1] * unit > references_[1] + kHeadroom)) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const float raised = fmaxf(references_[row], row ? second : first);
+        if (blind[row]) bases[row] = -INFINITY;
+        const float raised = fmaxf(references_[row], bases[row] * unit);
         const float decay = quick_exp2(references_[row] - raised);
         references_[row] = raised, totals_[row] *= decay;
 #pragma unroll

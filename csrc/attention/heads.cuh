@@ -30,14 +30,15 @@ struct Merge {
 
 constexpr int kWidest = 128;
 
-// These two are as in distfp8/kernels/attention/quantized.py.
+// These two are as in distfp8/kernels/attention/quantized_scales.py.
 struct Ranges {
-  float high[kWidest], low[kWidest], mean[kWidest], negated_mean[kWidest], square;
+  float high[kWidest], low[kWidest], square, centre[kWidest], negated_centre[kWidest], typical;
 };
 
 struct alignas(16) HeadScales {
   float key_centre[kWidest], value_centre[kWidest];
-  float query_step, key_step, value_step, output_step, longest_value, score;
+  float query_step, key_step, value_step, output_step, longest_value, score, fixed_score;
+  float query_gain, key_gain, group_step;
   float gradient_step, weight_gradient, expectation, results[3];
 };
 
@@ -50,5 +51,10 @@ constexpr uint32_t kHidden = 0x80800000;  // stays negative under any offset tha
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kForwardBits = 15.7f;  // that E4M3's bytes span
 constexpr float kBackwardBits = 15;    // by which weights are raised before they are rounded
+
+// A query's summaries. The first, an int32, takes its scores to the exponents of raised weights, and the last does so
+// for its logits, counted in `kExponentSpan`s from `kLeastExponent`.
+enum Summary { kScoreOffset, kExpectation, kLogitOffset, kSummaries };
+constexpr float kLeastExponent = 15, kExponentSpan = 128;  // from far below E5M2's range, to a weight of 2
 
 }  // namespace distfp8

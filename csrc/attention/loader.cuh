@@ -28,6 +28,8 @@ struct Problem {
   Extent extent;
   Dropout dropout;
   const HeadScales* scales;
+  const uint8_t* marks;  // whether any of 128 columns has a step of its own
+  int marked_heads, marked_tiles;
   float* statistics;
   int64_t statistics_length;
   uint8_t* scratch;  // starts with the count of items taken
@@ -40,14 +42,19 @@ struct Work {
   int first_column, end_column, low, high;
 };
 
+// A warp leaves the plain path where a step's `flags` meet those that it heeds. The low bits are one for each warp that
+// must hide some columns. Every warp heeds `kMarkedColumns`, and every step has `kMarkedRows`.
+constexpr uint32_t kWarpFlags = 0xffff, kMarkedColumns = 1u << 30, kMarkedRows = 1u << 31;
+
 // One tile of columns.
 struct alignas(16) Step {
   int first_column;
-  uint32_t masked;  // a bit for each warp that must hide some of it
-  uint32_t slope;   // the `score` factor, for FP32's bits
-  float weight_gradient, score, scores_per_bit;
+  uint32_t flags;
+  uint32_t slope;  // the `fixed_score` factor, for FP32's bits
+  float weight_gradient, fixed_score, scores_per_bit;
   int widest_gap;  // between scores whose weights both fit E4M3
   uint32_t random_key;
+  float score;
 };
 
 template <int Stages>
@@ -78,7 +85,7 @@ struct Shared {
   uint8_t own[kOwnStages][kPlanes][kRows * 128];
   uint8_t early[kEarlyStages][kPlanes][kPlaneBytes];
   uint8_t late[kLateStages][kLatePlanes][kLateBytes];
-  float summaries[kEarlyStages][2][kColumns];  // where the columns are queries
+  float summaries[kEarlyStages][kSummaries][kColumns];  // where the columns are queries
   Step steps[kEarlyStages];
   Barriers<kOwnStages> own_barriers;
   Barriers<kEarlyStages> early_barriers;
@@ -144,10 +151,14 @@ class Loader {
     const int query_head = Memory::kKeys ? work.head * p_.group + step % p_.group : work.head;
     const int head = Memory::kKeys ? query_head : work.head / p_.group, flat_head = work.entry * p_.heads + query_head;
     const HeadScales& scales = p_.scales[query_head];
-    const float scores_per_bit = __fdividef(1, scales.score);
+    const uint8_t* marks = p_.marks + (work.entry * p_.marked_heads + head) * p_.marked_tiles;
+    const int last = column + kColumns - 1;
+    const bool marked = marks[column / kColumns] | marks[min(last / kColumns, p_.marked_tiles - 1)];
+    const float scores_per_bit = __fdividef(1, scales.fixed_score);
+    const uint32_t flags = (masked_warps(work, column) & kWarpFlags) | marked * kMarkedColumns | kMarkedRows;
     const Step described = {
-        column, masked_warps(work, column), uint32_t(scales.score * kSlopeOfABit), scales.weight_gradient,
-        scales.score, scores_per_bit, int(kForwardBits * scores_per_bit), random_key(p_.dropout, flat_head)};
+        column, flags, uint32_t(scales.fixed_score * kSlopeOfABit), scales.weight_gradient, scales.fixed_score,
+        scores_per_bit, int(kForwardBits * scores_per_bit), random_key(p_.dropout, flat_head), scales.score};
 
     uint32_t full = shared_.early_barriers.claim(early_);
     shared_.steps[early_.stage()] = described;
@@ -155,8 +166,11 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < Memory::kPlanes; ++i) {
       tma::load(shared_address(shared_.early[early_.stage()][i]), p_.early[i], 0, column, head, work.entry, full);
-      if constexpr (Memory::kKeys) {
-        const float* summaries = p_.statistics + (2 * flat_head + i) * p_.statistics_length + column;
+    }
+    if constexpr (Memory::kKeys) {
+#pragma unroll
+      for (int i = 0; i < kSummaries; ++i) {
+        const float* summaries = p_.statistics + (kSummaries * flat_head + i) * p_.statistics_length + column;
         tma::load(shared_address(shared_.summaries[early_.stage()][i]), summaries, kColumns * sizeof(float), full);
       }
     }

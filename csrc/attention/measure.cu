@@ -1,11 +1,11 @@
-// Finds the ranges of attention's operands. Nothing is added by atomics, so reruns give the same means.
+// Finds the ranges of attention's operands.
 #include "attention/pass_operands.cuh"
 
 namespace distfp8 {
 namespace {
 
 // What is found for each channel of a head. Keys have only the first two.
-enum Field { kHigh, kLow, kSum, kSquare, kCount, kMomentFields, kKeyFields = kSum };
+enum Field { kHigh, kLow, kSquare, kAllFields, kKeyFields = kSquare };
 
 // One block's share of the `Ranges` of its bundle, with the fields of each head in turn. For queries it has a row for
 // each head, which starts with the amax of each warp.
@@ -14,16 +14,13 @@ struct alignas(16) Share {
 };
 static_assert(sizeof(Share) <= 2 * sizeof(Ranges) && kPassThreads == kWidest);
 constexpr int kWarps = kPassThreads / 32;
-constexpr float kSumScale = 0x1p-32f;  // keeps the sum of finite values finite
 
-__device__ bool is_sum(int field) { return field == kSum || field == kCount; }
-
-// Joins this thread's channel of one head of `count` shares, in order.
+// Joins this thread's channel of one head of `count` shares.
 template <int Fields>
 __device__ void join(const Share* shares, int count, int head, float* totals) {
   constexpr int kAtOnce = 96 / Fields;  // shares whose loads are in flight together
 #pragma unroll
-  for (int f = 0; f < Fields; ++f) totals[f] = is_sum(f) ? 0 : -INFINITY;
+  for (int f = 0; f < Fields; ++f) totals[f] = -INFINITY;
   for (; count > 0; count -= kAtOnce, shares += kAtOnce) {
     float read[kAtOnce][Fields];
 #pragma unroll
@@ -34,10 +31,7 @@ __device__ void join(const Share* shares, int count, int head, float* totals) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
 #pragma unroll
-      for (int f = 0; f < Fields; ++f) {
-        const float joined = is_sum(f) ? totals[f] + read[i][f] : max_keeping_nan(totals[f], read[i][f]);
-        totals[f] = i < count ? joined : totals[f];
-      }
+      for (int f = 0; f < Fields; ++f) totals[f] = max_keeping_nan(totals[f], read[i][f]);
     }
   }
 }
@@ -59,24 +53,24 @@ __device__ void measure_queries(const PassOperand& operand, Share& out) {
 template <class T, bool Rotated, Role Kind>
 __device__ void measure_channels(const PassOperand& operand, Share& out) {
   Lane<T, Rotated, Kind> lane(operand, false);
-  constexpr bool kMoments = Kind != Role::key;
-  constexpr int kHeads = decltype(lane)::kHeads, kFields = kMoments ? kMomentFields : kKeyFields;
+  constexpr bool kSquares = Kind != Role::key;
+  constexpr int kHeads = decltype(lane)::kHeads, kFields = kSquares ? kAllFields : kKeyFields;
   static_assert(kHeads * kFields <= std::extent_v<decltype(Share::rows)>);
-  float high[kHeads][kPack], low[kHeads][kPack], sum[kPack] = {}, largest_square = 0, count = 0;
+  float high[kHeads][kPack], low[kHeads][kPack], largest_square = -INFINITY;
 #pragma unroll
   for (int i = 0; i < kHeads * kPack; ++i) high[i / kPack][i % kPack] = low[i / kPack][i % kPack] = -INFINITY;
   lane.each_pack([&](const auto& pass, int head, int token, const Values& values) {
     float square = 0;
     if (pass.has(token)) {
-      if (kMoments) count += 1;
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
-        if (kMoments) square = fmaf(values[i], values[i], square), sum[i] = fmaf(values[i], kSumScale, sum[i]);
+        if (kSquares) square = fmaf(values[i], values[i], square);
         high[head][i] = max_keeping_nan(high[head][i], values[i]);
         low[head][i] = max_keeping_nan(low[head][i], -values[i]);
       }
     }
-    if (kMoments) largest_square = max_keeping_nan(largest_square, sum_of_lanes<kLanes>(square));
+    if (kSquares) square = sum_of_lanes<kLanes>(square);
+    if (kSquares && pass.has(token)) largest_square = max_keeping_nan(largest_square, square);
   });
   static_assert(kPassRows * sizeof(Share) <= kPassBytes<T, Rotated>);
   Share* found = reinterpret_cast<Share*>(dynamic_shared());
@@ -85,7 +79,7 @@ __device__ void measure_channels(const PassOperand& operand, Share& out) {
   for (int row = 0; row < kHeads * kFields; ++row) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      const float fields[] = {high[row / kFields][i], low[row / kFields][i], sum[i], largest_square, count};
+      const float fields[] = {high[row / kFields][i], low[row / kFields][i], largest_square};
       found[threadIdx.x / kLanes].rows[row][own_channel() + i] = fields[row % kFields];
     }
   }
@@ -117,7 +111,7 @@ __global__ void __launch_bounds__(kWidest, kPassBlocks)
   const int channel = threadIdx.x, blocks = bundle.size * chunks;
   shares += (blockIdx.x - bundle.member) * chunks;
   follow_previous_kernel();
-  float totals[kMomentFields] = {-INFINITY, -INFINITY};
+  float totals[kAllFields] = {-INFINITY, -INFINITY, -INFINITY};
   if (role == Role::query) {
     float largest = 0;
     for (int i = threadIdx.x; i < blocks; i += kWidest) {
@@ -128,15 +122,13 @@ __global__ void __launch_bounds__(kWidest, kPassBlocks)
   } else if (role == Role::key) {
     join<kKeyFields>(shares, blocks, bundle.member, totals);
   } else {
-    join<kMomentFields>(shares, blocks, bundle.member, totals);
+    join<kAllFields>(shares, blocks, bundle.member, totals);
   }
   const auto poolable = [](float value) { return value == value ? value : INFINITY; };
-  const auto moment = [&](float value) { return totals[kCount] == 0 ? -INFINITY : poolable(value); };
-  const float mean = totals[kSum] / totals[kCount] * (1 / kSumScale);
   Ranges& out = ranges[blockIdx.x];
   out.high[channel] = poolable(totals[kHigh]), out.low[channel] = poolable(totals[kLow]);
-  out.mean[channel] = moment(mean), out.negated_mean[channel] = moment(-mean);
-  if (channel == 0) out.square = moment(totals[kSquare]);
+  out.centre[channel] = out.negated_centre[channel] = -INFINITY;
+  if (channel == 0) out.square = poolable(totals[kSquare]), out.typical = -INFINITY;
 }
 
 }  // namespace
@@ -154,6 +146,7 @@ void measure_heads(std::vector<AttentionOperand> given, int chunks, Address scra
   });
   FittedKernel(pool_kernel, kWidest, 0, on)
       .launch(operands.heads, operands, shares, chunks, reinterpret_cast<Ranges*>(ranges));
+  if (Role(given[0].role) != Role::gradient) sample_heads(operands, reinterpret_cast<Ranges*>(ranges), on);
 }
 
 }  // namespace distfp8

@@ -1,6 +1,7 @@
 // The passes over memory that make attention's byte operands.
 #include <cuda_fp8.h>
 
+#include "attention/own_steps.cuh"
 #include "attention/pass_operands.cuh"
 
 namespace distfp8 {
@@ -10,11 +11,27 @@ namespace {
 constexpr uint32_t kShiftBits = 0x4b400000;
 constexpr float kShift = 12582912.f;
 
-// NaN becomes -127.
-__device__ uint2 to_integers(const Values& values, float scale) {
-  const auto rounded = [&](int i) {
-    return __float_as_uint(kShift - clamp_magnitude(__fmul_rn(values[i], -scale), 127.f));
-  };
+// The nearest integer in INT8's range whose last bit is `odd`.
+__device__ float with_last_bit(float value, uint32_t odd) {
+  return (clamp_magnitude(value, 126.f) - odd + 2 * kShift) - 2 * kShift + odd;
+}
+
+// All lanes call this.
+__device__ uint2 to_integers(Values& values, float scale) {
+#pragma unroll
+  for (float& value : values) value = __fmul_rn(value, scale);
+  const float size = largest_in_strip(largest_of(values));
+  if (size > 127.5f || (size < kLeastFill && size > 0)) {
+    const int exponent = max(min((__float_as_int(size) >> 23) - (127 + 6), kFarthest), -kFarthest);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      values[i] = __fmul_rn(values[i], power_of_two(-exponent));
+      if (own_channel() == 0) values[i] = with_last_bit(values[i], mark_of(exponent) >> i & 1);
+    }
+  } else if (own_channel() == 0) {
+    values[0] = with_last_bit(values[0], 0);
+  }
+  const auto rounded = [&](int i) { return __float_as_uint(kShift + clamp_magnitude(values[i], 127.f)); };
   const auto pair = [&](int i) { return __byte_perm(rounded(i), rounded(i + 1), 0x40); };
   return {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
 }
@@ -79,10 +96,10 @@ struct Place {
 
 unsigned blocks(const Heads& x, int64_t tokens) { return x.heads * x.batch * ceil_div(tokens, kTile); }
 
-__device__ uint32_t integers_as_e4m3(uint32_t word) {
+__device__ uint32_t integers_as_e4m3(uint32_t word, float gain) {
   const auto pair = [&](int byte) -> uint32_t {
     const auto value = [&](int i) {
-      return __uint_as_float(__byte_perm(word ^ 0x80808080, kShiftBits, 0x7650 + i)) - (kShift + 128);
+      return (__uint_as_float(__byte_perm(word ^ 0x80808080, kShiftBits, 0x7650 + i)) - (kShift + 128)) * gain;
     };
     return __nv_cvt_float2_to_fp8x2({value(byte), value(byte + 1)}, __NV_SATFINITE, __NV_E4M3);
   };
@@ -109,22 +126,36 @@ __device__ void load_tokens(const Heads& x, const Place& at, const Tile& tile, P
 
 template <bool Integers>
 __device__ void store_transposed(const Heads& x, const Place& at, const Tile& tile,
-                                 const Pack<__nv_fp8_e4m3> (&packs)[kPack], uint8_t* out) {
+                                 const Pack<__nv_fp8_e4m3> (&packs)[kPack], uint8_t* out, float gain = 1) {
   uint2 bytes[kPack];
   memcpy(bytes, packs, sizeof(bytes));
+  if constexpr (Integers) {
 #pragma unroll
-  for (uint2& each : bytes) each = Integers ? uint2{integers_as_e4m3(each.x), integers_as_e4m3(each.y)} : each;
+    for (uint2& each : bytes) {
+      const float own = __shfl_sync(~0u, step_of(each), 0, kLanes) * gain;
+      each = {integers_as_e4m3(each.x, own), integers_as_e4m3(each.y, own)};
+    }
+  }
   tile.store_columns(out + at.flat_head(x.heads) * x.head_dim * round_up(x.tokens, kRowAlignment), bytes);
 }
 
-template <bool Integers>
-__global__ void __launch_bounds__(kTileThreads) transpose_heads_kernel(Heads x, uint8_t* out) {
+template <Role Kind>
+__global__ void __launch_bounds__(kTileThreads)
+    transpose_heads_kernel(Heads x, Heads integers, const HeadScales* scales, int group, uint8_t* out, uint8_t* marks) {
   follow_previous_kernel();
   const Place at(x);
   const Tile tile(x.tokens, x.head_dim, at.chunk);
+  const int64_t token = tile.top + threadIdx.x;
+  uint8_t first_byte = 0;
+  if (threadIdx.x < kTile && token < x.tokens)
+    first_byte = in_global<const uint8_t>(integers.data)[offset(integers, at.entry, token, at.head)];
+  const HeadScales& f = scales[at.head * group];
+  const float gain = Kind == Role::query ? f.query_gain : f.key_gain;
   Pack<__nv_fp8_e4m3> packs[kPack];
   load_tokens(x, at, tile, packs);
-  store_transposed<Integers>(x, at, tile, packs, out);
+  store_transposed<Kind != Role::value>(x, at, tile, packs, out, gain);
+  const bool marked = __syncthreads_or(has_own_step(first_byte));
+  if (threadIdx.x == 0) marks[at.flat_head(x.heads) * ceil_div(x.tokens, kTile) + at.chunk] = marked;
 }
 
 // A query that saw no key, or lies past the end, gets weights of 0.
@@ -152,10 +183,11 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
     if (tile.x == r) expectation = product;
   }
   if (tile.x < kPack && token < length) {
-    const float offset = fmaf(total, -kLog2E, 127 + kBackwardBits - kChordExcess) / f.score;
-    const int bounded = __float2int_rn(fminf(fmaxf(offset, -2 * kLargestScore), 160 * kSlopeOfABit));
-    summaries[2 * head * length + token] = __int_as_float(total == -INFINITY ? -2 * kLargestScore : bounded);
-    summaries[(2 * head + 1) * length + token] = -expectation;
+    const float offset = total == -INFINITY ? total : fmaf(total, -kLog2E, 127 + kBackwardBits - kChordExcess);
+    const int bounded = __float2int_rn(fminf(fmaxf(offset / f.fixed_score, -2 * kLargestScore), 160 * kSlopeOfABit));
+    float* own = summaries + kSummaries * head * length + token;
+    own[kScoreOffset * length] = __int_as_float(bounded), own[kExpectation * length] = -expectation;
+    own[kLogitOffset * length] = (offset - kLeastExponent) / kExponentSpan;
   }
   store_transposed<false>(grad, at, tile, grads, transposed);
 }
@@ -177,10 +209,15 @@ void quantize_heads(std::vector<AttentionOperand> given, Address scales, int hea
   });
 }
 
-void transpose_heads(Heads x, bool integers, Address out, Stream stream) {
+void transpose_heads(int role, Heads x, Heads integers, Address scales, int heads, Address out, Address marks,
+                     Stream stream) {
   const OnStream on(stream);
-  const auto kernel = integers ? transpose_heads_kernel<true> : transpose_heads_kernel<false>;
-  FittedKernel(kernel, kTileThreads, 0, on).launch(blocks(x, x.tokens), x, reinterpret_cast<uint8_t*>(out));
+  const auto kernel = Role(role) == Role::query ? transpose_heads_kernel<Role::query>
+                      : Role(role) == Role::key ? transpose_heads_kernel<Role::key>
+                                                : transpose_heads_kernel<Role::value>;
+  FittedKernel(kernel, kTileThreads, 0, on)
+      .launch(blocks(x, x.tokens), x, integers, reinterpret_cast<const HeadScales*>(scales), heads / x.heads,
+              reinterpret_cast<uint8_t*>(out), reinterpret_cast<uint8_t*>(marks));
 }
 
 void summarize_queries(Heads grad, Heads out, Address lse, Address scales, Address transposed, Address summaries,

@@ -68,6 +68,9 @@ struct PassOperands {
   }
 };
 
+// Adds what a sample tells to the `ranges` that the kernel before is writing.
+void sample_heads(const PassOperands& operands, Ranges* ranges, const OnStream& on);
+
 // The heads that a block reads. Their blocks share out their tokens.
 struct Bundle {
   int first, size, member;
@@ -98,6 +101,15 @@ class Cursor {
  private:
   const unsigned entries_, rest_, spans_;
 };
+
+constexpr uint32_t kHalfOnes = 0x3c003c00;
+
+// This thread's cosines of a token, whose `row` counts through the batch. Its sines are `rope.width` further on.
+template <class T>
+__device__ const T* angles_at(const RopeTable& rope, unsigned row, unsigned token) {
+  const uint64_t place = rope.batch_stride ? row : token;
+  return in_global<const T>(rope.table) + own_channel() + place * unsigned(2 * rope.width);
+}
 
 // Rotates a thread's channels. (a, b) needs (-b, a), from within a word or from another thread.
 template <class T>
@@ -199,7 +211,6 @@ class Lane {
 
   // Channels past a head's end are 0, and so are the angles past a table's.
   __device__ void fill_unfetched_slots() const {
-    constexpr uint32_t kOnes = 0x3c003c00;
 #pragma unroll 1
     for (int first = 0; first < kStages * kStageSlots; first += kStageSlots) {
       if (own_channel() >= operand_.x.head_dim) {
@@ -207,7 +218,7 @@ class Lane {
         for (int r = 0; r < kPacks; ++r) slots_.put(first + r, {});
       }
       if (Rotated && own_channel() >= operand_.rope.width)
-        slots_.put(first + kPacks, {kOnes, kOnes, kOnes, kOnes}), slots_.put(first + kPacks + 1, {});
+        slots_.put(first + kPacks, {kHalfOnes, kHalfOnes, kHalfOnes, kHalfOnes}), slots_.put(first + kPacks + 1, {});
     }
   }
 
@@ -236,8 +247,7 @@ class Lane {
   __device__ void start_copies(const Pass& pass, unsigned entry, unsigned first, int slot) const {
     const RopeTable& rope = operand_.rope;
     if (Rotated && own_channel() < rope.width) {
-      const uint64_t row = rope.batch_stride ? pass.row : first;
-      const T* cosines = in_global<const T>(rope.table) + own_channel() + row * unsigned(2 * rope.width);
+      const T* cosines = angles_at<T>(rope, pass.row, first);
       slots_.fetch(slot + kPacks, cosines), slots_.fetch(slot + kPacks + 1, cosines + rope.width);
     }
     const Heads& x = operand_.x;

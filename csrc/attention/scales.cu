@@ -1,13 +1,13 @@
-// From ranges to scales; distfp8/kernels/attention/quantized.py is the reference, and gives the reasons.
+// From ranges to scales; distfp8/kernels/attention/quantized_scales.py is the reference, and gives the reasons.
 // A block takes one query head, and a thread one channel.
-#include "attention/heads.cuh"
+#include "attention/own_steps.cuh"
 #include "common/grid.cuh"
-#include "quantize/scale.cuh"
+#include "quantize/cast.cuh"
 
 namespace distfp8 {
 namespace {
 
-constexpr float kTiny = 0x1p-126f;
+constexpr float kTiny = 0x1p-126f, kOutlying = 2.5f, kHeadroom = 1.75f, kFinest = 4.f / (1ll << kFarthest);
 
 __device__ float found(float pooled) { return pooled == -INFINITY ? 0.f : pooled; }
 
@@ -25,14 +25,30 @@ __device__ uint32_t reach(const Ranges* ranges, int heads, float centre = 0) {
   return bits;
 }
 
-// Thread 0 gets the result.
-__device__ float amax_of(uint32_t bits) {
-  __syncthreads();  // the call before has been read
-  return __uint_as_float(block_maximum<kWidest>(bits));
-}
+__device__ float amax_of(uint32_t bits) { return largest_in_block(__uint_as_float(bits)); }
 
 __device__ float longest(float square, float step) {
   return at_most(at_least(sqrtf(square) / step, 448), 448 * sqrtf(kWidest));
+}
+
+__device__ float whole_bits(float x) { return __uint_as_float(__float_as_uint(x) & kInfinityBits); }
+
+// Of this thread's channel.
+__device__ float common_centre(const Ranges& ranges) {
+  return fminf(found(ranges.centre[threadIdx.x]), 0) - fminf(found(ranges.negated_centre[threadIdx.x]), 0);
+}
+
+__device__ float narrowest_centre(const Ranges& ranges) {
+  const float common = common_centre(ranges);
+  const float middle = 0.5f * found(ranges.high[threadIdx.x]) - 0.5f * found(ranges.low[threadIdx.x]);
+  const float move = largest_in_block(fabsf(middle - common)), size = largest_in_block(fabsf(common));
+  const float amax = amax_of(reach(&ranges, 1, middle));
+  return move <= size && amax <= kOutlying * found(ranges.typical) ? middle : common;
+}
+
+__device__ float shared_step(float typical, float amax, float largest) {
+  const float covered = typical > 0 && amax > kOutlying * typical ? kHeadroom * typical : amax;
+  return at_least(at_least(covered, largest * kFinest) / 127, kTiny);
 }
 
 __global__ void __launch_bounds__(kWidest)
@@ -40,26 +56,29 @@ __global__ void __launch_bounds__(kWidest)
   follow_previous_kernel();
   const int head = blockIdx.x, channel = threadIdx.x;
   const Ranges *k = ranges + gridDim.x + head / group, *v = k + gridDim.x / group;
-  const float key_centre = 0.5f * found(k->high[channel]) - 0.5f * found(k->low[channel]);
-  const float mean = 0.5f * found(v->mean[channel]) - 0.5f * found(v->negated_mean[channel]);
-  const bool worthwhile = isfinite(mean) && fabsf(mean) > __uint_as_float(reach(v, 1)) / 32;
-  const float value_centre = worthwhile && dropout == 0 ? mean : 0.f;
-  // Loads cannot rise above a barrier, so all come before the first.
-  const uint32_t reaches[] = {reach(ranges + head, 1), reach(k, 1, key_centre), reach(v, 1, value_centre), reach(v, 1),
-                              reach(ranges + head / group * group, group)};
-  const float square = found(v->square);
-  const float own = amax_of(reaches[0]), key_amax = amax_of(reaches[1]), centred = amax_of(reaches[2]);
-  const float uncentred = amax_of(reaches[3]), neighbours = amax_of(reaches[4]);
+  // Loads cannot rise above a barrier, so these come before the first.
+  const float value_centre = common_centre(*v);
+  const uint32_t reaches[] = {reach(ranges + head, 1), reach(ranges + head / group * group, group),
+                              reach(v, 1, value_centre), reach(v, 1)};
+  const float square = found(v->square), typical_query = ranges[head].typical, typical_key = k->typical;
+  const float key_centre = narrowest_centre(*k), key_amax = at_least(amax_of(reach(k, 1, key_centre)), 448 * kTiny);
+  const float own = amax_of(reaches[0]), group_amax = at_least(amax_of(reaches[1]), 448 * kTiny);
+  const float centred = amax_of(reaches[2]), uncentred = amax_of(reaches[3]);
   HeadScales& f = table[head];
   f.key_centre[channel] = key_centre, f.value_centre[channel] = value_centre;
   if (channel > 0) return;
-  const float q_step = at_least(at_least(own, neighbours / 8) / 127, kTiny), k_step = at_least(key_amax / 127, kTiny);
+  const float q_step = shared_step(typical_query, own, group_amax);
+  const float k_step = shared_step(typical_key, key_amax, key_amax);
   const float v_step = at_least(at_least(centred, uncentred / 256) / 448, kTiny);
-  const float score = q_step * k_step * (softmax_scale * kLog2E);
-  f.query_step = q_step, f.key_step = k_step, f.value_step = v_step;
-  f.output_step = isfinite(score) ? v_step / (1 - dropout) : NAN;
+  const float wanted = q_step * k_step * (softmax_scale * kLog2E);
+  const float fixed_score = fmaxf(ceilf(fminf(wanted, 4) * kSlopeOfABit), 1) / kSlopeOfABit;
+  const float moved = at_least(q_step * at_most(at_least(fixed_score / wanted, kFinest), 2), kTiny);
+  f.query_step = moved, f.key_step = k_step, f.value_step = v_step;
+  f.output_step = isfinite(wanted) ? v_step / (1 - dropout) : NAN;
   f.longest_value = longest(square, v_step);
-  f.score = fmaxf(rintf(fminf(score, 4) * kSlopeOfABit), 1) / kSlopeOfABit;
+  f.score = at_most(fixed_score, 2 * wanted), f.fixed_score = fixed_score;
+  f.query_gain = whole_bits(moved / group_amax * 448), f.key_gain = whole_bits(k_step / key_amax * 448);
+  f.group_step = group_amax / 224;
   f.gradient_step = f.weight_gradient = f.expectation = f.results[0] = f.results[1] = f.results[2] = 0;
 }
 
@@ -72,17 +91,17 @@ __global__ void __launch_bounds__(kWidest) backward_scales_kernel(const Ranges* 
   for (int i = threadIdx.x; i < offsetof(HeadScales, gradient_step) / sizeof(float); i += kWidest)
     reinterpret_cast<float*>(table + head)[i] = reinterpret_cast<const float*>(known + head)[i];
   if (threadIdx.x > 0) return;
-  float square = 0, coarsest = 0;
-  for (int i = first; i < first + group; ++i)
-    square = fmaxf(square, ranges[i].square), coarsest = fmaxf(coarsest, known[i].query_step);
+  float square = 0;
+  for (int i = first; i < first + group; ++i) square = fmaxf(square, ranges[i].square);
   const HeadScales& before = known[head];
   const float step = at_least(amax / 448, kTiny), kept = 1 / (1 - dropout), lowering = exp2f(-kBackwardBits);
   const float room = 2 * 57344 / kept / (longest(square, step) * before.longest_value);
-  const float raised = __uint_as_float(__float_as_uint(room) & kInfinityBits);
-  const float own = raised * (before.query_step / coarsest), unit = step * before.value_step * softmax_scale;
+  const float raised = whole_bits(room);
+  const float own = raised * (before.query_step / before.query_gain / before.group_step);
+  const float unit = step * before.value_step * softmax_scale;
   HeadScales& f = table[head];
   f.gradient_step = step, f.weight_gradient = own * lowering * kept, f.expectation = own * lowering / before.value_step;
-  f.results[0] = unit / own * before.key_step, f.results[1] = unit / raised * coarsest;
+  f.results[0] = unit / own * (before.key_step / before.key_gain), f.results[1] = unit / raised * before.group_step;
   f.results[2] = step * (lowering * kept);
 }
 

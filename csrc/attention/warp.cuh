@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/loader.cuh"
+#include "attention/own_steps.cuh"
 #include "common/ptx.cuh"
 #include "common/wgmma.cuh"
 
@@ -10,6 +11,13 @@ namespace distfp8::attention {
 using wgmma::Formats;
 
 __device__ inline uint32_t above(uint32_t score, int offset) { return __viaddmax_s32(score, offset, 0); }
+
+// For rare branches: the compiler cannot derive anything from this before a loop, and hold it in registers throughout.
+__device__ inline unsigned fresh_lane() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
 
 // Word i of an operand holds this value of a thread's, the next, and the two that are four further on.
 __device__ constexpr int first_of_word(int i) { return i / 2 * 8 + i % 2 * 2; }
@@ -41,13 +49,17 @@ class Warp {
       await(shared_.own_barriers, own_);
       const int steps = warp_uniform(work().steps);
       if (steps < 0) return;
+      const bool marked = __any_sync(~0u, has_own_step(own_bytes(fresh_lane() % 16).x));
+      heeded_ = warp_uniform(1 << warp_ | kMarkedColumns | marked * kMarkedRows);
       body(steps);
       free(shared_.own_barriers, own_);
     }
   }
 
   __device__ const Work& work() const { return shared_.work[own_.stage()]; }
-  __device__ int row(int which) const { return work().first_row + 16 * warp_ + threadIdx.x % 32 / 4 + 8 * which; }
+  __device__ int row(int which, unsigned lane = threadIdx.x % 32) const {
+    return work().first_row + 16 * warp_ + lane / 4 + 8 * which;
+  }
   __device__ static int column() { return threadIdx.x % 4 * 2; }
 
   __device__ void await_early() { await(shared_.early_barriers, early_); }
@@ -82,9 +94,34 @@ class Warp {
     for (int k = 0; k < N / 32; ++k) wgmma::multiply<HeadDim, F>(sums, operand + 4 * k, b + 2 * k, add || k > 0);
   }
 
+  __device__ bool is_plain(const Step& step) const { return !(step.flags & heeded_); }
+
+  // Whether all these columns and all this warp's rows have their heads' shared steps.
+  __device__ bool shares_steps(const Step& step) const { return (step.flags & heeded_) <= kWarpFlags; }
+
+  // Where they do not, this makes floats of the scores, under their columns' steps. `row_score` takes those to logits.
   template <int N>
-  __device__ void hide(uint32_t* scores, const Step& step, int first) const {
-    if (!(step.masked >> warp_ & 1)) return;
+  __device__ void apply_column_steps(uint32_t* scores, int first, unsigned lane) const {
+#pragma unroll
+    for (int part = 0; part < N / 32; ++part) {
+      const float held = step_of(first_bytes(shared_.early[early_.stage()][0], first + 32 * part + lane));
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int i = 16 * part + j / 2 * 4 + j % 2;
+        const float step = __shfl_sync(~0u, held, column_of(i) % 32 + lane % 4 * 2);
+        scores[i] = __float_as_uint(float(int(scores[i])) * step);
+        scores[i + 2] = __float_as_uint(float(int(scores[i + 2])) * step);
+      }
+    }
+  }
+
+  __device__ float row_score(int which, unsigned lane) const {
+    return step_of(own_bytes(lane / 4 + 8 * which)) * shared_.steps[early_.stage()].score;
+  }
+
+  template <int N>
+  __device__ void hide(uint32_t* scores, const Step& step, int first, uint32_t hidden = kHidden) const {
+    if (!(step.flags & heeded_ & kWarpFlags)) return;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int from = max(work().first_column, row(which) + work().low),
@@ -92,7 +129,7 @@ class Warp {
       const uint32_t width = max(to - from, 0), start = step.first_column + first + column() - from;
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) {
-        if (row_of(i) == which && start + column_of(i) >= width) scores[i] = kHidden;
+        if (row_of(i) == which && start + column_of(i) >= width) scores[i] = hidden;
       }
     }
   }
@@ -131,6 +168,13 @@ class Warp {
  private:
   static constexpr int kPlaneUnits = kPlaneBytes / 16;
 
+  // Of a token in a plane, which TMA has swizzled.
+  __device__ static uint2 first_bytes(const uint8_t* plane, unsigned token) {
+    return *reinterpret_cast<const uint2*>(plane + token * 128 + token % 8 * 16);
+  }
+
+  __device__ uint2 own_bytes(int row) const { return first_bytes(shared_.own[own_.stage()][0], 16 * warp_ + row); }
+
   template <int Stages>
   __device__ static void await(Barriers<Stages>& barriers, const Cursor<Stages>& at) {
     mbarrier::wait(shared_address(barriers.full + at.stage()), at.parity());
@@ -143,6 +187,7 @@ class Warp {
 
   Memory& shared_;
   const int warp_;
+  uint32_t heeded_;  // of a step's flags
   Cursor<Memory::kOwnStages> own_;
   Cursor<Memory::kEarlyStages> early_;
   Cursor<Memory::kLateStages> late_;

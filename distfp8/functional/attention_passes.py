@@ -164,7 +164,7 @@ def _forward(key: tuple[AttentionConfig, Problem | None], inputs: Sequence[Any])
         alike = problem is None and call.fixed.cu_keys is None and q.shape[1] == k.shape[1]
         sides = real, real if alike else _real_tokens(call, problem, True)
         rope = _rope_tables(call, q, k) if late else [None]
-        q, k, v, scales = quantized.quantize_inputs(q, k, v, sides, share, softmax, rope)
+        q, k, v, scales = quantized.quantize_inputs(q, k, v, sides, share, softmax, rope, sinks is not None)
         kept = [q, k, v]
         del call  # with any copies that it holds
         if softmax.mask is not None:
@@ -201,6 +201,7 @@ def _backward(key: tuple[AttentionConfig, Problem | None], tensors: Sequence[Any
         out = quantized.dequantize_heads(quantized.OUTPUT, out, scales, dtype, config.head_dim_v)
     else:
         (out,) = config.batch_first(out.unflatten(-1, (config.heads, -1)))
+    dsinks = sink_gradients(grad, Partial(out, lse), sinks) if sinks is not None and config.learns_sinks else None
     if config.precision == Attention.FP8 and softmax.mask is None:
         real, share = _real_tokens(call, problem, False), config.groups.maximum_
         grad, scales = quantized.quantize_gradient(grad, scales, config.kv_heads, real, share, softmax)
@@ -208,7 +209,6 @@ def _backward(key: tuple[AttentionConfig, Problem | None], tensors: Sequence[Any
     elif scales is not None:
         q, k, v = _dequantized(config, [q, k, v], scales, dtype)
     gradients = runner_of(call, problem).backward(grad, q, k, v, Partial(out, lse), softmax)
-    dsinks = sink_gradients(grad, Partial(out, lse), sinks) if sinks is not None and config.learns_sinks else None
     del grad, q, k, v, out  # any copies, before the join allocates
     return *_joined(call, gradients, dtype), None if bias is None or dbias is None else dbias.to(bias.dtype), dsinks
 

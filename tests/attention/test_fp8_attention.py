@@ -7,7 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
 from distfp8 import settings
-from distfp8.kernels.attention.quantized import HeadScales, quantize_gradient, quantize_inputs
+from distfp8.kernels.attention.quantized import quantize_gradient, quantize_inputs
+from distfp8.kernels.attention.quantized_scales import HeadScales
 from distfp8.kernels.attention.task import Softmax
 from distfp8.quantization.specs import Attention
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
@@ -25,6 +26,13 @@ def in_fp8(*tensors, recipe=RECIPE, dropout=0.0, qkv_format="bshd", **arguments)
     )
     with te.autocast(recipe=recipe):
         return through(layer, *tensors, qkv_format, **arguments)
+
+
+def emulated(monkeypatch, *tensors, **arguments):
+    with monkeypatch.context() as emulating:
+        emulating.setenv("NVTE_FUSED_ATTN", "0")
+        emulating.setenv("NVTE_UnfusedDPA_Emulate_FP8", "1")
+        return in_fp8(*tensors, **arguments)
 
 
 def assert_fp8s_error(got, want, case=""):
@@ -95,10 +103,7 @@ def test_the_kernels_match_the_reference_on_random_calls(monkeypatch):
         monkeypatch.setenv("NVTE_EXT_MARGIN_SM", rng.choice(["0", "129"]))
         got = in_fp8(*tensors, **arguments)
         assert all(map(same_bits, got, in_fp8(*tensors, **arguments)))
-        with monkeypatch.context() as emulating:
-            emulating.setenv("NVTE_FUSED_ATTN", "0")
-            emulating.setenv("NVTE_UnfusedDPA_Emulate_FP8", "1")
-            want = in_fp8(*tensors, **arguments)
+        want = emulated(monkeypatch, *tensors, **arguments)
         assert_near(got, want, [0.035] * 4, (number, [t.shape for t in tensors], arguments))
 
 

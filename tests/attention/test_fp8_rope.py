@@ -13,12 +13,12 @@ from distfp8.kernels.attention.quantized import (
     QUERY,
     VALUE,
     AttentionOperand,
-    forward_scales,
     measure,
     measure_reference,
     quantize_heads,
     quantize_heads_reference,
 )
+from distfp8.kernels.attention.quantized_scales import forward_scales
 from distfp8.kernels.attention.task import Softmax
 from distfp8.kernels.rope import Angles, RopeTable
 from distfp8.recipe import Float8CurrentScaling
@@ -71,7 +71,10 @@ def test_the_rotating_quantizers_match_their_references(dtype, interleaved, devi
         assert torch.allclose(ranges, exact, 1e-5, 1e-5), f"{case}: ranges are off by {(ranges - exact).abs().max()}"
         table = forward_scales(exact, groups, Softmax(0.1)).contiguous()
         for side, got in zip(sides, quantize_heads(sides, table)):
-            miss = (got.int() - quantize_heads_reference(side, table)).abs()
+            miss = (got.int() - quantize_heads_reference(side, table)).abs().float()
+            if side.role != VALUE:  # a byte that holds a bit of a mark moves by twos
+                miss[..., 0] /= 2
+                miss[..., 1:8] /= 1 + got[..., :1] % 2
             if tokens > 1 and (real is None or real.sum() > 1):  # a lone key's step is below FP32's rounding
                 assert miss.max() <= 1 and miss.sum() <= 2 + miss.numel() / 1000, f"{case}: {side.role}, {miss.sum()}"
 

@@ -8,6 +8,7 @@ import torch
 import distfp8 as te
 from distfp8.context_parallel import ulysses
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
+from tests.attention.test_fp8_attention import assert_fp8s_error
 from tests.context_parallel.cases import MODES, build, documents_mask, errors, group_for, mask_arguments
 from tests.context_parallel.test_modes import HEADS, sent_forward
 from tests.kernels.attention_reference import dense, inputs, through
@@ -40,6 +41,27 @@ def random_cases(group, device, mode):
 @pytest.mark.parametrize(("size", "mode"), [(3, mode) for mode in MODES] + [(4, "a2a+p2p")])
 def test_random_cases_are_as_exact_as_on_one_rank(ranks, transport, size, mode):
     ranks.run(size, random_cases, mode)
+
+
+def uneven_documents(group, device, mode):
+    """The middle document is 100 times the others, and the last has a key of 1000."""
+    torch.manual_seed(0)
+    group, lengths = group_for(group, mode), [150, 140, 30]
+    layout, tensors = te.SequenceLayout(lengths, group), inputs(device, torch.bfloat16, 1, 320, 320, channels=64)
+    want = dense(*tensors, documents_mask(lengths, -1, 0))
+    for tensor in tensors[:3]:
+        tensor[:, 150:290] *= 100
+    tensors[1][:, 300] *= 1000
+    layer = build(group, mode, 4, 2, 64, **mask_arguments(-1, 0))
+    with te.autocast(recipe=RECIPES[0]):
+        got = [layout.unshard(t, 1) for t in through(layer, *(layout.shard(t, 1) for t in tensors), layout=layout)]
+    assert all(t.isfinite().all() for t in got)
+    assert_fp8s_error(*([t[:, :150] for t in side] for side in (got, want)))
+
+
+@pytest.mark.parametrize(("size", "mode"), [(2, mode) for mode in MODES] + [(4, "a2a+p2p")])
+def test_tokens_bring_their_own_steps_to_other_ranks(ranks, size, mode):
+    ranks.run(size, uneven_documents, mode)
 
 
 def key_bytes(group, device):

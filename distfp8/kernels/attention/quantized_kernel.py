@@ -8,11 +8,13 @@ from distfp8.kernels import native
 from distfp8.kernels.attention import operands
 from distfp8.kernels.attention.merge import Partial, empty_lse
 from distfp8.kernels.attention.operands import FORWARD, KEYS, QUERIES, visibility_and_dropout, with_dense_channels
+from distfp8.kernels.attention.quantized import KEY, QUERY, VALUE
 from distfp8.kernels.attention.task import Gradients, Quantized, Task
 from distfp8.kernels.matrix import aligned
 from distfp8.settings import EXT_MARGIN_SM
 
 _TILE = 128
+_SUMMARIES = 3  # of a query, as in csrc/attention/heads.cuh
 
 
 def _empty_transposed(x: Tensor) -> Tensor:
@@ -20,11 +22,14 @@ def _empty_transposed(x: Tensor) -> Tensor:
     return x.new_empty((batch, heads, head_dim, aligned(tokens)))
 
 
-def transposed(x: Tensor, integers: bool) -> Tensor:
-    """E4M3 [batch, heads, channels, tokens], for the products that sum over tokens."""
-    out = _empty_transposed(x)
-    native.kernels.transpose_heads(native.heads(x), integers, out.data_ptr(), native.stream(x))
-    return out
+def transposed(role: int, x: Tensor, integers: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """E4M3 [batch, heads, channels, tokens], for the products that sum over tokens. With it come the marks of those
+    tiles in which the same tokens' Q or K, `integers`, has a step of its own."""
+    out, (batch, tokens, heads, _) = _empty_transposed(x), x.shape
+    marks = x.new_empty((batch, heads, -(-tokens // _TILE)))
+    inputs = native.heads(x), native.heads(integers), scales.data_ptr(), len(scales)
+    native.kernels.transpose_heads(role, *inputs, out.data_ptr(), marks.data_ptr(), native.stream(x))
+    return out, marks
 
 
 @functools.cache
@@ -41,6 +46,7 @@ def _run(
     own: list[Tensor],
     early: list[Tensor],
     late: list[Tensor],
+    marks: Tensor,
     results: list[Tensor],
     statistics: Tensor,
     task: Task,
@@ -52,6 +58,7 @@ def _run(
         *([native.heads(x) for x in side] for side in (own, early)),
         [x.data_ptr() for x in late],
         [native.heads(x) for x in results],
+        marks.data_ptr(),
         task.softmax.quantized.scales.data_ptr(),
         statistics.data_ptr(),
         statistics.stride(-2) if statistics.shape[-2] > 1 else statistics.stride(0),
@@ -63,15 +70,17 @@ def _run(
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = None) -> Partial:
     """`into` is a span of the rows of a contiguous FP32 result, with which this one is merged."""
+    assert task.softmax.quantized is not None
     if task.packed and not task.packed.exact:
         operands.check_bounds(task.packed, q.shape[1], k.shape[1])
     out, lse = into or (_result(q, task), empty_lse(q))
-    _run(FORWARD, [q], [k], [transposed(v, integers=False)], [out], lse, task, into is not None)
+    values, marks = transposed(VALUE, v, k, task.softmax.quantized.scales)
+    _run(FORWARD, [q], [k], [values], marks, [out], lse, task, into is not None)
     return Partial(out, lse)
 
 
 def _query_side(grad: Tensor, q: Tensor, result: Partial, quantized: Quantized) -> list[Tensor]:
-    """The queries' summaries, and q and grad transposed. The steps of a ring mostly share them."""
+    """The queries' summaries, q transposed, its marks, and grad transposed. The steps of a ring mostly share them."""
     # The cache holds these tensors, so that no others can take their addresses.
     sources = [grad, q, *result, quantized.scales]
     key = [(x.data_ptr(), x.shape, x.stride()) for x in sources]
@@ -80,10 +89,10 @@ def _query_side(grad: Tensor, q: Tensor, result: Partial, quantized: Quantized) 
     if quantized.cache:
         quantized.cache.clear()
     out, lse = with_dense_channels(result.out), result.lse.contiguous()
-    summaries = lse.new_empty((*lse.shape[:2], 2, aligned(q.shape[1]) + _TILE))  # a tile may start at any query
+    summaries = lse.new_empty((*lse.shape[:2], _SUMMARIES, aligned(q.shape[1]) + _TILE))  # a tile starts anywhere
     inputs = native.heads(grad), native.heads(out), lse.data_ptr(), quantized.scales.data_ptr()
-    made = [summaries, transposed(q, integers=True), _empty_transposed(grad)]
-    outputs = made[2].data_ptr(), summaries.data_ptr(), summaries.shape[-1]
+    made = [summaries, *transposed(QUERY, q, q, quantized.scales), _empty_transposed(grad)]
+    outputs = made[3].data_ptr(), summaries.data_ptr(), summaries.shape[-1]
     native.kernels.summarize_queries(*inputs, *outputs, native.stream(q))
     if quantized.cache is not None:
         quantized.cache.extend([key, made, sources])
@@ -95,8 +104,10 @@ def backward(
 ) -> Gradients:
     """dq is added to `into`, which is FP32."""
     assert task.softmax.quantized is not None
-    summaries, *columns = _query_side(grad, q, result, task.softmax.quantized)
+    summaries, queries, query_marks, grads = _query_side(grad, q, result, task.softmax.quantized)
     dq, dk, dv = _result(q, task) if into is None else into, _result(k, task), _result(v, task)
-    _run(QUERIES, [q, grad], [k, v], [transposed(k, integers=True)], [dq], summaries, task, into is not None)
-    _run(KEYS, [k, v], [q, grad], columns, [dk, dv], summaries, task)
+    keys, key_marks = transposed(KEY, k, k, task.softmax.quantized.scales)
+    _run(QUERIES, [q, grad], [k, v], [keys], key_marks, [dq], summaries, task, into is not None)
+    del keys
+    _run(KEYS, [k, v], [q, grad], [queries, grads], query_marks, [dk, dv], summaries, task)
     return dq, dk, dv

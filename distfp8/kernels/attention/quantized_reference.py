@@ -7,7 +7,8 @@ from torch import Tensor
 
 from distfp8.kernels.attention import plain
 from distfp8.kernels.attention.merge import Partial
-from distfp8.kernels.attention.quantized import BACKWARD_BITS, HeadScales
+from distfp8.kernels.attention.quantized_scales import BACKWARD_BITS, HeadScales
+from distfp8.kernels.attention.quantized_tokens import from_integers
 from distfp8.kernels.attention.task import Gradients, Task
 from distfp8.kernels.matrix import E4M3, E5M2
 
@@ -38,30 +39,30 @@ def _unpacked(q: Tensor, task: Task) -> tuple[HeadScales, Tensor, Task]:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
-    scales, queries, unit = _unpacked(q, task)
-    out, lse = plain.forward(queries, k.float(), v.view(E4M3).float(), unit, _e4m3_power)
+    scales, queries, unit = _unpacked(from_integers(q), task)
+    out, lse = plain.forward(queries, from_integers(k), v.view(E4M3).float(), unit, _e4m3_power)
     centre = torch.where(lse.transpose(1, 2)[..., None] == -math.inf, 0, scales.value_centre[:, : v.shape[3]])
     return Partial(out * (scales.output_step * (1 - task.softmax.dropout)) + centre, lse)
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, task: Task) -> Gradients:
+    q, k = from_integers(q), from_integers(k)
     (scales, queries, unit), keep, heads = _unpacked(q, task), 1 - task.softmax.dropout, k.shape[2]
     grad, gain = grad.view(E4M3).float(), scales.weight_gradient * keep
     out = torch.nn.functional.pad(result.out.float(), (0, v.shape[3] - result.out.shape[3]))
     scaled = Partial((out - scales.value_centre[:, : v.shape[3]]) * (scales.expectation / gain), result.lse)
     tiles = plain.score_gradients(
-        grad * (gain * 2**BACKWARD_BITS), queries, k.float(), v.view(E4M3).float(), scaled, unit, _fp32_power
+        grad * (gain * 2**BACKWARD_BITS), queries, k, v.view(E4M3).float(), scaled, unit, _fp32_power
     )
-    queries, keys, grads = (
-        plain.grouped(x, heads) for x in (_rounded(q.float(), E4M3), _rounded(k.float(), E4M3), grad)
-    )
+    first = slice(None, None, q.shape[2] // heads)
+    planes = _rounded(q * scales.query_gain, E4M3), _rounded(k * scales.key_gain[first], E4M3), grad
+    queries, keys, grads = (plain.grouped(x, heads) for x in planes)
     dq, dk, dv = (torch.zeros_like(x) for x in (queries, keys, keys))
     for down, across, weights, d_scores in tiles:
         d_scores = _rounded(d_scores, E5M2)
         dq[:, down] += d_scores @ keys[:, across]
         dk[:, across] += d_scores.mT @ queries[:, down]
         dv[:, across] += _rounded(weights * (keep * 2**BACKWARD_BITS), E5M2).mT @ grads[:, down]
-    first = slice(None, None, q.shape[2] // heads)
     return (
         plain.ungrouped(dq, q) * scales.query_result,
         plain.ungrouped(dk, k) * scales.key_result[first],
