@@ -57,7 +57,8 @@ def call_of(
         q, k, v = separated(q, k, v, AttentionConfig(**config).parts, angles)
         angles, config = [], config | {"runs": 0}
     if precision != Attention.HIGH_PRECISION:
-        feature = "arbitrary masks" if mask.matrix is not None and fixed.get("matters") is None else features
+        lacking = arguments.summary(score_mod._replace(sinks=None))
+        feature = "arbitrary masks" if mask.matrix is not None and fixed.get("matters") is None else lacking
         numbers = [constant(config[name]) for name in ("head_dim_qk", "head_dim_v", "scale", "dropout")]
         precision = _fp8_precision(precision, q.device, q.dtype, feature, *numbers)
     frozen = AttentionConfig(

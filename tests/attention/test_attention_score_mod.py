@@ -154,7 +154,6 @@ def test_stacked_inputs_give_what_separate_ones_do(device, dim):
     ("init", "call", "reason"),
     [
         ({"softcap": 3.0}, {}, "softcap"),
-        ({"softmax_type": "learnable"}, {}, "a softmax offset"),
         ({}, {"core_attention_bias_type": "alibi"}, "ALiBi"),
     ],
 )

@@ -227,6 +227,24 @@ def test_an_offset_in_v_costs_nothing(device):
     assert_fp8s_error(got, dense(q, k, v, grad, window_mask(200, 200, -1, 0))[:4])
 
 
+@pytest.mark.parametrize("softmax_type", ["off-by-one", "learnable"])
+def test_sinks_run_in_fp8_and_see_the_offsets_in_k_and_v(device, softmax_type):
+    q, k, v, grad = inputs(device, torch.bfloat16, 2, 200, 200, channels=64)
+    k[..., 9] += 3
+    v[..., 9] += 3
+    layer = te.DotProductAttention(4, 64, num_gqa_groups=2, softmax_type=softmax_type).to(device)
+    sinks, results = list(layer.parameters()), []
+    for each in sinks:
+        each.data.copy_(torch.tensor([-1.0, 1, 3, 5]))
+    for recipe in (RECIPE, Float8CurrentScaling()):
+        leaves = [t.clone().requires_grad_() for t in (q, k, v)]
+        with te.autocast(recipe=recipe):
+            out = layer(*leaves, qkv_format="bshd")
+        results.append([out, *torch.autograd.grad(out, leaves + sinks, grad.flatten(2))])
+    found = [error(*pair) for pair in zip(*results)]
+    assert all(0.002 < each < limit for each, limit in zip(found, (*LIMITS, 0.05))), found
+
+
 @pytest.mark.gpu
 def test_the_quantizers_match_their_references():
     rng = random.Random(2)
