@@ -93,6 +93,13 @@ DPA_REDUCE_AMAX = Setting(
     "Changes no result: FP8 attention always pools its ranges over the context-parallel ranks, and over no others. "
     "0 gets one notice.",
 )
+FORCE_FP8_ATTN = Setting(
+    "attention",
+    "DISTFP8_FORCE_FP8_ATTN",
+    BOOLEAN,
+    False,
+    "On a GPU, `fp8_dpa` also takes the calls that are faster in 16 bits.",
+)
 EMULATE_FP8_ATTN = Setting(
     "attention",
     "NVTE_UnfusedDPA_Emulate_FP8",

@@ -179,18 +179,17 @@ def linear_table(sides: Sides, smoke: bool) -> None:
 
 
 def counts_table(sides: Sides, smoke: bool) -> None:
-    """By FlashAttention, since cuDNN plans each new length itself."""
-    cases = [("tiny", 256, 1)] if smoke else [("1B", 512, 1), ("1B", 4096, 1), ("8B", 2048, 8), ("8B", 8192, 8)]
+    cases = [("1B", 512, 1, 16), ("1B", 4096, 1, 16), ("8B", 2048, 8, 16), ("8B", 8192, 8, 16), ("8B", 8192, 1, 1)]
     header = ["layers", "tokens, at most", "new counts, ms", "the same again, ms", "ratio"]
-    timing.print_table("16 layers with another token count at every step, wall time", header, [])
-    sides("setting", "NVTE_FUSED_ATTN", "0"), sides("setting", "DISTFP8_AUTOTUNE", "0")
-    for model, most, tp in cases:
-        sides("layers", model, most, "current", tp, NVLINK * (tp > 1), 2 if smoke else 16)
-        counts = random.Random(0).sample(range(most // 2, most, 8), 15)
+    timing.print_table("Another token count at every step, wall time", header, [])
+    sides("setting", "DISTFP8_AUTOTUNE", "0")
+    for model, most, tp, depth in [("tiny", 512, 1, 2)] if smoke else cases:
+        sides("layers", model, most, "current", tp, NVLINK * (tp > 1), depth)
+        counts = random.Random(0).sample(range(most // 2, most, 8), 203 if depth == 1 else 15)
         sides("over_counts", counts[:3])
         new, seen = sides("over_counts", counts[3:]), sides("over_counts", counts[3:])
         ratios = [first / second for first, second in zip(new, seen)]
-        timing.print_row([f"{model}, TP={tp}", str(most), shown(new), shown(seen), shown(ratios)])
+        timing.print_row([f"{depth} of {model}, TP={tp}", str(most), shown(new), shown(seen), shown(ratios)])
 
 
 def main() -> None:

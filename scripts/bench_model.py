@@ -13,7 +13,7 @@ import importlib.util
 import multiprocessing
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import timing
@@ -77,6 +77,11 @@ class Result(NamedTuple):
     loss: float  # the first step's
 
 
+def load() -> None:
+    """The imports take longer than the steps, so all processes make them at once."""
+    importlib.import_module("transformers.models.llama.modeling_llama")
+
+
 def measure(name: str, args: argparse.Namespace) -> Result:
     kind, layers, sizes, tied = MODELS[args.model]
     settings = {"num_hidden_layers": args.layers or layers, "tie_word_embeddings": tied, "pad_token_id": 0}
@@ -120,8 +125,10 @@ def main() -> None:
     args = parser.parse_args()
     names = [name for name in args.only if all(map(importlib.util.find_spec, CONTENDERS[name].needs))]
     found: dict[str, list[Result]] = {name: [] for name in names}
-    for name in [*names, *reversed(names)]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    turns = [(name, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for name in names + names[::-1]]
+    wait([process.submit(load) for _, process in turns])
+    for name, process in turns:
+        with process:
             found[name].append(process.submit(measure, name, args).result())
     results = {name: Result(*map(statistics.fmean, zip(*each))) for name, each in found.items()}
     peers = [each for name, each in results.items() if not name.startswith("prepare")] or list(results.values())

@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    os.environ.setdefault("DISTFP8_FORCE_FP8_ATTN", "1")  # or tiny shapes would never reach the FP8 kernels
     # The shapes are tiny, and a second thread would spin on the core that a rank needs.
     if os.environ.setdefault("OMP_NUM_THREADS", "1") == "1":
         torch.set_num_threads(1)

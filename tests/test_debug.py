@@ -64,7 +64,11 @@ def test_one_rank_logs_one_layer_with_reasons(tmp_path, monkeypatch, device):
     variables = {"NVTE_DEBUG": "1", "NVTE_DEBUG_LEVEL": "2", "NVTE_PRINT_RANK": "1", "NVTE_PRINT_LAYER_NUMBER": "2"}
     log, ranges = output_of(torchrun("a", 2, "program.py"), tmp_path, monkeypatch, device, **variables)
     assert not ranges and all(line.startswith("distfp8 [rank 1, layer 2, ") for line in log)
-    for words in ("fc1_fprop, all-gather + GEMM", "fc1_dgrad, GEMM + reduce-scatter", "attention by PyTorch (cuDNN"):
+    for words in (
+        "fc1_fprop, all-gather + GEMM",
+        "fc1_dgrad, GEMM + reduce-scatter",
+        "attention by PyTorch (16-bit kernel",
+    ):
         assert any(words in line and line.endswith(")") for line in log), (words, log)
 
 

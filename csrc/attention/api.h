@@ -18,6 +18,12 @@ struct Heads {
 void accumulate(Heads total, Heads part, Address index, int64_t first, Address total_lse, Address part_lse,
                 Stream stream);
 
+// Gives each head's FP32 sink its share of a finished `out` and of its log-sum-exp, which is as above.
+void add_sinks(Heads out, Address lse, Address sinks, Stream stream);
+
+// Each query's share of its sink's gradient, laid out as `lse` is. `grad` has the type of `out`.
+void sink_gradients(Heads grad, Heads out, Address lse, Address sinks, Address shares, Stream stream);
+
 // The rest is quantized attention; distfp8/kernels/attention/quantized.py explains its numbers. Quantized heads have
 // 64 or 128 channels.
 
@@ -71,13 +77,20 @@ struct Visibility {
   bool bottom_right;
 };
 
-// Fails an assertion on the device unless the int32 bounds start at 0, rise by at most `longest`, and end within `tokens`.
+// Asserts on the device that the int32 bounds start at 0, rise by at most `longest`, and end within `tokens`.
 void check_documents(Address cu_seqlens, int documents, int longest, int tokens, Stream stream);
 
-// A weight is dropped where its 32 random bits are below `threshold`.
+// A weight is dropped where its 32 random bits are below `threshold`. Any int64 at `drawn` is added to the seed.
 struct Dropout {
   uint64_t seed;
   uint32_t threshold;
+  Address drawn;
+  bool drawn_on_device;
+
+  // For a kernel.
+  Dropout without_host() const {
+    return drawn && !drawn_on_device ? Dropout{seed + *reinterpret_cast<const uint64_t*>(drawn), threshold} : *this;
+  }
 };
 
 enum class Pass { forward, queries, keys };

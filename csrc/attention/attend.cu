@@ -68,7 +68,7 @@ Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout)
   p.tiles = p.extent.tiles(kRows), p.items = p.tiles * own.batch * own.heads;
   p.marks = reinterpret_cast<const uint8_t*>(t.marks);
   p.marked_heads = other.heads, p.marked_tiles = ceil_div(other.tokens, kColumns);
-  p.dropout = dropout, p.scales = reinterpret_cast<const HeadScales*>(t.scales);
+  p.dropout = dropout.without_host(), p.scales = reinterpret_cast<const HeadScales*>(t.scales);
   p.statistics = reinterpret_cast<float*>(t.statistics), p.statistics_length = t.statistics_length;
   p.scratch = reinterpret_cast<uint8_t*>(t.scratch);
   return p;

@@ -21,7 +21,7 @@ struct pybind11::detail::type_caster<Visibility>
     : TupleCaster<Visibility, int, int, int, tensors::Pointer, tensors::Pointer, bool> {};
 
 template <>
-struct pybind11::detail::type_caster<Dropout> : TupleCaster<Dropout, uint64_t, uint32_t> {};
+struct pybind11::detail::type_caster<Dropout> : TupleCaster<Dropout, uint64_t, uint32_t, Address, bool> {};
 
 template <>
 struct pybind11::detail::type_caster<AttentionPass>
@@ -36,18 +36,20 @@ struct pybind11::detail::type_caster<Places> : TupleCaster<Places, Address, int6
 
 template <>
 struct pybind11::detail::type_caster<ScoreMod>
-    : TupleCaster<ScoreMod, PerScore, PerScore, PerScore, PerScore, Places, Places, Address, bool, bool, bool, float,
-                  float> {};
+    : TupleCaster<ScoreMod, PerScore, PerScore, PerScore, PerScore, Places, Places, Address, bool, bool, bool, bool,
+                  float, float> {};
 
 template <>
 struct pybind11::detail::type_caster<HalfPass>
     : TupleCaster<HalfPass, Heads, Heads, Heads, Heads, Address, int64_t, Address, bool> {};
 
 template <>
-struct pybind11::detail::type_caster<WorkOrder> : TupleCaster<WorkOrder, int, int, bool, int> {};
+struct pybind11::detail::type_caster<WorkOrder> : TupleCaster<WorkOrder, int, int, int, bool> {};
 
 inline void bind_attention(pybind11::module_& module) {
   def_launcher(module, "accumulate", accumulate);
+  def_launcher(module, "add_sinks", add_sinks);
+  def_launcher(module, "sink_gradients", sink_gradients);
   def_launcher(module, "measure_heads", measure_heads);
   def_launcher(module, "derive_scales", derive_scales);
   def_launcher(module, "quantize_heads", quantize_heads);

@@ -10,13 +10,15 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void __launch_bounds__(kThreads) check_documents_kernel(const int* bounds, int documents, int longest, int tokens) {
+__global__ void __launch_bounds__(kThreads)
+    check_documents_kernel(const int* bounds, int documents, int longest, int tokens) {
   follow_previous_kernel();
   bool fits = bounds[0] == 0 && bounds[documents] <= tokens;
   for (int i = threadIdx.x; i < documents; i += kThreads)
     fits &= bounds[i] <= bounds[i + 1] && bounds[i + 1] - bounds[i] <= longest;
   fits = __syncthreads_and(fits);
-  if (threadIdx.x == 0) assert(fits && "cu_seqlens must start at 0, rise by at most max_seqlen, and end within the tokens.");
+  if (threadIdx.x == 0)
+    assert(fits && "cu_seqlens must start at 0, rise by at most max_seqlen, and end within the tokens.");
 }
 
 }  // namespace

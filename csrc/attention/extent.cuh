@@ -58,7 +58,8 @@ __device__ inline uint32_t scrambled(uint32_t x) {
 
 // `flat_head` counts the query heads of all batch entries.
 __device__ inline uint32_t random_key(const Dropout& dropout, int flat_head) {
-  return scrambled(scrambled(uint32_t(dropout.seed) + flat_head) ^ uint32_t(dropout.seed >> 32));
+  const uint64_t seed = dropout.seed + (dropout.drawn ? __ldg(reinterpret_cast<const uint64_t*>(dropout.drawn)) : 0);
+  return scrambled(scrambled(uint32_t(seed) + flat_head) ^ uint32_t(seed >> 32));
 }
 
 // Dropout's choice depends on the query and the key alone, whichever of them is the row.

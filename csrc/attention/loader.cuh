@@ -57,22 +57,6 @@ struct alignas(16) Step {
   float score;
 };
 
-template <int Stages>
-struct Barriers {
-  uint64_t full[Stages], empty[Stages];
-
-  __device__ void init(int readers) {
-    for (int i = 0; i < Stages; ++i)
-      mbarrier::init(shared_address(full + i), 1), mbarrier::init(shared_address(empty + i), readers);
-  }
-
-  // For the loader: waits until the stage is free, and gives the barrier that will mark it full.
-  __device__ uint32_t claim(const Cursor<Stages>& at) {
-    mbarrier::wait(shared_address(empty + at.stage()), at.parity() ^ 1);
-    return shared_address(full + at.stage());
-  }
-};
-
 template <Pass P>
 struct Shared {
   static constexpr int kRows = Shape<P>::kRows;

@@ -46,13 +46,13 @@ class Warp {
   template <class Body>
   __device__ void for_each_work(Body body) {
     for (;; own_.advance()) {
-      await(shared_.own_barriers, own_);
+      shared_.own_barriers.await(own_);
       const int steps = warp_uniform(work().steps);
       if (steps < 0) return;
       const bool marked = __any_sync(~0u, has_own_step(own_bytes(fresh_lane() % 16).x));
       heeded_ = warp_uniform(1 << warp_ | kMarkedColumns | marked * kMarkedRows);
       body(steps);
-      free(shared_.own_barriers, own_);
+      shared_.own_barriers.free(own_);
     }
   }
 
@@ -62,14 +62,14 @@ class Warp {
   }
   __device__ static int column() { return threadIdx.x % 4 * 2; }
 
-  __device__ void await_early() { await(shared_.early_barriers, early_); }
-  __device__ void await_late() { await(shared_.late_barriers, late_); }
-  __device__ void free_early() { free(shared_.early_barriers, early_), early_.advance(); }
-  __device__ void free_late() { free(shared_.late_barriers, late_), late_.advance(); }
+  __device__ void await_early() { shared_.early_barriers.await(early_); }
+  __device__ void await_late() { shared_.late_barriers.await(late_); }
+  __device__ void free_early() { shared_.early_barriers.free(early_), early_.advance(); }
+  __device__ void free_late() { shared_.late_barriers.free(late_), late_.advance(); }
 
   // Left alone, two warpgroups fall into step, and want the same units at the same time. So they take turns.
-  __device__ void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + warp_ / 4) : "memory"); }
-  __device__ void pass_turn() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp_ / 4) : "memory"); }
+  __device__ void await_turn() const { named_barrier::sync<256>(1 + warp_ / 4); }
+  __device__ void pass_turn() const { named_barrier::arrive<256>(2 - warp_ / 4); }
 
   __device__ Step step() const { return shared_.steps[early_.stage()]; }
   __device__ const float* summaries(int which) const { return shared_.summaries[early_.stage()][which] + column(); }
@@ -174,16 +174,6 @@ class Warp {
   }
 
   __device__ uint2 own_bytes(int row) const { return first_bytes(shared_.own[own_.stage()][0], 16 * warp_ + row); }
-
-  template <int Stages>
-  __device__ static void await(Barriers<Stages>& barriers, const Cursor<Stages>& at) {
-    mbarrier::wait(shared_address(barriers.full + at.stage()), at.parity());
-  }
-
-  template <int Stages>
-  __device__ static void free(Barriers<Stages>& barriers, const Cursor<Stages>& at) {
-    mbarrier::arrive_as_warp(shared_address(barriers.empty + at.stage()));
-  }
 
   Memory& shared_;
   const int warp_;

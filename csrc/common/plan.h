@@ -80,9 +80,9 @@ class Launch {
   void find_in(T& value) {
     if constexpr (std::is_aggregate_v<T>) {
       constexpr int count = count_fields<T>(0);
-      static_assert(count <= 13);
-#define DISTFP8_FIELDS(n, ...)    \
-  if constexpr (count == n) {     \
+      static_assert(count <= 14);
+#define DISTFP8_FIELDS(size, ...) \
+  if constexpr (count == size) {  \
     auto& [__VA_ARGS__] = value;  \
     find_holes(__VA_ARGS__);      \
   }
@@ -99,6 +99,7 @@ class Launch {
       DISTFP8_FIELDS(11, a, b, c, d, e, f, g, h, i, j, k)
       DISTFP8_FIELDS(12, a, b, c, d, e, f, g, h, i, j, k, l)
       DISTFP8_FIELDS(13, a, b, c, d, e, f, g, h, i, j, k, l, m)
+      DISTFP8_FIELDS(14, a, b, c, d, e, f, g, h, i, j, k, l, m, n)
 #undef DISTFP8_FIELDS
     }
   }

@@ -61,6 +61,18 @@ __device__ inline void store_16_bytes(void* global, uint32_t a, uint32_t b, uint
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+__device__ inline void add_to_global(float* to, float v) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(v) : "memory");
+}
+
+__device__ inline void add_to_global(__half* to, float v) {
+  asm volatile("red.global.add.noftz.f16 [%0], %1;" ::"l"(to), "h"(__half_as_ushort(v)) : "memory");
+}
+
+__device__ inline void add_to_global(__nv_bfloat16* to, float v) {
+  asm volatile("red.global.add.noftz.bf16 [%0], %1;" ::"l"(to), "h"(__bfloat16_as_ushort(v)) : "memory");
+}
+
 __device__ inline void add_to_global(float2* to, float2 v) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(v.x), "f"(v.y) : "memory");
 }
@@ -83,12 +95,6 @@ __device__ void start_copy(void* shared, const void* global) {
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(Bytes) : "memory");
   }
-}
-
-// 16 bytes. Unless `real`, they are zeros, and nothing is read.
-__device__ inline void start_copy_or_clear(void* shared, const void* global, bool real) {
-  asm volatile("{.reg .pred clear; setp.eq.s32 clear, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, clear;}"
-               ::"r"(shared_address(shared)), "l"(global), "r"(int(real)) : "memory");
 }
 
 // Closes a group of this thread's copies, which may be empty.

@@ -127,6 +127,27 @@ class Cursor {
   uint32_t count_ = 0;
 };
 
+// Of a ring of stages that one thread fills.
+template <int Stages>
+struct Barriers {
+  uint64_t full[Stages], empty[Stages];
+
+  __device__ void init(int readers) {
+    for (int i = 0; i < Stages; ++i)
+      mbarrier::init(shared_address(full + i), 1), mbarrier::init(shared_address(empty + i), readers);
+  }
+
+  // For the loader: waits until the stage is free, and gives the barrier that will mark it full.
+  __device__ uint32_t claim(const Cursor<Stages>& at) {
+    mbarrier::wait(shared_address(empty + at.stage()), at.parity() ^ 1);
+    return shared_address(full + at.stage());
+  }
+
+  // For the reading warps.
+  __device__ void await(const Cursor<Stages>& at) { mbarrier::wait(shared_address(full + at.stage()), at.parity()); }
+  __device__ void free(const Cursor<Stages>& at) { mbarrier::arrive_as_warp(shared_address(empty + at.stage())); }
+};
+
 namespace tma {
 
 __device__ inline void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

@@ -17,42 +17,78 @@ from distfp8.context_parallel.placement import ORDERS
 from distfp8.functional import attention_arguments as arguments
 from distfp8.functional.attention_arguments import Lengths, Mask
 from distfp8.functional.attention_call import TWO_CHUNKS, split_fields
+from distfp8.functional.inputs import distinct
 from distfp8.kernels.attention.operands import locate
+
+
+class _Permuted(torch.autograd.Function):
+    """Takes rows whose tokens lie along the dimensions `before`, and lays them along those `after`.
+
+    Autograd would not know that no row is taken twice, and would add the gradients' rows to zeros.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, order: Tensor, inverse: Tensor, before: Any, after: Any, *tensors: Tensor) -> Any:
+        ctx.save_for_backward(inverse)
+        ctx.dimensions = after, before
+        return _taken(tensors, order, before, after)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, None, *_taken(grads, ctx.saved_tensors[0], *ctx.dimensions)
+
+
+def _taken(tensors: Sequence[Tensor], order: Tensor, before: Any, after: Any) -> tuple[Tensor, ...]:
+    rows = [t.flatten(0, len(before) - 1).index_select(0, order) for t in tensors]
+    # A Function's results could not be changed in place if they were views.
+    return tuple([t.view(*after, *t.shape[1:]).detach() if len(after) > 1 else t for t in rows])
 
 
 class Packing(NamedTuple):
     cu_seqlens: Tensor
-    order: Tensor | None  # the stored row of each packed row; None if the rows are packed already
+    order: Tensor | None = None  # the stored row of each packed row; None if the rows are packed already
+    inverse: Tensor | None = None
 
     @staticmethod
     def of_batch(padding: Tensor, sequence_first: bool) -> "Packing":
         """`padding` is bool [batch, tokens]. Rows are those of sbhd or bshd with two dimensions flattened."""
-        batch, tokens = padding.shape
-        order = _real_first(padding.flatten())
-        if sequence_first:
-            order = torch.arange(batch * tokens, device=padding.device).view(tokens, batch).t().flatten()[order]
-        return Packing(torch.nn.functional.pad((~padding).sum(1).cumsum(0), (1, 0)).int(), order)
+        before, places = _real_first(padding.flatten())
+        places = places.view(padding.shape).t().flatten() if sequence_first else places
+        return Packing._of_places(before[:: padding.shape[1] or 1].expand(len(padding) + 1).int(), places)
 
     @staticmethod
     def of_documents(cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None, tokens: int) -> "Packing":
         """Document i is stored from row `cu_seqlens_padded[i]`."""
         if cu_seqlens_padded is None:
-            return Packing(cu_seqlens, None)
+            return Packing(cu_seqlens)
         lengths = cu_seqlens.diff()
         fits = (lengths <= cu_seqlens_padded.diff()).all() & (cu_seqlens_padded[-2] + lengths[-1] <= tokens)
         assert_async(fits, "Each sequence of cu_seqlens must fit in its place in cu_seqlens_padded.")
         document, place = locate(cu_seqlens_padded, tokens)
-        return Packing(cu_seqlens, _real_first((place < 0) | (place >= lengths[document])))
+        return Packing._of_places(cu_seqlens, _real_first((place < 0) | (place >= lengths[document]))[1])
 
-    def pack(self, rows: Tensor) -> Tensor:
-        return rows if self.order is None else rows.index_select(0, self.order)
+    @staticmethod
+    def _of_places(cu_seqlens: Tensor, places: Tensor) -> "Packing":
+        rows = torch.arange(len(places), device=places.device)
+        return Packing(cu_seqlens, rows.scatter(0, places, rows), places)
 
-    def unpack(self, rows: Tensor) -> Tensor:
-        return rows if self.order is None else rows.index_select(0, self.order.argsort())
+    def pack(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """To [tokens, heads, head_dim]."""
+        if self.order is None:
+            return [t.flatten(0, -3) for t in tensors]
+        return _Permuted.apply(self.order, self.inverse, tensors[0].shape[:-2], self.order.shape, *distinct(*tensors))
+
+    def unpack(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        if self.order is None:
+            return rows.view(*shape, rows.shape[-1])
+        return _Permuted.apply(self.inverse, self.order, self.order.shape, shape, rows)[0]
 
 
-def _real_first(padding: Tensor) -> Tensor:
-    return padding.to(torch.uint8).argsort(stable=True)
+def _real_first(padding: Tensor) -> tuple[Tensor, Tensor]:
+    """How many real rows come before each row and before the end, and each row's place if those come first."""
+    before = torch.nn.functional.pad((~padding).cumsum(0), (1, 0))
+    rows = torch.arange(len(padding), device=padding.device)
+    return before, torch.where(padding, rows - before[:-1] + before[-1], before[:-1])
 
 
 def _documents(tensor: Tensor, qkv_format: str, given: Lengths, entries: int | None) -> tuple[Packing, int]:
@@ -116,13 +152,13 @@ class Prepared(NamedTuple):
         if self.packings is None:
             return [(t.transpose(0, 1) if self.qkv_format == "sbhd" else t).flatten(0, -3) for t in (q, k, v)]
         queries, keys = self.packings
-        return [side.pack(t.flatten(0, -3)) for side, t in ((queries, q), (keys, k), (keys, v))]
+        return [*queries.pack(q, k, v)] if queries is keys else [*queries.pack(q), *keys.pack(k, v)]
 
     def restored(self, out: Tensor, shape: Sequence[int]) -> Tensor:
         """To the `shape` of the caller's tokens."""
         if self.packings is None and self.qkv_format == "sbhd":
             return out.view(shape[1], shape[0], out.shape[-1]).transpose(0, 1).contiguous()
-        return (out if self.packings is None else self.packings[0].unpack(out)).view(*shape, out.shape[-1])
+        return out.view(*shape, out.shape[-1]) if self.packings is None else self.packings[0].unpack(out, shape)
 
 
 def _mask(visible: Visible, *rest: Any) -> Mask:

@@ -57,8 +57,9 @@ def _attention(device: torch.device, recipe: Recipe | None) -> float:
         q, k, v = (each.transpose(1, 2) for each in heads)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
-    inputs = torch.randn(3, 1, 384, 2, 128, device=device).bfloat16().float().unbind()
-    return _worst_error(DotProductAttention(2, 128, qkv_format="bshd"), exact, inputs, recipe)
+    tokens, heads = (8192, 16) if device.type == "cuda" else (384, 2)  # on a GPU, less would stay in 16 bits
+    inputs = torch.randn(3, 1, tokens, heads, 128, device=device).bfloat16().float().unbind()
+    return _worst_error(DotProductAttention(heads, 128, qkv_format="bshd"), exact, inputs, recipe)
 
 
 def _row(name: str, check: Callable[[Recipe | None], float], recipe: Recipe | None) -> Row:

@@ -14,14 +14,17 @@ from distfp8.derivatives import first_order_only, refuse_transforms
 from distfp8.functional import attention_arguments as arguments
 from distfp8.functional import reports
 from distfp8.functional.attention_arguments import Extent, Lengths, Mask, ScoreMod
-from distfp8.functional.attention_call import AttentionCall, AttentionConfig, FixedTensors, split_fields
+from distfp8.functional.attention_call import WHOLE, AttentionCall, AttentionConfig, FixedTensors, split_fields
 from distfp8.functional.attention_passes import attention_backward, attention_forward, saved_for_backward
-from distfp8.functional.inputs import check_choice, check_probability, described
+from distfp8.functional.inputs import check_choice, check_probability, described, distinct
 from distfp8.functional.rope import angles_for, are_learned, flattened, separated
 from distfp8.kernels.attention.backends import fp8_objection
 from distfp8.kernels.rope import Angles
 from distfp8.quantization.specs import Attention
 from distfp8.quantization.stack import active_mode, constant
+
+# What it takes for FP8 to repay its casts on the GPU, and its launches on the host.
+_KEYS_FOR_CASTS, _SCORES_FOR_LAUNCHES = 1536, 400_000_000
 
 
 @assume_constant_result
@@ -36,6 +39,36 @@ def _fp8_precision(wanted: int, device: torch.device, dtype: torch.dtype, featur
         settings.notice("No other backend can repeat FP8 attention's dropout, so its backward then stays in FP8.")
         return Attention.FP8
     return wanted
+
+
+@assume_constant_result
+def _unless_forced(wanted: int, reason: str) -> int:
+    if settings.FORCE_FP8_ATTN():
+        return wanted
+    settings.notice(
+        f"Attention {reason} is faster in 16 bits, and stays there without {settings.FORCE_FP8_ATTN.name}=1."
+    )
+    return Attention.HIGH_PRECISION
+
+
+def _why_fp8_is_slower(q: Tensor, k: Tensor | None, mask: Mask, config: dict[str, Any]) -> str:
+    """On a GPU, by lengths that the host knows. Empty if it is faster, as when it halves what split sequences send."""
+    if q.dtype == torch.float32:
+        return ""  # which has no fast backend of its own
+    if config["dropout"] or config["head_dim_qk"] <= 64:
+        return "with dropout" if config["dropout"] else "with heads of at most 64 channels"  # the softmax sets the pace
+    if config.get("order", WHOLE) != WHOLE:
+        return ""
+    batch, queries = arguments.batch_and_tokens(q, config["qkv_format"])
+    keys = queries if k is None else arguments.batch_and_tokens(k, config["qkv_format"])[1]
+    if mask.cu_seqlens_q is not None:
+        # Long documents hold more than their share of the queries.
+        keys = max(keys // max(1, mask.cu_seqlens_q.shape[0] - 1), (mask.max_seqlen_kv or 0) // 2)
+    reaches = mask.window[0], 0 if mask.causal else mask.window[1]
+    seen = sum([keys // 2 if reach < 0 else min(reach, keys // 2) for reach in reaches])
+    if seen < _KEYS_FOR_CASTS:
+        return f"whose queries see under {_KEYS_FOR_CASTS} keys"
+    return "of this size" if batch * queries * config["heads"] * seen < _SCORES_FOR_LAUNCHES else ""
 
 
 @assume_constant_result
@@ -61,6 +94,9 @@ def call_of(
         feature = "arbitrary masks" if mask.matrix is not None and fixed.get("matters") is None else lacking
         numbers = [constant(config[name]) for name in ("head_dim_qk", "head_dim_v", "scale", "dropout")]
         precision = _fp8_precision(precision, q.device, q.dtype, feature, *numbers)
+        if precision != Attention.HIGH_PRECISION and q.is_cuda and (reason := _why_fp8_is_slower(q, k, mask, config)):
+            precision = _unless_forced(precision, reason)
+    tabled = score_mod.alibi_slopes is not None and config.get("order", WHOLE) != WHOLE  # its places come from the host
     frozen = AttentionConfig(
         left=mask.window[0],
         right=0 if mask.causal else mask.window[1],
@@ -73,7 +109,7 @@ def call_of(
         return_max_logit=bool(score_mod.return_max_logit),
         learns_bias=bias is not None and bias.requires_grad,
         learns_sinks=sinks is not None and sinks.requires_grad,
-        planned=not (features or config["dropout"]) and mask.matrix is None,
+        planned=bias is None and mask.matrix is None and not (score_mod.return_max_logit or tabled),
         **config,
     )
     fixed = fixed | {"mask": mask.matrix, "slopes": score_mod.alibi_slopes}
@@ -102,15 +138,20 @@ class _Attention(torch.autograd.Function):
 _apply = _torch.apply_directly(_Attention)
 
 
+def _seed(q: Tensor) -> Tensor:
+    """From a generator that checkpointing restores: the host's, which any backend can read without a stall, unless a
+    CUDA graph must draw again at each replay."""
+    capturing = q.is_cuda and not is_dynamo_compiling() and torch.cuda.is_current_stream_capturing()
+    return torch.randint(1 << 62, (), device=q.device if capturing else "cpu")
+
+
 def run_attention(call: AttentionCall) -> Any:
     """The output with its heads merged, or under `return_max_logit` that and each head's largest logit."""
     config, fixed, q, k, v, bias, sinks = call
     refuse_transforms("attention", q, k, v, bias, sinks, *fixed)
-    # Drawn on the host, so that reading it stalls nothing, and from the generator that checkpointing restores.
-    seed = torch.randint(1 << 62, (), device="cpu") if config.dropout else None
+    seed = _seed(q) if config.dropout else None
     if is_dynamo_compiling():
-        if k is not None and (k is q or v is q or v is k):  # the compiler refuses to be given one tensor twice
-            k, v = k.view_as(k), v.view_as(v)
+        q, k, v = (q, k, v) if k is None else distinct(q, k, v)
         digest = _traced_digest(*[each if isinstance(each, str) else constant(each) for each in config])
         return _Attention.apply(q, k, v, bias, sinks, [seed, *fixed], digest)
     result = _apply(q, k, v, bias, sinks, (seed, *fixed), config)

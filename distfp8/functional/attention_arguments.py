@@ -101,7 +101,7 @@ class Mask(NamedTuple):
     bottom_right: bool = False  # the last query and the last key share a position; otherwise the first ones do
     cu_seqlens_q: Tensor | None = None  # for "thd", the offsets of its sequences, from 0. Later tokens are padding
     cu_seqlens_kv: Tensor | None = None  # if the keys' differ
-    max_seqlen_q: int | None = None  # without it, the host waits for a GPU to find the longest
+    max_seqlen_q: int | None = None  # without it, FlashAttention makes the host wait to find the longest
     max_seqlen_kv: int | None = None
     matrix: Tensor | None = None  # bool, True where hidden. It broadcasts to [batch, heads, queries, keys]
 

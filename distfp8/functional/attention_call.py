@@ -1,5 +1,6 @@
 """A call of attention in the plain values and tensors that cross an operation's boundary, and what they stand for."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from distfp8.kernels.attention.task import UNMASKED, BoundScoreMod, Packed, Segm
 from distfp8.kernels.library import Config
 from distfp8.kernels.rope import Angles, Parts
 from distfp8.quantization.specs import Attention
+from userbuffers import plan
 from userbuffers.workspace import Workspace
 
 ALONE = -1
@@ -129,6 +131,22 @@ class FixedTensors(NamedTuple):
         return self.mask is not None and (self.matters is None or bool(self.matters))
 
 
+def _places(counts: list[int], bounds: Any, given: Any, bottom_right: bool, device: torch.device) -> Any:
+    """Of the queries and of the keys, as `BoundScoreMod` takes them."""
+    sides = []
+    for tokens, offsets, indices in zip(counts, bounds, given):
+        if offsets is None:
+            place = torch.arange(tokens, device=device)
+            document = torch.zeros_like(place)
+        else:
+            document, place = locate(offsets, tokens)
+        sides.append([document, place, place if indices is None else indices])
+    if bottom_right:
+        queries, keys = (n if ends is None else ends.diff()[sides[0][0]] for n, ends in zip(counts, bounds))
+        sides[0][1] = sides[0][1] + (keys - queries)
+    return torch.stack(sides[0]), torch.stack(sides[1])
+
+
 class AttentionCall(NamedTuple):
     config: AttentionConfig
     fixed: FixedTensors
@@ -153,30 +171,20 @@ class AttentionCall(NamedTuple):
             return Softmax(config.scale)
         if self.bias is not None or fixed.slopes is not None or config.softcap or config.return_max_logit:
             terms = self.bias, config.pre_scale, config.softcap, fixed.slopes, config.by_document
-            score_mod = BoundScoreMod(*terms, self._places() if config.order == WHOLE else None, **outputs)
-        softmax = Softmax(config.scale, config.dropout, mask=fixed.mask if fixed.masked else None, score_mod=score_mod)
-        if seed is None:
-            return softmax
-        if self.q.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"A CUDA graph would repeat one mask of attention_dropout={config.dropout} at every replay. "
-                "Set attention_dropout=0, or leave attention out of the graph."
-            )
-        return softmax._replace(seed=int(seed)).forked(config.dropout_stream)
+            score_mod = BoundScoreMod(*terms, **outputs)
+            if score_mod.needs_places and config.order == WHOLE:
+                score_mod = score_mod._replace(places=self._places())
+        mask = fixed.mask if fixed.masked else None
+        return Softmax(config.scale, config.dropout, 0, mask, score_mod=score_mod, drawn=seed).forked(
+            config.dropout_stream
+        )
 
     def _places(self) -> tuple[Tensor, Tensor]:
-        (_, *counts), fixed, sides = self.sizes, self.fixed, []
-        for tokens, offsets, indices in zip(counts, fixed.bounds, (fixed.query_indices, fixed.key_indices)):
-            if offsets is None:
-                place = torch.arange(tokens, device=self.q.device)
-                document = torch.zeros_like(place)
-            else:
-                document, place = locate(offsets, tokens)
-            sides.append([document, place, place if indices is None else indices])
-        if self.config.bottom_right:
-            queries, keys = (n if ends is None else ends.diff()[sides[0][0]] for n, ends in zip(counts, fixed.bounds))
-            sides[0][1] = sides[0][1] + (keys - queries)
-        return torch.stack(sides[0]), torch.stack(sides[1])
+        (_, *counts), fixed, q = self.sizes, self.fixed, self.q
+        indices = fixed.query_indices, fixed.key_indices
+        empty = partial(q.new_empty, 3, dtype=torch.int64)
+        arguments = counts, fixed.bounds, indices, self.config.bottom_right, q.device
+        return plan.produce(lambda: (empty(counts[0]), empty(counts[1])), _places, *arguments)
 
     def segments(self) -> Segment | Packed:
         """For whole sequences."""

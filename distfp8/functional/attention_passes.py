@@ -22,9 +22,10 @@ from distfp8.functional.attention_call import ALONE, WHOLE, AttentionCall, Atten
 from distfp8.functional.rope import separated
 from distfp8.kernels.attention import quantized
 from distfp8.kernels.attention.backends import Choice
-from distfp8.kernels.attention.merge import Partial, Unwritten, accumulator_dtype, sink_gradients, with_sinks
+from distfp8.kernels.attention.merge import Partial, Unwritten, accumulator_dtype
 from distfp8.kernels.attention.operands import cropped, dense
 from distfp8.kernels.attention.primitive import choose_backend
+from distfp8.kernels.attention.sinks import sink_gradients, with_sinks
 from distfp8.kernels.attention.task import Quantized
 from distfp8.kernels.library import pass_operation
 from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, split_heads
@@ -148,6 +149,14 @@ def _dequantized(config: AttentionConfig, operands: list[Tensor], scales: Tensor
     return [quantized.dequantize_heads(role, x, scales, dtype, config.head_dim_v) for role, x in enumerate(operands)]
 
 
+def _check_seed(seed: Maybe, q: Tensor) -> None:
+    if seed is not None and q.is_cuda and not seed.is_cuda and plan.guarded(torch.cuda.is_current_stream_capturing):
+        raise RuntimeError(
+            "A CUDA graph of compiled attention would repeat one mask of attention_dropout at every replay. "
+            "Set attention_dropout=0, or capture attention without compiling it."
+        )
+
+
 def _forward(key: tuple[AttentionConfig, Problem | None], inputs: Sequence[Any]) -> Any:
     config, problem = key
     call, seed = _call_of(config, inputs)
@@ -156,6 +165,7 @@ def _forward(key: tuple[AttentionConfig, Problem | None], inputs: Sequence[Any])
     peaks = None
     if config.return_max_logit:
         peaks = call.q.new_full((config.heads,), -math.inf, dtype=accumulator_dtype(call.q))
+    _check_seed(seed, call.q)
     softmax, share = call.softmax(seed, peaks=peaks), config.groups.maximum_
     runner, sinks, (q, k, v) = runner_of(call, problem), call.sinks, config.batch_first(call.q, call.k, call.v)
     scales, kept_out, kept = None, None, _copies(call)
@@ -189,12 +199,19 @@ def _saved_call(config: AttentionConfig, tensors: Sequence[Any]) -> tuple[Attent
     return _call_of(config, inputs)
 
 
+def _bias_sums(call: AttentionCall, bias: Tensor, grad: Tensor) -> Tensor:
+    """Clearing and rounding a whole bias in FP32 costs a third of the backward, and gains nothing on two terms."""
+    short = call.fixed.cu_queries is None and math.prod(call.sizes) * call.config.heads <= 2 * bias.numel()
+    short = short and call.config.order == WHOLE and bias.dtype == grad.dtype
+    return grad.new_zeros(bias.shape, dtype=bias.dtype if short else accumulator_dtype(grad))
+
+
 def _backward(key: tuple[AttentionConfig, Problem | None], tensors: Sequence[Any]) -> Any:
     (config, problem), (grad, out, lse, scales) = key, tensors[:4]
     call, seed = _saved_call(config, tensors)
     call = _with_heads(call, []) if scales is None else call
     dtype, bias, sinks = grad.dtype, call.bias, call.sinks
-    dbias = None if bias is None or not config.learns_bias else grad.new_zeros(bias.shape, dtype=lse.dtype)
+    dbias = None if bias is None or not config.learns_bias else _bias_sums(call, bias, grad)
     softmax = call.softmax(seed, bias_gradient=dbias)
     grad, q, k, v = config.batch_first(grad.unflatten(-1, (config.heads, -1)), call.q, call.k, call.v)
     if config.quantizes_output:

@@ -15,6 +15,11 @@ def described(given: object) -> str:
     return "None" if given is None else f"a {type(given).__name__}"
 
 
+def distinct(*tensors: Tensor) -> list[Tensor]:
+    """The compiler refuses an autograd Function that is given one tensor twice."""
+    return [t.view_as(t) if any([t is other for other in tensors[:i]]) else t for i, t in enumerate(tensors)]
+
+
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")

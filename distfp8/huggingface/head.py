@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -55,7 +55,7 @@ class Head:
         spans = Spans.of(((len(parameter), ranks),), rank, ranks)
         if isinstance(parameter, DTensor) and parameter.device_mesh.mesh_dim_names != ("tp",):
             # FSDP2 has put the shards back, so no backward is to come.
-            return spans.cut(parameter.full_tensor().detach(), 0)
+            return spans.cut(cast(DTensor, parameter.detach()).full_tensor(), 0)
         return spans.take(parameter, 0) if isinstance(parameter, DTensor) else parameter
 
 

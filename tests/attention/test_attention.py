@@ -9,6 +9,7 @@ from distfp8.attention.dot_product import DotProductAttention
 from distfp8.functional.attention_call import AttentionCall, AttentionConfig, FixedTensors
 from tests.helpers import error, same_bits
 from tests.kernels.attention_reference import assert_matches, dense, inputs, opcheck_attention, through, window_mask
+from tests.launching import python
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 PADDING_MASKS = ["padding", "padding_causal", "padding_causal_bottom_right"]
@@ -162,6 +163,18 @@ def test_compiles_to_one_graph_for_any_length(device, case):
         assert_matches(*results, torch.bfloat16)
 
 
+@pytest.mark.parametrize("mask_type", ["no_mask", "padding"])
+def test_compiles_with_one_tensor_as_q_k_and_v(device, mask_type):
+    torch.compiler.reset()
+    layer = DotProductAttention(4, 16, attn_mask_type=mask_type, qkv_format="bshd")
+    x, results = torch.randn(2, 9, 4, 16, device=device, requires_grad=True), []
+    mask = torch.rand(2, 1, 1, 9, device=device) < 0.3 if mask_type == "padding" else None
+    for function in (torch.compile(layer, fullgraph=True, backend="aot_eager"), layer):
+        out = function(x, x, x, attention_mask=mask)
+        results.append((out, *torch.autograd.grad(out.square().sum(), x)))
+    torch.testing.assert_close(*results)
+
+
 @each_dtype
 @pytest.mark.parametrize("packed", [False, True])
 def test_operations_pass_opcheck(monkeypatch, device, dtype, packed):
@@ -182,18 +195,18 @@ def test_torch_autocast_lowers_the_inputs(device):
 
 def test_the_layer_says_which_backend_it_takes(device):
     choice = build().backend(*inputs(device, torch.float32, 9, 2, 2)[:3], window_size=(2, 0))
-    assert choice.name == "PyTorch" and list(choice.passed_over) == ["cuDNN", "FlashAttention", "16-bit kernel"]
+    assert choice.name == "PyTorch" and list(choice.passed_over) == ["16-bit kernel", "cuDNN", "FlashAttention"]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("qkv_format", "backend"), [("sbhd", "cuDNN"), ("bshd", "cuDNN"), ("thd", "FlashAttention")])
-def test_llama_attention_never_waits_for_the_gpu(qkv_format, backend):
+@pytest.mark.parametrize("qkv_format", ["sbhd", "bshd", "thd"])
+def test_llama_attention_never_waits_for_the_gpu(qkv_format):
     layer = DotProductAttention(32, 128, num_gqa_groups=8, qkv_format=qkv_format)
     leading = {"sbhd": (256, 2), "bshd": (2, 256), "thd": (512,)}[qkv_format]
     qkv = torch.randn(*leading, 48, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     tensors = qkv.split([32, 8, 8], -2)
-    arguments = {"cu_seqlens_q": offsets([200, 312], "cuda"), "max_seqlen_q": 312} if qkv_format == "thd" else {}
-    assert layer.backend(*tensors, **arguments).name == backend
+    arguments = {"cu_seqlens_q": offsets([200, 312], "cuda")} if qkv_format == "thd" else {}
+    assert layer.backend(*tensors, **arguments).name == "16-bit kernel"
     torch.cuda.set_sync_debug_mode("error")
     try:
         out = layer(*tensors, **arguments)
@@ -204,10 +217,26 @@ def test_llama_attention_never_waits_for_the_gpu(qkv_format, backend):
 
 
 @pytest.mark.gpu
-def test_dropout_refuses_a_cuda_graph():
+def test_dropout_outside_our_kernels_refuses_a_cuda_graph(monkeypatch):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
     q, k, v, _ = inputs("cuda", torch.bfloat16, 9, 2, 2)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="attention_dropout=0"):
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="attention_dropout=0"):
         build(attention_dropout=0.5)(q * 2, k, v)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("end", "longest"), [(70, None), (64, 30)])
+def test_wrong_lengths_on_a_gpu_fail_an_assertion_that_names_them(end, longest):
+    code = f"""if True:
+        import torch, distfp8
+        q = torch.randn(64, 2, 64, device="cuda", dtype=torch.bfloat16)
+        offsets = torch.tensor([0, 40, {end}], device="cuda", dtype=torch.int32)
+        mask = distfp8.functional.Mask(cu_seqlens_q=offsets, max_seqlen_kv={longest})
+        distfp8.functional.attention(q, q, q, mask=mask, qkv_format="thd").sum().item()
+    """
+    status, output = python("-c", code, device="cuda")
+    assert status != 0 and "cu_seqlens must start at 0" in output, output
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,17 @@ def test_a_bias_of_minus_infinity_hides_as_an_arbitrary_mask_does(device):
     )
 
 
+@pytest.mark.parametrize("softcap", [0.0, 30.0, 50.0])
+@pytest.mark.parametrize("hiding", [-1e9, -1e10, -1e30, torch.finfo(torch.bfloat16).min])
+def test_a_huge_bias_hides_whole_tiles(device, softcap, hiding):
+    tensors, hidden = inputs(device, torch.bfloat16, 1, 40, 300), torch.arange(300, device=device) >= 100
+    layer = te.DotProductAttention(4, 16, num_gqa_groups=2, attn_mask_type="no_mask", softcap=softcap)
+    bias = tensors[0].new_zeros(1, 1, 40, 300).masked_fill(hidden, hiding)
+    got = through(layer, *tensors, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
+    want = through(layer, *tensors, attn_mask_type="arbitrary", attention_mask=hidden.expand_as(bias))
+    assert_all_close(got, want, torch.bfloat16, "")
+
+
 @pytest.mark.parametrize("name", ["arbitrary", "padding"])
 def test_a_bias_adds_to_self_attentions_one_mask(device, name):
     layer = drawn_layer(random.Random(0), device, qkv_format="bshd", attn_mask_type=name, softmax_type="off-by-one")
@@ -169,11 +180,13 @@ def test_fp8_attention_steps_aside_and_says_so_once(device, caplog, init, call, 
     assert caplog.text.count(f"does not cover {reason}") == 1 and same_bits(results[0], results[2])
 
 
-def test_the_backend_is_chosen_with_the_bias_in_mind(device):
+def test_the_backend_is_chosen_with_the_bias_in_mind(monkeypatch, device):
     layer, tensors = te.DotProductAttention(4, 16, num_gqa_groups=2), inputs(device, torch.bfloat16, 9, 2, 2)
     choice = layer.backend(*tensors[:3], core_attention_bias_type="alibi")
     assert choice.name == ("16-bit kernel" if has_kernel(tensors[0]) else "PyTorch")
-    assert device == "cpu" or "ALiBi" in choice.reasons
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    choice = layer.backend(*tensors[:3], core_attention_bias_type="alibi")
+    assert choice.name == "PyTorch" and (device == "cpu" or "ALiBi" in choice.reasons)
 
 
 @pytest.mark.slow

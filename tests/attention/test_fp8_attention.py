@@ -187,6 +187,31 @@ def test_what_fp8_does_not_cover_runs_wide_and_says_so_once(device, caplog, chan
     assert caplog.text.count(reason) == 1 and same_bits(got[0], in_fp8(*tensors, recipe=Float8CurrentScaling())[0])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "channels", "arguments", "reason"),
+    [
+        (8192, 128, {}, None),
+        (8192, 128, {"window_size": (4096, 0)}, None),
+        (8192, 128, {"window_size": (512, 0)}, "see under"),
+        (8192, 128, {"dropout": 0.1}, "with dropout"),
+        (8192, 64, {}, "at most 64"),
+        (1024, 128, {}, "see under"),
+        (4096, 128, {}, "of this size"),
+    ],
+)
+def test_a_gpu_takes_fp8_where_it_pays(monkeypatch, caplog, tokens, channels, arguments, reason):
+    monkeypatch.delenv("DISTFP8_FORCE_FP8_ATTN")
+    settings.notice.cache_clear()
+    tensors, outputs = inputs("cuda", torch.bfloat16, 1, tokens, tokens, 16, 4, channels), []
+    for recipe in (RECIPE, Float8CurrentScaling()):
+        torch.manual_seed(0)
+        with caplog.at_level(logging.WARNING, "distfp8"):
+            outputs.append(in_fp8(*tensors, recipe=recipe, **arguments)[0])
+    assert same_bits(*outputs) == (reason is not None)
+    assert reason in caplog.text if reason else "faster in 16 bits" not in caplog.text
+
+
 @pytest.mark.slow
 def test_it_works_under_compile_recompute_and_opcheck(device):
     torch.compiler.reset()

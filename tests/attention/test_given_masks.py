@@ -143,7 +143,7 @@ def test_a_gpus_layer_reads_only_its_first_masks(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fresh", [False, True])
-def test_a_causal_mask_keeps_cudnn_without_waiting_and_can_be_captured(fresh):
+def test_a_causal_mask_keeps_its_backend_without_waiting_and_can_be_captured(fresh):
     layer, kept = build(qkv_format="bshd"), future(64, "cuda")
     q, k, v, _ = inputs("cuda", torch.bfloat16, 2, 64, 64)
 
@@ -160,7 +160,7 @@ def test_a_causal_mask_keeps_cudnn_without_waiting_and_can_be_captured(fresh):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = step()
     graph.replay()
-    assert backend == "cuDNN" and same_bits(out, layer(q, k, v)) and same_bits(captured, out)
+    assert backend == "16-bit kernel" and same_bits(out, layer(q, k, v)) and same_bits(captured, out)
 
 
 @pytest.mark.parametrize("form", ["padding", "lengths", "documents"])

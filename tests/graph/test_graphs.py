@@ -95,6 +95,30 @@ def test_replays_draw_the_eager_dropout_masks():
     assert not differences(*both_ways(partial(llama, hidden_dropout=0.2, bias=True), DELAYED))
 
 
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_each_replay_draws_an_attention_dropout_mask_that_its_backward_shares(in_fp8):
+    layer = te.DotProductAttention(2, 128, attention_dropout=0.25, attn_mask_type="no_mask", qkv_format="bshd")
+    q, k = torch.zeros(2, 1, 128, 2, 128, device=GPU, dtype=torch.bfloat16)
+    v = torch.eye(128).to(q)[None, :, None].repeat(1, 1, 2, 1).requires_grad_()  # makes the output the weights
+    grad = v.detach().flatten(2)  # and dv their transpose
+
+    def step():
+        with te.autocast(in_fp8, recipe=te.recipe.Float8CurrentScaling(fp8_dpa=True)):
+            out = layer(q, k, v)
+        return out.detach().view_as(v), torch.autograd.grad(out, v, grad)[0]
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out, dv = step()
+    masks = []
+    for _ in range(2):
+        graph.replay()
+        masks.append(out != 0)
+        assert torch.equal(masks[-1], dv.transpose(1, 3) != 0)
+    assert abs(masks[0].float().mean() - 0.75) < 0.01
+    assert abs((masks[0] & masks[1]).float().mean() - 0.75**2) < 0.01
+
+
 def test_graphs_take_over_after_the_warmup_steps(replays):
     assert not differences(*both_ways(llama, WARMING, steps=5))
     assert len(replays) == 4

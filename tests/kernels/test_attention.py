@@ -168,9 +168,11 @@ def test_the_fastest_backend_that_fits_is_chosen(monkeypatch):
         q, k, v, _ = inputs("cuda", dtype, 1, 64, 64, channels=channels)
         return choose_backend(q, k, v, whole(q, k), window, Softmax(1.0))
 
-    assert choice() == ("cuDNN", {})
-    assert choice(window=Window(64, 0)).name == "cuDNN"
-    assert choice(window=Window(5, 0)).name == choice(channels=192).name == "FlashAttention"
+    assert choice() == choice(window=Window(5, 0)) == choice(channels=192) == ("16-bit kernel", {})
     assert choice(torch.float32).name == choice(channels=264).name == "PyTorch"
+    force(monkeypatch, "cuDNN")
+    monkeypatch.setenv("NVTE_FLASH_ATTN", "1")
+    assert choice().name == choice(window=Window(64, 0)).name == "cuDNN"
+    assert choice(window=Window(5, 0)).name == choice(channels=192).name == "FlashAttention"
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
-    assert str(choice()) == "FlashAttention (cuDNN has no deterministic backward)"
+    assert choice().name == "FlashAttention" and choice().passed_over["cuDNN"] == "has no deterministic backward"

@@ -10,8 +10,8 @@ from distfp8.kernels.attention import half_kernel, plain
 from distfp8.kernels.attention.merge import Partial
 from distfp8.kernels.attention.operands import locate
 from distfp8.kernels.attention.task import CAUSAL, UNMASKED, Band, BoundScoreMod, Packed, Softmax, Task, Window
-from tests.helpers import same_bits
-from tests.kernels.attention_reference import assert_matches, inputs
+from tests.helpers import error, same_bits
+from tests.kernels.attention_reference import assert_matches, dense, inputs, window_mask
 
 pytestmark = pytest.mark.gpu
 GPU = "cuda"
@@ -78,6 +78,77 @@ def test_random_tasks_match_the_pytorch_backend(dtype, channels):
             torch.testing.assert_close(ours, exact, rtol=1e-3, atol=2e-3)
         assert_matches(got, [each.where(each.norm() > 1e-4, 0) for each in want[:4]], dtype, number)
         assert got[6] is None or (got[6] - want[6]).norm() < 2e-3 * max(want[6].norm(), 1), number
+
+
+@pytest.mark.parametrize("channels", [(40, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("term", [None, "cap", "slopes"])
+def test_the_kernels_for_one_term_match_in_any_order_of_work(monkeypatch, channels, term):
+    """A small GPU takes a key head's query heads together, and in several sections."""
+    for number in range(12):
+        draw, dtype = random.Random(f"{number} {term} {channels}"), (torch.bfloat16, torch.float16)[number % 2]
+        monkeypatch.setattr(half_kernel, "_SMS", draw.choice([1, 132]))
+        monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", draw.choice("01"))
+        (q, k, v, grad), task = draw_task(draw, dtype, channels)
+        places, slopes = task.softmax.score_mod.places, torch.rand(1, q.shape[2], device=GPU) / 16
+        terms = {"cap": BoundScoreMod(cap=1.5), "slopes": BoundScoreMod(slopes=slopes, places=places)}
+        task = task._replace(softmax=Softmax(task.softmax.scale, score_mod=terms.get(term)))
+        result, finite = half_kernel.forward(q, k, v, task), [each.nan_to_num() for each in (q, k, v)]
+        out, lse = plain.forward(*finite, task)
+        want = out, *plain.backward(grad.nan_to_num(), *finite, Partial(result.out, lse), task)
+        got = result.out, *half_kernel.backward(grad, q, k, v, result, task)
+        torch.testing.assert_close(result.lse, lse, rtol=1e-3, atol=2e-3)
+        assert_matches(got, [each.where(each.norm() > 1e-4, 0) for each in want], dtype, number)
+
+
+@pytest.mark.parametrize("channels", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_a_second_call_adds_to_the_first_in_place(channels):
+    q, k, v, grad = inputs(GPU, torch.bfloat16, 2, 700, 900, 4, 2, *channels)
+    task = Task(Band.of(UNMASKED), None, Softmax(channels[0] ** -0.5))
+    first = task._replace(softmax=task.softmax.among_steps()[0])
+    early, late = (k[:, :500], v[:, :500]), (k[:, 500:], v[:, 500:])
+    total = half_kernel.forward(q, *early, first)
+    half_kernel.forward(q, *late, task, total)
+    result = Partial(total.out.bfloat16(), total.lse)
+    dq, *shares = half_kernel.backward(grad, q, *early, result, first)
+    _, *others = half_kernel.backward(grad, q, *late, result, task, dq)
+    want = plain.forward(q, k, v, task)
+    got = total.out, dq, *(torch.cat(pair, 1) for pair in zip(shares, others))
+    assert total.out.dtype == dq.dtype == torch.float32
+    assert_matches(got, (want.out, *plain.backward(grad, q, k, v, want, task)), torch.bfloat16)
+
+
+@pytest.mark.parametrize("channels", [64, 128, 256])
+def test_both_passes_drop_the_same_weights(channels):
+    q, k, v, grad = inputs(GPU, torch.bfloat16, 2, 300, channels, 4, 2, channels)
+    task = Task(Band.of(UNMASKED), None, Softmax(channels**-0.5, dropout=0.25, drawn=torch.tensor(5 << 50)))
+    identity = torch.eye(channels).to(v)[None, :, None].expand_as(v)  # makes the output the weights themselves
+    kept = (half_kernel.forward(q, k, identity, task).out != 0).transpose(1, 2).cpu() / 0.75
+    result = half_kernel.forward(q, k, v, task)
+    want = dense(q, k, v, grad, window_mask(300, channels), kept=kept)
+    assert abs(kept.mean() - 1) < 0.01
+    assert_matches((result.out, *half_kernel.backward(grad, q, k, v, result, task)), want, torch.bfloat16)
+
+
+@pytest.mark.parametrize("channels", [64, 128, 256])
+def test_fp16_keeps_small_gradients_of_many_scores(channels):
+    q, k, v, grad = inputs(GPU, torch.float16, 1, 2048, 2048, 2, 2, channels)
+    task = Task(Band.of(UNMASKED), None, Softmax(channels**-0.5))
+    result = half_kernel.forward(q, k, v, task)
+    small, usual = (half_kernel.backward(grad / divisor, q, k, v, result, task) for divisor in (256, 1))
+    assert all(error(256 * each, exact) < 0.003 for each, exact in zip(small, usual))
+
+
+def test_a_document_is_safe_from_nan_in_its_neighbours():
+    tensors = inputs(GPU, torch.bfloat16, 1, 500, 500, 4, 2, 128)
+    bounds = torch.tensor([0, 70, 330, 500], dtype=torch.int32, device=GPU)
+    task = Task(Band.of(UNMASKED), Packed(bounds, bounds, 0, 0, False, True), Softmax(128**-0.5))
+    want = dense(*(each[:, 70:330] for each in tensors), window_mask(260, 260))
+    for each in tensors:
+        each[:, :70] = each[:, 330:] = torch.nan
+    q, k, v, grad = tensors
+    result = half_kernel.forward(q, k, v, task)
+    got = result.out, *half_kernel.backward(grad, q, k, v, result, task)
+    assert_matches([each[:, 70:330] for each in got], want, torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -17,13 +17,13 @@ struct Places {
   int64_t stride;
 };
 
-// `mask` is bool, and goes by batch entry and token. The next three go by `Places`. The bias is FP32 or has the
-// heads' type. The slopes, the `peaks` and the bias's gradient, which is added to, are FP32.
+// `mask` is bool, and goes by batch entry and token. The next three go by `Places`. The bias and its gradient, which
+// is added to, are FP32 or have the heads' type. The slopes and the `peaks` are FP32.
 struct ScoreMod {
   PerScore mask, bias, bias_gradient, slopes;
   Places queries, keys;
   Address peaks;
-  bool fp32_bias, early, by_document;
+  bool fp32_bias, fp32_gradient, early, by_document;
   float scale, cap;
 };
 
@@ -39,9 +39,8 @@ struct HalfPass {
 
 // A block takes a tile of one head of the result at a time. The heads of a `section` take turns, and so share L2.
 struct WorkOrder {
-  int section, sm_margin;
+  int section, last_section, sm_margin;
   bool repeatable;  // tiles of keys add to dq in their order
-  int variant;
 };
 
 // `out` may be FP32, as it must with `adds`. It needs 4 bytes of scratch.
@@ -50,7 +49,8 @@ void attend_half(HalfPass pass, Visibility visibility, Dropout dropout, ScoreMod
 
 int64_t half_scratch_bytes(Heads q, int documents);
 
-// dq is FP32. dk and dv may have several heads for each of k's, which then share out its query heads.
+// dq is FP32 unless the heads are wider than 128 channels, when it may be. dk and dv may have several heads for each of
+// k's, which then share out its query heads.
 void attend_half_backward(HalfPass pass, Heads grad, Heads dq, Heads dk, Heads dv, Visibility visibility,
                           Dropout dropout, ScoreMod score_mod, WorkOrder order, Stream stream);
 

@@ -5,17 +5,12 @@
 #include "attention/half/logits.cuh"
 #include "common/lanes.cuh"
 
-namespace distfp8::sixteen {
+namespace distfp8::half_attention {
 
 template <class S>
 class Forward {
  public:
-  struct Shared {
-    Stages<S> stages;
-    Notes<S> notes;
-
-    __device__ void init() { notes.init(); }
-  };
+  using Shared = Loaded<S>;
 
   __device__ static void run(Warp<S>& warp, Shared&) {
     if (warp.index / 4 == S::kGroups - 1) pass_turn(warp);
@@ -31,14 +26,13 @@ class Forward {
  private:
   using T = typename S::T;
   static constexpr int kValues = S::kValues, kSums = S::kValueChannels / 2;
-  // Bits by which a logit may exceed the reference before that moves. A weight that dominates its row is then exactly 1.
+  // Bits by which a logit may exceed the reference before that moves. A weight that dominates its row is then
+  // exactly 1.
   static constexpr float kHeadroom = 1;
 
   __device__ explicit Forward(Warp<S>& warp) : warp_(warp), p_(warp.p) {}
 
-  __device__ static void await_turn(const Warp<S>& warp) {
-    named_barrier::sync<256>(1 + warp.index / 4);
-  }
+  __device__ static void await_turn(const Warp<S>& warp) { named_barrier::sync<256>(1 + warp.index / 4); }
 
   __device__ static void pass_turn(const Warp<S>& warp) {
     named_barrier::arrive<256>(warp.index / 4 == S::kGroups - 1 ? 1 : 2 + warp.index / 4);
@@ -46,6 +40,7 @@ class Forward {
 
   __device__ void walk(int steps) {
     uint32_t operand[kValues / 2];
+    if (p_.adds) warp_.prefetch_sums(p_.results[0]);
     warp_.await_own();
     step<true>(operand, steps == 1);
 #pragma unroll 1
@@ -102,7 +97,8 @@ class Forward {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) totals_[row_of(i)] += x[i] = quick_exp2(fmaf(x[i], unit, -references_[row_of(i)]));
+    for (int i = 0; i < kValues; ++i)
+      totals_[row_of(i)] += x[i] = quick_exp2(fmaf(x[i], unit, -references_[row_of(i)]));
     if (S::has(kDropout, p_.dropout.threshold)) {
       const auto lottery = logits.lottery();
 #pragma unroll
@@ -121,32 +117,17 @@ class Forward {
       const float share = total == 0 ? 0 : p_.dropout_gain * quick_reciprocal(total);
       float lse = (references_[which] + __log2f(total)) * (1 / kLog2E);
       float* const place = p_.lse + (int64_t(work.entry) * p_.heads + work.head) * p_.lse_stride + warp_.row(which);
-      if (result.type != Type::float32) warp_.template store<S::kValueChannels>(result, out_, which, share);
-      else if (inside) lse = store_in_fp32(which, share, lse, p_.adds ? *place : -INFINITY);
+      if (result.type == Type::float32) {
+        const Merge merged(p_.adds && inside ? *place : -INFINITY, lse);
+        warp_.template store_in_fp32<S::kValueChannels>(result, out_, which, share * merged.added, merged.kept);
+        lse = merged.lse;
+      } else {
+        warp_.template store<S::kValueChannels>(result, out_, which, share);
+      }
       __syncwarp();  // every lane has read the old log-sum-exp
       if (inside && warp_.column() == 0) *place = lse;
     }
     if (S::kGeneral && p_.score_mod.peaks) raise_peak(in_global<float>(p_.score_mod.peaks) + work.head);
-  }
-
-  // With `adds`, this joins the output with the one that is in place.
-  __device__ float store_in_fp32(int which, float share, float lse, float before) {
-    const Merge merged(before, lse);
-    float2* const pairs = reinterpret_cast<float2*>(warp_.template address<float>(p_.results[0], which));
-    const int width = p_.results[0].head_dim;
-    float* const ours = out_ + 2 * which;
-    share *= p_.adds ? merged.added : 1;
-#pragma unroll
-    for (int j = 0; j < kSums / 4; ++j) {
-      const float2 old = p_.adds && 8 * j < width ? __ldcs(pairs + 4 * j) : float2{};
-      ours[4 * j] = fmaf(ours[4 * j], share, old.x * merged.kept);
-      ours[4 * j + 1] = fmaf(ours[4 * j + 1], share, old.y * merged.kept);
-    }
-#pragma unroll
-    for (int j = 0; j < kSums / 4; ++j) {
-      if (8 * j < width) pairs[4 * j] = {ours[4 * j], ours[4 * j + 1]};
-    }
-    return p_.adds ? merged.lse : lse;
   }
 
   // A NaN wins. Negative floats fall as their bits rise.
@@ -163,4 +144,4 @@ class Forward {
   float out_[kSums] = {}, totals_[2] = {}, references_[2] = {-0x1p127f, -0x1p127f}, peak_ = -INFINITY;
 };
 
-}  // namespace distfp8::sixteen
+}  // namespace distfp8::half_attention

@@ -4,7 +4,7 @@
 #include "attention/half/warp.cuh"
 #include "common/grid.cuh"
 
-namespace distfp8::sixteen {
+namespace distfp8::half_attention {
 
 template <class S, template <class> class Math>
 __global__ void __launch_bounds__(S::kThreads, 1) half_attention_kernel(const __grid_constant__ Problem p) {
@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) half_attention_kernel(const __
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename Math<S>::Shared*>(memory);
   const int index = warp_uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) shared.init(), mbarrier::publish();
+  if (threadIdx.x == 0) shared.notes.init(), mbarrier::publish();
   if (threadIdx.x == 32) tma::prefetch(p.own[0]), tma::prefetch(p.planes[0]), tma::prefetch(p.planes[1]);
   __syncthreads();
   await_previous_kernel();
@@ -34,51 +34,50 @@ __global__ void __launch_bounds__(S::kThreads, 1) half_attention_kernel(const __
 inline Problem problem_of(const HalfPass& pass, Dropout dropout, const ScoreMod& score_mod, const WorkOrder& order) {
   Problem p = {};
   p.batch = pass.q.batch, p.heads = pass.q.heads, p.group = pass.q.heads / pass.k.heads;
-  p.section = order.section, p.adds = pass.adds, p.repeatable = order.repeatable;
-  p.dropout = dropout, p.dropout_gain = 0x1p32 / (0x1p32 - dropout.threshold), p.score_mod = score_mod;
+  p.section = order.section, p.last_section = order.last_section, p.adds = pass.adds, p.repeatable = order.repeatable;
+  p.dropout = dropout.without_host(), p.dropout_gain = 0x1p32 / (0x1p32 - dropout.threshold), p.score_mod = score_mod;
   const float scale = score_mod.scale, cap = score_mod.cap;
   // A bias may be so large that only a logit's own bits cancel it.
   const bool deferred = scale > 0 && !score_mod.bias.data;
-  p.early_scale = cap ? scale / cap : deferred ? 1 : scale * kLog2E;
-  p.unit = cap ? cap * kLog2E : deferred ? scale * kLog2E : 1;
+  const float to_logits = (cap ? cap : scale) * kLog2E;
+  p.unit = deferred ? to_logits : 1, p.capped_scale = deferred ? 1 : to_logits;
+  p.early_scale = cap ? scale / cap : p.capped_scale;
   p.lse = reinterpret_cast<float*>(pass.lse), p.lse_stride = pass.lse_stride;
   p.taken = reinterpret_cast<int*>(pass.scratch);
   return p;
 }
 
 // Calls `body` with a value of the narrowest `Shape` that serves.
-template <bool Backward, class Body>
-void with_shape(const HalfPass& pass, const Problem& p, int variant, Body body) {
+template <Pass P, class Body>
+void with_shape(const HalfPass& pass, const Problem& p, Body body) {
   const ScoreMod& s = p.score_mod;
   const bool others = s.mask.data || s.bias.data || s.peaks || s.scale <= 0;
-  const int features = (s.cap ? kCap : 0) | (s.slopes.data ? kAlibi : 0) | (p.dropout.threshold ? kDropout : 0) | (others ? kOthers : 0);
+  const int features =
+      (s.cap ? kCap : 0) | (s.slopes.data ? kAlibi : 0) | (p.dropout.threshold ? kDropout : 0) | (others ? kOthers : 0);
   const int keys = pass.k.head_dim, values = pass.v.head_dim, widest = std::max(keys, values);
   const auto by_width = [&](auto element, auto kind) {
     using T = decltype(element);
     constexpr Feature kKind = decltype(kind)::value;
-    if (widest <= 64) body(Shape<T, Backward, 64, 64, kKind>{});
-    else if (widest <= 128) body(Shape<T, Backward, 128, 128, kKind>{});
-    else if (keys <= 192 && values <= 128) body(Shape<T, Backward, 192, 128, kKind>{});
-    else body(Shape<T, Backward, 256, 256, kKind>{});
+    if (widest <= 64) body(Shape<T, P, 64, 64, kKind>{});
+    else if (widest <= 128) body(Shape<T, P, 128, 128, kKind>{});
+    else if (keys <= 192 && values <= 128) body(Shape<T, P, 192, 128, kKind>{});
+    else body(Shape<T, P, 256, 256, kKind>{});
   };
   const auto by_kind = [&](auto element) {
     switch (features) {
-      case kPlain: return by_width(element, std::integral_constant<Feature, kPlain>{});
-      case kCap: return by_width(element, std::integral_constant<Feature, kCap>{});
-      case kAlibi: return by_width(element, std::integral_constant<Feature, kAlibi>{});
-      case kDropout: return by_width(element, std::integral_constant<Feature, kDropout>{});
-      default: return by_width(element, std::integral_constant<Feature, kAll>{});
+      case kPlain:
+        return by_width(element, std::integral_constant<Feature, kPlain>{});
+      case kCap:
+        return by_width(element, std::integral_constant<Feature, kCap>{});
+      case kAlibi:
+        return by_width(element, std::integral_constant<Feature, kAlibi>{});
+      case kDropout:
+        return by_width(element, std::integral_constant<Feature, kDropout>{});
+      default:
+        return by_width(element, std::integral_constant<Feature, kAll>{});
     }
   };
-  if constexpr (Backward) {
-    if (variant == 1 && widest == 128 && !features) return body(Shape<__nv_bfloat16, Backward, 128, 128, kPlain, 1>{});
-    if (variant == 1 && widest == 64 && !features) return body(Shape<__nv_bfloat16, Backward, 64, 64, kPlain, 1>{});
-  }
-#ifdef ONLY_BF16
-  by_kind(__nv_bfloat16{});
-#else
   pass.q.type == Type::float16 ? by_kind(__half{}) : by_kind(__nv_bfloat16{});
-#endif
 }
 
 // `own` and `other` are the tensors of its rows and of its columns.
@@ -89,11 +88,11 @@ void launch(Problem p, const std::vector<Heads>& own, const std::vector<Heads>& 
   for (size_t i = 0; i < own.size(); ++i) p.own[i] = clipping_map(own[i], S::kRows);
   for (size_t i = 0; i < other.size(); ++i) p.planes[i] = clipping_map(other[i], S::kColumns);
   p.tokens[0] = own[0].tokens, p.tokens[1] = other[0].tokens;
-  p.extent = Extent::of(S::kBackward ? Pass::keys : Pass::forward, own[0], other[0], visibility);
+  p.extent = Extent::of(S::kKeys ? Pass::keys : Pass::forward, own[0], other[0], visibility);
   p.own_heads = p.results[0].heads, p.tiles = p.extent.tiles(S::kRows), p.items = p.tiles * p.batch * p.own_heads;
-  p.section = std::clamp(p.section, 1, p.batch * p.own_heads);
+  p.last_section = std::min(p.last_section, p.batch * p.own_heads), p.section = std::min(p.section, p.last_section);
   const FittedKernel kernel(half_attention_kernel<S, Math>, S::kThreads, sizeof(typename Math<S>::Shared), on);
   kernel.launch(std::min<int64_t>(kernel.resident(sm_margin), p.items), p);
 }
 
-}  // namespace distfp8::sixteen
+}  // namespace distfp8::half_attention

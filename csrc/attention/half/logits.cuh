@@ -3,7 +3,7 @@
 
 #include "attention/half/warp.cuh"
 
-namespace distfp8::sixteen {
+namespace distfp8::half_attention {
 
 template <class S>
 class Logits {
@@ -28,39 +28,44 @@ class Logits {
         for (int j = 0; j < 8; ++j) x[i + j] = quick_tanh(x[i + j]), derivatives[j] = fmaf(x[i + j], -x[i + j], 1);
         capped(i, derivatives);
       }
+      if constexpr (S::kGeneral) {
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) x[i] *= p_.capped_scale;
+      }
     }
     if (biased && !score_mod_.early) add_bias(x, per_nat());
     if (S::has(kAlibi, score_mod_.slopes.data)) add_alibi(x);
     if (S::has(kOthers, score_mod_.mask.data)) {
-      each_score<const uint8_t>(score_mod_.mask, warp_.work().entry, [](bool, int token) { return token; },
-                                [&](int i, const uint8_t* hidden) { x[i] = __ldg(hidden) ? -INFINITY : x[i]; });
+      each_score<const uint8_t>(
+          score_mod_.mask, warp_.work().entry, [](bool, int token) { return token; },
+          [&](int i, const uint8_t* hidden) { x[i] = __ldg(hidden) ? -INFINITY : x[i]; });
     }
     if (step_.masked >> warp_.place() & 1) hide(x);
   }
 
   __device__ void add_to_bias(const float* gradients) const {
-    each_score<float>(score_mod_.bias_gradient, entry(), index(), [&](int i, float* sum) {
-      asm volatile("{.reg .pred any; setp.neu.f32 any, %1, 0f00000000; @any red.global.add.f32 [%0], %1;}"
-                   ::"l"(sum), "f"(gradients[i]) : "memory");
-    });
+    const auto add = [&](int i, auto* sum) {
+      if (gradients[i] != 0) add_to_global(sum, gradients[i]);
+    };
+    if (score_mod_.fp32_gradient) each_score<float>(score_mod_.bias_gradient, entry(), index(), add);
+    else each_score<typename S::T>(score_mod_.bias_gradient, entry(), index(), add);
   }
 
   __device__ auto lottery() const {
-    using Lottery = attention::Lottery<S::kBackward ? Pass::keys : Pass::forward>;
-    const uint32_t key = attention::random_key(p_.dropout, warp_.work().entry * p_.heads + step_.head);
-    return Lottery(p_.dropout, key, warp_.row(0), step_.column + warp_.column());
+    using Lottery = attention::Lottery<S::kKeys ? Pass::keys : Pass::forward>;
+    return Lottery(p_.dropout, step_.random_key, warp_.row(0), step_.column + warp_.column());
   }
 
  private:
   enum Place { kDocument, kPosition, kIndex };
   static constexpr int kValues = S::kValues, kNotes = S::kColumns / 32;
-  static constexpr int kAhead = S::kBackward ? -S::kColumns : S::kColumns;  // the next step's columns
+  static constexpr int kAhead = -S::kColumns;  // the next step's columns
 
   __device__ float per_nat() const { return kLog2E * quick_reciprocal(p_.unit); }
 
   // Its lower word.
   __device__ const int* place(bool of_row, Place what, int token) const {
-    const Places& places = of_row == S::kBackward ? score_mod_.keys : score_mod_.queries;
+    const Places& places = of_row == S::kKeys ? score_mod_.keys : score_mod_.queries;
     return in_global<const int>(places.data) + 2 * (what * places.stride + token);
   }
 
@@ -75,7 +80,7 @@ class Logits {
   __device__ auto index() const { return reader(kIndex); }
 
   __device__ int entry() const {
-    return score_mod_.by_document ? __ldg(place(!S::kBackward, kDocument, S::kBackward ? step_.column : warp_.work().first_row))
+    return score_mod_.by_document ? __ldg(place(!S::kKeys, kDocument, S::kKeys ? step_.column : warp_.work().first_row))
                                   : warp_.work().entry;
   }
 
@@ -97,7 +102,8 @@ class Logits {
   __device__ auto notes_of(Note note) const {
     TokenNotes<decltype(note(true, 0))> notes;
 #pragma unroll
-    for (int which = 0; which < 2; ++which) notes.rows[which] = note(true, min(warp_.row(which), warp_.work().end_row - 1));
+    for (int which = 0; which < 2; ++which)
+      notes.rows[which] = note(true, min(warp_.row(which), warp_.work().end_row - 1));
 #pragma unroll
     for (int n = 0; n < kNotes; ++n)
       notes.columns[n] = note(false, min(step_.column + 32 * n + warp_.lane(), warp_.work().end_column - 1));
@@ -108,13 +114,13 @@ class Logits {
   template <class Element, class Note, class Use>
   __device__ void each_score(const PerScore& term, int entry, Note note, Use use) const {
     const auto notes = notes_of(note);
-    const int down = S::kBackward ? term.key : term.query, across = S::kBackward ? term.query : term.key;
+    const int down = S::kKeys ? term.key : term.query, across = S::kKeys ? term.query : term.key;
     Element* const start = in_global<Element>(term.data) + entry * term.entry + step_.head * term.head;
     Element* const rows[] = {start + int64_t(notes.rows[0]) * down, start + int64_t(notes.rows[1]) * down};
     const auto at = [&](int which, int column) {
       return reinterpret_cast<Element*>(Address(rows[which]) + int64_t(column) * int(across * sizeof(Element)));
     };
-    if constexpr (std::is_const_v<Element> && S::kBackward) {
+    if constexpr (std::is_const_v<Element> && S::kKeys) {
 #pragma unroll
       for (int column : notes.columns) prefetch(at(0, column + kAhead));
     } else if constexpr (std::is_const_v<Element>) {
@@ -175,4 +181,4 @@ class Logits {
   const Step& step_;
 };
 
-}  // namespace distfp8::sixteen
+}  // namespace distfp8::half_attention

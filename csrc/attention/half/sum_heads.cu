@@ -34,7 +34,8 @@ __device__ void sum_pack(const Sum& sum) {
       for (int j = 0; j < kPack; ++j) values[j] = i ? values[j] + part[j] : part[j];
     }
     const auto pair = [&](int j) { return pack_pair<T>(values[j], values[j + 1]); };
-    store_16_bytes(in_global<T>(total.data) + offset(total, entry, token, head) + channel, pair(0), pair(2), pair(4), pair(6));
+    store_16_bytes(in_global<T>(total.data) + offset(total, entry, token, head) + channel, pair(0), pair(2), pair(4),
+                   pair(6));
   }
 }
 

@@ -4,7 +4,7 @@
 #include "attention/half/work.cuh"
 #include "common/wgmma.cuh"
 
-namespace distfp8::sixteen {
+namespace distfp8::half_attention {
 
 // Rounds a thread's values, as the first operand of the next product. With `Positive`, negative ones become 0.
 template <class T, int Count, bool Positive = false>
@@ -34,11 +34,11 @@ class Warp {
   template <class Body>
   __device__ void for_each_work(Body body) {
     for (;; work_.advance()) {
-      await(notes.work_barriers, work_);
+      notes.work_barriers.await(work_);
       const int steps = warp_uniform(work().steps);
       if (steps < 0) return;
       body(steps);
-      free(notes.work_barriers, work_);
+      notes.work_barriers.free(work_);
     }
   }
 
@@ -48,23 +48,27 @@ class Warp {
   __device__ int row(int which) const { return work().first_row + kWarpRows * place() + lane() / 4 + 8 * which; }
   __device__ static int column() { return threadIdx.x % 4 * 2; }
 
-  __device__ void await_own() { await(notes.own_barriers, own_); }
-  __device__ void await_first() { await(notes.first_barriers, first_); }
-  __device__ void await_second() { await(notes.second_barriers, second_); }
-  __device__ void free_own() { free(notes.own_barriers, own_), own_.advance(); }
-  __device__ void free_first() { free(notes.first_barriers, first_), first_.advance(); }
-  __device__ void free_second() { free(notes.second_barriers, second_), second_.advance(); }
+  __device__ void await_own() { notes.own_barriers.await(own_); }
+  __device__ void await_first() { notes.first_barriers.await(first_); }
+  __device__ void await_second() { notes.second_barriers.await(second_); }
+  __device__ void free_own() { notes.own_barriers.free(own_), own_.advance(); }
+  __device__ void free_first() { notes.first_barriers.free(first_), first_.advance(); }
+  __device__ void free_second() { notes.second_barriers.free(second_), second_.advance(); }
 
   // These last as long as the first plane is held.
   __device__ const Step& step() const { return notes.steps[first_.stage()]; }
   __device__ const Summary<S::kColumns>& summary() const { return notes.summaries[first_.stage()]; }
 
-  __device__ uint32_t own() const { return wgmma::descriptor(shared_address(stages_.own)); }
+  // It seems to change with the steps, or the assembler would keep a register for each descriptor that comes of it.
+  __device__ uint32_t own() const {
+    return wgmma::descriptor(shared_address(stages_.own)) + (second_.parity() & p.zero);
+  }
 
   // Starts the warpgroup's rows of the first or second own plane against that plane of the columns.
   template <int Plane>
   __device__ void start_scores(float* scores) const {
-    const uint32_t a = own() + (Plane * S::kRows * 2 * S::kKeyChannels + place() / 4 * 64 * 128) / 16, b = plane<Plane>();
+    const uint32_t a = own() + (Plane * S::kRows * 2 * S::kKeyChannels + place() / 4 * 64 * 128) / 16,
+                   b = plane<Plane>();
     wgmma::begin();
 #pragma unroll
     for (int k = 0; k < kChannels<Plane> / 16; ++k) {
@@ -84,7 +88,8 @@ class Warp {
     for (int k = 0; k < S::kColumns / 16; ++k) {
 #pragma unroll
       for (int n = 0; n < kChannels<Plane>; n += kWidth)
-        wgmma::multiply_16_bits<T, kWidth>(sums + n / 2, operand + 4 * k, b + n / kSlab * S::kColumns * 8 + k * 128, true);
+        wgmma::multiply_16_bits<T, kWidth>(sums + n / 2, operand + 4 * k, b + n / kSlab * S::kColumns * 8 + k * 128,
+                                           true);
     }
     wgmma::commit();
   }
@@ -115,6 +120,34 @@ class Warp {
     }
   }
 
+  // Asks for the rows that `store_in_fp32` will add to.
+  __device__ void prefetch_sums(const Heads& result) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const float* const sums = address<float>(result, which) - column();
+      for (int channel = 16 * column(); channel < int(result.head_dim) && row(which) < work().end_row; channel += 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(sums + channel));
+    }
+  }
+
+  // To a result in FP32, of which `adds` keeps so much.
+  template <int Channels>
+  __device__ void store_in_fp32(const Heads& result, float* sums, int which, float scale, float kept) const {
+    float2* const pairs = reinterpret_cast<float2*>(address<float>(result, which));
+    const int width = row(which) < work().end_row ? result.head_dim : 0;
+    sums += 2 * which;
+#pragma unroll
+    for (int j = 0; j < Channels / 8; ++j) {
+      const float2 old = p.adds && 8 * j < width ? __ldcs(pairs + 4 * j) : float2{};
+      sums[4 * j] = fmaf(sums[4 * j], scale, old.x * kept),
+               sums[4 * j + 1] = fmaf(sums[4 * j + 1], scale, old.y * kept);
+    }
+#pragma unroll
+    for (int j = 0; j < Channels / 8; ++j) {
+      if (8 * j < width) pairs[4 * j] = {sums[4 * j], sums[4 * j + 1]};
+    }
+  }
+
   const Problem& p;
   Notes<S>& notes;
   const int index;
@@ -129,16 +162,6 @@ class Warp {
     return start + (Plane ? second_.stage() : first_.stage()) * (S::kColumns * 2 * kChannels<Plane> / 16);
   }
 
-  template <int Count>
-  __device__ static void await(Barriers<Count>& barriers, const Cursor<Count>& at) {
-    mbarrier::wait(shared_address(barriers.full + at.stage()), at.parity());
-  }
-
-  template <int Count>
-  __device__ static void free(Barriers<Count>& barriers, const Cursor<Count>& at) {
-    mbarrier::arrive_as_warp(shared_address(barriers.empty + at.stage()));
-  }
-
   Stages<S>& stages_;
   Cursor<2> work_;
   Cursor<1> own_;
@@ -146,4 +169,4 @@ class Warp {
   Cursor<S::kSecondStages> second_;
 };
 
-}  // namespace distfp8::sixteen
+}  // namespace distfp8::half_attention

@@ -1,47 +1,55 @@
 // The tiles of 16-bit attention, their shared memory, and the thread that takes work and feeds it.
 //
-// A block keeps a tile of rows: of q in the forward, and of k and v in the backward. It walks over the columns that they
-// see, each tile of which comes as two planes: of k and v, or of q and the output's gradient. A plane lies in slabs of
-// 64 channels, which wgmma reads in either direction.
+// A block keeps a tile of rows: of q, in the backward with the output's gradient, or of k and v. It walks over the
+// columns that they see, each tile of which comes as two planes of the other side. A plane lies in slabs of 64
+// channels, which wgmma reads in either direction.
 #pragma once
 
+#include "attention/extent.cuh"
 #include "attention/half/api.h"
-#include "attention/loader.cuh"
 #include "common/ptx.cuh"
+#include "common/tma.cuh"
 
-namespace distfp8::sixteen {
+namespace distfp8::half_attention {
 
-using attention::Barriers, attention::column_of, attention::Document, attention::Extent, attention::row_of;
+using attention::column_of, attention::Extent, attention::row_of;
 
 constexpr int kSlab = 64, kWarpRows = 16;
 
-// What a kernel does besides multiplying the scores by a positive scale. Code that is only branched round costs a fifth of
-// the speed, so the usual ones have a kernel each.
+// What a kernel does besides multiplying the scores by a positive scale. Code that is only branched round costs a fifth
+// of the speed, so the usual ones have a kernel each.
 enum Feature { kPlain = 0, kCap = 1, kAlibi = 2, kDropout = 4, kOthers = 8, kAll = 15 };
 
-template <class Element, bool Backward, int KeyChannels, int ValueChannels, Feature Features, int Variant = 0>
+// The gradients of wider keys and values fill the registers of one warpgroup each, so both have the same rows. With so
+// few keys, adding up dq would outrun L2, and it has a pass of its own.
+constexpr int kWidestForOnePass = 128;
+
+template <class Element, Pass P, int KeyChannels, int ValueChannels, Feature Features>
 struct Shape {
   using T = Element;
-  static constexpr bool kBackward = Backward, kGeneral = Features == kAll;
+  static constexpr bool kBackward = P != Pass::forward, kKeys = P == Pass::keys, kGeneral = Features == kAll;
   static constexpr Feature kFeatures = Features;
-  static constexpr int kVariant = Variant;
   static constexpr int kKeyChannels = KeyChannels, kValueChannels = ValueChannels;
-  // The gradients of wide keys and values fill the registers of one warpgroup each, so both have the same rows.
-  static constexpr bool kSharesRows = Backward && KeyChannels > 128;
+  static constexpr bool kSharesRows = kKeys && KeyChannels > kWidestForOnePass, kAddsDq = kKeys && !kSharesRows;
   // Narrow heads leave the tensor cores waiting for the softmax, unless a third warpgroup has work for them.
-  static constexpr int kGroups = !Backward && !kGeneral && KeyChannels == 64 ? 3 : 2;
+  static constexpr int kGroups = !kBackward && !kGeneral && KeyChannels == 64 ? 3 : 2;
   static constexpr int kRows = kSharesRows ? 64 : 64 * kGroups;
-  static constexpr int kColumns = KeyChannels > (Backward ? 64 : 192) ? 64 : 128;
-  static constexpr int kStages = !Backward && KeyChannels == 64 ? 4 : 2;
-  static constexpr int kSecondStages = Backward && KeyChannels == 256 ? 1 : kStages;  // there is no room for more
+  static constexpr int kColumns = KeyChannels > (kBackward ? 64 : 192) ? 64 : 128;
+  static constexpr int kStages = KeyChannels == (kBackward ? 192 : 64) ? 3 : 2;
+  static constexpr int kSecondStages = P == Pass::queries && KeyChannels == 256 ? 1 : kStages;  // for want of room
   static constexpr int kMathWarps = 4 * kGroups, kThreads = 32 * kMathWarps + 128;
   static constexpr int kMathRegisters = kGroups == 3 ? 160 : 240, kLoaderRegisters = kGroups == 3 ? 32 : 24;
   static constexpr int kValues = kColumns / 2;  // a thread's scores in a step
+  // It costs nothing to scale the scores' gradients. But FP16 would lose small ones, and a bias needs them as they are.
+  static constexpr bool kScalesResults = kGeneral || std::is_same_v<T, __half>;
 
   __device__ static bool has(Feature feature, bool wanted) { return kGeneral ? wanted : Features == feature; }
 };
 
-// Of a tile of queries in the backward. Within each 16 they lie so that a thread's four are adjacent.
+// Where a query lies in a `Summary`: so that a thread's four of each 16 are adjacent.
+__device__ inline int place_in_summary(int i) { return i / 16 * 16 + i % 8 / 2 * 4 + i / 8 % 2 * 2 + i % 2; }
+
+// Of a tile of queries in the backward.
 template <int Queries>
 struct alignas(16) Summary {
   float offsets[Queries];       // from a logit to a weight's, in base 2
@@ -49,62 +57,69 @@ struct alignas(16) Summary {
 };
 
 template <int Queries>
-struct QueryTile {
+struct alignas(16) QueryTile {
   Summary<Queries> summary;
-  int turns[4];  // for each piece of its dq, how many tiles of keys are known to have landed
+  int landed[2];  // for each piece of its dq, how many tiles of keys are known to have
 };
 
 struct Problem {
   CUtensorMap own[2], planes[2], dq_boxes;
-  Heads results[2], dq;
+  Heads results[2];
   Extent extent;
-  int tokens[2];           // that the maps of rows and of columns hold
+  int tokens[2];            // that the maps of rows and of columns hold
   int batch, heads, group;  // of the queries, and how many share a key head
-  int own_heads;           // of the results
-  int tiles, section, items;
+  int own_heads;            // of the results
+  int tiles, section, last_section, items;
   bool adds, repeatable;
   Dropout dropout;
   ScoreMod score_mod;
-  // Scores are multiplied by the first if it is not 1. The second, which is positive, takes them to base-2 logits.
-  float early_scale, unit;
-  float dropout_gain, gradient_scale;
+  // Scores are multiplied by the first, and after a cap by the second. The third, which is positive, takes them to
+  // base-2 logits.
+  float early_scale, capped_scale, unit;
+  float dropout_gain;
+  float gradient_scale, result_scale;  // the softmax's scale goes on the scores' gradients, or else on dq and dk
   float* lse;
   int64_t lse_stride;
   int* taken;  // of the items
   void* query_tiles;
   int tiles_of_queries;
+  uint32_t zero;
 };
 
 // A tile of rows of one head of the results.
 struct Work {
   int steps;  // -1 when no work is left
   int entry, head, first_row, end_row, end_column, low, high;
+  int query_tile;  // the `QueryTile` of its first query, in its first head
 };
 
 // A tile of columns.
 struct alignas(16) Step {
   int column, head;  // the head is the queries'
   uint32_t masked;   // a bit for each 16 rows that must hide some of it
+  uint32_t random_key;
 };
 
 // Where a step's dq goes. These outlast their stages, since dq leaves up to four steps after its planes came.
-struct alignas(16) Target {
+struct alignas(32) Target {
   int row, head, entry, end;  // as `clipping_map` takes them. The head is -1 after the last step
   int tile, turn;             // its `QueryTile`, and how many earlier tiles of keys add to it
+  bool followed;              // by another step of the same rows
 };
 constexpr int kTargets = 8;
 
 template <class S>
 struct Stages {
   uint8_t own[S::kRows * 2 * (S::kKeyChannels + S::kBackward * S::kValueChannels)];
-  uint8_t first[S::kStages][S::kColumns * 2 * S::kKeyChannels], second[S::kSecondStages][S::kColumns * 2 * S::kValueChannels];
+  uint8_t first[S::kStages][S::kColumns * 2 * S::kKeyChannels],
+      second[S::kSecondStages][S::kColumns * 2 * S::kValueChannels];
 };
 
 template <class S>
 struct Notes {
-  Summary<S::kColumns> summaries[S::kBackward ? S::kStages : 1];
+  Summary<S::kColumns> summaries[S::kKeys ? S::kStages : 1];
   Step steps[S::kStages];
-  Target targets[S::kBackward ? kTargets : 1];
+  Target targets[S::kAddsDq ? kTargets : 1];
   Work work[2];
   Barriers<2> work_barriers;
   Barriers<1> own_barriers;
@@ -115,6 +130,14 @@ struct Notes {
     work_barriers.init(S::kMathWarps), own_barriers.init(S::kMathWarps);
     first_barriers.init(S::kMathWarps), second_barriers.init(S::kMathWarps);
   }
+};
+
+// A kernel's shared memory, with any of its own between the stages and the notes, where it keeps their alignment.
+template <class S, class Own = uint8_t>
+struct Loaded {
+  Stages<S> stages;
+  Own own;
+  Notes<S> notes;
 };
 
 // A map whose tokens end wherever a copy says, so that a tile never reaches the next document or the padding. Its
@@ -149,19 +172,23 @@ class Loader {
   }
 
  private:
-  __device__ Target& target() const { return notes_.targets[S::kBackward ? steps_ % kTargets : 0]; }
+  __device__ Target& target() const { return notes_.targets[S::kAddsDq ? steps_ % kTargets : 0]; }
   __device__ int draw() const { return atomicAdd(p_.taken, 1); }
 
   // Within a section, the tiles that are longest under a causal mask come first. Only the first section may be short.
   // Entries that share a bias are neighbours. False for a number that no tile has.
   __device__ bool decode(int item, Work& work) {
-    const uint32_t each = p_.section * p_.tiles, from_end = p_.items - 1 - item, after = from_end / each * p_.section;
-    const uint32_t width = min(p_.section, p_.batch * p_.own_heads - after), turn = from_end % each;
+    uint32_t turn = p_.items - 1 - item, after = 0, width = p_.last_section;  // all three count from the end
+    if (turn >= width * p_.tiles) {
+      const uint32_t each = p_.section * p_.tiles, before_last = turn - width * p_.tiles;
+      after = width + before_last / each * p_.section, turn = before_last % each;
+      width = min(p_.section, p_.batch * p_.own_heads - after);
+    }
     const uint32_t sequence = after + turn % width;
     const bool by_head = S::kGeneral && p_.score_mod.bias.data;
     const uint32_t inner = by_head ? p_.batch : p_.own_heads, minor = sequence % inner, major = sequence / inner;
     work.entry = by_head ? minor : major, work.head = by_head ? major : minor;
-    const int number = S::kBackward ? p_.tiles - 1 - turn / width : turn / width;
+    const int number = S::kKeys ? p_.tiles - 1 - turn / width : turn / width;
     int tile = number;
     const auto [rows, columns, low, high] = p_.extent.template document_of<S::kRows>(tile);
     work.low = low, work.high = high;
@@ -169,9 +196,11 @@ class Loader {
     work.end_column = min(columns.y, work.end_row + high);
     const int first = max(columns.x, work.first_row + low);
     // Tiles of queries count from the start of their document, as their summaries do.
-    first_column_ = S::kBackward ? first - (first - columns.x) % S::kColumns : first;
-    first_tile_ = first_column_ / S::kColumns + (number - tile - rows.x / S::kRows), tiles_before_ = tile;
-    end_of_document_ = columns.y;
+    first_column_ = S::kKeys ? first - (first - columns.x) % S::kColumns : first;
+    tiles_before_ = tile, end_of_document_ = columns.y;
+    const int document = number - tile - rows.x / S::kRows, query_head = work.head * (p_.heads / p_.own_heads);
+    work.query_tile = (work.entry * p_.heads + query_head) * p_.tiles_of_queries +
+                      (S::kKeys ? first_column_ : work.first_row) / S::kColumns + document;
     const int tiles = first < work.end_column ? (work.end_column - first_column_ + S::kColumns - 1) / S::kColumns : 0;
     work.steps = tiles * (p_.heads / p_.own_heads);
     return tile >= 0 && work.first_row < work.end_row;
@@ -182,17 +211,19 @@ class Loader {
                        uint32_t full) const {
 #pragma unroll
     for (int slab = 0; slab < Channels / kSlab; ++slab)
-      tma::load(shared_address(to) + slab * Rows * 128, map, {slab * kSlab, tokens - end + first, head, entry, end}, full);
+      tma::load(shared_address(to) + slab * Rows * 128, map, {slab * kSlab, tokens - end + first, head, entry, end},
+                full);
   }
 
   template <int Channels>
   __device__ void load_plane(uint8_t* to, int plane, const Work& work, const Step& step, uint32_t full) const {
-    const int head = S::kBackward ? step.head : uint32_t(step.head) / p_.group;
-    load<Channels, S::kColumns>(to, p_.planes[plane], p_.tokens[1], step.column, work.end_column, head, work.entry, full);
+    const int head = S::kKeys ? step.head : uint32_t(step.head) / p_.group;
+    load<Channels, S::kColumns>(to, p_.planes[plane], p_.tokens[1], step.column, work.end_column, head, work.entry,
+                                full);
   }
 
   __device__ void load_own(const Work& work, int query_head) {
-    const int head = S::kBackward ? uint32_t(query_head) / p_.group : query_head;
+    const int head = S::kKeys ? uint32_t(query_head) / p_.group : query_head;
     const uint32_t full = notes_.own_barriers.claim(own_);
     mbarrier::arrive_expecting(full, sizeof(stages_.own));
     load<S::kKeyChannels, S::kRows>(stages_.own, p_.own[0], p_.tokens[0], work.first_row, work.end_row, head,
@@ -204,32 +235,39 @@ class Loader {
     own_.advance();
   }
 
-  // Keys meet the last queries first, so that under a causal mask blocks follow each other through L2.
+  // The last columns come first. Under a causal mask, blocks of keys then follow each other through L2, and queries
+  // meet the keys nearest to them, whose logits tend to be the largest.
   __device__ void load_step(const Work& work, int number) {
-    const uint32_t heads = S::kBackward ? p_.heads / p_.own_heads : 1;
-    const int tile = S::kBackward ? (work.steps - 1 - number) / heads : number;
-    Step step = {first_column_ + tile * S::kColumns, int(work.head * heads + number % heads)};
+    const uint32_t heads = S::kKeys ? p_.heads / p_.own_heads : 1, member = number % heads;
+    const int tile = (work.steps - 1 - number) / heads,
+              query_tile = work.query_tile + member * p_.tiles_of_queries + tile;
+    Step step = {first_column_ + tile * S::kColumns, int(work.head * heads + member)};
     step.masked = masked_rows(work, step.column);
+    if (S::kFeatures & kDropout) step.random_key = attention::random_key(p_.dropout, work.entry * p_.heads + step.head);
     const int stage = first_.stage();
     uint32_t full = notes_.first_barriers.claim(first_);
     notes_.steps[stage] = step;
-    const int query_tile = (work.entry * p_.heads + step.head) * p_.tiles_of_queries + first_tile_ + tile;
-    if constexpr (S::kBackward) {
+    if constexpr (S::kAddsDq) {
       const int earlier = max(work.first_row + work.high - step.column + S::kRows - 1, 0) / S::kRows;
-      target() = {p_.tokens[1] - end_of_document_ + step.column, step.head, work.entry, end_of_document_, query_tile,
-                  min(earlier, tiles_before_)};
+      target() = {p_.tokens[1] - end_of_document_ + step.column,
+                  step.head,
+                  work.entry,
+                  end_of_document_,
+                  query_tile,
+                  min(earlier, tiles_before_),
+                  number + 1 < work.steps};
     }
-    mbarrier::arrive_expecting(full, sizeof(stages_.first[0]) + S::kBackward * sizeof(notes_.summaries[0]));
+    mbarrier::arrive_expecting(full, sizeof(stages_.first[0]) + S::kKeys * sizeof(notes_.summaries[0]));
     load_plane<S::kKeyChannels>(stages_.first[stage], 0, work, step, full);
-    if constexpr (S::kBackward) {
+    if constexpr (S::kKeys) {
       const auto* tiles = static_cast<const QueryTile<S::kColumns>*>(p_.query_tiles);
       tma::load(shared_address(notes_.summaries + stage), tiles + query_tile, sizeof(notes_.summaries[0]), full);
     }
-    if (number == 0 && !S::kBackward) load_own(work, step.head);
+    if (number == 0 && !S::kKeys) load_own(work, step.head);
     full = notes_.second_barriers.claim(second_);
     mbarrier::arrive_expecting(full, sizeof(stages_.second[0]));
     load_plane<S::kValueChannels>(stages_.second[second_.stage()], 1, work, step, full);
-    if (number == 0 && S::kBackward) load_own(work, step.head);
+    if (number == 0 && S::kKeys) load_own(work, step.head);
     first_.advance(), second_.advance(), ++steps_;
   }
 
@@ -248,7 +286,7 @@ class Loader {
   Cursor<S::kStages> first_;
   Cursor<S::kSecondStages> second_;
   uint32_t steps_ = 0;
-  int first_column_, first_tile_, tiles_before_, end_of_document_;
+  int first_column_, tiles_before_, end_of_document_;
 };
 
-}  // namespace distfp8::sixteen
+}  // namespace distfp8::half_attention

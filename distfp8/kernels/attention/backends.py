@@ -27,6 +27,11 @@ def _operand_objections(q: Tensor, v: Tensor, widest: int) -> Iterator[str]:
         yield f"takes heads of at most {widest} channels, not {head_dim}"
 
 
+def _host_seed_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
+    if task.softmax.drawn is not None and task.softmax.drawn.is_cuda:
+        yield "would repeat one mask of attention_dropout at every replay of a CUDA graph"
+
+
 def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterator[str]:
     if capability(q.device) < (8, 0):
         yield "needs a CUDA device of compute capability 8.0 or more"
@@ -37,6 +42,7 @@ def _library_objections(q: Tensor, v: Tensor, task: Task, widest: int) -> Iterat
         yield "has no bias, ALiBi, softcap or return_max_logit"
     if task.softmax.scale <= 0:
         yield "needs a softmax_scale above 0"
+    yield from _host_seed_objections(q, q, v, task)
 
 
 def _cudnn_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
@@ -88,6 +94,7 @@ def _fp8_kernel_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Itera
 
 def _emulation_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iterator[str]:
     yield from _fp8_objections(q, v, task)
+    yield from _host_seed_objections(q, k, v, task)
     if q.is_cuda and not settings.EMULATE_FP8_ATTN():
         yield f"needs {settings.EMULATE_FP8_ATTN.name}=1 on a GPU"
 
@@ -110,7 +117,7 @@ BACKENDS = {
     ),
     "cuDNN": Backend(HIGH_PRECISION, settings.FUSED_ATTN, _cudnn_objections, cudnn),
     "FlashAttention": Backend(HIGH_PRECISION, settings.FLASH_ATTN, _flash_objections, flash),
-    "PyTorch": Backend(HIGH_PRECISION, settings.UNFUSED_ATTN, lambda *_: iter(()), AsSteps(plain)),
+    "PyTorch": Backend(HIGH_PRECISION, settings.UNFUSED_ATTN, _host_seed_objections, AsSteps(plain)),
     "FP8 kernel": Backend(FP8, settings.FUSED_ATTN, _fp8_kernel_objections, quantized_kernel, accumulates=True),
     "FP8 in PyTorch": Backend(FP8, settings.UNFUSED_ATTN, _emulation_objections, AsSteps(quantized_reference)),
 }
@@ -153,7 +160,7 @@ def choose(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Choice:
                 plan.call(debug.chose, f"attention by {name}", choice.reasons)
             return choice
         passed_over[name] = objection
-    raise ValueError(
-        f"No attention backend takes this call: {Choice('', passed_over).reasons}. "
-        f"Set {settings.UNFUSED_ATTN.name}=1 to allow the one that takes any call."
-    )
+    remedy = f"Set {settings.UNFUSED_ATTN.name}=1 to allow the one that takes any call."
+    if settings.UNFUSED_ATTN():
+        remedy = "Set attention_dropout=0, or leave attention out of the graph."
+    raise ValueError(f"No attention backend takes this call: {Choice('', passed_over).reasons}. {remedy}")

@@ -98,7 +98,7 @@ def _seeded(softmax: Softmax, device: torch.device) -> Iterator[None]:
         return
     generator = torch.cuda.default_generators[device.index]
     state = generator.get_state()
-    generator.manual_seed(softmax.seed)
+    generator.manual_seed(softmax.whole_seed())
     try:
         yield
     finally:
@@ -110,7 +110,7 @@ def _philox_state(softmax: Softmax, device: torch.device) -> Tensor:
     if not softmax.dropout:
         return torch.empty(2, dtype=torch.int64, device=device)
     state = torch.zeros(2, dtype=torch.int64, device=device)
-    state[:1].fill_(softmax.seed)  # a copy from the host would wait for the stream
+    state[:1].fill_(softmax.whole_seed())  # a copy from the host would wait for the stream
     return state
 
 

@@ -1,5 +1,6 @@
 """Our Hopper kernels for 16-bit attention, which take every task: see csrc/attention/half/api.h."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from distfp8.kernels.attention.operands import aligned, cropped, empty_like, wid
 from distfp8.kernels.attention.task import BoundScoreMod, Gradients, Task
 
 _TILE, _SMS = 128, 132
-_SHARED_BYTES = 24 << 20  # that blocks can share through L2
-TUNE: dict[str, int] = {}
+_WIDEST_FOR_ONE_PASS = 128  # as in csrc/attention/half/work.cuh
+_L2_BYTES = 40 << 20
 
 
 def _per_score(term: Tensor | None) -> tuple[int, ...]:
@@ -31,12 +32,12 @@ def _readable(task: Task, dtype: torch.dtype) -> BoundScoreMod:
     return score_mod._replace(bias=bias, slopes=None if score_mod.slopes is None else score_mod.slopes.float())
 
 
-def _options(task: Task, s: BoundScoreMod, section: int) -> tuple[Any, ...]:
+def _options(task: Task, s: BoundScoreMod, sections: tuple[int, int]) -> tuple[Any, ...]:
     places = [(0, 0)] * 2 if s.places is None else [(side.data_ptr(), side.stride(0)) for side in s.places]
-    fp32_bias = s.bias is not None and s.bias.dtype == torch.float32
+    in_fp32 = [each is not None and each.dtype == torch.float32 for each in (s.bias, s.bias_gradient)]
     terms: tuple[Any, ...] = (*map(_per_score, (task.softmax.mask, s.bias, s.bias_gradient, s.slopes)), *places)
-    terms += native.address(s.peaks), fp32_bias, s.early, s.by_document, task.softmax.scale, s.cap
-    order = TUNE.get("section", section), settings.EXT_MARGIN_SM(), settings.deterministic(), TUNE.get("variant", 0)
+    terms += native.address(s.peaks), *in_fp32, s.early, s.by_document, task.softmax.scale, s.cap
+    order = *sections, settings.EXT_MARGIN_SM(), settings.deterministic()
     return *operands.visibility_and_dropout(task), terms, order
 
 
@@ -49,10 +50,14 @@ def _operands(*tensors: Tensor) -> list[Tensor]:
     return [aligned(x, width_of(x)) for x in tensors]
 
 
-def _reach(task: Task, tokens: int, longest: int) -> int:
-    """The most of so many tokens that one tile of the other side meets."""
-    (low, high), tokens = task.band, min(tokens, longest or tokens)
-    return tokens if low is None or high is None else min(tokens, high - low + _TILE)
+def _longest(x: Tensor, given: int) -> int:
+    return min(x.shape[1], given or x.shape[1])
+
+
+def _sections(rows: int, longest: int, least: int, most: float = math.inf) -> tuple[int, int]:
+    """A small one keeps a document's tiles close in time. The last has enough short tiles to even out its long ones."""
+    section = max(least, _SMS // 2 * _TILE // longest)
+    return section, max(section, math.ceil(min(most, 3 * _SMS * _TILE / rows)))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = None) -> Partial:
@@ -66,26 +71,27 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = 
         out, lse = q.new_empty((*q.shape[:3], value.shape[3]), dtype=torch.float32), empty_lse(q)
     else:
         out, lse = empty_like(query, value.shape[3]), empty_lse(q)
-    reach = _reach(task, k.shape[1], task.packed.longest_key if task.packed else 0)
-    section = max(1, _SHARED_BYTES // (2 * reach * (key.shape[3] + value.shape[3]))) * (q.shape[2] // k.shape[2])
+    sections = _sections(
+        q.shape[1], _longest(q, task.packed.longest_query if task.packed else 0), q.shape[2] // k.shape[2]
+    )
     scratch, score_mod = lse.new_empty(1), _readable(task, q.dtype)
     described = _pass([query, key, value, out], lse, scratch, into is not None)
-    native.kernels.attend_half(described, *_options(task, score_mod, section), native.stream(q))
+    native.kernels.attend_half(described, *_options(task, score_mod, sections), native.stream(q))
     return Partial(cropped(out, v.shape[3]), lse)
 
 
-def _backward_order(q: Tensor, k: Tensor, v: Tensor, task: Task) -> tuple[int, int]:
-    """How many query heads a block takes in turn, and the section.
+def _backward_order(q: Tensor, k: Tensor, v: Tensor, task: Task) -> tuple[int, tuple[int, int]]:
+    """How many query heads a block of keys takes in turn, and the sections.
 
     All those of a key head spare a sum afterwards. But they leave fewer tiles to deal out, and more to hold in L2,
     above all under a window, where no two blocks start at the same queries.
     """
-    (batch, queries, heads, channels), group = q.shape, q.shape[2] // k.shape[2]
-    longest, tiles = task.packed.longest_query if task.packed else 0, -(-k.shape[1] // _TILE)
-    nbytes = _reach(task, queries, longest) * (6 * channels + 2 * v.shape[3])
-    most = min(_SHARED_BYTES // (3 * nbytes), batch * heads * tiles // (3 * _SMS)) if task.band.low is None else 1
-    together = TUNE.get("together") or max([n for n in range(1, group + 1) if group % n == 0 and n <= max(1, most)])
-    return together, max(_SHARED_BYTES // (together * nbytes), -(-2 * _SMS // tiles))
+    (batch, _, heads, channels), group = q.shape, q.shape[2] // k.shape[2]
+    queries, keys = map(_longest, (q, k), task.packed[2:4] if task.packed else (0, 0))
+    in_l2 = _L2_BYTES / (queries * (6 * channels + 2 * v.shape[3]))  # heads of q, of the gradient and of dq
+    most = min(in_l2 / 10, batch * heads * k.shape[1] / (3 * _SMS * _TILE)) if task.band.low is None else 1
+    together = max([n for n in range(1, group + 1) if group % n == 0 and n <= max(1, most)])
+    return together, _sections(k.shape[1], keys, 2, in_l2 / together)
 
 
 def backward(
@@ -93,20 +99,21 @@ def backward(
 ) -> Gradients:
     """dq is added to `into`, which is FP32."""
     d_out, query, key, value, out = _operands(grad, q, k, v, result.out)
-    (together, section), lse = _backward_order(q, k, v, task), result.lse
-    lse = lse if len(lse) == 1 and lse.stride(2) == 1 else lse.contiguous()
-    heads, documents = q.shape[2] // together, len(task.packed.cu_queries) - 1 if task.packed else 0
-    parts = [q.new_empty(query.shape, dtype=torch.float32) if into is None else into]
-    parts += [
+    lse = result.lse if len(q) == 1 and result.lse.stride(2) == 1 else result.lse.contiguous()
+    in_fp32 = task.softmax.starts_sums or width_of(q, v) <= _WIDEST_FOR_ONE_PASS
+    dq = into if into is not None else q.new_empty(query.shape, dtype=torch.float32) if in_fp32 else empty_like(query)
+    together, sections = _backward_order(q, k, v, task)
+    heads, documents = q.shape[2] // together, len(task.packed.cu_keys) - 1 if task.packed else 0
+    dk, dv = (
         empty_like(x) if heads == x.shape[2] else x.new_empty(*x.shape[:2], heads, x.shape[3]) for x in (key, value)
-    ]
+    )
     scratch = q.new_empty(native.kernels.half_scratch_bytes(native.heads(query), documents), dtype=torch.uint8)
     described, score_mod = _pass([query, key, value, out], lse, scratch, into is not None), _readable(task, q.dtype)
-    options = *_options(task, score_mod, section), native.stream(q)
-    native.kernels.attend_half_backward(described, *map(native.heads, (d_out, *parts)), *options)
-    totals = [parts[0] if into is not None or task.softmax.starts_sums else empty_like(query)]
-    totals += parts[1:] if heads == k.shape[2] else [empty_like(key), empty_like(value)]
-    if pairs := [(native.heads(part), native.heads(total)) for part, total in zip(parts, totals) if part is not total]:
+    options = _options(task, score_mod, sections)
+    native.kernels.attend_half_backward(described, *map(native.heads, (d_out, dq, dk, dv)), *options, native.stream(q))
+    totals = [empty_like(query) if in_fp32 and into is None and not task.softmax.starts_sums else dq]
+    totals += [dk, dv] if heads == k.shape[2] else [empty_like(key), empty_like(value)]
+    if pairs := [tuple(map(native.heads, pair)) for pair in zip((dq, dk, dv), totals) if pair[0] is not pair[1]]:
         native.kernels.sum_heads(*zip(*pairs), native.stream(q))
     dq, dk, dv = (cropped(total, x.shape[3]) for total, x in zip(totals, (q, k, v)))
     return dq, dk, dv

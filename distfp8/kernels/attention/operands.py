@@ -72,7 +72,7 @@ def as_batch(tensor: Tensor, batch: int, tokens: int = 1) -> Tensor:
     return tensor if len(tensor) == batch else tensor[0].unflatten(tokens - 1, (batch, -1)).movedim(tokens - 1, 0)
 
 
-def visibility_and_dropout(task: Task) -> tuple[tuple[Any, ...], tuple[int, int]]:
+def visibility_and_dropout(task: Task) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     (low, high), packed, softmax = task
     low = -_UNBOUNDED if low is None else max(low, -_UNBOUNDED)
     high = _UNBOUNDED if high is None else min(high, _UNBOUNDED)
@@ -80,7 +80,13 @@ def visibility_and_dropout(task: Task) -> tuple[tuple[Any, ...], tuple[int, int]
     if packed:
         bounds = packed.cu_queries.contiguous(), packed.cu_keys.contiguous()
         documents = (len(bounds[0]) - 1, *bounds, packed.bottom_right)
-    return (low, high, *documents), (softmax.seed, min(math.ceil(softmax.dropout * 2**32), 2**32 - 1))
+    threshold, drawn = min(math.ceil(softmax.dropout * 2**32), 2**32 - 1), softmax.drawn
+    return (low, high, *documents), (
+        softmax.seed,
+        threshold,
+        native.address(drawn),
+        drawn is not None and drawn.is_cuda,
+    )
 
 
 @plan.step
@@ -93,7 +99,8 @@ def _check_documents_reference(cu_seqlens: Tensor, longest: int, tokens: int) ->
 def check_bounds(packed: Packed, queries: int, keys: int) -> None:
     """On the device. Kernels trust their bounds, and the host cannot read them without waiting."""
     sides = [(packed.cu_queries, packed.longest_query, queries), (packed.cu_keys, packed.longest_key, keys)]
-    for cu_seqlens, longest, tokens in sides[:1] if packed.cu_keys is packed.cu_queries else sides:
+    same = packed.cu_keys is packed.cu_queries and sides[0][1:] == sides[1][1:]
+    for cu_seqlens, longest, tokens in sides[:1] if same else sides:
         if cu_seqlens.is_cuda and native.has_kernels(cu_seqlens.get_device()):
             bounds = cu_seqlens.contiguous()
             limits = len(bounds) - 1, min(longest or tokens, tokens), tokens

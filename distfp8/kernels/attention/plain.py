@@ -78,7 +78,7 @@ def _tiles(q: Tensor, k: Tensor, shape: torch.Size, task: Task) -> Iterator[_Til
     (batch, tokens, heads, _), softmax = shape, task.softmax
     kv_heads = len(k) // batch
     group, previous = heads // kv_heads, None
-    generator = torch.Generator(q.device).manual_seed(softmax.seed) if softmax.dropout else None
+    generator = torch.Generator(q.device).manual_seed(softmax.whole_seed()) if softmax.dropout else None
     for queries, keys, band in _blocks(task, tokens, k.shape[1], *(_CPU_TILE if q.is_cpu else _GPU_TILE)):
         mask = None if softmax.mask is None else softmax.mask[:, :, rows(queries), rows(keys)]
         if mask is not None and mask.is_cpu and mask.all():  # on a GPU, asking would stall the host

@@ -54,12 +54,13 @@ def _slices(queries: Rows, keys: Rows) -> tuple[slice, slice]:
 
 def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window, softmax: Softmax) -> Iterator[_Cut]:
     score_mod = softmax.score_mod
-    calls = _calls(q, k, segments, window, score_mod is not None) if q.numel() and k.numel() and v.numel() else []
-    if calls and score_mod is not None and isinstance(segments, Segments):
+    placed = score_mod is not None and score_mod.needs_places
+    calls = _calls(q, k, segments, window, placed) if q.numel() and k.numel() and v.numel() else []
+    if calls and score_mod is not None and placed and isinstance(segments, Segments):
         score_mod = score_mod._replace(places=segments.places(q.device))
     for number, (queries, keys, band, bounds) in enumerate(calls):
         own = softmax.forked(number) if number else softmax
-        if score_mod is not None:
+        if score_mod is not None and placed:
             own = own._replace(score_mod=score_mod.of_rows(*_slices(queries, keys)))
         if softmax.mask is not None:
             mask = softmax.mask.to(q.device).expand(len(q), q.shape[2], q.shape[1], k.shape[1])

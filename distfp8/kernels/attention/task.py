@@ -22,7 +22,7 @@ class BoundScoreMod(NamedTuple):
     cap: float = 0.0  # x becomes cap * tanh(x / cap); 0 is none
     slopes: Tensor | None = None  # [entries or 1, heads]
     by_document: bool = False  # entries are the documents of a batch of one
-    places: tuple[Tensor, Tensor] | None = None  # of the queries and of the keys; `Segments` bring their own
+    places: tuple[Tensor, Tensor] | None = None  # for a bias and slopes; `Segments` bring their own
     peaks: Tensor | None = None  # [heads]; a forward raises them to the largest logits that it meets
     bias_gradient: Tensor | None = None  # a backward adds to it
 
@@ -32,13 +32,15 @@ class BoundScoreMod(NamedTuple):
         return self._replace(slopes=slopes, peaks=peaks)
 
     def of_rows(self, queries: slice, keys: slice) -> "BoundScoreMod":
-        assert self.places is not None
-        return self._replace(places=(self.places[0][:, queries], self.places[1][:, keys]))
+        return self._replace(places=self.places and (self.places[0][:, queries], self.places[1][:, keys]))
+
+    @property
+    def needs_places(self) -> bool:
+        return self.bias is not None or self.slopes is not None
 
     def apply_(self, tile: Tensor, scale: float) -> Tensor | None:
         """`tile` is scaled scores in base 2, [batch, KV heads, group, queries, keys]. Gives the cap's derivative."""
-        assert self.places is not None
-        (queries, keys), derivative = self.places, None
+        derivative = None
         bias = None if self.bias is None else self.bias.transpose(0, 1)[self._index(self.bias)].transpose(0, 1)
         if bias is not None and self.early:
             tile.add_(_grouped(bias, tile), alpha=scale * LOG2_E)
@@ -48,6 +50,8 @@ class BoundScoreMod(NamedTuple):
         if bias is not None and not self.early:
             tile.add_(_grouped(bias, tile), alpha=LOG2_E)
         if self.slopes is not None:
+            assert self.places is not None
+            queries, keys = self.places
             slopes = _grouped(self.slopes[self._entries(self.slopes), :, None, None], tile)
             tile.addcmul_(slopes, (queries[POSITION, :, None] - keys[POSITION]).abs_().to(tile.dtype), value=-LOG2_E)
         return derivative
@@ -148,6 +152,10 @@ class Softmax(NamedTuple):
     quantized: Quantized | None = None
     score_mod: BoundScoreMod | None = None  # never with `quantized`
     starts_sums: bool = False  # later calls will add to the output and to dq, so a backend may leave them in FP32
+    drawn: Tensor | None = None  # an int64 that is added to `seed`. Only our kernels can read one on a GPU
+
+    def whole_seed(self) -> int:
+        return self.seed if self.drawn is None else self.seed + int(self.drawn)
 
     def dtype_of(self, operand: Tensor) -> torch.dtype:
         """That of a finished result."""
@@ -172,7 +180,7 @@ class Softmax(NamedTuple):
         if not self.dropout:
             return self
         digest = hashlib.blake2b(f"{self.seed} {stream}".encode(), digest_size=8).digest()
-        return self._replace(seed=int.from_bytes(digest, "little") >> 1)
+        return self._replace(seed=int.from_bytes(digest, "little") >> 2)
 
 
 class Band(NamedTuple):
