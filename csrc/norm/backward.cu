@@ -119,6 +119,10 @@ void normalize_backward(Matrix x, Matrix grad, Matrix skip, NormSpec norm, Addre
   const OnStream on(stream);
   const Shape shape(x.columns);
   const dim3 grid(blocks_for(x, norm.margin, on), shape.chunks);
+  if (is_narrow(x) && is_narrow(grad) && !skip.data) {
+    const int64_t blocks = launch_narrow_norm_backward(x, grad, norm, dbias, dx, scratch, grid.x, on);
+    return add_up_rows(scratch, blocks, x.columns, dweight, dbias, norm.weight_type, on);
+  }
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);
     const FittedKernel kernel(dbias ? norm_backward_kernel<T, true> : norm_backward_kernel<T, false>, shape.threads,

@@ -19,14 +19,6 @@ struct Arguments {
   bool backwards, second_pass;
 };
 
-__device__ float rstd_of(float squares, float per_column, float eps) { return rsqrtf(squares * per_column + eps); }
-
-// The correction makes the mean of a constant row exact.
-__device__ float mean_of(float total, float width, float per_column) {
-  const float mean = total * per_column, corrected = fmaf(fmaf(-mean, width, total), per_column, mean);
-  return corrected == corrected ? corrected : mean;
-}
-
 // One chain of additions for each pack.
 template <class Term>
 __device__ float sum_of(const RowValues& values, Term add) {
@@ -192,6 +184,7 @@ void launch_wide_statistics(const Matrix& x, const NormSpec& norm, const OnStrea
 
 void normalize(Matrix x, NormSpec norm, Address out, Stream stream) {
   const OnStream on(stream);
+  if (is_narrow(x) && !norm.has_statistics) return launch_narrow_norm(x, norm, out, on);
   if (x.columns > Shape::kChunk) launch_wide_statistics(x, norm, on), norm.has_statistics = true;
   launch_norm_rows(x, norm, out, {}, false, on);
 }

@@ -23,6 +23,14 @@ __device__ float from_unit(float unit, float weight, float bias) {
   return Centered ? __fmaf_rn(unit, weight, bias) : __fmul_rn(unit, weight);
 }
 
+__device__ inline float rstd_of(float squares, float per_column, float eps) { return rsqrtf(squares * per_column + eps); }
+
+// The correction makes the mean of a constant row exact.
+__device__ inline float mean_of(float total, float width, float per_column) {
+  const float mean = total * per_column, corrected = fmaf(fmaf(-mean, width, total), per_column, mean);
+  return corrected == corrected ? corrected : mean;
+}
+
 // Zeros past the end. Out of line, since it is long and rare.
 static __device__ __noinline__ Pack<float> widened(Address data, Type type, int64_t width, int64_t column) {
   Values values;
@@ -232,6 +240,15 @@ int launch_norm_rows(const Matrix& x, const NormSpec& norm, Address out, const C
 
 // For rows too wide for a block's registers.
 void launch_wide_statistics(const Matrix& x, const NormSpec& norm, const OnStream& on);
+
+// Whether a warp can take one row or more, in whole packs.
+bool is_narrow(const Matrix& x);
+
+void launch_narrow_norm(const Matrix& x, const NormSpec& norm, Address out, const OnStream& on);
+
+// Returns the number of blocks, each of which leaves a row of `partial_sums`, and another if it is `centered`.
+int64_t launch_narrow_norm_backward(const Matrix& x, const Matrix& grad, const NormSpec& norm, bool centered, Address dx,
+                                    Address partial_sums, int64_t most_blocks, const OnStream& on);
 
 constexpr int kForwardPacks = 4;
 

@@ -113,6 +113,22 @@ def test_ragged_norms_match_the_reference(device, shape, biased):
             assert same_bits(got, repeated), f"{name} of {case} is not deterministic"
 
 
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("shape", [(1, 8), (700, 24), (130, 64), (300_000, 128), (1031, 200), (999, 256)], ids=str)
+@pytest.mark.gpu
+def test_heads_get_the_bits_that_unaligned_rows_do(shape, biased):
+    for dtype in DTYPES:
+        x, grad = (torch.randn(2, *shape, device="cuda") + 0.5).to(dtype)
+        weight, bias = torch.randn(2, shape[1], device="cuda")
+        results = []
+        for rows in (x, functional.pad(x, (1, 0))[:, 1:]):
+            out, statistics = normalize(rows, weight, bias if biased else None, 1e-5, True)
+            results.append((out, statistics, *normalize_backward(grad, rows, weight, statistics, True, None)))
+        assert all(map(same_bits, results[0][:2], results[1][:2]))
+        limits = torch.finfo(dtype).eps + 1e-6, 1e-5, 1e-5
+        assert all(error(*pair) < limit for *pair, limit in zip(results[0][2:], results[1][2:], limits[: 2 + biased]))
+
+
 def test_margins_change_no_result(device, monkeypatch):
     x, grad = torch.randn(2, 300, 520, device=device)
     weight, results = torch.randn(520, device=device), []
