@@ -23,6 +23,7 @@ from userbuffers.workspace import Workspace
 GATHER, SCATTER, ALL_REDUCE = "all-gather + GEMM", "GEMM + reduce-scatter", "GEMM + all-reduce"
 
 _RING_ROWS = 1024  # smaller chunks lose more GEMM time than they hide
+_BULK_HANDICAP = 1.1  # it holds both GEMMs' operands and results at once, which can raise a layer's peak by a fifth
 _NO_REQUEST = Request()
 
 
@@ -133,7 +134,7 @@ def _decide(
         problem = f"{chosen.transport.name}; {_shape_class(site)}; {request.options}; {PUSH_BY_KERNEL()}"
         times, stored = tuning.timed(problem, runs, workspace, like.device)
         plan.forget_all()  # which hold the operands
-        name = min(times, key=times.__getitem__)
+        name = min(times, key=lambda each: times[each] * (_BULK_HANDICAP if each == BULK else 1))
         reasons.append(f"{'stored times' if stored else 'timed'}: {', '.join(f'{n} {t} µs' for n, t in times.items())}")
     if no_atomic is not None and site.kind != ALL_REDUCE and site.overlap is not False:
         reasons.append(f"not atomic, as {no_atomic}")
