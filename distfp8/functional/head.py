@@ -11,11 +11,25 @@ import torch
 from torch import Tensor
 
 from distfp8.derivatives import first_order_only
+from distfp8.tensor_parallel.main_grad import Bypass
 
 _CHUNK_LOGITS = 1 << 28  # half a GiB in 16 bits
 _ROUNDED_SUMS = 8  # more chunks than these add their gradients in FP32
 
-Score = Callable[..., Tensor]  # from a chunk's target, its x and the parameters to each token's loss
+Score = Callable[..., Tensor]  # from a chunk's target, `dense`'s bypasses, x and the parameters to each token's loss
+
+
+class _Total(Bypass):
+    """Has the GEMM write its gradient to the one tensor in `weights`, or if it is `fused`, add it there."""
+
+    def as_asked(self) -> Bypass:
+        return self
+
+    def target(self) -> tuple[Tensor, Tensor | None]:
+        return self.weights[0], self.weights[0] if self.fused else None
+
+    def finish(self, written: Tensor) -> None:
+        return None
 
 
 class _Job(NamedTuple):
@@ -32,29 +46,28 @@ class _Job(NamedTuple):
         return (slice(start, start + step) for start in range(0, tokens, step))
 
     def losses(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        return torch.cat([self.score(self.target[rows], x[rows], *parameters) for rows in self.chunks()])
+        return torch.cat([self.score(self.target[rows], (), x[rows], *parameters) for rows in self.chunks()])
 
     def differentiated(self, inputs: Any, needs: Any, dy: Tensor) -> tuple[Tensor, list[Tensor | None]]:
         """The losses, and the gradients of the `inputs`."""
         x, *parameters = (each.detach().requires_grad_(need) for each, need in zip(inputs, needs))
-        chunks, losses, dx, totals = list(self.chunks()), [], [], dict[int, Tensor]()
+        chunks, losses, parts = list(self.chunks()), [], []
+        dtype = torch.promote_types(x.dtype, torch.float32) if len(chunks) > _ROUNDED_SUMS else x.dtype
+        dw = x.new_empty(parameters[0].shape, dtype=dtype) if needs[1] else None
         for rows in chunks:
             leaves = [x.detach()[rows].requires_grad_(needs[0]), *parameters]
             wanted = {i: each for i, each in enumerate(leaves) if each.requires_grad}
+            total = () if dw is None else (_Total([dw], rows.start > 0, None),)
             # A caller's hooks would offload or recompute what lives for one chunk.
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each):
-                loss = self.score(self.target[rows], *leaves)
-            found = dict(zip(wanted, torch.autograd.grad(loss, list(wanted.values()), dy[rows])))
+                loss = self.score(self.target[rows], total, *leaves)
+            parts.append(
+                dict(zip(wanted, torch.autograd.grad(loss, list(wanted.values()), dy[rows], allow_unused=True)))
+            )
             losses.append(loss.detach())
-            dx += [found.pop(0)] if needs[0] else []
-            for i in list(found):
-                wide = len(chunks) > _ROUNDED_SUMS and found[i].itemsize < 4
-                totals[i] = totals[i].add_(found.pop(i)) if i in totals else found.pop(i).to(_widened(wide, leaves[i]))
-        return torch.cat(losses), [torch.cat(dx) if dx else None, *map(totals.get, range(1, len(inputs)))]
-
-
-def _widened(wide: bool, like: Tensor) -> torch.dtype:
-    return torch.float32 if wide else like.dtype
+        dx = torch.cat([each[0] for each in parts]) if needs[0] else None
+        dbias = [torch.stack([each[2] for each in parts]).sum(0, dtype=dtype) if need else None for need in needs[2:]]
+        return torch.cat(losses), [dx, dw, *dbias]
 
 
 class _Chunked(torch.autograd.Function):
@@ -82,7 +95,7 @@ class _Chunked(torch.autograd.Function):
 
 
 def chunked_losses(score: Score, target: Tensor, x: Tensor, *parameters: Tensor, sums: bool) -> Tensor:
-    """`score` of x [tokens, features], or its sum. There is a token or more, and the first parameter is the weight."""
+    """`score` of x [tokens, features], or its sum. There is a token or more, then a weight, and any bias."""
     # FP16 gradients would underflow without the loss scale, which only the backward knows.
     at_once = sums and torch.is_grad_enabled() and x.dtype != torch.float16
     return _Chunked.apply(_Job(score, target, len(parameters[0]), sums, at_once), x, *parameters)

@@ -55,16 +55,15 @@ class Head:
         spans = Spans.of(((len(parameter), ranks),), rank, ranks)
         if isinstance(parameter, DTensor) and parameter.device_mesh.mesh_dim_names != ("tp",):
             # FSDP2 has put the shards back, so no backward is to come.
-            return spans.cut(cast(DTensor, parameter.detach()).full_tensor(), 0)
+            return spans.cut(cast(DTensor, parameter.data).full_tensor(), 0)
         return spans.take(parameter, 0) if isinstance(parameter, DTensor) else parameter
 
 
-def _project(precision: Precision | None, steps: tuple[Step, ...], x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+def _project(
+    precision: Precision | None, steps: tuple[Step, ...], bypasses: Any, x: Tensor, weight: Tensor, *bias: Tensor
+) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        if precision is None:
-            logits = F.linear(x, weight, *bias)
-        else:
-            logits = dense("the head", x, (LinearCall((weight,), None, bias),), Mode(precision, False))
+        logits = dense("the head", x, (LinearCall((weight,), None, bias),), Mode(precision, False), bypasses=bypasses)
         for step in steps:
             logits = step(logits)
     return logits
@@ -93,7 +92,7 @@ class _Inputs:
                 "has stepped since that forward. Read them before the step, as with `logits = out.logits.detach()`."
             )
         with torch.set_grad_enabled(self.differentiable):
-            logits, tp = _project(self.precision, steps, *self._operands(self.x)), self.head.tp
+            logits, tp = _project(self.precision, steps, (), *self._operands(self.x)), self.head.tp
             if tp is not None:
                 by_word = collectives.joined_without_lane(logits.movedim(-1, 0), tp.handle, alike=True)
                 logits = by_word[: len(self.head.module.weight)].movedim(0, -1)
@@ -111,7 +110,7 @@ class _Inputs:
         share = max(1, -(-len(rows) // ranks))
         own, more = slice(rank * share, (rank + 1) * share), (0, share * ranks - len(rows))
 
-        def score(target: Tensor, *operands: Tensor) -> Any:
+        def score(target: Tensor, *operands: Any) -> Any:
             split: Any = {"group": None if tp is None else tp.group, "vocab_size": words}
             logits = _project(precision, steps, *operands)
             return cross_entropy(logits, target, ignore_idx=ignored, overwrite_input=not steps, **split)

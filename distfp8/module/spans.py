@@ -35,8 +35,8 @@ class Spans(NamedTuple):
     def take(self, parameter: Any, dim: int) -> Tensor:
         """Collective, unless they are `stored`."""
         if not self.stored:
-            # Outside autograd, torch 2.11 cannot gather a DTensor that requires a gradient.
-            parameter = parameter if torch.is_grad_enabled() else parameter.detach()
+            # In inference mode, torch 2.11 can neither gather a DTensor that requires a gradient, nor detach it.
+            parameter = parameter if torch.is_grad_enabled() else parameter.data
             return self.cut(parameter.full_tensor(grad_placements=[Partial()]), dim)
         return self._joined([parameter.to_local()], dim) if self.padding else parameter.to_local()
 
