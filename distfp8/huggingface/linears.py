@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distfp8.functional.activation import activated
+from distfp8.functional.attention_arguments import autocast
 from distfp8.functional.collectives import SumGradient
 from distfp8.functional.dense import LinearCall, dense
 from distfp8.functional.dense_config import Skip
@@ -82,29 +83,56 @@ class Gemm(NamedTuple):
         )
 
     def with_adapters(self, x: Tensor) -> Tensor:
-        out, terms = _dense(x, [self], None, None, None, Skip.NONE), []
-        for linear, base in zip(self.linears, self.bases):
-            own = [self._term(linear, name, x.to(out.dtype)) for name in _active_adapters(linear)]
+        """All adapters make one term, which the GEMM adds: their up-projections lie along one matrix's diagonal."""
+        x, names = autocast(x), list(map(_active_adapters, self.linears))
+        if not any(names):
+            return _dense(x, [self], None, None, None, Skip.NONE)
+        inputs, downs, ups, blocks, biases = [], [], [], [], []
+        for linear, base, own in zip(self.linears, self.bases, names):
+            inputs += [linear.lora_dropout[name](x) for name in own]
+            downs += [self._thin(linear.lora_A[name], 1, x.dtype) for name in own]
+            ups += (found := [self._thin(linear.lora_B[name], linear.scaling[name], x.dtype) for name in own])
             rows = base._projections[0].out_features
-            terms.append(sum(own[1:], own[0]) if own else out.new_zeros(()).expand(*out.shape[:-1], rows))
-        return out + (terms[0] if len(terms) == 1 else torch.cat(terms, -1))
+            blocks.append(_joined([each.weight for each in found] or [x.new_empty(rows, 0)], 1))
+            biases.append((rows, [each.bias for each in found if each.bias is not None]))
+        if all([each is x for each in inputs]):
+            down = downs[0]._replace(weight=_joined([each.weight for each in downs], 0)).of(x)
+        else:
+            down = _joined([each.of(dropped) for each, dropped in zip(downs, inputs)], -1)
+        bias = None
+        if any([terms for _, terms in biases]):
+            bias = torch.cat([sum(terms, x.new_zeros(rows)) for rows, terms in biases])
+        up = ups[0]._replace(weight=blocks[0] if len(blocks) == 1 else torch.block_diag(*blocks), bias=bias)
+        return _dense(x, [self], None, None, up.of(down), Skip.NONE)
 
-    def _term(self, linear: Any, name: str, x: Tensor) -> Tensor:
-        down = self._thin(linear.lora_A[name], linear.lora_dropout[name](x), 1.0)
-        return self._thin(linear.lora_B[name], down, linear.scaling[name])
+    def _thin(self, linear: nn.Linear, scale: float, dtype: torch.dtype) -> "_Thin":
+        """The one of a pair that lies beside the split features is split too."""
+        call = self._replace(name="", linears=[linear]).call() if isinstance(linear, Converted) else None
+        if call is None:
+            found = [summed(each, self.scatters) for each in (linear.weight, linear.bias) if each is not None]
+        else:
+            found = [_joined(each, 0) for each in (call.weights, call.biases) if each]
+        return _Thin(linear, call, *[(each if scale == 1 else each * scale).to(dtype) for each in found])
 
-    def _thin(self, linear: nn.Linear, x: Tensor, scale: float) -> Tensor:
-        """In the activations' dtype. The one of a pair that lies beside the split features is split too."""
 
-        def fitted(parameters: Sequence[Tensor]) -> tuple[Tensor, ...]:
-            return tuple([(each if scale == 1 else each * scale).to(x.dtype) for each in parameters])
+class _Thin(NamedTuple):
+    """An adapter's linear, in the activations' dtype."""
 
-        if isinstance(linear, Converted):
-            call = self._replace(name="", linears=[linear]).call()
-            call = call._replace(weights=fitted(call.weights), biases=fitted(call.biases), regathered=False)
-            return dense(linear, x, (call,), _UNQUANTIZED)
-        whole = [summed(each, self.scatters) for each in (linear.weight, linear.bias) if each is not None]
-        return F.linear(x, *fitted(whole))
+    module: nn.Linear
+    split: LinearCall | None
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def of(self, x: Tensor) -> Tensor:
+        if self.split is None:
+            return F.linear(x, self.weight, self.bias)
+        biases = () if self.bias is None else (self.bias,)
+        call = self.split._replace(weights=(self.weight,), biases=biases, regathered=False)
+        return dense(self.module, x, (call,), _UNQUANTIZED)
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def _dense(x: Tensor, gemms: Sequence[Gemm], norm: Norm | None, activation: int | None, addend: Any, skip: int) -> Any:

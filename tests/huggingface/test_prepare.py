@@ -302,6 +302,23 @@ def test_lora_runs_inside_the_fused_blocks_whether_it_comes_before_or_after(name
     assert len(fused) == 2 * (name != "DoRA")
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_two_adapters_of_other_ranks_and_targets_add_up(dropout, device, fused):
+    peft, (reference, model) = pytest.importorskip("peft"), pair("llama", device)
+    models, batch = [adapted(reference), te.prepare(adapted(model))], batch_of(0, "dense", device)[0]
+    second = peft.LoraConfig(r=3, target_modules=["k_proj", "v_proj", "down_proj"], lora_dropout=dropout)
+    second.init_lora_weights = False
+    fused.clear()
+    for each in models:
+        torch.manual_seed(0)
+        each.add_adapter("second", second)
+        each.base_model.set_adapter(["default", "second"])
+        with OFF:
+            each.train()(**batch).loss.backward()
+    assert len(fused) == 2
+    assert_same_gradients(*models[::-1])
+
+
 def test_adapters_can_be_disabled_and_merged(device):
     models = adapted(plain("gemma2", device)), te.prepare(adapted(plain("gemma2", device)))
     batch = batch_of(0, "dense", device)[0]
