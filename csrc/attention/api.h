@@ -77,6 +77,10 @@ struct Visibility {
   bool bottom_right;
 };
 
+// As `packing_order` in distfp8/kernels/attention/packing.py, of a dense mask that is not empty.
+void pack_tokens(Address padding, int batch, int tokens, bool sequence_first, Address cu_seqlens, Address order,
+                 Address places, Stream stream);
+
 // Asserts on the device that the int32 bounds start at 0, rise by at most `longest`, and end within `tokens`.
 void check_documents(Address cu_seqlens, int documents, int longest, int tokens, Stream stream);
 

@@ -61,5 +61,6 @@ inline void bind_attention(pybind11::module_& module) {
   module.def("half_scratch_bytes", half_scratch_bytes);
   def_launcher(module, "attend_half_backward", attend_half_backward);
   def_launcher(module, "sum_heads", sum_heads);
+  def_launcher(module, "pack_tokens", pack_tokens);
   def_launcher(module, "check_documents", check_documents);
 }

@@ -65,12 +65,14 @@ __device__ inline void add_to_global(float* to, float v) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(v) : "memory");
 }
 
-__device__ inline void add_to_global(__half* to, float v) {
-  asm volatile("red.global.add.noftz.f16 [%0], %1;" ::"l"(to), "h"(__half_as_ushort(v)) : "memory");
-}
-
-__device__ inline void add_to_global(__nv_bfloat16* to, float v) {
-  asm volatile("red.global.add.noftz.bf16 [%0], %1;" ::"l"(to), "h"(__bfloat16_as_ushort(v)) : "memory");
+// An aligned pair of 16-bit values. One alone would take a loop of compare-and-swap.
+template <class T>
+__device__ void add_pair_to_global(T* to, uint32_t pair) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm volatile("red.global.add.noftz.f16x2 [%0], %1;" ::"l"(to), "r"(pair) : "memory");
+  } else {
+    asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(to), "r"(pair) : "memory");
+  }
 }
 
 __device__ inline void add_to_global(float2* to, float2 v) {

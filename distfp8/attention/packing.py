@@ -19,6 +19,7 @@ from distfp8.functional.attention_arguments import Lengths, Mask
 from distfp8.functional.attention_call import TWO_CHUNKS, split_fields
 from distfp8.functional.inputs import distinct
 from distfp8.kernels.attention.operands import locate
+from distfp8.kernels.attention.packing import packing_order
 
 
 class _Permuted(torch.autograd.Function):
@@ -50,13 +51,6 @@ class Packing(NamedTuple):
     inverse: Tensor | None = None
 
     @staticmethod
-    def of_batch(padding: Tensor, sequence_first: bool) -> "Packing":
-        """`padding` is bool [batch, tokens]. Rows are those of sbhd or bshd with two dimensions flattened."""
-        before, places = _real_first(padding.flatten())
-        places = places.view(padding.shape).t().flatten() if sequence_first else places
-        return Packing._of_places(before[:: padding.shape[1] or 1].expand(len(padding) + 1).int(), places)
-
-    @staticmethod
     def of_documents(cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None, tokens: int) -> "Packing":
         """Document i is stored from row `cu_seqlens_padded[i]`."""
         if cu_seqlens_padded is None:
@@ -65,12 +59,7 @@ class Packing(NamedTuple):
         fits = (lengths <= cu_seqlens_padded.diff()).all() & (cu_seqlens_padded[-2] + lengths[-1] <= tokens)
         assert_async(fits, "Each sequence of cu_seqlens must fit in its place in cu_seqlens_padded.")
         document, place = locate(cu_seqlens_padded, tokens)
-        return Packing._of_places(cu_seqlens, _real_first((place < 0) | (place >= lengths[document]))[1])
-
-    @staticmethod
-    def _of_places(cu_seqlens: Tensor, places: Tensor) -> "Packing":
-        rows = torch.arange(len(places), device=places.device)
-        return Packing(cu_seqlens, rows.scatter(0, places, rows), places)
+        return Packing(cu_seqlens, *packing_order(((place < 0) | (place >= lengths[document]))[None], False)[1:])
 
     def pack(self, *tensors: Tensor) -> Sequence[Tensor]:
         """To [tokens, heads, head_dim]."""
@@ -82,13 +71,6 @@ class Packing(NamedTuple):
         if self.order is None:
             return rows.view(*shape, rows.shape[-1])
         return _Permuted.apply(self.inverse, self.order, self.order.shape, shape, rows)[0]
-
-
-def _real_first(padding: Tensor) -> tuple[Tensor, Tensor]:
-    """How many real rows come before each row and before the end, and each row's place if those come first."""
-    before = torch.nn.functional.pad((~padding).cumsum(0), (1, 0))
-    rows = torch.arange(len(padding), device=padding.device)
-    return before, torch.where(padding, rows - before[:-1] + before[-1], before[:-1])
 
 
 def _documents(tensor: Tensor, qkv_format: str, given: Lengths, entries: int | None) -> tuple[Packing, int]:
@@ -106,7 +88,7 @@ def _batch(tensor: Tensor, qkv_format: str, attention_mask: object, given: Lengt
     if given.cu_seqlens is None or attention_mask is not None:
         meaning = f"True at padding (a pair of them for cross-attention), or pass cu_seqlens_{given.side}"
         mask = arguments.check_boolean("attention_mask", attention_mask, (batch, 1, 1, tokens), meaning)
-        padding = mask.to(tensor.device).expand(batch, 1, 1, tokens)[:, 0, 0]
+        padding = mask.to(tensor.device).expand(batch, 1, 1, tokens).flatten(0, 2)
     if given.cu_seqlens is not None:
         lengths = arguments.entry_lengths(given, batch, tokens, tensor.device)[:, None]
         message = f"distfp8: cu_seqlens_{given.side} must rise, by at most an entry's tokens. 'thd' packs longer ones."
@@ -114,7 +96,7 @@ def _batch(tensor: Tensor, qkv_format: str, attention_mask: object, given: Lengt
         late = torch.arange(tokens, device=tensor.device) if padding is None else (~padding).cumsum(1) - 1
         padding = late >= lengths if padding is None else padding | (late >= lengths)
     assert padding is not None
-    return Packing.of_batch(padding, qkv_format == "sbhd"), tokens
+    return Packing(*packing_order(padding, qkv_format == "sbhd")), tokens
 
 
 def _packings(setting: Setting, visible: Visible) -> tuple[Packing, Packing, int, int]:

@@ -168,6 +168,21 @@ def test_a_long_bias_and_mask_match_at_any_alignment(dtype, channels, first):
     assert (got[6] - want[6]).norm() < 2e-3 * want[6].norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("channels", [64, 128, 256])
+@pytest.mark.parametrize(("keys", "first"), [(512, 0), (300, 0), (301, 0), (300, 1)])
+def test_a_biass_gradient_adds_up_in_16_bits_at_any_alignment(dtype, channels, keys, first):
+    q, k, v, grad = inputs(GPU, dtype, 2, 200, keys, 4, 2, channels)
+    bias, results = torch.randn(1, 4, 200, keys + first, device=GPU, dtype=dtype), []
+    places = torch.arange(200, device=GPU).expand(3, -1), torch.arange(first, first + keys, device=GPU).expand(3, -1)
+    for sums in (torch.zeros_like(bias), torch.zeros_like(bias, dtype=torch.float32)):
+        score_mod = BoundScoreMod(bias, places=places, bias_gradient=sums)
+        task = Task(Band.of(Window(-1, 150)), None, Softmax(channels**-0.5, score_mod=score_mod))
+        half_kernel.backward(grad, q, k, v, half_kernel.forward(q, k, v, task), task)
+        results.append(sums)
+    assert error(*results) < torch.finfo(dtype).eps and not results[0][..., :first].any()
+
+
 def test_deterministic_reruns_have_the_same_bits_and_nan_stays_visible(monkeypatch):
     monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
     q, k, v, grad = inputs(GPU, torch.bfloat16, 2, 1100, 1100, 8, 2, 128)

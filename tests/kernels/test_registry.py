@@ -77,6 +77,7 @@ def local_samples(device, recipe):
         step(layer, x, recipe, call=lambda x: layer(x, rotary_pos_emb=angles))
         step(capped, x, recipe, call=lambda x: capped(*[te.apply_rotary_pos_emb(x.view(heads), angles)] * 3))
         step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3, attention_mask=hidden))
+        step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3, attention_mask=hidden[:, :, :1]))
         step(te.LayerNormMLP(32, 48, checkpoint=True, device=device), x, recipe)
         step(stored, x, recipe)
         step(te.LayerNorm(32, device=device), x, recipe)

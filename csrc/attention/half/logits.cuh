@@ -7,6 +7,8 @@ namespace distfp8::half_attention {
 
 template <class S>
 class Logits {
+  using T = typename S::T;
+
  public:
   __device__ Logits(const Warp<S>& warp, const Step& step)
       : warp_(warp), p_(warp.p), score_mod_(warp.p.score_mod), step_(step) {}
@@ -44,11 +46,16 @@ class Logits {
   }
 
   __device__ void add_to_bias(const float* gradients) const {
-    const auto add = [&](int i, auto* sum) {
-      if (gradients[i] != 0) add_to_global(sum, gradients[i]);
-    };
-    if (score_mod_.fp32_gradient) each_score<float>(score_mod_.bias_gradient, entry(), index(), add);
-    else each_score<typename S::T>(score_mod_.bias_gradient, entry(), index(), add);
+    if (score_mod_.fp32_gradient) {
+      return each_score<float>(score_mod_.bias_gradient, entry(), index(), [&](int i, float* sum) {
+        if (gradients[i] != 0) add_to_global(sum, gradients[i]);
+      });
+    }
+    T* upper;
+    each_score<T>(score_mod_.bias_gradient, entry(), index(), [&](int i, T* sum) {
+      if (row_of(i) == 0) upper = sum;
+      else add_rows(upper, gradients[i - 2], sum, gradients[i]);
+    });
   }
 
   __device__ auto lottery() const {
@@ -135,10 +142,26 @@ class Logits {
     }
   }
 
+  // To a 16-bit sum, and to the other one in its word.
+  __device__ static void add_in_word(T* sum, float own, float other) {
+    const bool second = Address(sum) & 2;
+    if (own != 0 || other != 0) add_pair_to_global(sum - second, pack_pair<T>(second ? other : own, second ? own : other));
+  }
+
+  // Of a thread's two rows. Where adjacent rows' sums share words, their threads take one word each.
+  __device__ void add_rows(T* upper, float for_upper, T* lower, float for_lower) const {
+    const bool odd = warp_.lane() & 4;
+    T* const kept = odd ? lower : upper;
+    const uint32_t beside = __shfl_xor_sync(~0u, uint32_t(Address(odd ? upper : lower)), 4);
+    const float other = __shfl_xor_sync(~0u, odd ? for_upper : for_lower, 4);
+    if (__all_sync(~0u, (uint32_t(Address(kept)) ^ beside) == 2)) add_in_word(kept, odd ? for_lower : for_upper, other);
+    else add_in_word(upper, for_upper, 0), add_in_word(lower, for_lower, 0);
+  }
+
   __device__ void add_bias(float* x, float factor) const {
     const auto add = [&](int i, const auto* bias) { x[i] = fmaf(float(__ldg(bias)), factor, x[i]); };
     if (score_mod_.fp32_bias) each_score<const float>(score_mod_.bias, entry(), index(), add);
-    else each_score<const typename S::T>(score_mod_.bias, entry(), index(), add);
+    else each_score<const T>(score_mod_.bias, entry(), index(), add);
   }
 
   __device__ void add_alibi(float* x) const {
