@@ -16,7 +16,7 @@ from distfp8.attention.rope import Rotary, angles_of
 from distfp8.functional.attention_arguments import FORMATS, token_dim
 from distfp8.functional.dense import Skip
 from distfp8.functional.inputs import check_choice, check_sizes
-from distfp8.functional.rope import separated
+from distfp8.functional.rope import separated, split_for_norms
 from distfp8.kernels.rope import Parts
 from distfp8.module.base import Layer
 from distfp8.module.linear import LayerNormLinear, Linear
@@ -240,7 +240,7 @@ class MultiheadAttention(Layer):
             k, v = kv.unflatten(-1, sizes).unbind(dim)
         if self.q_norm is not None and self.k_norm is not None:
             before, rotary = (None, rotary) if self.qk_norm_before_rope else (rotary, None)
-            q, k, v = self._separated(q, k, v, runs, before, attention)
+            q, k, v = self._separated(q, k, v, runs, before, attention, split_for_norms)
             q, k, runs = self.q_norm(q), self.k_norm(k), 0
         # It can split and rotate the heads itself, if it reads them alike and nothing else would get to see them.
         fuses = untouched(core, DotProductAttention) and core._sizes == (groups * share, groups, head_dim, head_dim)
@@ -249,10 +249,10 @@ class MultiheadAttention(Layer):
             return core._attend(q, k, v, mask, attention, rotary, bool(self.rotary_pos_interleaved), runs)
         return core(*self._separated(q, k, v, runs, rotary, attention), mask, **attention)
 
-    def _separated(self, q: Tensor, k: Any, v: Any, runs: int, rotary: Rotary, attention: Any) -> Sequence[Tensor]:
+    def _separated(self, q: Tensor, k: Any, v: Any, runs: int, rotary: Rotary, attention: Any, *how: Any) -> Any:
         (groups, share, head_dim), qkv_format = self._heads, attention.get("qkv_format") or self.qkv_format
         parts = Parts(runs, token_dim(qkv_format), bool(self.rotary_pos_interleaved), (groups * share, groups, groups))
-        return separated(q, k, v, parts, angles_of(q, k, head_dim, rotary, qkv_format, self._cp, attention))
+        return separated(q, k, v, parts, angles_of(q, k, head_dim, rotary, qkv_format, self._cp, attention), *how)
 
     @debug.layer_call
     def _with_skip(self, x: Tensor, skip: int, first: bool | None, mask: AttentionMask, options: dict[str, Any]) -> Any:

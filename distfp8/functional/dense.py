@@ -39,7 +39,7 @@ class LinearCall(NamedTuple):
     biases: tuple[Tensor, ...]  # one for each range, or none
     handle: Tensor | None = None  # of a `ScalingState`
     parallel: Parallel | None = None
-    regathered: bool = False  # as in `WeightConfig`
+    recast: bool = False  # as in `WeightConfig`
 
 
 def _payloads(tensors: Tensors) -> Tensors:
@@ -181,7 +181,7 @@ def _with_other_types(linear: LinearCall, mode: Mode) -> tuple[LinearCall, Tenso
     apart = type(first) is GatheredWeight and not is_compiling() and all(map(first._shares_scale, linear.weights))
     if len(linear.weights) > 1 and not apart:
         joined = (torch.cat(linear.weights),), (torch.cat(linear.biases),) if linear.biases else ()
-        linear = LinearCall(joined[0], linear.scale_inv, joined[1], linear.handle, linear.parallel, linear.regathered)
+        linear = LinearCall(joined[0], linear.scale_inv, joined[1], linear.handle, linear.parallel, linear.recast)
     if type(weight := linear.weights[0]) is not GatheredWeight:
         return linear, linear.scale_inv
     if not is_compiling() and (mode.precision is None or mode.precision.quantizers[WEIGHT] != weight.quantizer):
@@ -235,11 +235,11 @@ def dense(
         if type(linear.weights[0]) not in ORDINARY:
             linear, scale_inv = _with_other_types(linear, mode)
             gathered = gathered or scale_inv is not linear.scale_inv
-        weights, _, biases, handle, parallel, regathered = linear
+        weights, _, biases, handle, parallel, recast = linear
         shapes: Any = tuple(
             [tuple([constant(size) for size in each.shape]) if compiling else each.shape for each in weights]
         )
-        keys += (LinearKey(shapes, weights[0].dtype, scale_inv is not None, len(biases) > 0, parallel, regathered),)
+        keys += (LinearKey(shapes, weights[0].dtype, scale_inv is not None, len(biases) > 0, parallel, recast),)
         inputs += (*weights, scale_inv, *biases)
         handles += (handle,)
     precision, differentiates = mode.precision, is_grad_enabled()

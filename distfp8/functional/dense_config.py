@@ -33,7 +33,7 @@ class LinearKey(NamedTuple):
     stored: bool
     biased: bool
     parallel: Parallel | None
-    regathered: bool
+    recast: bool
 
 
 class DenseKey(NamedTuple):
@@ -136,9 +136,7 @@ class DenseConfig(Config):
         for linear, parameters in zip(key.linears, wanted.linears):
             needs, is_second = Needs(flows, any(parameters.weights), any(parameters.biases)), len(self.linears) == 1
             rows, columns = tuple(shape[0] for shape in linear.shapes), linear.shapes[0][1]
-            weight = WeightConfig(
-                rows, columns, linear.dtype, linear.stored, linear.regathered, key.dtype, self.precision
-            )
+            weight = WeightConfig(rows, columns, linear.dtype, linear.stored, linear.recast, key.dtype, self.precision)
             saves_input = needs.input if is_second or self.has_norm else needs.weight and self._saves_plain_input()
             self.linears += (
                 LinearConfig(weight, linear.parallel, needs, saves_input, not (is_second and for_recompute)),

@@ -149,7 +149,7 @@ def _forward_state(config: DenseConfig, handles: Any, tensors: Any) -> Tensors:
         slots, weight = table.slots[handles[i].tolist()].linear, linear.weight
         group = None if config.precision is None else linear.gathers_input
         state += begin(slots, INPUT, device, key.trains, group) if delayed else CURRENT
-        if config.caches and not (weight.stored or weight.regathered):
+        if config.caches and not (weight.stored or weight.recast):
             whole = Weight(weight, parameters[i].weights, None)
             casts: Tensors = cached_casts(whole, slots, key.trains, bool(key.first_microbatch))
             state += CURRENT + (tuple(None if x is None else x.clone() for x in casts) if key.copies_cached else casts)

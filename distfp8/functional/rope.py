@@ -167,18 +167,21 @@ def join_heads(
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, mixed: Tensor, angles: list[Tensor | None], parts: list[Any]) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, mixed: Tensor, angles: list[Tensor | None], parts: list[Any], views: bool) -> Any:
         ctx.save_for_backward(*angles)
         ctx.parts, described = parts, Parts(*parts)
-        return tuple(
-            split_heads(mixed, angles, *parts) if angles or not described.are_views() else described.cut(mixed)
-        )
+        return tuple(described.cut(mixed) if views and described.are_views() else split_heads(mixed, angles, *parts))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         if higher_order(*grads):
-            return kernels.join_reference(list(grads), Parts(*ctx.parts), Angles.of(ctx.saved_tensors)), None, None
-        return join_heads(grads[0], [*grads[1:], *ctx.saved_tensors], *ctx.parts), None, None
+            return (
+                kernels.join_reference(list(grads), Parts(*ctx.parts), Angles.of(ctx.saved_tensors)),
+                None,
+                None,
+                None,
+            )
+        return join_heads(grads[0], [*grads[1:], *ctx.saved_tensors], *ctx.parts), None, None, None
 
 
 def flattened(angles: list[Angles]) -> list[Tensor | None]:
@@ -192,13 +195,17 @@ def are_learned(angles: list[Angles]) -> bool:
     return torch.is_grad_enabled() and any([each.table.requires_grad for each in angles])
 
 
-def split(mixed: Tensor, parts: Parts, angles: list[Angles]) -> Sequence[Tensor]:
-    """Dense tensors, or views if nothing rotates and none of them needs a copy."""
+def split(mixed: Tensor, parts: Parts, angles: list[Angles], dense: bool = False) -> Sequence[Tensor]:
+    """Unless they must be `dense`, they are views if nothing rotates and none of them needs a copy."""
     if are_learned(angles) or transformed(mixed, *[each.table for each in angles]):
-        return kernels.split_reference(
-            mixed, parts, angles
-        )  # which alone has a gradient for angles, and a forward mode
-    return _Split.apply(mixed, flattened(angles), [parts.groups, parts.token_dim, parts.interleaved, list(parts.heads)])
+        return kernels.split_reference(mixed, parts, angles)  # which alone has angles' gradients, and a forward mode
+    described = [parts.groups, parts.token_dim, parts.interleaved, list(parts.heads)]
+    return _Split.apply(mixed, flattened(angles), described, not (dense or angles))
+
+
+def split_for_norms(mixed: Tensor, parts: Parts, angles: list[Angles]) -> Sequence[Tensor]:
+    """They would copy Q and K, and V would then keep all of `mixed` until the backward."""
+    return split(mixed, parts, angles, True)
 
 
 def separated(q: Tensor, k: Any, v: Any, parts: Parts, angles: list[Angles], split: Split = split) -> Sequence[Tensor]:

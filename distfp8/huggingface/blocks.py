@@ -12,7 +12,7 @@ from distfp8.context_parallel import shards
 from distfp8.functional.collectives import parted
 from distfp8.functional.dense_config import Skip
 from distfp8.functional.norm import Norm, normalize
-from distfp8.functional.rope import separated
+from distfp8.functional.rope import separated, split_for_norms
 from distfp8.huggingface.attention import layer_for, mask_keywords
 from distfp8.huggingface.families import Family
 from distfp8.huggingface.forwards import is_watched
@@ -122,7 +122,8 @@ class Block:
         gain, scale = getattr(run.rotary, f"{self._prefix}attention_scaling") ** 2, attention.scaling
         partly = gain != 1 and angles.shape[-1] < head_dim
         if self.family.qk_norm or partly:
-            (q, k, v), runs = separated(mixed, None, None, Parts(1, 1, False, (heads, groups, groups)), []), 0
+            parts = Parts(1, 1, False, (heads, groups, groups))
+            (q, k, v), runs = separated(mixed, None, None, parts, [], split_for_norms), 0
         if self.family.qk_norm:
             q, k = normalize(q, self._norm(attention.q_norm)), normalize(k, self._norm(attention.k_norm))
         if partly:

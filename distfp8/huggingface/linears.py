@@ -78,9 +78,8 @@ class Gemm(NamedTuple):
         if parallel is not None:
             parallel = parallel._replace(sequence=self.scatters is not None, name=self.name)
             biases = biases if parallel.column else tuple([summed(each, self.scatters) for each in biases])
-        return LinearCall(
-            weights, None, biases, first._projections[0].slots.handle, parallel, first._is_fsdp_managed_module
-        )
+        recast = first._is_fsdp_managed_module or parallel is None  # a rank's share is small, and may be a copy
+        return LinearCall(weights, None, biases, first._projections[0].slots.handle, parallel, recast)
 
     def with_adapters(self, x: Tensor) -> Tensor:
         """All adapters make one term, which the GEMM adds: their up-projections lie along one matrix's diagonal."""
@@ -127,7 +126,7 @@ class _Thin(NamedTuple):
         if self.split is None:
             return F.linear(x, self.weight, self.bias)
         biases = () if self.bias is None else (self.bias,)
-        call = self.split._replace(weights=(self.weight,), biases=biases, regathered=False)
+        call = self.split._replace(weights=(self.weight,), biases=biases, recast=False)
         return dense(self.module, x, (call,), _UNQUANTIZED)
 
 

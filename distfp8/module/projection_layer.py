@@ -154,8 +154,8 @@ class ProjectionLayer(ShardedLayer):
     def _call(self, projection: Projection, parameters: Any) -> LinearCall:
         weights, scale_inv, biases = parameters
         parallel = None if projection.mode is None else self._parallel(projection)
-        regathered = self._is_fsdp_managed_module and len(weights) == 1
-        return LinearCall(weights, scale_inv, biases, projection.slots.handle, parallel, regathered)
+        recast = self._is_fsdp_managed_module and len(weights) == 1
+        return LinearCall(weights, scale_inv, biases, projection.slots.handle, parallel, recast)
 
     def _log(self, block: list[Projection], calls: tuple[LinearCall, ...], in_fp8: bool, inp: Tensor) -> None:
         for projection, call in zip(block, calls):

@@ -41,7 +41,7 @@ class WeightConfig(NamedTuple):
     columns: int
     parameter_dtype: torch.dtype
     stored: bool  # in FP8
-    regathered: bool  # FSDP2 frees it until the backward, which a saved cast of it would defeat
+    recast: bool  # by the backward. A saved cast takes memory, and would defeat FSDP2's release of the weight
     dtype: torch.dtype  # of the activations
     precision: Precision | None  # None outside FP8
 
@@ -51,10 +51,10 @@ class WeightConfig(NamedTuple):
             return Keeping.PARAMETERS
         if precision is None:
             as_it_is = len(self.rows) == 1 and self.parameter_dtype == self.dtype
-            return Keeping.PARAMETERS if as_it_is or self.regathered else Keeping.ROWWISE
+            return Keeping.PARAMETERS if as_it_is or self.recast else Keeping.ROWWISE
         if precision.override == "dequantized":
             return Keeping.ROWWISE
-        return Keeping.PARAMETERS if precision.override or self.regathered else Keeping.COLUMNWISE
+        return Keeping.PARAMETERS if precision.override or self.recast else Keeping.COLUMNWISE
 
 
 class Casts(NamedTuple):
