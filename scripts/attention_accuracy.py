@@ -4,6 +4,7 @@ Needs transformers. Without a GPU it runs the kernels' PyTorch reference.
 """
 
 import argparse
+import os
 import pydoc_data.topics
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048, help="of each sequence, cut from Python's manual")
     parser.add_argument("--sequences", type=int, default=4)
     parser.add_argument("--chart", type=Path, help="where to draw the errors by layer; needs matplotlib")
+    os.environ["DISTFP8_FORCE_FP8_ATTN"] = "1"
     args, attention, device = parser.parse_args(), Attention(), "cuda" if torch.cuda.is_available() else "cpu"
     AttentionInterface.register("distfp8", attention)
     model: Any = AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="distfp8", dtype=torch.float32)

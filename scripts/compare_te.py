@@ -26,6 +26,7 @@ IMPORTS = {
 }
 # Otherwise Transformer Engine multiplies FP32 in TF32, and spends most of the sweep compiling pointwise operations.
 ENVIRONMENT = {"NVIDIA_TF32_OVERRIDE": "0", "NVTE_TORCH_COMPILE": "0", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT |= {"DISTFP8_FORCE_FP8_ATTN": "1"}  # the cases are too small for it to pay
 EXACT, CLOSE, RATIO = 1e-4, 0.015, 1.15
 SMALL = 4096  # elements, below which a ratio of two errors is mostly chance
 

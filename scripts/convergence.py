@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def train_one(args: argparse.Namespace, run: tuple[str, int]) -> bool:
     size, steps = ("tiny", 10) if args.smoke else ("100m-4k" if args.attention else "100m", args.steps)
     command = [sys.executable, str(ROOT / "examples" / "train.py"), "--size", size, "--steps", str(steps)]
     command += ["--recipe", run[0], "--seed", str(run[1]), "--data-seed", "0", "--log", str(log_of(args.logs, run))]
+    os.environ["DISTFP8_FORCE_FP8_ATTN"] = "1"  # these heads are too narrow for it to pay
     start = time.perf_counter()
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     ending = result.stdout[-3000:] if result.returncode else result.stdout.strip().splitlines()[-1]

@@ -81,6 +81,15 @@ struct Visibility {
 void pack_tokens(Address padding, int batch, int tokens, bool sequence_first, Address cu_seqlens, Address order,
                  Address places, Stream stream);
 
+// Rows of so many `bytes`, which like the `stride` of the source's are a multiple of 16. The results are dense.
+struct MovedRows {
+  Address from, to;
+  int64_t stride, bytes;
+};
+
+// As `moved_rows` there, of at most three tensors. `real` holds the int32 count of the real tokens.
+void move_rows(std::vector<MovedRows> tensors, Address index, int rows, Address real, bool packs, Stream stream);
+
 // Asserts on the device that the int32 bounds start at 0, rise by at most `longest`, and end within `tokens`.
 void check_documents(Address cu_seqlens, int documents, int longest, int tokens, Stream stream);
 

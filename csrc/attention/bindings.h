@@ -46,6 +46,9 @@ struct pybind11::detail::type_caster<HalfPass>
 template <>
 struct pybind11::detail::type_caster<WorkOrder> : TupleCaster<WorkOrder, int, int, int, bool> {};
 
+template <>
+struct pybind11::detail::type_caster<MovedRows> : TupleCaster<MovedRows, Address, Address, int64_t, int64_t> {};
+
 inline void bind_attention(pybind11::module_& module) {
   def_launcher(module, "accumulate", accumulate);
   def_launcher(module, "add_sinks", add_sinks);
@@ -62,5 +65,6 @@ inline void bind_attention(pybind11::module_& module) {
   def_launcher(module, "attend_half_backward", attend_half_backward);
   def_launcher(module, "sum_heads", sum_heads);
   def_launcher(module, "pack_tokens", pack_tokens);
+  def_launcher(module, "move_rows", move_rows);
   def_launcher(module, "check_documents", check_documents);
 }

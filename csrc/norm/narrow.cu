@@ -29,7 +29,10 @@ class Lane {
 
   __device__ bool inside() const { return inside_; }
   __device__ bool has(int64_t row) const { return inside_ && row < given_.x.rows; }
-  __device__ Pack<T> read(const Reader<T>& x, int64_t row) const { return has(row) ? x.whole(row, column_) : Pack<T>{}; }
+
+  __device__ Pack<T> read(const Reader<T>& x, int64_t row) const {
+    return has(row) ? x.whole(row, column_) : Pack<T>{};
+  }
 
   __device__ void write(int64_t row, const Values& values) const {
     if (has(row)) store_values(given_.out + row * given_.x.columns + column_, kPack, values);
@@ -97,7 +100,8 @@ __global__ void __launch_bounds__(kThreads) narrow_norm_kernel(const __grid_cons
     const float squares = lane.sum([&](float sum, int j) { return fmaf(x[j], x[j], sum); });
     const float rstd = rstd_of(squares, given.per_column, norm.eps);
 #pragma unroll
-    for (int j = 0; j < kPack; ++j) x[j] = from_unit<Centered>(to_unit<false>(x[j], 0.f, rstd), weight[0][j], bias[0][j]);
+    for (int j = 0; j < kPack; ++j)
+      x[j] = from_unit<Centered>(to_unit<false>(x[j], 0.f, rstd), weight[0][j], bias[0][j]);
     lane.write(row, x);
     if (threadIdx.x % given.lanes != 0 || !lane.has(row)) return;
     in_global<float>(norm.statistics)[row] = rstd;
@@ -170,8 +174,8 @@ void launch_narrow_norm(const Matrix& x, const NormSpec& norm, Address out, cons
   });
 }
 
-int64_t launch_narrow_norm_backward(const Matrix& x, const Matrix& grad, const NormSpec& norm, bool centered, Address dx,
-                                    Address partial_sums, int64_t most_blocks, const OnStream& on) {
+int64_t launch_narrow_norm_backward(const Matrix& x, const Matrix& grad, const NormSpec& norm, bool centered,
+                                    Address dx, Address partial_sums, int64_t most_blocks, const OnStream& on) {
   int64_t blocks;
   with_float_type(x.type, [&](auto element) {
     using T = decltype(element);

@@ -23,7 +23,9 @@ __device__ float from_unit(float unit, float weight, float bias) {
   return Centered ? __fmaf_rn(unit, weight, bias) : __fmul_rn(unit, weight);
 }
 
-__device__ inline float rstd_of(float squares, float per_column, float eps) { return rsqrtf(squares * per_column + eps); }
+__device__ inline float rstd_of(float squares, float per_column, float eps) {
+  return rsqrtf(squares * per_column + eps);
+}
 
 // The correction makes the mean of a constant row exact.
 __device__ inline float mean_of(float total, float width, float per_column) {
@@ -247,8 +249,8 @@ bool is_narrow(const Matrix& x);
 void launch_narrow_norm(const Matrix& x, const NormSpec& norm, Address out, const OnStream& on);
 
 // Returns the number of blocks, each of which leaves a row of `partial_sums`, and another if it is `centered`.
-int64_t launch_narrow_norm_backward(const Matrix& x, const Matrix& grad, const NormSpec& norm, bool centered, Address dx,
-                                    Address partial_sums, int64_t most_blocks, const OnStream& on);
+int64_t launch_narrow_norm_backward(const Matrix& x, const Matrix& grad, const NormSpec& norm, bool centered,
+                                    Address dx, Address partial_sums, int64_t most_blocks, const OnStream& on);
 
 constexpr int kForwardPacks = 4;
 

@@ -19,30 +19,22 @@ from distfp8.functional.attention_arguments import Lengths, Mask
 from distfp8.functional.attention_call import TWO_CHUNKS, split_fields
 from distfp8.functional.inputs import distinct
 from distfp8.kernels.attention.operands import locate
-from distfp8.kernels.attention.packing import packing_order
+from distfp8.kernels.attention.packing import moved_rows, packing_order
 
 
-class _Permuted(torch.autograd.Function):
-    """Takes rows whose tokens lie along the dimensions `before`, and lays them along those `after`.
-
-    Autograd would not know that no row is taken twice, and would add the gradients' rows to zeros.
-    """
+class _Moved(torch.autograd.Function):
+    """`moved_rows`, whose transpose is the way back."""
 
     @staticmethod
-    def forward(ctx: Any, order: Tensor, inverse: Tensor, before: Any, after: Any, *tensors: Tensor) -> Any:
-        ctx.save_for_backward(inverse)
-        ctx.dimensions = after, before
-        return _taken(tensors, order, before, after)
+    def forward(ctx: Any, cu_seqlens: Tensor, there: Tensor, back: Tensor, how: Any, *tensors: Tensor) -> Any:
+        ctx.save_for_backward(back, cu_seqlens)
+        ctx.how = packs, before, after = how
+        return tuple(moved_rows(there, cu_seqlens, list(tensors), packs, len(before), list(after)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, None, *_taken(grads, ctx.saved_tensors[0], *ctx.dimensions)
-
-
-def _taken(tensors: Sequence[Tensor], order: Tensor, before: Any, after: Any) -> tuple[Tensor, ...]:
-    rows = [t.flatten(0, len(before) - 1).index_select(0, order) for t in tensors]
-    # A Function's results could not be changed in place if they were views.
-    return tuple([t.view(*after, *t.shape[1:]).detach() if len(after) > 1 else t for t in rows])
+        (packs, before, after), (back, cu_seqlens) = ctx.how, ctx.saved_tensors
+        return None, None, None, None, *moved_rows(back, cu_seqlens, list(grads), not packs, len(after), list(before))
 
 
 class Packing(NamedTuple):
@@ -65,12 +57,13 @@ class Packing(NamedTuple):
         """To [tokens, heads, head_dim]."""
         if self.order is None:
             return [t.flatten(0, -3) for t in tensors]
-        return _Permuted.apply(self.order, self.inverse, tensors[0].shape[:-2], self.order.shape, *distinct(*tensors))
+        how = True, tensors[0].shape[:-2], self.order.shape
+        return _Moved.apply(self.cu_seqlens, self.order, self.inverse, how, *distinct(*tensors))
 
     def unpack(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
         if self.order is None:
             return rows.view(*shape, rows.shape[-1])
-        return _Permuted.apply(self.inverse, self.order, self.order.shape, shape, rows)[0]
+        return _Moved.apply(self.cu_seqlens, self.inverse, self.order, (False, self.order.shape, shape), rows)[0]
 
 
 def _documents(tensor: Tensor, qkv_format: str, given: Lengths, entries: int | None) -> tuple[Packing, int]:

@@ -43,7 +43,7 @@ def _fp8_precision(wanted: int, device: torch.device, dtype: torch.dtype, featur
 
 @assume_constant_result
 def _unless_forced(wanted: int, reason: str) -> int:
-    if settings.FORCE_FP8_ATTN():
+    if settings.FORCE_FP8_ATTN() or settings.FUSED_ATTN_BACKEND() == "2":
         return wanted
     settings.notice(
         f"Attention {reason} is faster in 16 bits, and stays there without {settings.FORCE_FP8_ATTN.name}=1."
@@ -89,13 +89,13 @@ def call_of(
     if are_learned(angles):  # the prologue has no gradient for them
         q, k, v = separated(q, k, v, AttentionConfig(**config).parts, angles)
         angles, config = [], config | {"runs": 0}
+    if precision != Attention.HIGH_PRECISION and q.is_cuda and (reason := _why_fp8_is_slower(q, k, mask, config)):
+        precision = _unless_forced(precision, reason)
     if precision != Attention.HIGH_PRECISION:
         lacking = arguments.summary(score_mod._replace(sinks=None))
         feature = "arbitrary masks" if mask.matrix is not None and fixed.get("matters") is None else lacking
         numbers = [constant(config[name]) for name in ("head_dim_qk", "head_dim_v", "scale", "dropout")]
         precision = _fp8_precision(precision, q.device, q.dtype, feature, *numbers)
-        if precision != Attention.HIGH_PRECISION and q.is_cuda and (reason := _why_fp8_is_slower(q, k, mask, config)):
-            precision = _unless_forced(precision, reason)
     tabled = score_mod.alibi_slopes is not None and config.get("order", WHOLE) != WHOLE  # its places come from the host
     frozen = AttentionConfig(
         left=mask.window[0],

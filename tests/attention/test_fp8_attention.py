@@ -210,6 +210,9 @@ def test_a_gpu_takes_fp8_where_it_pays(monkeypatch, caplog, tokens, channels, ar
             outputs.append(in_fp8(*tensors, recipe=recipe, **arguments)[0])
     assert same_bits(*outputs) == (reason is not None)
     assert reason in caplog.text if reason else "faster in 16 bits" not in caplog.text
+    monkeypatch.setenv("NVTE_FUSED_ATTN_BACKEND", "2")
+    torch.manual_seed(0)
+    assert not same_bits(in_fp8(*tensors, **arguments)[0], outputs[1])
 
 
 @pytest.mark.slow

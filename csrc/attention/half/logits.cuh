@@ -145,7 +145,8 @@ class Logits {
   // To a 16-bit sum, and to the other one in its word.
   __device__ static void add_in_word(T* sum, float own, float other) {
     const bool second = Address(sum) & 2;
-    if (own != 0 || other != 0) add_pair_to_global(sum - second, pack_pair<T>(second ? other : own, second ? own : other));
+    if (own == 0 && other == 0) return;
+    add_pair_to_global(sum - second, pack_pair<T>(second ? other : own, second ? own : other));
   }
 
   // Of a thread's two rows. Where adjacent rows' sums share words, their threads take one word each.
