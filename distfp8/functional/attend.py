@@ -151,9 +151,11 @@ def run_attention(call: AttentionCall) -> Any:
     refuse_transforms("attention", q, k, v, bias, sinks, *fixed)
     seed = _seed(q) if config.dropout else None
     if is_dynamo_compiling():
-        q, k, v = (q, k, v) if k is None else distinct(q, k, v)
+        q, k, v = distinct(q, k, v)
         digest = _traced_digest(*[each if isinstance(each, str) else constant(each) for each in config])
-        return _Attention.apply(q, k, v, bias, sinks, [seed, *fixed], digest)
+        result = _Attention.apply(q, k, v, bias, sinks, [seed, *fixed], digest)
+        # The compiler would let a change in place reach the saved output. Inductor drops a needless copy.
+        return (result[0].clone(), result[1]) if config.return_max_logit else result.clone()
     result = _apply(q, k, v, bias, sinks, (seed, *fixed), config)
     if _torch.dispatch_modes() and reports.watched():
         reports.count_attention(call, result[0] if config.return_max_logit else result)

@@ -14,7 +14,7 @@ from distfp8.functional import reports
 from distfp8.functional.dense_config import DenseConfig, DenseKey, Gradients, LinearKey, Skip, Tensors, Wgrad, config_of
 from distfp8.functional.dense_passes import dense_backward, dense_forward, run_weight_gradient
 from distfp8.functional.dense_reference import Relay, dense_reference, reference_gradients
-from distfp8.functional.inputs import compute_dtype
+from distfp8.functional.inputs import compute_dtype, distinct
 from distfp8.functional.norm import Norm
 from distfp8.functional.reports import LastRun
 from distfp8.kernels.gathered import GatheredWeight
@@ -270,7 +270,7 @@ def dense(
         digest, _, _, _, differentiable, stateful = _for_compiler((key,))
         handles = handles if stateful else (None,) * len(handles)  # so that its CUDA graphs get no host tensor
         if differentiable:
-            return _CompiledDense.apply(key, handles, *inputs)
+            return _CompiledDense.apply(key, handles, *distinct(*inputs))
         # Not through the Function, which the compiler would inline, miscounting its variable arguments.
         out = dense_forward(digest, handles, _payloads(inputs))[0]
     else:

@@ -15,9 +15,10 @@ def described(given: object) -> str:
     return "None" if given is None else f"a {type(given).__name__}"
 
 
-def distinct(*tensors: Tensor) -> list[Tensor]:
+def distinct(*tensors: Any) -> list[Any]:
     """The compiler refuses an autograd Function that is given one tensor twice."""
-    return [t.view_as(t) if any([t is other for other in tensors[:i]]) else t for i, t in enumerate(tensors)]
+    repeated = [t is not None and any([t is other for other in tensors[:i]]) for i, t in enumerate(tensors)]
+    return [t.view_as(t) if again else t for t, again in zip(tensors, repeated)]
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distfp8.derivatives import gradients_of, higher_order, transformed
-from distfp8.functional.inputs import check_eps, described
+from distfp8.functional.inputs import check_eps, described, distinct
 from distfp8.kernels import norm as kernels
 from distfp8.kernels.library import operation
 from distfp8.quantization.stack import constant
@@ -84,5 +84,5 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     if transformed(x, norm.weight, norm.bias):
         y = norm_reference(tokens, norm)
     else:
-        y = _Normalize.apply(tokens, norm.weight, norm.bias, constant(norm.eps), norm.zero_centered)
+        y = _Normalize.apply(tokens, *distinct(norm.weight, norm.bias), constant(norm.eps), norm.zero_centered)
     return y if x.dim() == 2 else y.view(x.shape)

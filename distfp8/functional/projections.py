@@ -127,7 +127,7 @@ def _run(
     alike = residual is not None and (residual.dtype, residual.device) == (dtype, x.device)
     fuses = residual is not None and alike and same_tokens and residual.shape == (*x.shape[:-1], features)
     skip = Skip.ADD if fuses and residual is x and norm is not None else Skip.NONE
-    addend = None if not fuses or skip else x.view_as(x) if residual is x else residual
+    addend = None if not fuses or skip else residual
     out = dense(name, x, calls, mode, norm, activation, addend, skip, first_microbatch, False, checkpoint)
     return out if fuses or residual is None else out + residual
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distfp8.derivatives import higher_order, transformed
+from distfp8.functional.inputs import distinct
 from distfp8.kernels.dropout import dropout, dropout_reference
 from distfp8.tensor_parallel.operations import all_gather
 
@@ -40,8 +41,7 @@ def drop(x: Tensor, probability: float, stream: int, replicas: int | None, resid
         dropped = dropout_reference(x, seed, stream, probability)
         return dropped if residual is None else residual + dropped
     if residual is None or (residual.shape, residual.dtype, residual.device) == (x.shape, x.dtype, x.device):
-        # The compiler refuses a Function that is given one tensor twice.
-        return _Dropout.apply(x, seed, stream, probability, x.view_as(x) if residual is x else residual)
+        return _Dropout.apply(x, seed, stream, probability, distinct(x, residual)[1])
     return residual + _Dropout.apply(x, seed, stream, probability, None)
 
 

@@ -215,3 +215,15 @@ def test_a_call_that_picks_rows_is_planned_once(device, monkeypatch, queries, ke
     assert len(built) == 2 and None not in built
     monkeypatch.setattr(plan, "run", lambda function, config, tensors: function(config, tensors))
     assert all(map(same_bits, got, run()))
+
+
+@pytest.mark.parametrize("return_max_logit", [False, True])
+def test_compiled_code_may_change_the_output_in_place(device, return_max_logit):
+    def doubled(double, q, k, v):
+        out = attention(q, k, v, score_mod=ScoreMod(return_max_logit=return_max_logit))
+        return double(out[0] if return_max_logit else out, 2)
+
+    torch.compiler.reset()
+    qkv = [torch.randn(2, 8, 4, 16, device=device, requires_grad=True) for _ in range(3)]
+    compiled = torch.compile(doubled, fullgraph=True, backend="aot_eager")
+    assert_same_gradients(compiled(torch.Tensor.mul_, *qkv), doubled(torch.mul, *qkv), qkv)

@@ -253,6 +253,22 @@ def test_a_checkpointed_mlp_saves_only_its_arguments(device):
         assert bool(made) != checkpoint
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w, b: linear(x, x) + linear(x, (w, w))[:, :WIDTH] + b,
+        lambda x, w, b: mlp(x, w, w, b, b, residual=x),
+        lambda x, w, b: normalize(x @ w, Norm(b, b)),
+    ],
+    ids=["linear", "mlp", "norm"],
+)
+def test_one_tensor_may_play_several_parts_in_compiled_code(device, call):
+    torch.compiler.reset()
+    tensors = drawn(device, x=(WIDTH, WIDTH), w=(WIDTH, WIDTH), b=WIDTH)
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(results(compiled, tensors), results(call, tensors))
+
+
 def test_a_linear_and_a_norm_compile_whole(device):
     def call(x, q, k, b, gamma):
         return normalize(linear(x, (q, k), b, residual=x), Norm(gamma))
