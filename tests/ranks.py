@@ -90,8 +90,11 @@ class Ranks:
                 assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hung"
                 for pipe in ready:
                     results[pipe], failure = pipe.recv()
-                    if failure:
-                        raise AssertionError(f"rank {pipes.index(pipe)} failed:\n{failure}")
+                    if failure:  # which may only be the echo of another rank's
+                        waiting = [each for each in pipes if each not in results and self.workers[each].is_alive()]
+                        others = {each: each.recv()[1] for each in waiting if each.poll(0.3)}
+                        found = [(pipes.index(each), text) for each, text in ({pipe: failure} | others).items() if text]
+                        raise AssertionError("\n".join(f"rank {rank} failed:\n{text}" for rank, text in found))
         except BaseException:
             self.stop()  # the others may be stuck in a collective
             raise

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distfp8 import settings
 from distfp8.kernels import native
 from distfp8.kernels.library import operation
 
@@ -62,6 +63,9 @@ def moved_rows(
         for rows, result in zip(sources, results):
             torch.index_select(rows, 0, index, out=result.view(rows.shape))
         return results
+    if packs and (settings.deterministic() or torch.is_anomaly_enabled()):  # which would notice the stale memory
+        for result in results:
+            result.zero_()
     moves = [
         (rows.data_ptr(), result.data_ptr(), rows.stride(0) * rows.itemsize, rows.shape[1] * rows.itemsize)
         for rows, result in zip(sources, results)
