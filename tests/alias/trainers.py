@@ -76,3 +76,4 @@ if __name__ == "__main__":
     load(path)
     train(framework, resumed, optimizer, [2])
     print(f"resumed alike: {all(map(torch.equal, resumed.parameters(), model.parameters()))}")
+    torch.distributed.barrier()  # gloo aborts if a thread is still freeing DDP's last tensors when Python ends
