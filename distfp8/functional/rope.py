@@ -175,13 +175,10 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         if higher_order(*grads):
-            return (
-                kernels.join_reference(list(grads), Parts(*ctx.parts), Angles.of(ctx.saved_tensors)),
-                None,
-                None,
-                None,
-            )
-        return join_heads(grads[0], [*grads[1:], *ctx.saved_tensors], *ctx.parts), None, None, None
+            joined = kernels.join_reference(list(grads), Parts(*ctx.parts), Angles.of(ctx.saved_tensors))
+        else:
+            joined = join_heads(grads[0], [*grads[1:], *ctx.saved_tensors], *ctx.parts)
+        return joined, None, None, None
 
 
 def flattened(angles: list[Angles]) -> list[Tensor | None]:

@@ -131,6 +131,7 @@ class _Thin(NamedTuple):
 
 
 def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """As `plan.cat`, which the compiler cannot trace."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 

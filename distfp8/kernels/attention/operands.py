@@ -12,8 +12,6 @@ from distfp8.kernels import native
 from distfp8.kernels.attention.task import Packed, Task
 from userbuffers import plan
 
-FORWARD, QUERIES, KEYS = range(3)
-
 _VECTOR = 8  # 16-bit elements in the 16 bytes that the kernels load at once
 _UNBOUNDED = 1 << 29
 

@@ -7,11 +7,13 @@ from torch import Tensor
 from distfp8.kernels import native
 from distfp8.kernels.attention import operands
 from distfp8.kernels.attention.merge import Partial, empty_lse
-from distfp8.kernels.attention.operands import FORWARD, KEYS, QUERIES, visibility_and_dropout, with_dense_channels
+from distfp8.kernels.attention.operands import visibility_and_dropout, with_dense_channels
 from distfp8.kernels.attention.quantized import KEY, QUERY, VALUE
 from distfp8.kernels.attention.task import Gradients, Quantized, Task
 from distfp8.kernels.matrix import aligned
 from distfp8.settings import EXT_MARGIN_SM
+
+FORWARD, QUERIES, KEYS = range(3)  # as `Pass` in csrc/attention/api.h
 
 _TILE = 128
 _SUMMARIES = 3  # of a query, as in csrc/attention/heads.cuh
