@@ -59,14 +59,15 @@ __global__ void __launch_bounds__(kMovingThreads)
   follow_previous_kernel();
   const MovedRows& move = moves.each[blockIdx.y];
   const unsigned first = blockIdx.x * kMovingThreads * kPacksInFlight + threadIdx.x, width = move.bytes / sizeof(uint4);
-  const unsigned total = *real, end = (packs ? min(total, rows) : rows) * width;
+  const unsigned total = *real, end = rows * width;
   uint4 values[kPacksInFlight] = {};
 #pragma unroll
   for (int i = 0; i < kPacksInFlight; ++i) {
     const unsigned item = first + i * kMovingThreads;
     if (item >= end) continue;
     const int64_t from = index[item / width];
-    if (packs || from < total) values[i] = in_global<const uint4>(move.from + from * move.stride)[item % width];
+    if ((packs ? item / width : from) >= total) continue;
+    values[i] = in_global<const uint4>(move.from + from * move.stride)[item % width];
   }
 #pragma unroll
   for (int i = 0; i < kPacksInFlight; ++i) {

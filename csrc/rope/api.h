@@ -8,15 +8,15 @@ namespace distfp8 {
 
 // Tokens lie along two dimensions, whichever of them is the batch.
 struct HeadsShape {
-  Type type;
   int64_t outer, inner;
   int head_dim;
 };
 
-// [outer, inner, heads, channels], by its strides in elements.
+// [outer, inner, heads x terms, channels], by its strides in elements.
 struct StridedHeads {
   Address data;
-  int heads;
+  Type type;
+  int heads, terms;
   int64_t outer, inner, head, channel;
 };
 
@@ -34,6 +34,7 @@ struct Angles {
 // Copies the heads of `mixed` to at most three `parts` or, with `join`, from them. `mixed` is `groups` equal runs of
 // heads, each with its share of every part in turn. The first two parts rotate on the way: not at all, by one table, or
 // each by its own. A join applies the transpose of the split's rotation.
+// Where all moves in aligned packs, the parts that are joined to 16 bits may be FP32, or have several terms to a head.
 void move_heads(HeadsShape shape, StridedHeads mixed, int groups, std::vector<StridedHeads> parts,
                 std::vector<Angles> angles, bool interleaved, bool join, Stream stream);
 

@@ -6,11 +6,11 @@
 using namespace distfp8;
 
 template <>
-struct pybind11::detail::type_caster<HeadsShape> : TupleCaster<HeadsShape, Type, int64_t, int64_t, int> {};
+struct pybind11::detail::type_caster<HeadsShape> : TupleCaster<HeadsShape, int64_t, int64_t, int> {};
 
 template <>
 struct pybind11::detail::type_caster<StridedHeads>
-    : TupleCaster<StridedHeads, Address, int, int64_t, int64_t, int64_t, int64_t> {};
+    : TupleCaster<StridedHeads, Address, Type, int, int, int64_t, int64_t, int64_t, int64_t> {};
 
 template <>
 struct pybind11::detail::type_caster<Angles>

@@ -28,7 +28,7 @@ from distfp8.kernels.attention.primitive import choose_backend
 from distfp8.kernels.attention.sinks import sink_gradients, with_sinks
 from distfp8.kernels.attention.task import Quantized
 from distfp8.kernels.library import pass_operation
-from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, split_heads
+from distfp8.kernels.rope import Angles, Parts, RopeTable, can_sum, join_heads, split_heads
 from distfp8.quantization.specs import Attention
 from distfp8.settings import notice
 from userbuffers import plan
@@ -212,7 +212,8 @@ def _backward(key: tuple[AttentionConfig, Problem | None], tensors: Sequence[Any
     call = _with_heads(call, []) if scales is None else call
     dtype, bias, sinks = grad.dtype, call.bias, call.sinks
     dbias = None if bias is None or not config.learns_bias else _bias_sums(call, bias, grad)
-    softmax = call.softmax(seed, bias_gradient=dbias)
+    joins_sums = problem is None and config.runs > 0 and can_sum(dtype, config.head_dim_qk, call.fixed.angles)
+    softmax = call.softmax(seed, bias_gradient=dbias)._replace(joins_sums=joins_sums)
     grad, q, k, v = config.batch_first(grad.unflatten(-1, (config.heads, -1)), call.q, call.k, call.v)
     if config.quantizes_output:
         out = quantized.dequantize_heads(quantized.OUTPUT, out, scales, dtype, config.head_dim_v)
@@ -235,9 +236,9 @@ def _joined(call: AttentionCall, gradients: Sequence[Tensor], dtype: torch.dtype
     config, angles, parts = call.config, call.fixed.angles, call.config.parts
     dq, dk, dv = config.as_given(*map(cropped, gradients, (config.head_dim_qk, config.head_dim_qk, config.head_dim_v)))
     if config.runs:
-        return join_heads([x.to(dtype) for x in (dq, dk, dv)], parts, angles).flatten(-2), None, None
+        return join_heads([dq, dk, dv], parts, angles, dtype).flatten(-2), None, None
     if angles:
-        dq, dk = (join_heads([x.to(dtype)], parts.alone(x), [own]) for x, own in ((dq, angles[0]), (dk, angles[-1])))
+        dq, dk = (join_heads([x], parts.alone(x), [own], dtype) for x, own in ((dq, angles[0]), (dk, angles[-1])))
     return [dense(x, dtype) for x in (dq, dk, dv)]
 
 

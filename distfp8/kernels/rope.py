@@ -133,13 +133,14 @@ def join_reference(tensors: list[Tensor], parts: Parts, angles: list[Angles]) ->
 
 def _strided(t: Tensor, heads: int) -> tuple[int, ...]:
     strides = t.stride()
-    return t.data_ptr(), heads, strides[0], strides[1] if len(strides) == 4 else 0, strides[-2], strides[-1]
+    steps = strides[0], strides[1] if len(strides) == 4 else 0, strides[-2], strides[-1]
+    return t.data_ptr(), native.TYPES[t.dtype], heads, t.shape[-2] // max(heads, 1), *steps
 
 
 def _move(mixed: Tensor, tensors: list[Tensor], parts: Parts, angles: list[Angles], join: bool) -> None:
     shape = mixed.shape
     native.kernels.move_heads(
-        (native.TYPES[mixed.dtype], shape[0], shape[1] if len(shape) == 4 else 1, shape[-1]),
+        (shape[0], shape[1] if len(shape) == 4 else 1, shape[-1]),
         _strided(mixed, shape[-2]),
         parts.groups,
         list(map(_strided, tensors, parts.heads)),
@@ -154,8 +155,8 @@ def empty_parts(mixed: Tensor, heads: Sequence[int]) -> list[Tensor]:
     return [mixed.new_empty((*mixed.shape[:-2], count, mixed.shape[-1])) for count in heads]
 
 
-def empty_mixed(first: Tensor, heads: Sequence[int]) -> Tensor:
-    return first.new_empty((*first.shape[:-2], sum(heads), first.shape[-1]))
+def empty_mixed(first: Tensor, heads: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    return first.new_empty((*first.shape[:-2], sum(heads), first.shape[-1]), dtype=dtype)
 
 
 def _split_copies(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tensor]:
@@ -171,9 +172,24 @@ def split_heads(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tenso
     return tensors
 
 
-def join_heads(tensors: list[Tensor], parts: Parts, angles: list[Angles]) -> Tensor:
-    """The transpose of `split_heads`, and so its backward."""
-    empty = partial(empty_mixed, tensors[0], parts.heads)
+def can_sum(dtype: torch.dtype, head_dim: int, angles: list[Angles]) -> bool:
+    """Whether the kernel joins sums to such a result."""
+    return dtype.itemsize == 2 and all([n % 16 == 0 for n in (head_dim, *[each.table.shape[3] for each in angles])])
+
+
+def _in_packs(t: Tensor) -> bool:
+    return t.stride(-1) == 1 and t.data_ptr() % 16 == 0 and all([step % 8 == 0 for step in t.stride()[:-1]])
+
+
+def join_heads(tensors: list[Tensor], parts: Parts, angles: list[Angles], dtype: torch.dtype | None = None) -> Tensor:
+    """The transpose of `split_heads`, and so its backward. The parts are rounded to `dtype`, if there is one.
+
+    For a result that it `can_sum`, a part that the 16-bit attention kernel made may have adjacent heads to add up.
+    """
+    first, dtype = tensors[0], dtype or tensors[0].dtype
+    if not (native.runs_kernels(first) and can_sum(dtype, first.shape[-1], angles) and all(map(_in_packs, tensors))):
+        tensors = [t.to(dtype) for t in tensors]
+    empty = partial(empty_mixed, first, parts.heads, dtype)
     if not native.runs_kernels(tensors[0]):
         return plan.produce(empty, join_reference, tensors, parts, angles).contiguous()
     _move(mixed := empty(), tensors, parts, angles, True)

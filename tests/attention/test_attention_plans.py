@@ -158,7 +158,7 @@ def test_our_kernels_launchers_take_a_plans_buffers(monkeypatch, qkv_format, fp8
         out = attend(layer, mixed_for(x), rotary, **attention)
     out.backward(torch.ones_like(out))
     if not fp8:
-        assert launches == [["move_heads", "attend_half"], ["attend_half_backward", "sum_heads", "move_heads"]]
+        assert launches == [["move_heads", "attend_half"], ["attend_half_backward", "move_heads"]]
         return
     quantize = ["measure_heads", "derive_scales", "quantize_heads", "transpose_heads"]
     assert launches[0] == ["move_heads" if by_group else "tabulate_rope", *quantize, "attend"]

@@ -12,7 +12,15 @@ from distfp8 import settings
 from distfp8.kernels.gemm import has_kernel
 from distfp8.recipe import Float8CurrentScaling
 from tests.helpers import error, same_bits
-from tests.kernels.attention_reference import TOLERANCE, inputs, opcheck_attention, through
+from tests.kernels.attention_reference import (
+    TOLERANCE,
+    assert_matches,
+    dense,
+    inputs,
+    opcheck_attention,
+    through,
+    window_mask,
+)
 from tests.transformer import plain_transformer as plain
 
 KINDS = ["no_bias", "pre_scale_bias", "post_scale_bias", "alibi"]
@@ -121,6 +129,16 @@ def test_a_huge_bias_hides_whole_tiles(device, softcap, hiding):
     got = through(layer, *tensors, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
     want = through(layer, *tensors, attn_mask_type="arbitrary", attention_mask=hidden.expand_as(bias))
     assert_all_close(got, want, torch.bfloat16, "")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("hiding", [-1e6, -1e9, -1e30, torch.finfo(torch.bfloat16).min])
+def test_a_huge_bias_hides_whole_rows(device, dtype, hiding):
+    tensors, hidden = inputs(device, dtype, 1, 150, 150), torch.arange(150) < 70  # left padding, under a causal mask
+    layer = te.DotProductAttention(4, 16, num_gqa_groups=2)
+    bias = tensors[0].new_zeros(1, 1, 1, 150).masked_fill(hidden.to(device), hiding)
+    got = through(layer, *tensors, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
+    assert_matches(got, dense(*tensors, window_mask(150, 150, right=0) & ~hidden), dtype)
 
 
 @pytest.mark.parametrize("name", ["arbitrary", "padding"])

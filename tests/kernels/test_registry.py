@@ -119,8 +119,7 @@ def test_every_operation_has_a_sample(ranks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-def test_local_operations_pass_opcheck(monkeypatch, device, recipe):
-    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # it compares two runs, packed padding and all
+def test_local_operations_pass_opcheck(device, recipe):
     check(local_samples(device, recipe), recipe)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from distfp8.functional.rope import join_heads, split_heads
+from distfp8.kernels import rope as kernels
 from distfp8.kernels.rope import Angles, Parts, join_reference, split_reference
 from tests.helpers import error, opcheck, same_bits
 
@@ -61,6 +62,20 @@ def test_random_cases_are_rounded_once(device, dtype, aligned, direction):
             limit = ROUNDING[dtype] if angles and index < 2 else 0
             excess = (ours.cpu() - theirs).abs() - limit * theirs.abs() - (2e-6 if limit else 0)
             assert (excess <= 0).all(), f"{case}: result {index} is too far off by {excess.max()}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_join_adds_up_terms_and_rounds_once(dtype):
+    rng = random.Random(str(dtype))
+    for number in range(25):
+        _, grads, parts, angles = random_case(rng, dtype, "cuda", True)
+        shapes = [(*x.shape[:-2], x.shape[-2] * rng.choice([1, 2, 5]), x.shape[-1]) for x in grads]
+        terms = [strided(rng, shape, rng.choice([dtype, torch.float32]), "cuda", True) for shape in shapes]
+        sums = [x.unflatten(-2, (heads, -1)).sum(-2) for x, heads in zip(exact(terms), parts.heads)]
+        got = kernels.join_heads(terms, parts, Angles.of(angles), dtype)
+        want = join_reference(sums, parts, Angles.of(exact(angles)))
+        assert got.dtype == dtype and ((got.cpu() - want).abs() <= ROUNDING[dtype] * want.abs() + 5e-6).all(), number
 
 
 def test_the_join_is_the_transpose_of_the_split():

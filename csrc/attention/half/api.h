@@ -50,9 +50,10 @@ void attend_half(HalfPass pass, Visibility visibility, Dropout dropout, ScoreMod
 int64_t half_scratch_bytes(Heads q, int documents);
 
 // dq is FP32 unless the heads are wider than 128 channels, when it may be. dk and dv may have several heads for each of
-// k's, which then share out its query heads.
-void attend_half_backward(HalfPass pass, Heads grad, Heads dq, Heads dk, Heads dv, Visibility visibility,
-                          Dropout dropout, ScoreMod score_mod, WorkOrder order, Stream stream);
+// k's, which then share out its query heads. The scratch is `summarized` if this pass adds, and the one that last used
+// it had the same queries.
+void attend_half_backward(HalfPass pass, Heads grad, Heads dq, Heads dk, Heads dv, bool summarized,
+                          Visibility visibility, Dropout dropout, ScoreMod score_mod, WorkOrder order, Stream stream);
 
 // Each head of a total is the sum of as many adjacent heads of its parts as it takes. There are at most three totals,
 // of one 16-bit type, and their parts have that or FP32. Channels are as above.

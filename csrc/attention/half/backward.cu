@@ -12,8 +12,9 @@ constexpr int kSummaryThreads = 256, kRowLanes = 8, kScratchHeader = 128;
 // A block makes a `QueryTile` of one head, and clears its dq if no tile of keys will store that. A query that saw no
 // key, or lies past the end of its document, gets weights of 0.
 template <class T, int Height>
-__global__ void __launch_bounds__(kSummaryThreads) summarize_kernel(const __grid_constant__ Problem p, Extent queries,
-                                                                    Heads grad, Heads out, Heads dq, bool may_clear) {
+__global__ void __launch_bounds__(kSummaryThreads)
+    summarize_kernel(const __grid_constant__ Problem p, Extent queries, Heads grad, Heads out, Heads dq, bool may_clear,
+                     bool summarized) {
   follow_previous_kernel();
   if (blockIdx.x == 0 && threadIdx.x < 2) p.taken[threadIdx.x] = 0;
   const int head = blockIdx.x % p.heads, number = blockIdx.x / p.heads % p.tiles_of_queries;
@@ -26,6 +27,7 @@ __global__ void __launch_bounds__(kSummaryThreads) summarize_kernel(const __grid
   const int64_t sequence = int64_t(entry) * p.heads + head;
   auto& made = static_cast<QueryTile<Height>*>(p.query_tiles)[sequence * p.tiles_of_queries + number];
   if (threadIdx.x < 2) made.landed[threadIdx.x] = 0;
+  if (summarized) return;
 #pragma unroll
   for (int turn = 0; turn < Height * kRowLanes / kSummaryThreads; ++turn) {
     const int i = turn * (kSummaryThreads / kRowLanes) + threadIdx.x / kRowLanes, row = first + i;
@@ -61,8 +63,8 @@ int64_t half_scratch_bytes(Heads q, int documents) {
   return kScratchHeader + q.batch * q.heads * (ceil_div(q.tokens, 128) + documents) * 2 * sizeof(QueryTile<64>);
 }
 
-void attend_half_backward(HalfPass pass, Heads grad, Heads dq, Heads dk, Heads dv, Visibility visibility,
-                          Dropout dropout, ScoreMod score_mod, WorkOrder order, Stream stream) {
+void attend_half_backward(HalfPass pass, Heads grad, Heads dq, Heads dk, Heads dv, bool summarized,
+                          Visibility visibility, Dropout dropout, ScoreMod score_mod, WorkOrder order, Stream stream) {
   using namespace half_attention;
   const OnStream on(stream);
   Problem p = problem_of(pass, dropout, score_mod, order);
@@ -78,7 +80,8 @@ void attend_half_backward(HalfPass pass, Heads grad, Heads dq, Heads dk, Heads d
     if (S::kAddsDq) p.dq_boxes = clipping_map(dq, kSlab);
     p.tiles_of_queries = queries.tiles(S::kColumns);
     FittedKernel(summarize_kernel<typename S::T, S::kColumns>, kSummaryThreads, 0, on)
-        .launch(p.tiles_of_queries * p.heads * p.batch, p, queries, grad, pass.out, dq, S::kAddsDq && !p.adds);
+        .launch(p.tiles_of_queries * p.heads * p.batch, p, queries, grad, pass.out, dq, S::kAddsDq && !p.adds,
+                summarized);
     launch<S, Keys>(p, {pass.k, pass.v}, {pass.q, grad}, visibility, order.sm_margin, on);
     if constexpr (!S::kAddsDq) {
       using ForQueries = Shape<typename S::T, Pass::queries, S::kKeyChannels, S::kValueChannels, S::kFeatures>;

@@ -29,6 +29,7 @@ class Forward {
   // Bits by which a logit may exceed the reference before that moves. A weight that dominates its row is then
   // exactly 1.
   static constexpr float kHeadroom = 1;
+  static constexpr float kLeastLogit = -0x1p17f;  // see `least_logit` in distfp8/kernels/attention/task.py
 
   __device__ explicit Forward(Warp<S>& warp) : warp_(warp), p_(warp.p) {}
 
@@ -113,7 +114,8 @@ class Forward {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const bool inside = warp_.row(which) < work.end_row;
-      const float total = sum_of_lanes<4>(totals_[which]);
+      const bool hidden = S::has(kOthers, p_.score_mod.bias.data) && references_[which] < kLeastLogit * kLog2E;
+      const float total = sum_of_lanes<4>(hidden ? 0 : totals_[which]);
       const float share = total == 0 ? 0 : p_.dropout_gain * quick_reciprocal(total);
       float lse = (references_[which] + __log2f(total)) * (1 / kLog2E);
       float* const place = p_.lse + (int64_t(work.entry) * p_.heads + work.head) * p_.lse_stride + warp_.row(which);

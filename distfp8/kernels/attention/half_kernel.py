@@ -107,12 +107,15 @@ def backward(
     dk, dv = (
         empty_like(x) if heads == x.shape[2] else x.new_empty(*x.shape[:2], heads, x.shape[3]) for x in (key, value)
     )
-    scratch = q.new_empty(native.kernels.half_scratch_bytes(native.heads(query), documents), dtype=torch.uint8)
+    nbytes = native.kernels.half_scratch_bytes(native.heads(query), documents)
+    sources = [grad, *result, *(task.packed[:1] if task.packed else ())]
+    scratch, summarized = task.softmax.remembered(sources, lambda: q.new_empty(nbytes, dtype=torch.uint8))
     described, score_mod = _pass([query, key, value, out], lse, scratch, into is not None), _readable(task, q.dtype)
-    options = _options(task, score_mod, sections)
+    options = summarized and into is not None, *_options(task, score_mod, sections)
     native.kernels.attend_half_backward(described, *map(native.heads, (d_out, dq, dk, dv)), *options, native.stream(q))
-    totals = [empty_like(query) if in_fp32 and into is None and not task.softmax.starts_sums else dq]
-    totals += [dk, dv] if heads == k.shape[2] else [empty_like(key), empty_like(value)]
+    finishes = not task.softmax.joins_sums
+    totals = [empty_like(query) if finishes and in_fp32 and into is None and not task.softmax.starts_sums else dq]
+    totals += [empty_like(key), empty_like(value)] if finishes and heads != k.shape[2] else [dk, dv]
     if pairs := [tuple(map(native.heads, pair)) for pair in zip((dq, dk, dv), totals) if pair[0] is not pair[1]]:
         native.kernels.sum_heads(*zip(*pairs), native.stream(q))
     dq, dk, dv = (cropped(total, x.shape[3]) for total, x in zip(totals, (q, k, v)))

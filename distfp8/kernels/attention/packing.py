@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distfp8 import settings
 from distfp8.kernels import native
 from distfp8.kernels.library import operation
 
@@ -55,7 +54,8 @@ def moved_rows(
 ) -> list[Tensor]:
     """The rows at `index`, which lay along the first `dims` dimensions, along `shape`.
 
-    Packed padding may hold anything where it is written, and must be zeros where it is read. The kernel skips both.
+    Nothing depends on what packing puts in the padding, and unpacking must find zeros there. So the kernel reads none of
+    it, and writes zeros.
     """
     results = _empty_moved(index, cu_seqlens, tensors, packs, dims, shape)
     sources = [t.reshape(len(index), math.prod(t.shape[dims:])) for t in tensors]
@@ -63,9 +63,6 @@ def moved_rows(
         for rows, result in zip(sources, results):
             torch.index_select(rows, 0, index, out=result.view(rows.shape))
         return results
-    if packs and (settings.deterministic() or torch.is_anomaly_enabled()):  # which would notice the stale memory
-        for result in results:
-            result.zero_()
     moves = [
         (rows.data_ptr(), result.data_ptr(), rows.stride(0) * rows.itemsize, rows.shape[1] * rows.itemsize)
         for rows, result in zip(sources, results)

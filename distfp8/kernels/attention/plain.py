@@ -135,6 +135,10 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, power: Power = Tensor.e
         weights = power(tile.scores.sub_(raised))
         total.add_(weights.sum(-1, keepdim=True))
         sums.add_(torch.bmm(weights if tile.kept is None else weights.mul_(tile.kept), values[:, tile.keys]))
+    if task.softmax.score_mod is not None:
+        hidden = peaks < task.softmax.score_mod.least_logit(peaks.dtype) * LOG2_E
+        totals.masked_fill_(hidden, 0)
+        out.masked_fill_(hidden, 0)
     lse = totals.log2().add_(peaks).div_(LOG2_E)
     out.div_(totals.clamp_(min=0.25))  # the peak's own weight is more, so this changes only empty rows
     return Partial(ungrouped(out, q), ungrouped(lse, q).squeeze(-1).transpose(1, 2))

@@ -60,6 +60,8 @@ def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window
         score_mod = score_mod._replace(places=segments.places(q.device))
     for number, (queries, keys, band, bounds) in enumerate(calls):
         own = softmax.forked(number) if number else softmax
+        if own.joins_sums and not (len(calls) == 1 and queries.are_all(q.shape[1]) and keys.are_all(k.shape[1])):
+            own = own._replace(joins_sums=False)
         if score_mod is not None and placed:
             own = own._replace(score_mod=score_mod.of_rows(*_slices(queries, keys)))
         if softmax.mask is not None:

@@ -82,22 +82,13 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = 
 
 
 def _query_side(grad: Tensor, q: Tensor, result: Partial, quantized: Quantized) -> list[Tensor]:
-    """The queries' summaries, q transposed, its marks, and grad transposed. The steps of a ring mostly share them."""
-    # The cache holds these tensors, so that no others can take their addresses.
-    sources = [grad, q, *result, quantized.scales]
-    key = [(x.data_ptr(), x.shape, x.stride()) for x in sources]
-    if quantized.cache and quantized.cache[0] == key:
-        return quantized.cache[1]
-    if quantized.cache:
-        quantized.cache.clear()
+    """The queries' summaries, q transposed, its marks, and grad transposed."""
     out, lse = with_dense_channels(result.out), result.lse.contiguous()
     summaries = lse.new_empty((*lse.shape[:2], _SUMMARIES, aligned(q.shape[1]) + _TILE))  # a tile starts anywhere
     inputs = native.heads(grad), native.heads(out), lse.data_ptr(), quantized.scales.data_ptr()
     made = [summaries, *transposed(QUERY, q, q, quantized.scales), _empty_transposed(grad)]
     outputs = made[3].data_ptr(), summaries.data_ptr(), summaries.shape[-1]
     native.kernels.summarize_queries(*inputs, *outputs, native.stream(q))
-    if quantized.cache is not None:
-        quantized.cache.extend([key, made, sources])
     return made
 
 
@@ -106,7 +97,8 @@ def backward(
 ) -> Gradients:
     """dq is added to `into`, which is FP32."""
     assert task.softmax.quantized is not None
-    summaries, queries, query_marks, grads = _query_side(grad, q, result, task.softmax.quantized)
+    make = functools.partial(_query_side, grad, q, result, task.softmax.quantized)
+    (summaries, queries, query_marks, grads), _ = task.softmax.remembered([grad, q, *result], make)
     dq, dk, dv = _result(q, task) if into is None else into, _result(k, task), _result(v, task)
     keys, key_marks = transposed(KEY, k, k, task.softmax.quantized.scales)
     _run(QUERIES, [q, grad], [k, v], [keys], key_marks, [dq], summaries, task, into is not None)

@@ -2,10 +2,13 @@
 
 import hashlib
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 LOG2_E = math.log2(math.e)
 # The rows of a side's `places`, an int64 [3, tokens]: each token's document, position and index in the bias.
@@ -37,6 +40,11 @@ class BoundScoreMod(NamedTuple):
     @property
     def needs_places(self) -> bool:
         return self.bias is not None or self.slopes is not None
+
+    def least_logit(self, dtype: torch.dtype) -> float:
+        """A bias that takes all of a query's logits below this hides them. Their log-sum-exp would have no room for
+        its fraction, and the backward's weights would not sum to 1."""
+        return -math.inf if self.bias is None else -1 / (64 * torch.finfo(dtype).eps)
 
     def apply_(self, tile: Tensor, scale: float) -> Tensor | None:
         """`tile` is scaled scores in base 2, [batch, KV heads, group, queries, keys]. Gives the cap's derivative."""
@@ -141,7 +149,6 @@ class Quantized(NamedTuple):
 
     scales: Tensor  # a row for each query head
     dtype: torch.dtype  # of the results
-    cache: list[Any] | None = None  # where a backend may keep what it made of the queries, for its next call
 
 
 class Softmax(NamedTuple):
@@ -153,6 +160,19 @@ class Softmax(NamedTuple):
     score_mod: BoundScoreMod | None = None  # never with `quantized`
     starts_sums: bool = False  # later calls will add to the output and to dq, so a backend may leave them in FP32
     drawn: Tensor | None = None  # an int64 that is added to `seed`. Only our kernels can read one on a GPU
+    cache: list[Any] | None = None  # see `remembered`
+    joins_sums: bool = False  # the caller takes gradients as `join_heads` does: in FP32, or with heads yet to be added
+
+    def remembered(self, sources: Sequence[Tensor], make: Callable[[], T]) -> tuple[T, bool]:
+        """What a backend makes of the queries' tensors, and whether the call before made it. The steps of a ring mostly
+        share it. The cache holds the `sources`, so that no others can take their addresses."""
+        if self.cache is None:
+            return make(), False
+        key = [(x.data_ptr(), x.shape, x.stride()) for x in sources]
+        if not (known := bool(self.cache) and self.cache[0] == key):
+            self.cache.clear()
+            self.cache.extend([key, make(), sources])
+        return self.cache[1], known
 
     def whole_seed(self) -> int:
         return self.seed if self.drawn is None else self.seed + int(self.drawn)
@@ -163,10 +183,10 @@ class Softmax(NamedTuple):
 
     def among_steps(self) -> tuple["Softmax", "Softmax"]:
         """For the first of several calls with the same queries, whose results are the start of sums, and the rest."""
+        rest = self._replace(cache=[])
         if self.quantized is None:
-            return self._replace(starts_sums=True), self
-        rest = self.quantized._replace(cache=[])
-        return self._replace(quantized=rest._replace(dtype=torch.float32)), self._replace(quantized=rest)
+            return rest._replace(starts_sums=True), rest
+        return rest._replace(quantized=self.quantized._replace(dtype=torch.float32)), rest
 
     def of_heads(self, heads: range) -> "Softmax":
         if self.score_mod is not None:
