@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distfp8 import RotaryPositionEmbedding
-from distfp8.kernels.attention.quantized import dequantize_heads, quantize_inputs
+from distfp8.kernels.attention.quantized import Tokens, dequantize_heads, quantize_inputs
 from distfp8.kernels.attention.task import Softmax
 from distfp8.kernels.dropout import dropout, dropout_reference
 from distfp8.kernels.rope import Angles, Parts, RopeTable, join_heads, join_reference, split_heads, split_reference
@@ -56,7 +56,7 @@ def _quantizing_cases(inputs: Sequence[Tensor], table: Tensor) -> dict[str, Case
 
     def quantized(heads: Sequence[Tensor], rope: RopeTable | None = None) -> Sequence[Tensor]:
         q, k, v = heads
-        return quantize_inputs(q, k, v, (None, None), lambda _: None, Softmax(CHANNELS**-0.5), [rope])
+        return quantize_inputs(q, k, v, (Tokens(), Tokens()), lambda _: None, Softmax(CHANNELS**-0.5), [rope])
 
     calls: dict[str, Call] = {
         "QKV quantize": lambda x: quantized(parts.cut(x)),
@@ -67,7 +67,7 @@ def _quantizing_cases(inputs: Sequence[Tensor], table: Tensor) -> dict[str, Case
         *operands, scales = call(batches[0])
         exact = split_reference(batches[0].float(), parts, [Angles(table, None)] if "RoPE" in name else [])
         for role, want in enumerate(exact):
-            miss = dequantize_heads(role, operands[role], scales, torch.float32, CHANNELS) - want
+            miss = dequantize_heads(role, operands[role], scales, Tokens(), torch.float32, CHANNELS) - want
             # Quantized K has lost its centre.
             if not (error := (miss - miss.mean(1, keepdim=True)).norm() / want.norm()) < (0.015, 0.015, 0.03)[role]:
                 sys.exit(f"{name} is off its reference by {error:.2g} in {'QKV'[role]}.")

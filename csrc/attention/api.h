@@ -24,8 +24,21 @@ void add_sinks(Heads out, Address lse, Address sinks, Stream stream);
 // Each query's share of its sink's gradient, laid out as `lse` is. `grad` has the type of `out`.
 void sink_gradients(Heads grad, Heads out, Address lse, Address sinks, Address shares, Stream stream);
 
-// The rest is quantized attention; distfp8/kernels/attention/quantized.py explains its numbers. Quantized heads have
-// 64 or 128 channels.
+// The rest is quantized attention; distfp8/kernels/attention/quantized.py explains its numbers. Quantized heads of Q and
+// K have 64, 128, 192 or 256 channels, and the others then 64, 128, 128 or 256.
+
+// FP32 [sequences, heads, row], whose rows are dense. A sequence is a document of a batch entry, or else the entry.
+struct Table {
+  Address data;
+  int64_t stride;
+  int sequences, heads, row;
+};
+
+// The int32 bounds of so many in each entry, or none. Tokens after the last count as absent.
+struct Documents {
+  Address bounds;
+  int count;
+};
 
 enum class Role { query, key, value, gradient, output };
 
@@ -39,35 +52,37 @@ struct RopeTable {
 };
 
 // `real`, if given, is a bool for each token, and the others count as absent. A pass's operands have one type.
+// Quantized, they are dense at `out`, with `width` bytes to a head, and zeros for absent tokens and channels.
 struct AttentionOperand {
   int role;
   Heads x;
+  Documents documents;
   Address real;
   RopeTable rope;
   bool centred;  // whether keys or values may lose a centre
+  Address out;
+  int width;
 };
 
-// The `Ranges` of all their heads, with NaN counted as +Inf. `scratch` has room for 2 x `chunks` times as many.
-void measure_heads(std::vector<AttentionOperand> operands, int chunks, Address scratch, Address ranges, Stream stream);
+// The `Ranges` of all their heads, with NaN counted as +Inf.
+void measure_heads(std::vector<AttentionOperand> operands, Table ranges, Stream stream);
 
 // The forward's `HeadScales` from the ranges of q, k and v or, with those `known`, the backward's from the gradient's.
-void derive_scales(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
-                    float dropout, Stream stream);
+void derive_scales(Table ranges, Table known, Table scales, int key_heads, float softmax_scale, float dropout,
+                   Stream stream);
 
-// To dense bytes, `width` to a head, with zeros for absent tokens and channels.
-void quantize_heads(std::vector<AttentionOperand> operands, Address scales, int heads, std::vector<Address> outs,
-                    int width, Stream stream);
+void quantize_heads(std::vector<AttentionOperand> operands, Table scales, Stream stream);
 
 // E4M3 [batch, heads, channels, tokens rounded up to 16], with each 16 tokens in the order that wgmma needs.
 // `integers` is the Q or K of the same tokens, and may be `x`. `marks` gets a byte for each 128 of them,
-// [batch, heads, tiles], which says whether any has a step of its own. `scales` has `heads` rows.
-void transpose_heads(int role, Heads x, Heads integers, Address scales, int heads, Address out, Address marks,
+// [batch, heads, tiles], which says whether any has a step of its own.
+void transpose_heads(int role, Heads x, Heads integers, Documents documents, Table scales, Address out, Address marks,
                      Stream stream);
 
 // [batch, heads, kSummaries, `length`]: what the backward adds to a query's scores and to their gradients.
 // The same pass transposes `grad`.
-void summarize_queries(Heads grad, Heads out, Address lse, Address scales, Address transposed, Address summaries,
-                       int64_t length, Stream stream);
+void summarize_queries(Heads grad, Heads out, Address lse, Documents documents, Table scales, Address transposed,
+                       Address summaries, int64_t length, Stream stream);
 
 // Query row i sees key row j if low <= j - i <= high. With `documents`, that is within each, from its top-left or
 // bottom-right corner, and the two addresses hold their int32 bounds. Rows after the last see nothing.
@@ -108,6 +123,12 @@ struct Dropout {
 
 enum class Pass { forward, queries, keys };
 
+// A block takes a tile of one head of the result at a time. The heads of a `section` take turns, and so share L2.
+struct WorkOrder {
+  int section, last_section, sm_margin;
+  bool repeatable;  // tiles of keys add to dq in their order
+};
+
 // A block keeps a tile of `own`, and for each tile of the other side multiplies it by `early`, and the result by
 // `late`, which are transposed.
 //   forward: own q, early k, late v; gives the output, and its log-sum-exp in `statistics`
@@ -120,13 +141,15 @@ struct AttentionPass {
   std::vector<Heads> own, early;
   std::vector<Address> late;
   std::vector<Heads> results;
-  Address marks, scales, statistics;
+  Address marks;
+  Table scales;
+  Address statistics;
   int64_t statistics_length;
   Address scratch;
   bool adds;
 };
 
 int64_t attention_scratch_bytes(int device);
-void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, int sm_margin, Stream stream);
+void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, WorkOrder order, Stream stream);
 
 }  // namespace distfp8

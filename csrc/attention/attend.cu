@@ -3,37 +3,40 @@
 
 #include "attention/backward.cuh"
 #include "attention/forward.cuh"
+#include "common/grid.cuh"
 
 namespace distfp8 {
 namespace attention {
 
-template <Pass P, int D, bool Drops>
-__global__ void __launch_bounds__(Shape<P>::kThreads, 1) attention_kernel(const __grid_constant__ Problem p) {
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, 1) attention_kernel(const __grid_constant__ Problem p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kMathWarps = Shape<P>::kMathWarps;
-  static_assert(sizeof(Shared<P>) <= 227 * 1024);
+  constexpr int kMathWarps = S::kMathWarps;
+  static_assert(sizeof(Shared<S>) <= 227 * 1024);
   extern __shared__ __align__(1024) uint8_t memory[];
-  Shared<P>& shared = *reinterpret_cast<Shared<P>*>(memory);
+  Shared<S>& shared = *reinterpret_cast<Shared<S>*>(memory);
   const int index = warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     shared.own_barriers.init(kMathWarps), shared.early_barriers.init(kMathWarps), shared.late_barriers.init(kMathWarps);
     mbarrier::publish();
   }
-  if constexpr (P == Pass::forward) {
-    static_assert(kOnes * kColumns / 4 <= Shape<P>::kThreads);
-    if (threadIdx.x < kOnes * kColumns / 4) {
-      for (auto& stage : shared.late) reinterpret_cast<uint32_t*>(stage[0] + D * kColumns)[threadIdx.x] = 0x38383838;
+  if constexpr (S::kForward) {
+    static_assert(kOnes * S::kColumns / 4 <= S::kThreads);
+    if (threadIdx.x < kOnes * S::kColumns / 4) {
+      for (auto& stage : shared.late)
+        reinterpret_cast<uint32_t*>(stage[0] + S::kChannels * S::kColumns)[threadIdx.x] = 0x38383838;
     }
     tma::fence_shared();  // orders these writes of E4M3's 1 before the tensor cores' reads
   }
   __syncthreads();
+  await_previous_kernel();
   if (index >= kMathWarps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Shape<P>::kLoaderRegisters));
-    if (threadIdx.x == 32 * kMathWarps) Loader<P, D>(p, shared).run();
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kLoaderRegisters));
+    if (threadIdx.x == 32 * kMathWarps) Loader<S>(p, shared).run();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Shape<P>::kMathRegisters));
-    Warp<P, D> warp(p, shared, index);
-    using Math = std::conditional_t<P == Pass::forward, Forward<D, Drops>, Backward<P, D, Drops>>;
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kMathRegisters));
+    Warp<S> warp(p, shared, index);
+    using Math = std::conditional_t<S::kForward, Forward<S>, Backward<S>>;
     warp.for_each_work([&](int steps) { Math(warp).run(steps); });
   }
 #else
@@ -43,49 +46,65 @@ __global__ void __launch_bounds__(Shape<P>::kThreads, 1) attention_kernel(const 
 
 namespace {
 
-CUtensorMap map_of(const Heads& x, int box_rows) {
+CUtensorMap map_of(const Heads& x, int box_rows, int box_bytes = kSlab) {
   return tensor_map<4>(x.data, x.type, {x.head_dim, x.tokens, x.heads, x.batch},
-                       {x.token_stride, x.head_stride, x.batch_stride}, box_rows);
+                       {x.token_stride, x.head_stride, x.batch_stride}, box_rows, box_bytes);
 }
 
-Heads transposed(const Heads& x, Address data) {
-  const int64_t length = round_up(x.tokens, 16), head = x.head_dim * length;
-  return {data, x.type, x.batch, x.head_dim, x.heads, length, x.heads * head, length, head};
+// With the tokens and heads of `x`.
+Heads transposed(const Heads& x, int channels, Address data) {
+  const int64_t length = round_up(x.tokens, 16), head = channels * length;
+  return {data, x.type, x.batch, channels, x.heads, length, x.heads * head, length, head};
 }
 
-template <Pass P>
-Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout) {
-  constexpr bool keys = P == Pass::keys;
-  constexpr int kRows = Shape<P>::kRows;
+template <class S>
+Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout, const WorkOrder& order) {
   Problem p = {};
   const Heads &own = t.own.at(0), &other = t.early.at(0);
-  for (size_t i = 0; i < t.own.size(); ++i)
-    p.own[i] = map_of(t.own[i], kRows), p.early[i] = map_of(t.early.at(i), kColumns);
-  for (size_t i = 0; i < t.late.size(); ++i) p.late[i] = map_of(transposed(other, t.late[i]), other.head_dim);
+  for (int i = 0; i < S::kPlanes; ++i)
+    p.own[i] = map_of(t.own.at(i), S::kRows), p.early[i] = map_of(t.early.at(i), S::kColumns);
+  for (int i = S::kFirstResult; i < S::kFirstResult + S::kResults; ++i)
+    p.late[i] = map_of(transposed(other, S::kChannels, t.late.at(i)), S::kChannels, S::kColumns);
   std::copy(t.results.begin(), t.results.end(), p.results), p.adds = t.adds;
-  p.heads = keys ? other.heads : own.heads, p.group = p.heads / (keys ? own.heads : other.heads);
-  p.extent = Extent::of(P, own, other, v);
-  p.tiles = p.extent.tiles(kRows), p.items = p.tiles * own.batch * own.heads;
+  p.heads = S::kKeys ? other.heads : own.heads, p.group = p.heads / (S::kKeys ? own.heads : other.heads);
+  p.extent = Extent::of(S::kPass, own, other, v);
+  p.turns = Turns::of(p.extent.tiles(S::kRows), own.batch * own.heads, order);
   p.marks = reinterpret_cast<const uint8_t*>(t.marks);
-  p.marked_heads = other.heads, p.marked_tiles = ceil_div(other.tokens, kColumns);
-  p.dropout = dropout.without_host(), p.scales = reinterpret_cast<const HeadScales*>(t.scales);
+  p.marked_heads = other.heads, p.marked_tiles = ceil_div(other.tokens, kMarkedTokens);
+  p.dropout = dropout.without_host(), p.scales = t.scales;
   p.statistics = reinterpret_cast<float*>(t.statistics), p.statistics_length = t.statistics_length;
   p.scratch = reinterpret_cast<uint8_t*>(t.scratch);
   return p;
 }
 
-template <Pass P>
-void launch(const AttentionPass& tensors, const Visibility& visibility, Dropout dropout, int sm_margin,
+template <class S>
+void launch(const AttentionPass& tensors, const Visibility& visibility, Dropout dropout, const WorkOrder& order,
             const OnStream& on) {
-  const Problem p = problem_of<P>(tensors, visibility, dropout);
-  const int head_dim = tensors.own[0].head_dim;
-  const bool drops = p.dropout.threshold != 0;
-  const auto kernel = head_dim == 128 ? (drops ? attention_kernel<P, 128, true> : attention_kernel<P, 128, false>)
-                                      : (drops ? attention_kernel<P, 64, true> : attention_kernel<P, 64, false>);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<P>)), "attention");
-  const int blocks = std::clamp(on.attribute(cudaDevAttrMultiProcessorCount) - sm_margin, 1, p.items);
-  kernel<<<blocks, Shape<P>::kThreads, sizeof(Shared<P>), on.stream>>>(p);
-  check(cudaGetLastError(), "attention");
+  const Problem p = problem_of<S>(tensors, visibility, dropout, order);
+  const FittedKernel kernel(attention_kernel<S>, S::kThreads, sizeof(Shared<S>), on);
+  kernel.launch(std::min<int64_t>(kernel.resident(order.sm_margin), p.turns.items), p);
+}
+
+template <int KeyChannels, int ValueChannels, bool Drops, class... Arguments>
+void launch_pass(Pass pass, const Arguments&... arguments) {
+  if (pass == Pass::forward) return launch<Shape<kOutput, KeyChannels, ValueChannels, Drops>>(arguments...);
+  if (pass == Pass::queries) return launch<Shape<kDq, KeyChannels, ValueChannels, Drops>>(arguments...);
+  if constexpr (KeyChannels <= kSlab) {
+    launch<Shape<kDkAndDv, KeyChannels, ValueChannels, Drops>>(arguments...);
+  } else {
+    launch<Shape<kDk, KeyChannels, ValueChannels, Drops>>(arguments...);
+    launch<Shape<kDv, KeyChannels, ValueChannels, Drops>>(arguments...);
+  }
+}
+
+template <bool Drops, class... Arguments>
+void launch_width(int key_channels, const Arguments&... arguments) {
+  switch (key_channels) {
+    case 64: return launch_pass<64, 64, Drops>(arguments...);
+    case 128: return launch_pass<128, 128, Drops>(arguments...);
+    case 192: return launch_pass<192, 128, Drops>(arguments...);
+    default: return launch_pass<256, 256, Drops>(arguments...);
+  }
 }
 
 }  // namespace
@@ -96,14 +115,13 @@ int64_t attention_scratch_bytes(int device) {
          OnStream({device, 0}).attribute(cudaDevAttrMultiProcessorCount) * attention::kScratchFloats * sizeof(float);
 }
 
-void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, int sm_margin, Stream stream) {
+void attend(int pass, AttentionPass tensors, Visibility visibility, Dropout dropout, WorkOrder order, Stream stream) {
   using namespace attention;
   const OnStream on(stream);
   check(cudaMemsetAsync(reinterpret_cast<void*>(tensors.scratch), 0, kScratchHeader, on.stream), "attention");
-  const auto run = Pass(pass) == Pass::forward   ? launch<Pass::forward>
-                   : Pass(pass) == Pass::queries ? launch<Pass::queries>
-                                                 : launch<Pass::keys>;
-  run(tensors, visibility, dropout, sm_margin, on);
+  const int channels = tensors.own.at(0).head_dim;
+  if (dropout.threshold) launch_width<true>(channels, Pass(pass), tensors, visibility, dropout, order, on);
+  else launch_width<false>(channels, Pass(pass), tensors, visibility, dropout, order, on);
 }
 
 }  // namespace distfp8

@@ -2,16 +2,17 @@
 //
 // Each side has a pass of its own, and recomputes the scores. That is seven products where one pass would have five,
 // but it needs no atomics, no transposes in shared memory and no FP32 copy of dQ, and it repeats bit for bit.
+// Wide heads take an eighth, for the scores once more.
 #pragma once
 
 #include "attention/warp.cuh"
 
 namespace distfp8::attention {
 
-template <Pass P, int D, bool Drops>
+template <class S>
 class Backward {
  public:
-  __device__ explicit Backward(Warp<P, D>& warp) : warp_(warp) {}
+  __device__ explicit Backward(Warp<S>& warp) : warp_(warp) {}
 
   __device__ void run(int steps) {
     const Problem& p = warp_.p;
@@ -21,14 +22,14 @@ class Backward {
     }
     if (steps > 0) {
       part<0, true>();
-      if constexpr (kKeys) part<N, false>();
+      if constexpr (N < kColumns) part<N, false>();
 #pragma unroll 1
       for (int left = steps - 1; left > 0; --left) {
         if (left % kStepsPerSum == 0 && has_sums(left)) set_aside(has_sums(left + kStepsPerSum));
         part<0, false>();
-        if constexpr (kKeys) part<N, false>();
+        if constexpr (N < kColumns) part<N, false>();
       }
-      if constexpr (!kKeys) warp_.await_late();
+      if constexpr (N == kColumns) warp_.await_late();
       wgmma::begin();
       start_sums(kColumns - N);
       finish_sums();
@@ -38,21 +39,21 @@ class Backward {
 #pragma unroll
       for (float& sum : sums_) sum = 0;
     }
-    const HeadScales& scales = p.scales[warp_.work().head * (kKeys ? p.group : 1)];
 #pragma unroll
     for (int i = 0; i < 2 * kResults; ++i) {
-      warp_.store(p.results[i / 2], sums_ + i / 2 * D / 2, i % 2, scales.results[kKeys + i / 2],
+      const int result = S::kFirstResult + i / 2;
+      warp_.store(p.results[result], sums_ + i / 2 * D / 2, i % 2, warp_.scales().results[kKeys + result],
                   !kKeys && p.adds);
     }
   }
 
  private:
-  // Keys hold two sums, which leaves registers for half a tile of columns at a time.
-  static constexpr bool kKeys = P == Pass::keys;
-  static constexpr int kResults = kKeys ? 2 : 1, N = kColumns / kResults, kMathThreads = Shape<P>::kMathThreads,
-                       kSums = kResults * D / 2;
+  static constexpr bool kKeys = S::kKeys, kDifferentiates = S::kPlanes == 2;
+  static constexpr int kResults = S::kResults, D = S::kChannels, kSums = kResults * D / 2;
+  // Two sums leave registers for half a tile of columns at a time.
+  static constexpr int kColumns = S::kColumns, N = kColumns / kResults, kMathThreads = S::kMathThreads;
   // The tensor cores keep about 13 bits of a sum, so after this many tiles it moves to FP32 in global memory.
-  static constexpr int kStepsPerSum = 64;
+  static constexpr int kStepsPerSum = 8192 / kColumns;
   // The bits of 512 + 2 x, times this, are x with 23 bits of fraction.
   static constexpr uint32_t kOwnSlope = 256;
 
@@ -70,16 +71,18 @@ class Backward {
     const Step step = warp_.step();
     float offsets[N / 4], expectations[N / 4];
     if constexpr (kKeys) load_summaries(offsets, kScoreOffset, First);  // now, or they would queue behind the products
-    if constexpr (!kKeys) warp_.await_turn();
+    if constexpr (Warp<S>::kTakesTurns) warp_.await_turn();
     wgmma::begin();
-    warp_.template start_early<N, Formats::int8>(scores, 0, First);
+    warp_.template start_early<0, N, Formats::int8>(scores, First);
     wgmma::commit();
-    warp_.template start_early<N, Formats::e4m3_e4m3>(gradients, 1, First);
-    wgmma::commit();
+    if constexpr (kDifferentiates) {
+      warp_.template start_early<1, N, Formats::e4m3_e4m3>(gradients, First);
+      wgmma::commit();
+    }
     if constexpr (!Alone) start_sums(kPrevious);
-    if constexpr (!kKeys) warp_.pass_turn();
+    if constexpr (Warp<S>::kTakesTurns) warp_.pass_turn();
 
-    wgmma::wait<Alone ? 1 : 2>();
+    wgmma::wait<kDifferentiates + !Alone>();
     wgmma::pin<N / 2>(scores);
     uint32_t slope = step.slope;
     if (!warp_.is_plain(step)) {
@@ -91,26 +94,29 @@ class Backward {
       weights[i] = __uint_as_float(above(scores[i], __float_as_int(summary(offsets, kScoreOffset, i))) * slope);
     wgmma::pin<N / 2>(weights);
     wgmma::keep_order<-1>(step.first_column);
-    if constexpr (kKeys) load_summaries(expectations, kExpectation, First);  // into the offsets' registers
-
-    wgmma::wait<Alone ? 0 : 1>();
-    wgmma::pin<N / 2>(gradients);
+    if constexpr (kDifferentiates) {
+      if constexpr (kKeys) load_summaries(expectations, kExpectation, First);  // into the offsets' registers
+      wgmma::wait<!Alone>();
+      wgmma::pin<N / 2>(gradients);
+    }
     const auto lottery = warp_.lottery(step.random_key, step.first_column + First);
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
-      const bool kept = !Drops || lottery.keeps(i);
-      const float expectation = summary(expectations, kExpectation, i);
-      gradients[i] = weights[i] * fmaf(kept ? gradients[i] : 0.f, step.weight_gradient, expectation);
+      const bool kept = !S::kDrops || lottery.keeps(i);
+      if constexpr (kDifferentiates) {
+        const float expectation = summary(expectations, kExpectation, i);
+        gradients[i] = weights[i] * fmaf(kept ? gradients[i] : 0.f, step.weight_gradient, expectation);
+      }
       weights[i] = kept ? weights[i] : 0.f;
     }
-    wgmma::pin<N / 2>(gradients);
+    if constexpr (kDifferentiates) wgmma::pin<N / 2>(gradients);
     if constexpr (First + N == kColumns) warp_.free_early();
 
-    if constexpr (kKeys) wgmma::keep_order<-2>(step.first_column);  // the queries' one product has ended by now
+    if constexpr (kResults == 2) wgmma::keep_order<-2>(step.first_column);  // one product alone has ended by now
     if constexpr (!Alone) finish_sums();
     if constexpr (!Alone && First == 0) warp_.free_late();
-    to_operand<N>(gradients, operands_);
-    if constexpr (kKeys) to_operand<N>(weights, operands_ + N / 8);
+    to_operand<N>(kDifferentiates ? gradients : weights, operands_);
+    if constexpr (kResults == 2) to_operand<N>(weights, operands_ + N / 8);
   }
 
   // Where a row or a column has a step of its own, logits are taken in floats. This leaves the scores that give their
@@ -156,10 +162,18 @@ class Backward {
     for (int j = 0; j < N / 8; ++j) load_pair(values + 2 * j, warp_.summaries(which) + first + 8 * j);
   }
 
+  template <int Channels>
+  __device__ void start_piece(int result, int first, int channel) {
+    warp_.template start_late<N, Formats::e5m2_e4m3, Channels>(sums_ + (result * D + channel) / 2,
+                                                               operands_ + result * N / 8, result, first, channel,
+                                                               summing_);
+  }
+
   __device__ void start_sums(int first) {
 #pragma unroll
     for (int i = 0; i < kResults; ++i) {
-      warp_.template start_late<N, Formats::e5m2_e4m3>(sums_ + i * D / 2, operands_ + i * N / 8, i, first, summing_);
+      start_piece<(D < kSlab ? D : kSlab)>(i, first, 0);
+      if constexpr (D > kSlab) start_piece<D - kSlab>(i, first, kSlab);
     }
     wgmma::commit();
     summing_ = true;
@@ -199,10 +213,10 @@ class Backward {
     }
   }
 
-  Warp<P, D>& warp_;
+  Warp<S>& warp_;
   float sums_[kSums], own_summaries_[2][2];
   bool summing_ = false;  // the next product adds to the sums, and does not replace them
-  uint32_t operands_[kColumns / 8];  // the scores' gradients and, for keys, the weights
+  uint32_t operands_[kColumns / 8];  // the scores' gradients, the weights, or both
 };
 
 }  // namespace distfp8::attention

@@ -13,8 +13,14 @@ template <>
 struct pybind11::detail::type_caster<RopeTable> : TupleCaster<RopeTable, Address, int64_t, int, bool> {};
 
 template <>
+struct pybind11::detail::type_caster<Table> : TupleCaster<Table, Address, int64_t, int, int, int> {};
+
+template <>
+struct pybind11::detail::type_caster<Documents> : TupleCaster<Documents, Address, int> {};
+
+template <>
 struct pybind11::detail::type_caster<AttentionOperand>
-    : TupleCaster<AttentionOperand, int, Heads, Address, RopeTable, bool> {};
+    : TupleCaster<AttentionOperand, int, Heads, Documents, Address, RopeTable, bool, Address, int> {};
 
 template <>
 struct pybind11::detail::type_caster<Visibility>
@@ -26,7 +32,7 @@ struct pybind11::detail::type_caster<Dropout> : TupleCaster<Dropout, uint64_t, u
 template <>
 struct pybind11::detail::type_caster<AttentionPass>
     : TupleCaster<AttentionPass, std::vector<Heads>, std::vector<Heads>, std::vector<Address>, std::vector<Heads>,
-                  Address, Address, Address, int64_t, Address, bool> {};
+                  Address, Table, Address, int64_t, Address, bool> {};
 
 template <>
 struct pybind11::detail::type_caster<PerScore> : TupleCaster<PerScore, Address, int64_t, int64_t, int64_t, int64_t> {};

@@ -15,10 +15,10 @@
 
 namespace distfp8::attention {
 
-template <int D, bool Drops>
+template <class S>
 class Forward {
  public:
-  __device__ explicit Forward(Warp<Pass::forward, D>& warp) : warp_(warp) {}
+  __device__ explicit Forward(Warp<S>& warp) : warp_(warp) {}
 
   __device__ void run(int steps) {
 #pragma unroll 1
@@ -27,7 +27,8 @@ class Forward {
   }
 
  private:
-  static constexpr int kScores = kColumns / 2, kWords = kScores / 4, kSums = (D + kOnes) / 2;
+  static constexpr int kColumns = S::kColumns, kScores = kColumns / 2, kWords = kScores / 4;
+  static constexpr int D = S::kChannels, kPiece = D < kSlab ? D : kSlab;  // of V, and those in one product
   static constexpr float kHeadroom = 32;  // bits by which a tile may exceed the reference before that moves
   static constexpr float kExponentBias = 7;  // E4M3's
 
@@ -36,7 +37,7 @@ class Forward {
     uint32_t scores[kScores], operand[kWords];
     warp_.await_early();
     wgmma::begin();
-    warp_.template start_early<kColumns, Formats::int8>(scores, 0, 0);
+    warp_.template start_early<0, kColumns, Formats::int8>(scores, 0);
     wgmma::commit();
     const Step step = warp_.step();
     warp_.await_late();
@@ -130,35 +131,37 @@ class Forward {
     return max(result, __shfl_xor_sync(~0u, result, 2));
   }
 
-  __device__ void start(float* product, const uint32_t* operand) {
+  template <int Channels>
+  __device__ void multiply(float* product, uint32_t* operand, int channel) {
     wgmma::begin();
-    warp_.template start_late<kColumns, Formats::e4m3_e4m3, D + kOnes>(product, operand, 0, 0, false);
-    wgmma::commit();
+    warp_.template start_late<kColumns, Formats::e4m3_e4m3, Channels>(product, operand, 0, 0, channel, false);
+    wgmma::commit(), wgmma::wait<0>();
+    wgmma::pin<Channels / 2>(product), wgmma::pin<kWords>(operand);
   }
 
-  __device__ static void await(float* product, uint32_t* operand) {
-    wgmma::wait<0>();
-    wgmma::pin<kSums>(product), wgmma::pin<kWords>(operand);
-  }
-
-  // Dropout needs a second product, since the total is of all the weights.
+  // The last piece of V comes first, with its ones. Dropout takes it again, since the total is of all the weights.
   __device__ void add_product(uint32_t* operand, const float* shares, const Step& step) {
-    float product[kSums];
-    start(product, operand);
-    await(product, operand);
+    float product[(kPiece + kOnes) / 2];
+    multiply<kPiece + kOnes>(product, operand, D - kPiece);
 #pragma unroll
-    for (int row = 0; row < 2; ++row) totals_[row] = fmaf(product[D / 2 + 2 * row], shares[row], totals_[row]);
-    if constexpr (Drops) {
+    for (int row = 0; row < 2; ++row) totals_[row] = fmaf(product[kPiece / 2 + 2 * row], shares[row], totals_[row]);
+    if constexpr (S::kDrops) {
       const auto lottery = warp_.lottery(step.random_key, step.first_column);
 #pragma unroll
       for (int i = 0; i < kScores; ++i) {
         if (!lottery.keeps(first_of_word(i / 4) + i % 4 / 2 * 4 + i % 2)) operand[i / 4] &= ~(0xffu << i % 4 * 8);
       }
-      start(product, operand), await(product, operand);
+      multiply<kPiece + kOnes>(product, operand, D - kPiece);
     }
-    warp_.free_late();
 #pragma unroll
-    for (int i = 0; i < D / 2; ++i) out_[i] = fmaf(product[i], shares[row_of(i)], out_[i]);
+    for (int channel = D - kPiece; channel >= 0; channel -= kPiece) {
+      if (channel < D - kPiece) multiply<kPiece>(product, operand, channel);
+      if (channel == 0) warp_.free_late();
+      float* const out = out_ + channel / 2;
+#pragma unroll
+      for (int i = 0; i < kPiece / 2; ++i) out[i] = fmaf(product[i], shares[row_of(i)], out[i]);
+      if (channel > 0) wgmma::pin<kPiece / 2>(out);  // the next product has no other registers
+    }
   }
 
   // FP32 has range to spare, so the reference lags behind the bases and the output is seldom rescaled. A row
@@ -180,8 +183,8 @@ class Forward {
   __device__ void finish() {
     const Problem& p = warp_.p;
     const int64_t head = warp_.work().entry * p.heads + warp_.work().head;
-    const HeadScales& scales = p.scales[warp_.work().head];
-    const float2* centres = reinterpret_cast<const float2*>(scales.value_centre + warp_.column());
+    HeadScales& scales = warp_.scales();
+    const float2* centres = reinterpret_cast<const float2*>(scales.value_centre() + warp_.column());
     const float step = scales.output_step, shares[2] = {__frcp_rn(totals_[0]), __frcp_rn(totals_[1])};
 #pragma unroll
     for (int i = 0; i < D / 2; ++i) {
@@ -214,7 +217,7 @@ class Forward {
     return merged.lse;
   }
 
-  Warp<Pass::forward, D>& warp_;
+  Warp<S>& warp_;
   // The output and its weights' total count in units of 2 ^ (reference + kExponentBias).
   float out_[D / 2] = {}, totals_[2] = {}, references_[2] = {-0x1p100f, -0x1p100f};
 };

@@ -28,25 +28,45 @@ struct Merge {
   }
 };
 
-constexpr int kWidest = 128;
+constexpr int kWidest = 256;
 
-// These two are as in distfp8/kernels/attention/quantized_scales.py.
+__device__ inline float* row_in(const Table& table, int sequence, int head) {
+  return reinterpret_cast<float*>(table.data) + sequence * table.stride + head * table.row;
+}
+
+// These two are as in distfp8/kernels/attention/quantized_scales.py. Each array has 128 or 256 channels.
 struct Ranges {
-  float high[kWidest], low[kWidest], square, centre[kWidest], negated_centre[kWidest], typical;
+  float *square, *typical, *high, *low, *centre, *negated_centre;
+
+  __host__ __device__ static int channels(const Table& table) { return (table.row - 2) / 4; }
+
+  __device__ Ranges(const Table& table, int sequence, int head) {
+    const int each = channels(table);
+    square = row_in(table, sequence, head), typical = square + 1;
+    high = typical + 1, low = high + each, centre = low + each, negated_centre = centre + each;
+  }
 };
 
 struct alignas(16) HeadScales {
-  float key_centre[kWidest], value_centre[kWidest];
   float query_step, key_step, value_step, output_step, longest_value, score, fixed_score;
   float query_gain, key_gain, group_step;
   float gradient_step, weight_gradient, expectation, results[3];
+
+  __device__ static HeadScales& of(const Table& table, int sequence, int head) {
+    return *reinterpret_cast<HeadScales*>(row_in(table, sequence, head));
+  }
+
+  __device__ float* value_centre() { return reinterpret_cast<float*>(this + 1); }
+  __device__ float* key_centre(const Table& table) {
+    return value_centre() + (table.row - sizeof(HeadScales) / sizeof(float)) / 2;
+  }
 };
 
 // A float's bits rise almost as its logarithm does. So an integer score, times a slope and read as a float, is a
 // weight: exact at whole bits of the logit, and on the chord in between, which on average is so many bits too high.
 constexpr float kChordExcess = 0.0572f;
 constexpr float kSlopeOfABit = 1 << 23;  // in FP32
-constexpr int kLargestScore = 1 << 21;
+constexpr int kLargestScore = 1 << 22;
 constexpr uint32_t kHidden = 0x80800000;  // stays negative under any offset that a score is given
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kForwardBits = 15.7f;  // that E4M3's bytes span

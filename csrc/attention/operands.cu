@@ -17,18 +17,19 @@ __device__ float with_last_bit(float value, uint32_t odd) {
 }
 
 // All lanes call this.
+template <class R>
 __device__ uint2 to_integers(Values& values, float scale) {
 #pragma unroll
   for (float& value : values) value = __fmul_rn(value, scale);
-  const float size = largest_in_strip(largest_of(values));
+  const float size = R::largest_in_token(largest_of(values));
   if (size > 127.5f || (size < kLeastFill && size > 0)) {
     const int exponent = max(min((__float_as_int(size) >> 23) - (127 + 6), kFarthest), -kFarthest);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       values[i] = __fmul_rn(values[i], power_of_two(-exponent));
-      if (own_channel() == 0) values[i] = with_last_bit(values[i], mark_of(exponent) >> i & 1);
+      if (R::channel() == 0) values[i] = with_last_bit(values[i], mark_of(exponent) >> i & 1);
     }
-  } else if (own_channel() == 0) {
+  } else if (R::channel() == 0) {
     values[0] = with_last_bit(values[0], 0);
   }
   const auto rounded = [&](int i) { return __float_as_uint(kShift + clamp_magnitude(values[i], 127.f)); };
@@ -37,19 +38,20 @@ __device__ uint2 to_integers(Values& values, float scale) {
 }
 
 // `Kind` is query, key, or else value for all that become E4M3.
-// The last tokens come first: measuring has left them in L2.
-template <class T, bool Rotated, Role Kind>
-__device__ void quantize_operand(const PassOperand& operand, const HeadScales* scales, int query_heads, int width) {
-  Lane<T, Rotated, Kind> lane(operand, true);
+template <class R, Role Kind>
+__device__ void quantize_operand(const PassOperands& operands, const Stretch& stretch, const Table& scales) {
+  Lane<R, Kind> lane(operands, stretch);
   constexpr int kHeads = decltype(lane)::kHeads;
+  const PassOperand& operand = operands.own();
   const Role role = Kind == Role::value ? Role(operand.role) : Kind;
-  const int heads = operand.x.heads, group = query_heads / heads;
+  const int heads = operand.x.heads, group = scales.heads / heads, width = operand.width;
   float gains[kHeads];
   Pack<float> centres[kHeads] = {};
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) {
-    const HeadScales& f = scales[(lane.bundle.first + min(head, lane.bundle.size - 1)) * group];
-    const float* centre = (role == Role::key ? f.key_centre : f.value_centre) + own_channel();
+    const int query_head = (lane.bundle.first + min(head, lane.bundle.size - 1)) * group;
+    HeadScales& f = HeadScales::of(scales, stretch.sequence, query_head);
+    const float* centre = (role == Role::key ? f.key_centre(scales) : f.value_centre()) + R::channel();
     if (role != Role::query && role != Role::gradient) centres[head] = *reinterpret_cast<const Pack<float>*>(centre);
     gains[head] = role == Role::query      ? f.query_step
                    : role == Role::key      ? f.key_step
@@ -59,28 +61,28 @@ __device__ void quantize_operand(const PassOperand& operand, const HeadScales* s
   }
 #pragma unroll
   for (float& scale : gains) scale = __frcp_rn(scale);
-  const unsigned stride = held(heads * width), writes = held(own_channel() < width ? -1 : 0);
-  uint8_t* const out = in_global<uint8_t>(operand.out) + lane.bundle.first * width + own_channel();
+  const unsigned stride = held(heads * width), writes = held(R::channel() < width ? -1 : 0);
+  uint8_t* const out = in_global<uint8_t>(operand.out) + lane.bundle.first * width + R::channel();
   lane.each_pack([&](const auto& pass, int head, int token, Values& values) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) values[i] -= centres[head][i];
     const uint2 bytes =
-        Kind == Role::value ? to_bytes(values, {gains[head]}, Type::float8_e4m3fn) : to_integers(values, gains[head]);
-    uint8_t* row = out + uint64_t(pass.row + token * kPassRows) * stride + unsigned(head * width);
+        Kind == Role::value ? to_bytes(values, {gains[head]}, Type::float8_e4m3fn) : to_integers<R>(values, gains[head]);
+    uint8_t* row = out + uint64_t(pass.row + token * R::kRows) * stride + unsigned(head * width);
     if (token < (pass.tokens & writes)) *reinterpret_cast<uint2*>(row) = pass.has(token) ? bytes : uint2{};
   });
 }
 
-template <class T, bool Rotated>
+template <class R>
 __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
-    quantize_heads_kernel(const __grid_constant__ PassOperands operands, const HeadScales* scales, int query_heads,
-                          int width) {
+    quantize_heads_kernel(const __grid_constant__ PassOperands operands, const Table scales) {
   follow_previous_kernel();
-  const PassOperand& operand = operands.own();
-  if (Role(operand.role) == Role::query) quantize_operand<T, Rotated, Role::query>(operand, scales, query_heads, width);
-  else if (Role(operand.role) == Role::key)
-    quantize_operand<T, Rotated, Role::key>(operand, scales, query_heads, width);
-  else quantize_operand<T, false, Role::value>(operand, scales, query_heads, width);
+  const Stretch stretch(operands, true);  // measuring has left the last tokens in L2
+  const Role role = Role(operands.own().role);
+  if (stretch.first >= stretch.end) return;
+  if (role == Role::query) quantize_operand<R, Role::query>(operands, stretch, scales);
+  else if (role == Role::key) quantize_operand<R, Role::key>(operands, stretch, scales);
+  else quantize_operand<typename R::Unrotated, Role::value>(operands, stretch, scales);
 }
 
 // A block's 128 tokens of one head.
@@ -92,6 +94,11 @@ struct Place {
         chunk(blockIdx.x / unsigned(x.heads * x.batch)) {}
 
   __device__ int64_t flat_head(int64_t heads) const { return entry * heads + head; }
+
+  // Those of the thread's token, if it is among the first 128.
+  __device__ HeadScales& scales_in(const Table& scales, const attention::Extent& extent, int query_head) const {
+    return HeadScales::of(scales, extent.sequence(entry, extent.document_at(chunk * kTile + threadIdx.x)), query_head);
+  }
 };
 
 unsigned blocks(const Heads& x, int64_t tokens) { return x.heads * x.batch * ceil_div(tokens, kTile); }
@@ -124,109 +131,122 @@ __device__ void load_tokens(const Heads& x, const Place& at, const Tile& tile, P
   }
 }
 
-template <bool Integers>
-__device__ void store_transposed(const Heads& x, const Place& at, const Tile& tile,
-                                 const Pack<__nv_fp8_e4m3> (&packs)[kPack], uint8_t* out, float gain = 1) {
-  uint2 bytes[kPack];
-  memcpy(bytes, packs, sizeof(bytes));
-  if constexpr (Integers) {
-#pragma unroll
-    for (uint2& each : bytes) {
-      const float own = __shfl_sync(~0u, step_of(each), 0, kLanes) * gain;
-      each = {integers_as_e4m3(each.x, own), integers_as_e4m3(each.y, own)};
-    }
-  }
+// Among the tile's 128.
+__device__ int own_token(const Tile& tile, int i) { return token_at(tile.y * kPack + i); }
+
+__device__ void store_transposed(const Heads& x, const Place& at, const Tile& tile, const uint2 (&bytes)[kPack],
+                                 uint8_t* out) {
   tile.store_columns(out + at.flat_head(x.heads) * x.head_dim * round_up(x.tokens, kRowAlignment), bytes);
 }
 
+// A block's y is 128 of the channels.
 template <Role Kind>
 __global__ void __launch_bounds__(kTileThreads)
-    transpose_heads_kernel(Heads x, Heads integers, const HeadScales* scales, int group, uint8_t* out, uint8_t* marks) {
+    transpose_heads_kernel(Heads x, Heads integers, attention::Extent extent, Table scales, uint8_t* out,
+                           uint8_t* marks) {
+  __shared__ float gains[kTile];
   follow_previous_kernel();
   const Place at(x);
-  const Tile tile(x.tokens, x.head_dim, at.chunk);
+  const Tile tile(x.tokens, x.head_dim, at.chunk, blockIdx.y);
   const int64_t token = tile.top + threadIdx.x;
-  uint8_t first_byte = 0;
+  uint2 first_bytes = {}, bytes[kPack];
   if (threadIdx.x < kTile && token < x.tokens)
-    first_byte = in_global<const uint8_t>(integers.data)[offset(integers, at.entry, token, at.head)];
-  const HeadScales& f = scales[at.head * group];
-  const float gain = Kind == Role::query ? f.query_gain : f.key_gain;
+    first_bytes = *in_global<const uint2>(integers.data + offset(integers, at.entry, token, at.head));
   Pack<__nv_fp8_e4m3> packs[kPack];
   load_tokens(x, at, tile, packs);
-  store_transposed<Kind != Role::value>(x, at, tile, packs, out, gain);
-  const bool marked = __syncthreads_or(has_own_step(first_byte));
-  if (threadIdx.x == 0) marks[at.flat_head(x.heads) * ceil_div(x.tokens, kTile) + at.chunk] = marked;
+  if (Kind != Role::value && threadIdx.x < kTile) {
+    const HeadScales& f = at.scales_in(scales, extent, at.head * (scales.heads / unsigned(x.heads)));
+    gains[threadIdx.x] = token < x.tokens ? step_of(first_bytes) * (Kind == Role::query ? f.query_gain : f.key_gain) : 0;
+  }
+  const bool marked = __syncthreads_or(has_own_step(first_bytes.x));
+  if (threadIdx.x == 0 && blockIdx.y == 0) marks[at.flat_head(x.heads) * ceil_div(x.tokens, kTile) + at.chunk] = marked;
+  memcpy(bytes, packs, sizeof(bytes));
+  if constexpr (Kind != Role::value) {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      const float gain = gains[own_token(tile, i)];
+      bytes[i] = {integers_as_e4m3(bytes[i].x, gain), integers_as_e4m3(bytes[i].y, gain)};
+    }
+  }
+  store_transposed(x, at, tile, bytes, out);
 }
 
 // A query that saw no key, or lies past the end, gets weights of 0.
-template <class T>
-__global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 ? 3 : 2)
-    summarize_kernel(Heads grad, Heads out, const float* lse, const HeadScales* scales, uint8_t* transposed,
-                     float* summaries, int64_t length) {
+template <class T, int Tiles>
+__global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 && Tiles == 1 ? 3 : 2)
+    summarize_kernel(Heads grad, Heads out, const float* lse, attention::Extent extent, Table scales,
+                     uint8_t* transposed, float* summaries, int64_t length) {
+  __shared__ HeadScales* of_token[kTile];
   follow_previous_kernel();
   const Place at(grad);
-  const Tile tile(grad.tokens, grad.head_dim, at.chunk);
-  Pack<__nv_fp8_e4m3> grads[kPack];
-  Pack<T> outs[kPack];
-  load_tokens(grad, at, tile, grads), load_tokens(out, at, tile, outs);
-  const int64_t head = at.flat_head(grad.heads), token = token_at(tile.row(tile.x % kPack));
+  const int64_t head = at.flat_head(grad.heads);
+  const int place = token_at(threadIdx.x / kLanes * kPack + threadIdx.x % kPack), token = at.chunk * kTile + place;
   const float total = token < grad.tokens ? lse[head * grad.tokens + token] : -INFINITY;
-  const HeadScales& f = scales[at.head];
-  const Pack<float> centre = *reinterpret_cast<const Pack<float>*>(f.value_centre + tile.column());
   float expectation = 0;
 #pragma unroll
-  for (int r = 0; r < kPack; ++r) {
-    float product = 0;
+  for (int across = 0; across < Tiles; ++across) {
+    const Tile tile(grad.tokens, grad.head_dim, at.chunk, across);
+    Pack<__nv_fp8_e4m3> grads[kPack];
+    Pack<T> outs[kPack];
+    load_tokens(grad, at, tile, grads), load_tokens(out, at, tile, outs);
+    if (across == 0 && threadIdx.x < kTile) of_token[threadIdx.x] = &at.scales_in(scales, extent, at.head);
+    __syncthreads();  // also after the reads of the last transpose
+    Pack<float> centre;
+    float factor;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) product = fmaf(grads[r][i], (outs[r][i] - centre[i]) * f.expectation, product);
-    product = sum_of_lanes<kLanes>(product);
-    if (tile.x == r) expectation = product;
+    for (int r = 0; r < kPack; ++r) {
+      if (HeadScales* f = of_token[own_token(tile, r)]; r == 0 || f != of_token[own_token(tile, r - 1)])
+        centre = *reinterpret_cast<const Pack<float>*>(f->value_centre() + tile.column()), factor = f->expectation;
+      float product = 0;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) product = fmaf(grads[r][i], (outs[r][i] - centre[i]) * factor, product);
+      product = sum_of_lanes<kLanes>(product);
+      if (tile.x == r) expectation += product;
+    }
+    uint2 bytes[kPack];
+    memcpy(bytes, grads, sizeof(bytes));
+    store_transposed(grad, at, tile, bytes, transposed);
   }
-  if (tile.x < kPack && token < length) {
-    const float offset = total == -INFINITY ? total : fmaf(total, -kLog2E, 127 + kBackwardBits - kChordExcess);
-    const int bounded = __float2int_rn(fminf(fmaxf(offset / f.fixed_score, -2 * kLargestScore), 160 * kSlopeOfABit));
-    float* own = summaries + kSummaries * head * length + token;
-    own[kScoreOffset * length] = __int_as_float(bounded), own[kExpectation * length] = -expectation;
-    own[kLogitOffset * length] = (offset - kLeastExponent) / kExponentSpan;
-  }
-  store_transposed<false>(grad, at, tile, grads, transposed);
+  if (threadIdx.x % kLanes >= kPack || token >= length) return;
+  const float offset = total == -INFINITY ? total : fmaf(total, -kLog2E, 127 + kBackwardBits - kChordExcess);
+  const float in_scores = offset / of_token[place]->fixed_score;
+  float* own = summaries + kSummaries * head * length + token;
+  own[kScoreOffset * length] =
+      __int_as_float(__float2int_rn(fminf(fmaxf(in_scores, -2 * kLargestScore), 160 * kSlopeOfABit)));
+  own[kExpectation * length] = -expectation, own[kLogitOffset * length] = (offset - kLeastExponent) / kExponentSpan;
 }
 
 }  // namespace
 
-void quantize_heads(std::vector<AttentionOperand> given, Address scales, int heads, std::vector<Address> outs,
-                    int width, Stream stream) {
+void quantize_heads(std::vector<AttentionOperand> given, Table scales, Stream stream) {
   const OnStream on(stream);
-  PassOperands operands(given);
-  if (operands.passes == 0 || operands.heads == 0) return;
-  for (size_t i = 0; i < given.size(); ++i) operands.each[i].out = outs.at(i);
-  operands.dispatch([&](auto element, auto rotated) {
-    using T = decltype(element);
-    constexpr bool kRotated = decltype(rotated)::value;
-    const FittedKernel kernel(quantize_heads_kernel<T, kRotated>, kPassThreads, kPassBytes<T, kRotated>, on);
-    const dim3 grid(operands.heads, std::clamp<int64_t>(kernel.resident(0) / operands.heads, 1, operands.passes));
-    kernel.launch(grid, operands, reinterpret_cast<const HeadScales*>(scales), heads, width);
+  const PassOperands operands(given, on);
+  if (operands.blocks() == 0) return;
+  operands.dispatch([&](auto reading) {
+    using R = decltype(reading);
+    FittedKernel(quantize_heads_kernel<R>, kPassThreads, kPassBytes<R>, on).launch(operands.blocks(), operands, scales);
   });
 }
 
-void transpose_heads(int role, Heads x, Heads integers, Address scales, int heads, Address out, Address marks,
+void transpose_heads(int role, Heads x, Heads integers, Documents documents, Table scales, Address out, Address marks,
                      Stream stream) {
   const OnStream on(stream);
   const auto kernel = Role(role) == Role::query ? transpose_heads_kernel<Role::query>
                       : Role(role) == Role::key ? transpose_heads_kernel<Role::key>
                                                 : transpose_heads_kernel<Role::value>;
   FittedKernel(kernel, kTileThreads, 0, on)
-      .launch(blocks(x, x.tokens), x, integers, reinterpret_cast<const HeadScales*>(scales), heads / x.heads,
-              reinterpret_cast<uint8_t*>(out), reinterpret_cast<uint8_t*>(marks));
+      .launch(dim3(blocks(x, x.tokens), ceil_div(x.head_dim, kTile)), x, integers, attention::Extent::of(x, documents),
+              scales, reinterpret_cast<uint8_t*>(out), reinterpret_cast<uint8_t*>(marks));
 }
 
-void summarize_queries(Heads grad, Heads out, Address lse, Address scales, Address transposed, Address summaries,
-                       int64_t length, Stream stream) {
+void summarize_queries(Heads grad, Heads out, Address lse, Documents documents, Table scales, Address transposed,
+                       Address summaries, int64_t length, Stream stream) {
   const OnStream on(stream);
   with_float_type(out.type, [&](auto element) {
-    FittedKernel(summarize_kernel<decltype(element)>, kTileThreads, 0, on)
+    using T = decltype(element);
+    FittedKernel(grad.head_dim > kTile ? summarize_kernel<T, 2> : summarize_kernel<T, 1>, kTileThreads, 0, on)
         .launch(blocks(grad, length), grad, out, reinterpret_cast<const float*>(lse),
-                reinterpret_cast<const HeadScales*>(scales), reinterpret_cast<uint8_t*>(transposed),
+                attention::Extent::of(grad, documents), scales, reinterpret_cast<uint8_t*>(transposed),
                 reinterpret_cast<float*>(summaries), length);
   });
 }

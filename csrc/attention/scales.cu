@@ -1,5 +1,5 @@
 // From ranges to scales; distfp8/kernels/attention/quantized_scales.py is the reference, and gives the reasons.
-// A block takes one query head, and a thread one channel.
+// A block takes one query head of one sequence, and a thread one channel.
 #include "attention/own_steps.cuh"
 #include "common/grid.cuh"
 #include "quantize/cast.cuh"
@@ -15,13 +15,16 @@ __device__ float found(float pooled) { return pooled == -INFINITY ? 0.f : pooled
 __device__ float at_least(float value, float floor) { return value < floor ? floor : value; }
 __device__ float at_most(float value, float ceiling) { return value > ceiling ? ceiling : value; }
 
-// Of this thread's channel, in the heads of a group.
-__device__ uint32_t reach(const Ranges* ranges, int heads, float centre = 0) {
+// Of this thread's channel.
+__device__ uint32_t reach(const Ranges& ranges, float centre = 0) {
+  const float high = found(ranges.high[threadIdx.x]) - centre, low = found(ranges.low[threadIdx.x]) + centre;
+  return max(magnitude_bits(high), magnitude_bits(low));
+}
+
+// The same in the heads of a group.
+__device__ uint32_t reach(const Table& ranges, int sequence, int head, int group) {
   uint32_t bits = 0;
-  for (int i = 0; i < heads; ++i) {
-    const float high = found(ranges[i].high[threadIdx.x]) - centre, low = found(ranges[i].low[threadIdx.x]) + centre;
-    bits = max(bits, max(magnitude_bits(high), magnitude_bits(low)));
-  }
+  for (int i = 0; i < group; ++i) bits = max(bits, reach({ranges, sequence, head / group * group + i}));
   return bits;
 }
 
@@ -42,8 +45,8 @@ __device__ float narrowest_centre(const Ranges& ranges) {
   const float common = common_centre(ranges);
   const float middle = 0.5f * found(ranges.high[threadIdx.x]) - 0.5f * found(ranges.low[threadIdx.x]);
   const float move = largest_in_block(fabsf(middle - common)), size = largest_in_block(fabsf(common));
-  const float amax = amax_of(reach(&ranges, 1, middle));
-  return move <= size && amax <= kOutlying * found(ranges.typical) ? middle : common;
+  const float amax = amax_of(reach(ranges, middle));
+  return move <= size && amax <= kOutlying * found(*ranges.typical) ? middle : common;
 }
 
 __device__ float shared_step(float typical, float amax, float largest) {
@@ -52,20 +55,21 @@ __device__ float shared_step(float typical, float amax, float largest) {
 }
 
 __global__ void __launch_bounds__(kWidest)
-    forward_scales_kernel(const Ranges* ranges, HeadScales* table, int group, float softmax_scale, float dropout) {
+    forward_scales_kernel(Table ranges, Table scales, int group, float softmax_scale, float dropout) {
   follow_previous_kernel();
-  const int head = blockIdx.x, channel = threadIdx.x;
-  const Ranges *k = ranges + gridDim.x + head / group, *v = k + gridDim.x / group;
+  const int sequence = blockIdx.x / scales.heads, head = blockIdx.x % scales.heads, channel = threadIdx.x;
+  const int key_head = scales.heads + head / group;
+  const Ranges q(ranges, sequence, head), k(ranges, sequence, key_head);
+  const Ranges v(ranges, sequence, key_head + scales.heads / group);
   // Loads cannot rise above a barrier, so these come before the first.
-  const float value_centre = common_centre(*v);
-  const uint32_t reaches[] = {reach(ranges + head, 1), reach(ranges + head / group * group, group),
-                              reach(v, 1, value_centre), reach(v, 1)};
-  const float square = found(v->square), typical_query = ranges[head].typical, typical_key = k->typical;
-  const float key_centre = narrowest_centre(*k), key_amax = at_least(amax_of(reach(k, 1, key_centre)), 448 * kTiny);
+  const float value_centre = common_centre(v);
+  const uint32_t reaches[] = {reach(q), reach(ranges, sequence, head, group), reach(v, value_centre), reach(v)};
+  const float square = found(*v.square), typical_query = *q.typical, typical_key = *k.typical;
+  const float key_centre = narrowest_centre(k), key_amax = at_least(amax_of(reach(k, key_centre)), 448 * kTiny);
   const float own = amax_of(reaches[0]), group_amax = at_least(amax_of(reaches[1]), 448 * kTiny);
   const float centred = amax_of(reaches[2]), uncentred = amax_of(reaches[3]);
-  HeadScales& f = table[head];
-  f.key_centre[channel] = key_centre, f.value_centre[channel] = value_centre;
+  HeadScales& f = HeadScales::of(scales, sequence, head);
+  f.key_centre(scales)[channel] = key_centre, f.value_centre()[channel] = value_centre;
   if (channel > 0) return;
   const float q_step = shared_step(typical_query, own, group_amax);
   const float k_step = shared_step(typical_key, key_amax, key_amax);
@@ -82,24 +86,23 @@ __global__ void __launch_bounds__(kWidest)
   f.gradient_step = f.weight_gradient = f.expectation = f.results[0] = f.results[1] = f.results[2] = 0;
 }
 
-__global__ void __launch_bounds__(kWidest) backward_scales_kernel(const Ranges* ranges, const HeadScales* known,
-                                                                   HeadScales* table, int group, float softmax_scale,
-                                                                   float dropout) {
+__global__ void __launch_bounds__(kWidest)
+    backward_scales_kernel(Table ranges, Table known, Table scales, int group, float softmax_scale, float dropout) {
   follow_previous_kernel();
-  const int head = blockIdx.x, first = head / group * group;
-  const float amax = amax_of(reach(ranges + first, group));
-  for (int i = threadIdx.x; i < offsetof(HeadScales, gradient_step) / sizeof(float); i += kWidest)
-    reinterpret_cast<float*>(table + head)[i] = reinterpret_cast<const float*>(known + head)[i];
+  const int sequence = blockIdx.x / scales.heads, head = blockIdx.x % scales.heads;
+  for (int i = threadIdx.x; i < scales.row; i += blockDim.x)
+    row_in(scales, sequence, head)[i] = row_in(known, sequence, head)[i];
+  const float amax = amax_of(reach(ranges, sequence, head, group));  // its barrier puts that copy first
   if (threadIdx.x > 0) return;
   float square = 0;
-  for (int i = first; i < first + group; ++i) square = fmaxf(square, ranges[i].square);
-  const HeadScales& before = known[head];
+  for (int i = 0; i < group; ++i) square = fmaxf(square, *Ranges(ranges, sequence, head / group * group + i).square);
+  const HeadScales& before = HeadScales::of(known, sequence, head);
   const float step = at_least(amax / 448, kTiny), kept = 1 / (1 - dropout), lowering = exp2f(-kBackwardBits);
   const float room = 2 * 57344 / kept / (longest(square, step) * before.longest_value);
   const float raised = whole_bits(room);
   const float own = raised * (before.query_step / before.query_gain / before.group_step);
   const float unit = step * before.value_step * softmax_scale;
-  HeadScales& f = table[head];
+  HeadScales& f = HeadScales::of(scales, sequence, head);
   f.gradient_step = step, f.weight_gradient = own * lowering * kept, f.expectation = own * lowering / before.value_step;
   f.results[0] = unit / own * (before.key_step / before.key_gain), f.results[1] = unit / raised * before.group_step;
   f.results[2] = step * (lowering * kept);
@@ -107,17 +110,17 @@ __global__ void __launch_bounds__(kWidest) backward_scales_kernel(const Ranges* 
 
 }  // namespace
 
-void derive_scales(Address ranges, Address known, Address table, int heads, int key_heads, float softmax_scale,
-                    float dropout, Stream stream) {
+void derive_scales(Table ranges, Table known, Table scales, int key_heads, float softmax_scale, float dropout,
+                   Stream stream) {
   const OnStream on(stream);
-  const auto from = reinterpret_cast<const Ranges*>(ranges);
-  const auto to = reinterpret_cast<HeadScales*>(table);
-  if (known) {
-    FittedKernel(backward_scales_kernel, kWidest, 0, on)
-        .launch(heads, from, reinterpret_cast<const HeadScales*>(known), to, heads / key_heads, softmax_scale, dropout);
+  const int blocks = scales.sequences * scales.heads, group = scales.heads / key_heads;
+  if (blocks == 0) return;
+  if (known.data) {
+    FittedKernel(backward_scales_kernel, Ranges::channels(ranges), 0, on)
+        .launch(blocks, ranges, known, scales, group, softmax_scale, dropout);
   } else {
-    FittedKernel(forward_scales_kernel, kWidest, 0, on)
-        .launch(heads, from, to, heads / key_heads, softmax_scale, dropout);
+    FittedKernel(forward_scales_kernel, Ranges::channels(ranges), 0, on)
+        .launch(blocks, ranges, scales, group, softmax_scale, dropout);
   }
 }
 

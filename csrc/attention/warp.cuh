@@ -33,13 +33,13 @@ __device__ void to_operand(const float* values, uint32_t* operand) {
   }
 }
 
-template <Pass P, int D>
+template <class S>
 class Warp {
  public:
-  using Memory = Shared<P>;
+  static constexpr bool kTakesTurns = !S::kForward && S::kResults == 1;
 
-  __device__ Warp(const Problem& problem, Memory& shared, int warp) : p(problem), shared_(shared), warp_(warp) {
-    if (P == Pass::queries && warp / 4 == 1) pass_turn();
+  __device__ Warp(const Problem& problem, Shared<S>& shared, int warp) : p(problem), shared_(shared), warp_(warp) {
+    if (kTakesTurns && warp / 4 == 1) pass_turn();
   }
 
   // Calls `body` with each tile of rows.
@@ -75,23 +75,32 @@ class Warp {
   __device__ const float* summaries(int which) const { return shared_.summaries[early_.stage()][which] + column(); }
 
   // Starts this warpgroup's rows of an own plane against N columns of an early one, from column `first`.
-  template <int N, Formats F, class Sum>
-  __device__ void start_early(Sum* sums, int plane, int first) const {
+  template <int Plane, int N, Formats F, class Sum>
+  __device__ void start_early(Sum* sums, int first) const {
+    constexpr int kOwnUnits = S::kRows * kSlab / 16, kEarlyUnits = S::kColumns * kSlab / 16;
     const uint32_t a = wgmma::descriptor(shared_address(shared_.own)) +
-                       (own_.stage() * Memory::kPlanes + plane) * (Memory::kRows * 8) + warp_ / 4 * (64 * 8);
+                       (own_.stage() * S::kSlabs + Plane * S::kKeySlabs) * kOwnUnits + warp_ / 4 * (64 * 8);
     const uint32_t b = wgmma::descriptor(shared_address(shared_.early)) +
-                       (early_.stage() * Memory::kPlanes + plane) * kPlaneUnits + first * 8;
+                       (early_.stage() * S::kSlabs + Plane * S::kKeySlabs) * kEarlyUnits + first * 8;
 #pragma unroll
-    for (int k = 0; k < D / 32; ++k) wgmma::multiply<N, F>(sums, a + 2 * k, b + 2 * k, k > 0);
+    for (int k = 0; k < (Plane ? S::kValueChannels : S::kKeyChannels) / 32; ++k)
+      wgmma::multiply<N, F>(sums, a + k / 4 * kOwnUnits + k % 4 * 2, b + k / 4 * kEarlyUnits + k % 4 * 2, k > 0);
   }
 
-  // Starts an operand for those columns against a late plane.
-  template <int N, Formats F, int HeadDim = D>
-  __device__ void start_late(float* sums, const uint32_t* operand, int plane, int first, bool add) const {
+  // Starts an operand for those columns against `Channels` of a late plane, from that `channel` on.
+  template <int N, Formats F, int Channels>
+  __device__ void start_late(float* sums, const uint32_t* operand, int plane, int first, int channel, bool add) const {
     const uint32_t b = wgmma::descriptor(shared_address(shared_.late)) +
-                       (late_.stage() * Memory::kLatePlanes + plane) * (Memory::kLateBytes / 16) + first / 16;
+                       (late_.stage() * S::kResults + plane) * uint32_t(sizeof(shared_.late[0][0]) / 16) +
+                       (channel * S::kColumns + first) / 16;
 #pragma unroll
-    for (int k = 0; k < N / 32; ++k) wgmma::multiply<HeadDim, F>(sums, operand + 4 * k, b + 2 * k, add || k > 0);
+    for (int k = 0; k < N / 32; ++k)
+      wgmma::multiply<Channels, F, S::kColumns>(sums, operand + 4 * k, b + 2 * k, add || k > 0);
+  }
+
+  // Of the work's sequence.
+  __device__ HeadScales& scales() const {
+    return HeadScales::of(p.scales, work().sequence, work().head * (S::kKeys ? p.group : 1));
   }
 
   __device__ bool is_plain(const Step& step) const { return !(step.flags & heeded_); }
@@ -134,7 +143,7 @@ class Warp {
     }
   }
 
-  __device__ Lottery<P> lottery(uint32_t key, int first_column) const {
+  __device__ Lottery<S::kPass> lottery(uint32_t key, int first_column) const {
     return {p.dropout, key, row(0), first_column + column()};
   }
 
@@ -149,7 +158,7 @@ class Warp {
     const int64_t at = place(result, which);
     const auto each_pair = [&](auto write) {
 #pragma unroll
-      for (int j = 0; j < D / 8; ++j)
+      for (int j = 0; j < S::kChannels / 8; ++j)
         write(at + 4 * j, sums[4 * j + 2 * which] * scale, sums[4 * j + 2 * which + 1] * scale);
     };
     uint32_t* words = reinterpret_cast<uint32_t*>(result.data);
@@ -166,8 +175,6 @@ class Warp {
   const Problem& p;
 
  private:
-  static constexpr int kPlaneUnits = kPlaneBytes / 16;
-
   // Of a token in a plane, which TMA has swizzled.
   __device__ static uint2 first_bytes(const uint8_t* plane, unsigned token) {
     return *reinterpret_cast<const uint2*>(plane + token * 128 + token % 8 * 16);
@@ -175,12 +182,12 @@ class Warp {
 
   __device__ uint2 own_bytes(int row) const { return first_bytes(shared_.own[own_.stage()][0], 16 * warp_ + row); }
 
-  Memory& shared_;
+  Shared<S>& shared_;
   const int warp_;
   uint32_t heeded_;  // of a step's flags
-  Cursor<Memory::kOwnStages> own_;
-  Cursor<Memory::kEarlyStages> early_;
-  Cursor<Memory::kLateStages> late_;
+  Cursor<S::kOwnStages> own_;
+  Cursor<S::kEarlyStages> early_;
+  Cursor<S::kLateStages> late_;
 };
 
 }  // namespace distfp8::attention

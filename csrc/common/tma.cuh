@@ -7,11 +7,11 @@
 
 namespace distfp8 {
 
-// A map in boxes of 128 bytes by `box_rows`, swizzled. Loads read zeros past its edges, and stores skip them.
-// Sizes go from the innermost dimension out, and the strides of all but that count elements.
+// A map in boxes of `box_bytes`, 128 or 64, by `box_rows`, swizzled. Loads read zeros past its edges, and stores skip
+// them. Sizes go from the innermost dimension out, and the strides of all but that count elements.
 template <int Rank>
 CUtensorMap tensor_map(Address data, Type element, const int64_t (&shape)[Rank], const int64_t (&outer)[Rank - 1],
-                       int box_rows) {
+                       int box_rows, unsigned box_bytes = 128) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto [type, bytes] = element == Type::float32    ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4u)
                              : element == Type::float16  ? std::pair(CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2u)
@@ -20,10 +20,11 @@ CUtensorMap tensor_map(Address data, Type element, const int64_t (&shape)[Rank],
   cuuint64_t sizes[Rank], strides[Rank - 1];
   for (int i = 0; i < Rank; ++i) sizes[i] = shape[i];
   for (int i = 0; i < Rank - 1; ++i) strides[i] = outer[i] * bytes;
-  const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  const cuuint32_t box[] = {box_bytes / bytes, cuuint32_t(box_rows), 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  const auto swizzle = box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map;
   if (encode(&map, type, Rank, reinterpret_cast<void*>(data), sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw std::invalid_argument("TMA needs rows aligned to 16 bytes, but a " + std::to_string(shape[1]) + " x " +
                                 std::to_string(shape[0]) + " matrix has a stride of " + std::to_string(strides[0]) +

@@ -8,14 +8,15 @@
 
 namespace distfp8::wgmma {
 
-// Of a tile whose rows are 128 bytes of the contracted dimension, under TMA's 128-byte swizzle.
+// Of a tile whose rows are 128 bytes of the contracted dimension, or 64 where that is said, under TMA's swizzle.
 // Adding n to a descriptor moves it 16 n bytes on.
 __device__ inline uint32_t descriptor(uint32_t shared_address) { return (shared_address & 0x3ffff) >> 4; }
 
 // The upper word is constant, and is added last so that no arithmetic carries into it.
-__device__ inline uint64_t completed(uint32_t descriptor) {
-  constexpr uint64_t swizzle_128 = 1ull << 62, eight_rows_apart = (1024ull / 16) << 32;
-  return swizzle_128 | eight_rows_apart | descriptor;
+template <int RowBytes>
+__device__ uint64_t completed(uint32_t descriptor) {
+  constexpr uint64_t swizzle = (RowBytes == 128 ? 1ull : 2ull) << 62, eight_rows_apart = (8ull * RowBytes / 16) << 32;
+  return swizzle | eight_rows_apart | descriptor;
 }
 
 // Orders earlier register accesses before the wgmmas that follow.
@@ -73,12 +74,12 @@ __device__ void pin(uint32_t* d) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n types          \
                  " {" NAMES_##n "}, " operands ", p" tail ";}"                                                    \
                  : SUMS_##n(constraint, 0)                                                                        \
-                 : "r"(int(add)), "l"(completed(b)), __VA_ARGS__);                                                \
+                 : "r"(int(add)), "l"(completed<RowBytes>(b)), __VA_ARGS__);                                      \
   }
 #define FROM_SHARED(constraint, types, tail)                                     \
-  WGMMA(64, constraint, types, "%32", "%34, %33", tail, "l"(completed(a)))       \
-  WGMMA(128, constraint, types, "%64", "%66, %65", tail, "l"(completed(a)))      \
-  WGMMA(256, constraint, types, "%128", "%130, %129", tail, "l"(completed(a)))
+  WGMMA(64, constraint, types, "%32", "%34, %33", tail, "l"(completed<128>(a)))  \
+  WGMMA(128, constraint, types, "%64", "%66, %65", tail, "l"(completed<128>(a))) \
+  WGMMA(256, constraint, types, "%128", "%130, %129", tail, "l"(completed<128>(a)))
 #define A_WORDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 #define FROM_REGISTERS(types, tail)                                          \
   WGMMA(64, "+f", types, "%32", "{%34, %35, %36, %37}, %33", tail, A_WORDS)  \
@@ -90,7 +91,7 @@ enum class Formats { e4m3_e4m3, e5m2_e4m3, e4m3_e5m2, int8 };
 
 // d (+)= a[64 x 32] @ b[N x 32].T, from descriptors. Of warp w's 16 rows, d[4 j + 2 h + c] is row lane / 4 + 8 h and
 // column 8 j + 2 (lane % 4) + c. Integers give their sums' bits in uint32_t.
-template <int N, Formats F, class Sum>
+template <int N, Formats F, int RowBytes = 128, class Sum>
 __device__ void multiply(Sum* d, uint32_t a, uint32_t b, bool add) {
   static_assert(N == 64 || N == 128 || N == 256);
   if constexpr (F == Formats::int8) {
@@ -105,7 +106,7 @@ __device__ void multiply(Sum* d, uint32_t a, uint32_t b, bool add) {
 }
 
 // With a in registers: a[h + 2 u] holds row lane / 4 + 8 h, from column 16 u + 4 (lane % 4) on.
-template <int N, Formats F>
+template <int N, Formats F, int RowBytes = 128>
 __device__ void multiply(float* d, const uint32_t* a, uint32_t b, bool add) {
   static_assert((N == 64 || N == 72 || N == 128 || N == 136) && (F == Formats::e4m3_e4m3 || F == Formats::e5m2_e4m3));
   if constexpr (F == Formats::e4m3_e4m3) {
@@ -116,7 +117,7 @@ __device__ void multiply(float* d, const uint32_t* a, uint32_t b, bool add) {
 }
 
 // d (+)= a[64 x 16] @ b[N x 16].T in T, which is FP16 or BF16. If `Transposed`, both tiles' rows are contracted.
-template <class T, int N, bool Transposed = false>
+template <class T, int N, bool Transposed = false, int RowBytes = 128>
 __device__ void multiply_16_bits(float* d, uint32_t a, uint32_t b, bool add) {
   static_assert(N == 64 || N == 128);
   if constexpr (std::is_same_v<T, __half> && Transposed) {
@@ -134,7 +135,7 @@ __device__ void multiply_16_bits(float* d, uint32_t a, uint32_t b, bool add) {
 __device__ inline uint32_t with_pitch(uint32_t descriptor, int bytes) { return descriptor + (bytes / 16 << 16); }
 
 // d (+)= a[64 x 16] @ b[16 x N], so here b's rows are contracted. a's words hold pairs of values in d's order.
-template <class T, int N>
+template <class T, int N, int RowBytes = 128>
 __device__ void multiply_16_bits(float* d, const uint32_t* a, uint32_t b, bool add) {
   static_assert(N == 64 || N == 128);
   if constexpr (std::is_same_v<T, __half>) {

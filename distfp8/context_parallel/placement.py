@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distfp8.kernels.attention.rows import Integers, Rows
+from distfp8.kernels.attention.rows import Integers, Rows, Table
 
 ORDERS = ("balanced", "contiguous")
 
@@ -80,6 +80,7 @@ class Placement:
     tokens: list[int]  # each rank's rows; those in no run are padding
     rule: tuple[object, ...]  # what decided it, besides the lengths and the tokens
     _rows: dict[int, Rows] = field(default_factory=dict)  # by rank
+    _bounds: dict[int, Table] = field(default_factory=dict)
 
     @functools.cached_property
     def runs(self) -> Runs:
@@ -96,6 +97,12 @@ class Placement:
         """Where each one's tokens lie among all the documents, end to end."""
         held = self.halves.at(ranks)
         return rows_at(held.positions + before(self.lengths), held.lengths)
+
+    def bounds(self, rank: int, device: torch.device) -> Tensor:
+        """The first of its rows of each document, and the end. Padding lies with the document before it."""
+        if rank not in self._bounds:
+            self._bounds[rank] = Table(torch.from_numpy(np.append(self.halves.row[rank], np.int32(self.tokens[rank]))))
+        return self._bounds[rank].on(device)
 
     def real_rows(self, rank: int, device: torch.device) -> Tensor:
         """As a mask."""

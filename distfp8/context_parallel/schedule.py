@@ -155,7 +155,8 @@ def _cover(queries: Runs, keys: Runs, window: Window) -> Blocks:
             columns = [np.concatenate(column) for column in zip(*found)]
             order = np.argsort((columns[0].astype(np.int64) << 32) + columns[1], kind="stable")
             found = [tuple(column[order] for column in columns)]
-        parts.append(Blocks.visible(found[0][0] // documents, *found[0][1:], window=window))
+        step = found[0][0] // documents
+        parts.append(Blocks.visible(step, *found[0][1:], found[0][0] - step * documents, window=window))
     return Blocks(*map(np.concatenate, zip(*parts)))
 
 

@@ -25,6 +25,7 @@ from distfp8.quantization.stack import active_mode, constant
 
 # What it takes for FP8 to repay its casts on the GPU, and its launches on the host.
 _KEYS_FOR_CASTS, _SCORES_FOR_LAUNCHES = 1536, 400_000_000
+_MOST_SPLIT_DOCUMENTS = 128  # the ranks pool the ranges of each
 
 
 @assume_constant_result
@@ -57,8 +58,9 @@ def _why_fp8_is_slower(q: Tensor, k: Tensor | None, mask: Mask, config: dict[str
         return ""  # which has no fast backend of its own
     if config["dropout"] or config["head_dim_qk"] <= 64:
         return "with dropout" if config["dropout"] else "with heads of at most 64 channels"  # the softmax sets the pace
-    if config.get("order", WHOLE) != WHOLE:
-        return ""
+    if config.get("order", WHOLE) != WHOLE:  # by what all the ranks know alike
+        many = mask.cu_seqlens_q is not None and mask.cu_seqlens_q.shape[0] - 1 > _MOST_SPLIT_DOCUMENTS
+        return f"on over {_MOST_SPLIT_DOCUMENTS} split documents" if many else ""
     batch, queries = arguments.batch_and_tokens(q, config["qkv_format"])
     keys = queries if k is None else arguments.batch_and_tokens(k, config["qkv_format"])[1]
     if mask.cu_seqlens_q is not None:

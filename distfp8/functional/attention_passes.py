@@ -25,6 +25,7 @@ from distfp8.kernels.attention.backends import Choice
 from distfp8.kernels.attention.merge import Partial, Unwritten, accumulator_dtype
 from distfp8.kernels.attention.operands import cropped, dense
 from distfp8.kernels.attention.primitive import choose_backend
+from distfp8.kernels.attention.quantized import Tokens
 from distfp8.kernels.attention.sinks import sink_gradients, with_sinks
 from distfp8.kernels.attention.task import Quantized
 from distfp8.kernels.library import pass_operation
@@ -127,26 +128,31 @@ def _rope_tables(call: AttentionCall, q: Tensor, k: Tensor) -> list[RopeTable | 
     return [RopeTable.of(each, x, config.interleaved) for each, x in zip(angles, (q, k))]
 
 
-def _before_the_end(bounds: Tensor, tokens: int) -> Tensor:
-    return torch.arange(tokens, device=bounds.device) < bounds[-1]
-
-
-def _real_tokens(call: AttentionCall, problem: Problem | None, keys: bool) -> Maybe:
-    """Which queries, or keys, are not padding. None where all are."""
-    bounds, tokens = call.fixed.bounds[keys], call.sizes[1 + keys]
+def _tokens(call: AttentionCall, problem: Problem | None, keys: bool) -> Tokens:
+    """Where the documents and the padding lie among the queries, or the keys."""
+    bounds, count, device = call.fixed.bounds[keys], call.sizes[1 + keys], call.q.device
     if bounds is None:
-        return None
-    empty = partial(call.q.new_empty, tokens, dtype=torch.bool)
+        return Tokens()
     if problem is None:
-        return plan.produce(empty, _before_the_end, bounds, tokens)
-    placement, rank = problem.keys if keys else problem.queries, call.config.groups.rank
-    if placement.rows(rank).are_all(tokens):
-        return None
-    return plan.produce(empty, placement.real_rows, rank, call.q.device)
+        return Tokens(bounds.contiguous() if len(bounds) > 1 else None)
+    placement, rank, real = problem.keys if keys else problem.queries, call.config.groups.rank, None
+    if not placement.rows(rank).are_all(count):
+        real = plan.produce(partial(call.q.new_empty, count, dtype=torch.bool), placement.real_rows, rank, device)
+    return Tokens(placement.bounds(rank, device) if len(placement.lengths) > 1 else None, real)
 
 
-def _dequantized(config: AttentionConfig, operands: list[Tensor], scales: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    return [quantized.dequantize_heads(role, x, scales, dtype, config.head_dim_v) for role, x in enumerate(operands)]
+def _sides(call: AttentionCall, problem: Problem | None) -> tuple[Tokens, Tokens]:
+    return _tokens(call, problem, False), _tokens(call, problem, True)
+
+
+def _dequantized(
+    config: AttentionConfig, operands: list[Tensor], scales: Tensor, sides: tuple[Tokens, Tokens], dtype: torch.dtype
+) -> list[Tensor]:
+    sizes = config.head_dim_qk, config.head_dim_qk, config.head_dim_v
+    return [
+        quantized.dequantize_heads(role, x, scales, sides[role != quantized.QUERY], dtype, sizes[role])
+        for role, x in enumerate(operands)
+    ]
 
 
 def _check_seed(seed: Maybe, q: Tensor) -> None:
@@ -170,16 +176,13 @@ def _forward(key: tuple[AttentionConfig, Problem | None], inputs: Sequence[Any])
     runner, sinks, (q, k, v) = runner_of(call, problem), call.sinks, config.batch_first(call.q, call.k, call.v)
     scales, kept_out, kept = None, None, _copies(call)
     if config.precision != Attention.HIGH_PRECISION:
-        real = _real_tokens(call, problem, False)
-        alike = problem is None and call.fixed.cu_keys is None and q.shape[1] == k.shape[1]
-        sides = real, real if alike else _real_tokens(call, problem, True)
-        rope = _rope_tables(call, q, k) if late else [None]
+        sides, rope = _sides(call, problem), _rope_tables(call, q, k) if late else [None]
         q, k, v, scales = quantized.quantize_inputs(q, k, v, sides, share, softmax, rope, sinks is not None)
         kept = [q, k, v]
         del call  # with any copies that it holds
         if softmax.mask is not None:
             notice("FP8 attention does not cover arbitrary masks, so such calls multiply in their inputs' precision.")
-            q, k, v = _dequantized(config, [q, k, v], scales, dtype)
+            q, k, v = _dequantized(config, [q, k, v], scales, sides, dtype)
         else:
             softmax = softmax._replace(quantized=Quantized(scales, dtype))
     result = runner.forward(q, k, v, softmax)
@@ -187,7 +190,9 @@ def _forward(key: tuple[AttentionConfig, Problem | None], inputs: Sequence[Any])
     if peaks is not None:
         share(peaks)
     if scales is not None and config.quantizes_output:
-        (kept_out,) = quantized.quantize_heads([quantized.AttentionOperand(quantized.OUTPUT, out)], scales)
+        width = quantized.widths_of(config.head_dim_qk, config.head_dim_v)[1]
+        operand = quantized.AttentionOperand(quantized.OUTPUT, out, width, sides[0])
+        (kept_out,) = quantized.quantize_heads([operand], scales)
     (out,) = config.as_given(cropped(out, config.head_dim_v))
     return dense(out, dtype).flatten(-2), lse.contiguous(), peaks, scales, kept_out, *kept
 
@@ -216,16 +221,17 @@ def _backward(key: tuple[AttentionConfig, Problem | None], tensors: Sequence[Any
     softmax = call.softmax(seed, bias_gradient=dbias)._replace(joins_sums=joins_sums)
     grad, q, k, v = config.batch_first(grad.unflatten(-1, (config.heads, -1)), call.q, call.k, call.v)
     if config.quantizes_output:
-        out = quantized.dequantize_heads(quantized.OUTPUT, out, scales, dtype, config.head_dim_v)
+        tokens = _tokens(call, problem, False)
+        out = quantized.dequantize_heads(quantized.OUTPUT, out, scales, tokens, dtype, config.head_dim_v)
     else:
         (out,) = config.batch_first(out.unflatten(-1, (config.heads, -1)))
     dsinks = sink_gradients(grad, Partial(out, lse), sinks) if sinks is not None and config.learns_sinks else None
     if config.precision == Attention.FP8 and softmax.mask is None:
-        real, share = _real_tokens(call, problem, False), config.groups.maximum_
-        grad, scales = quantized.quantize_gradient(grad, scales, config.kv_heads, real, share, softmax)
+        tokens, share = _tokens(call, problem, False), config.groups.maximum_
+        grad, scales = quantized.quantize_gradient(grad, v, scales, tokens, share, softmax)
         softmax = softmax._replace(quantized=Quantized(scales, dtype))
     elif scales is not None:
-        q, k, v = _dequantized(config, [q, k, v], scales, dtype)
+        q, k, v = _dequantized(config, [q, k, v], scales, _sides(call, problem), dtype)
     gradients = runner_of(call, problem).backward(grad, q, k, v, Partial(out, lse), softmax)
     del grad, q, k, v, out  # any copies, before the join allocates
     return *_joined(call, gradients, dtype), None if bias is None or dbias is None else dbias.to(bias.dtype), dsinks

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8 as te
 from distfp8 import settings
-from distfp8.kernels.attention.quantized import quantize_gradient, quantize_inputs
+from distfp8.kernels.attention.quantized import Tokens, quantize_gradient, quantize_inputs
 from distfp8.kernels.attention.quantized_scales import HeadScales
 from distfp8.kernels.attention.task import Softmax
 from distfp8.quantization.specs import Attention
@@ -16,6 +16,7 @@ from tests.helpers import error, same_bits
 from tests.kernels.attention_reference import dense, inputs, opcheck_attention, through, window_mask
 
 RECIPE = Float8CurrentScaling(fp8_dpa=True)
+CHANNELS = [(128, 128), (128, 128), (64, 64), (24, 24), (100, 100), (256, 256), (192, 128), (136, 40), (40, 200)]
 LIMITS = (0.05, 0.09, 0.09, 0.075)  # of the output, dq, dk and dv against exact attention
 
 
@@ -43,9 +44,11 @@ def assert_fp8s_error(got, want, case=""):
 @pytest.mark.parametrize(
     "recipe", [RECIPE, DelayedScaling(fp8_dpa=True), DelayedScaling(fp8_mha=True)], ids=["current", "delayed", "mha"]
 )
-@pytest.mark.parametrize(("name", "right", "channels"), [("causal", 0, 128), ("no_mask", -1, 40)])
+@pytest.mark.parametrize(
+    ("name", "right", "channels"), [("causal", 0, [128]), ("no_mask", -1, [40]), ("causal", 0, [192, 128])], ids=str
+)
 def test_error_is_fp8s_from_the_first_step_and_on_the_last_rows(device, recipe, name, right, channels):
-    tensors = inputs(device, torch.bfloat16, 1, 700, 700, channels=channels)
+    tensors = inputs(device, torch.bfloat16, 1, 700, 700, 4, 2, *channels)
     got, want = (
         in_fp8(*tensors, recipe=recipe, attn_mask_type=name),
         dense(*tensors, window_mask(700, 700, -1, right))[:4],
@@ -55,7 +58,7 @@ def test_error_is_fp8s_from_the_first_step_and_on_the_last_rows(device, recipe, 
 
 
 def random_call(rng, device, longest):
-    (heads, groups), channels = rng.choice([(4, 2), (3, 3), (4, 1)]), rng.choice([128, 128, 64, 24, 100])
+    (heads, groups), channels = rng.choice([(4, 2), (3, 3), (4, 1)]), rng.choice(CHANNELS)
     dtype, window = (
         rng.choice([torch.bfloat16, torch.float16, torch.float32]),
         rng.choice([(-1, -1), (-1, 0), (-1, 0), (70, 0), (200, 33)]),
@@ -70,10 +73,10 @@ def random_call(rng, device, longest):
     if not documents:
         arguments["qkv_format"] = rng.choice(["sbhd", "bshd"])
         return inputs(
-            device, dtype, rng.choice([1, 3]), lengths[0][0], lengths[1][0], heads, groups, channels
+            device, dtype, rng.choice([1, 3]), lengths[0][0], lengths[1][0], heads, groups, *channels
         ), arguments
     spare = rng.choice([0, 5])
-    tensors = inputs(device, dtype, 1, sum(lengths[0]) + spare, sum(lengths[1]) + spare, heads, groups, channels)
+    tensors = inputs(device, dtype, 1, sum(lengths[0]) + spare, sum(lengths[1]) + spare, heads, groups, *channels)
     for tensor in tensors:
         tensor[:, tensor.shape[1] - spare :] = torch.nan
     offsets = [torch.tensor([0, *side]).cumsum(0) for side in lengths]
@@ -108,10 +111,10 @@ def test_the_kernels_match_the_reference_on_random_calls(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [4096, 131072])
-def test_error_stays_level_over_long_sums(tokens):
+@pytest.mark.parametrize(("tokens", "channels"), [(4096, 128), (131072, 128), (65536, 256)])
+def test_error_stays_level_over_long_sums(tokens, channels):
     for queries, keys in [(256, tokens), (tokens, 256)]:
-        q, k, v, grad = inputs("cuda", torch.bfloat16, 1, queries, keys, 2, 1, 128)
+        q, k, v, grad = inputs("cuda", torch.bfloat16, 1, queries, keys, 2, 1, channels)
         # With a mean, every term of the output's sum, or of dv's, adds up.
         for tensors, checked in [
             ((q, k, v, grad), range(4)),
@@ -150,8 +153,9 @@ def test_offsets_in_k_and_extreme_sizes_cost_nothing_and_overflow_stays_visible(
         assert not in_fp8(*tensors)[1 if which == 3 else 0].isfinite().all()
 
 
-def test_the_backward_repeats_the_dropout_of_the_forward(device):
-    q, k, v, grad = inputs(device, torch.bfloat16, 2, 300, 128, channels=128)
+@pytest.mark.parametrize("channels", [128, 192])
+def test_the_backward_repeats_the_dropout_of_the_forward(device, channels):
+    q, k, v, grad = inputs(device, torch.bfloat16, 2, 300, 128, channels=channels, value_channels=128)
     results = []
     for values in (torch.eye(128).to(v)[None, :, None].expand_as(v), v):
         torch.manual_seed(1)
@@ -178,7 +182,7 @@ def test_the_variables_choose_what_runs_in_fp8(device, monkeypatch):
     assert errors(DelayedScaling(), NVTE_DPA_FP8_RECIPE="DelayedScaling", NVTE_DPA_FP8_RECIPE_DPA="1") == (True, True)
 
 
-@pytest.mark.parametrize(("channels", "reason"), [((16, 24), "unequal K and V"), ((136, 136), "more than 128")])
+@pytest.mark.parametrize(("channels", "reason"), [((16, 264), "more than 256"), ((264, 264), "more than 256")])
 def test_what_fp8_does_not_cover_runs_wide_and_says_so_once(device, caplog, channels, reason):
     settings.notice.cache_clear()
     tensors = inputs(device, torch.bfloat16, 1, 30, 30, 4, 2, *channels)
@@ -195,6 +199,7 @@ def test_what_fp8_does_not_cover_runs_wide_and_says_so_once(device, caplog, chan
         (8192, 128, {"window_size": (4096, 0)}, None),
         (8192, 128, {"window_size": (512, 0)}, "see under"),
         (8192, 128, {"dropout": 0.1}, "with dropout"),
+        (8192, 256, {}, None),
         (8192, 64, {}, "at most 64"),
         (1024, 128, {}, "see under"),
         (4096, 128, {}, "of this size"),
@@ -277,14 +282,16 @@ def test_sinks_run_in_fp8_and_see_the_offsets_in_k_and_v(device, softmax_type):
 def test_the_quantizers_match_their_references():
     rng = random.Random(2)
     for number in range(20):
-        (q, k, v, grad), _ = random_call(rng, "cpu", 600)
+        (q, k, v, grad), arguments = random_call(rng, "cpu", 600)
         q, k, v, grad = (t.nan_to_num() + rng.choice([0, 3]) for t in (q, k, v, grad))
+        bounds = [arguments[name].int() if name in arguments else None for name in ("cu_seqlens_q", "cu_seqlens_kv")]
         real = [rng.choice([None, torch.rand(t.shape[1]) < 0.7]) for t in (q, k)]
         softmax, results = Softmax(0.1, rng.choice([0, 0.1])), []
         for device in ("cpu", "cuda"):
-            given = [t if t is None else t.to(device) for t in (q, k, v, grad, *real)]
-            *operands, table = quantize_inputs(*given[:3], given[4:], lambda _: None, softmax)
-            grad8, table = quantize_gradient(given[3], table, k.shape[2], given[4], lambda _: None, softmax)
+            given = [t if t is None else t.to(device) for t in (q, k, v, grad, *bounds, *real)]
+            sides = list(map(Tokens, given[4:6], given[6:]))
+            *operands, table = quantize_inputs(*given[:3], sides, lambda _: None, softmax)
+            grad8, table = quantize_gradient(given[3], operands[2], table, sides[0], lambda _: None, softmax)
             results.append([t.cpu() for t in (table, *operands, grad8)])
         want, got = (HeadScales.of(side[0]) for side in results)
         for name, ours, exact in zip(HeadScales._fields, got, want):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from distfp8.kernels.attention.quantized import KEY, QUERY, dequantize_heads, quantize_inputs
+from distfp8.kernels.attention.quantized import KEY, QUERY, Tokens, dequantize_heads, quantize_inputs
 from distfp8.kernels.attention.task import Softmax
 from tests.attention.test_fp8_attention import assert_near, emulated, in_fp8, random_call
 from tests.helpers import error, same_bits
@@ -20,10 +20,10 @@ def drawn(device, batch, tokens, channels, offset=0):
     return [q, k + offset * k[:1, :1], v + offset * v[:1, :1], grad]
 
 
-def assert_no_worse(changed, before, want, rows):
+def assert_no_worse(changed, before, want, rows, limit=1.15):
     assert all(t.isfinite().all() for t in changed)
     ratios = [error(a[rows], exact[rows]) / error(b[rows], exact[rows]) for a, b, exact in zip(changed, before, want)]
-    assert max(ratios) < 1.15, ratios
+    assert max(ratios) < limit, ratios
 
 
 @pytest.mark.parametrize("operand", OPERANDS)
@@ -39,19 +39,19 @@ def test_an_outlier_token_spares_the_rows_that_do_not_see_it(device, operand, si
 
 
 @pytest.mark.parametrize("operands", [*OPERANDS, "q k v grad"])
-@pytest.mark.parametrize("size", [100, 0.01])
-@pytest.mark.parametrize("lengths", [None, (200, 200), (60, 700), (700, 60)], ids=str)
-def test_another_document_or_entry_of_another_size_costs_nothing(device, operands, size, lengths):
+@pytest.mark.parametrize(("size", "offset"), [(1e6, 0), (4, 3), (0.01, 3), (-1, 10)])
+@pytest.mark.parametrize("lengths", [None, (200, 200), (10, 700), (700, 60)], ids=str)
+def test_another_document_or_entry_costs_nothing(device, operands, size, offset, lengths):
     """Without `lengths`, there is a batch of two."""
     own, other = lengths or (200, 0)
-    tensors, arguments = drawn(device, 1 if lengths else 2, own + other, 64), {}
+    tensors, arguments = drawn(device, 1 if lengths else 2, own + other, 64, offset), {}
     if lengths:
         arguments = {"qkv_format": "thd", "cu_seqlens_q": torch.tensor([0, own, own + other])}
     rows = slice(1), slice(own)
-    want, before = dense(*(t[rows] for t in tensors), window_mask(own, own, -1, 0)), in_fp8(*tensors, **arguments)
+    want, alone = dense(*(t[rows] for t in tensors), window_mask(own, own, -1, 0)), in_fp8(*(t[rows] for t in tensors))
     for name in operands.split():
         tensors[OPERANDS.index(name)][(0, slice(own, None)) if lengths else 1] *= size
-    assert_no_worse(in_fp8(*tensors, **arguments), before, want, rows)
+    assert_no_worse(in_fp8(*tensors, **arguments), alone, want, rows, 1.01)
 
 
 def test_a_row_whose_only_logit_is_far_below_all_others_gets_its_value(device):
@@ -66,7 +66,7 @@ def test_keys_of_zero_get_their_gradient(device):
 
 
 def quantized(q, k, v):
-    return quantize_inputs(q, k, v, (None, None), lambda _: None, Softmax(0.1))
+    return quantize_inputs(q, k, v, (Tokens(), Tokens()), lambda _: None, Softmax(0.1))
 
 
 def test_ordinary_tokens_share_their_step(device):
@@ -78,7 +78,7 @@ def test_tokens_of_every_size_keep_their_precision(device):
     q, k, v = (t * torch.empty_like(t[..., :1]).uniform_(-14, 14).exp2() for t in drawn(device, 2, 300, 100)[:3])
     *held, table = quantized(q, k, v)
     for role, exact in ((QUERY, q), (KEY, k)):
-        miss = dequantize_heads(role, held[role], table, torch.float32, 100) - exact
+        miss = dequantize_heads(role, held[role], table, Tokens(), torch.float32, 100) - exact
         assert (miss.norm(dim=3) / exact.norm(dim=3)).max() < 0.06
 
 

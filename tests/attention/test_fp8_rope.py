@@ -13,10 +13,12 @@ from distfp8.kernels.attention.quantized import (
     QUERY,
     VALUE,
     AttentionOperand,
+    Tokens,
     measure,
     measure_reference,
     quantize_heads,
     quantize_heads_reference,
+    widths_of,
 )
 from distfp8.kernels.attention.quantized_scales import forward_scales
 from distfp8.kernels.attention.task import Softmax
@@ -28,6 +30,7 @@ from tests.helpers import error, same_bits
 from userbuffers import plan
 
 RECIPE = Float8CurrentScaling(fp8_dpa=True)
+CHANNELS = [16, 40, 64, 80, 128, 160, 256]
 
 
 def random_angles(rng, device, batch, tokens, channels):
@@ -53,9 +56,9 @@ def test_the_table_holds_cosines_and_sines(device):
 def test_the_rotating_quantizers_match_their_references(dtype, interleaved, device="cuda"):
     rng = random.Random(f"{dtype} {interleaved}")
     for number in range(15):
-        batch, tokens, channels = rng.choice([1, 3]), rng.choice([1, 17, 64, 150]), rng.choice([16, 40, 64, 80, 128])
+        batch, tokens, channels = rng.choice([1, 3]), rng.choice([1, 17, 64, 150]), rng.choice(CHANNELS)
         if number % 5 == 4:
-            batch, tokens = 3, 3001  # so many that blocks use their slots again, and cross between entries
+            batch, tokens = 3, 3001  # so many that blocks use their slots again
         groups, share, shift = rng.choice([1, 2, 5]), rng.choice([1, 3, 4]), rng.choice([0, 0, 1])
         stored = torch.randn(tokens, batch, groups * (share + 2), channels + shift, device=device).add(1).to(dtype)
         heads = stored[..., shift:].transpose(0, 1).split([groups * share, groups, groups], 2)
@@ -63,11 +66,10 @@ def test_the_rotating_quantizers_match_their_references(dtype, interleaved, devi
         real = rng.choice(
             [None, (torch.rand(tokens, device=device) < 0.7).index_fill(0, torch.tensor(0).to(device), 1)]
         )
-        sides = [
-            AttentionOperand(role, x, real, own) for role, x, own in zip((QUERY, KEY, VALUE), heads, [*tables, None])
-        ]
+        width, roles = widths_of(channels, channels)[0], zip((QUERY, KEY, VALUE), heads, [*tables, None])
+        sides = [AttentionOperand(role, x, width, Tokens(None, real), own) for role, x, own in roles]
         case = f"case {number}: {[list(x.shape) for x in heads]}, tables {[list(t.table.shape) for t in tables]}"
-        ranges, exact = measure(sides), torch.cat([measure_reference(side) for side in sides])
+        ranges, exact = measure(sides), torch.cat([measure_reference(side, max(width, 128)) for side in sides], 1)
         assert torch.allclose(ranges, exact, 1e-5, 1e-5), f"{case}: ranges are off by {(ranges - exact).abs().max()}"
         table = forward_scales(exact, groups, Softmax(0.1)).contiguous()
         for side, got in zip(sides, quantize_heads(sides, table)):

@@ -21,7 +21,7 @@ def random_cases(group, device, mode):
     for number in range(6 if device == "cpu" else 2):
         ulysses.LEAST_STAGE_ROWS = rng.choice([1, 1 << 17])
         lengths = [90, *(rng.choice([0, 1, 7, rng.randrange(130)]) for _ in range(rng.choice([0, 2, 6])))]
-        (heads, groups), channels = rng.choice(HEADS), rng.choice([24, 64, 128])
+        (heads, groups), channels = rng.choice(HEADS), rng.choice([24, 64, 128, 256])
         window, tokens = rng.choice([(-1, 0), (-1, -1), (40, 0), (5, 11)]), sum(lengths)
         layout = te.SequenceLayout(lengths, group, order=rng.choice(["balanced", "contiguous"]), multiple_of=4)
         tensors = inputs(device, torch.bfloat16, 2, tokens, tokens, heads, groups, channels)
@@ -44,13 +44,14 @@ def test_random_cases_are_as_exact_as_on_one_rank(ranks, transport, size, mode):
 
 
 def uneven_documents(group, device, mode):
-    """The middle document is 100 times the others, and the last has a key of 1000."""
+    """The first document has offsets, the second is far smaller, and the last has a key of 1000."""
     torch.manual_seed(0)
     group, lengths = group_for(group, mode), [150, 140, 30]
     layout, tensors = te.SequenceLayout(lengths, group), inputs(device, torch.bfloat16, 1, 320, 320, channels=64)
+    tensors[1][:, :150] += 5 * tensors[1][:, :1]
     want = dense(*tensors, documents_mask(lengths, -1, 0))
-    for tensor in tensors[:3]:
-        tensor[:, 150:290] *= 100
+    for tensor in tensors:
+        tensor[:, 150:290] *= 1e-6
     tensors[1][:, 300] *= 1000
     layer = build(group, mode, 4, 2, 64, **mask_arguments(-1, 0))
     with te.autocast(recipe=RECIPES[0]):
@@ -60,7 +61,7 @@ def uneven_documents(group, device, mode):
 
 
 @pytest.mark.parametrize(("size", "mode"), [(2, mode) for mode in MODES] + [(4, "a2a+p2p")])
-def test_tokens_bring_their_own_steps_to_other_ranks(ranks, size, mode):
+def test_documents_and_tokens_bring_their_own_scales_to_other_ranks(ranks, size, mode):
     ranks.run(size, uneven_documents, mode)
 
 

@@ -86,7 +86,7 @@ def test_segments_merge_into_whole_attention(monkeypatch, backend, where, dtype,
     recurring |= backend == "cuDNN"  # which has no packed calls
     q, k, v, grad = inputs(where, dtype, 2, 90, 90)
     blocks = [range(50, 90), range(13), range(13, 50)]
-    segments = np.array([(0, 0, 90, keys.start, len(keys), -keys.start) for keys in blocks], np.int32)
+    segments = np.array([(0, 0, 90, keys.start, len(keys), -keys.start, 0) for keys in blocks], np.int32)
     (several,), softmax = Segments.each(Blocks.visible(*segments.T, window=CAUSAL), recurring, [None]), Softmax(0.25)
     merged = Ring.alone(several, CAUSAL).forward(q, k, v, softmax)
     sums = Ring.alone(several, CAUSAL).backward(grad, q, k, v, Partial(merged.out.to(dtype), merged.lse), softmax)

@@ -44,6 +44,7 @@ from userbuffers.transports.matching import agreed_sizes, padded_bytes
 _GRANULE = 1 << 21
 _OUTBOX = -(-ctypes.sizeof(Control) // PAGE) * PAGE  # where it follows the control words
 _LINGER_SECONDS = 10.0
+_MOST_FOR_ONE_WARP = 128  # values, of which it takes 32 at a time from each peer in turn
 _FAULTS = {
     layout.NEVER_SENT: "Rank {peer} did not send its data within {timeout}",
     layout.OTHER_SHAPE: "Rank {peer} sent another shape than this rank expected",
@@ -192,7 +193,8 @@ class PeerTransport:
 
     def _maximum(self, tensors: tuple[Tensor]) -> tuple[()]:
         (values,), engine = tensors, self.sender
-        if not isinstance(engine, CudaEngine) or self.size == 1 or values.dtype != torch.float32:
+        few = values.dtype == torch.float32 and values.numel() <= _MOST_FOR_ONE_WARP
+        if not (isinstance(engine, CudaEngine) and self.size > 1 and few):
             maximum_by_sharing(self, values)
             return ()
         lane = self._lease(self.size * values.nbytes)

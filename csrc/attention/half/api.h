@@ -37,12 +37,6 @@ struct HalfPass {
   bool adds;
 };
 
-// A block takes a tile of one head of the result at a time. The heads of a `section` take turns, and so share L2.
-struct WorkOrder {
-  int section, last_section, sm_margin;
-  bool repeatable;  // tiles of keys add to dq in their order
-};
-
 // `out` may be FP32, as it must with `adds`. It needs 4 bytes of scratch.
 void attend_half(HalfPass pass, Visibility visibility, Dropout dropout, ScoreMod score_mod, WorkOrder order,
                  Stream stream);

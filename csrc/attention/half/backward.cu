@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kSummaryThreads)
   const int head = blockIdx.x % p.heads, number = blockIdx.x / p.heads % p.tiles_of_queries;
   const int entry = blockIdx.x / p.heads / p.tiles_of_queries, channel = threadIdx.x % kRowLanes * kPack;
   int tile = number;
-  const auto [rows, columns, low, high] = queries.document_of<Height>(tile);
+  const auto [rows, columns, low, high, document] = queries.document_of(Height, tile);
   const int first = rows.x + tile * Height, end = min(first + Height, rows.y);
   if (tile < 0 || first >= end) return;
   const bool clears = may_clear && max(columns.x, first + low) >= min(columns.y, end + high);
@@ -82,12 +82,12 @@ void attend_half_backward(HalfPass pass, Heads grad, Heads dq, Heads dk, Heads d
     FittedKernel(summarize_kernel<typename S::T, S::kColumns>, kSummaryThreads, 0, on)
         .launch(p.tiles_of_queries * p.heads * p.batch, p, queries, grad, pass.out, dq, S::kAddsDq && !p.adds,
                 summarized);
-    launch<S, Keys>(p, {pass.k, pass.v}, {pass.q, grad}, visibility, order.sm_margin, on);
+    launch<S, Keys>(p, {pass.k, pass.v}, {pass.q, grad}, visibility, order, on);
     if constexpr (!S::kAddsDq) {
       using ForQueries = Shape<typename S::T, Pass::queries, S::kKeyChannels, S::kValueChannels, S::kFeatures>;
       static_assert(ForQueries::kColumns == S::kColumns);
-      p.results[0] = dq, p.taken += 1, p.section *= p.group, p.last_section *= p.heads / dk.heads;
-      launch<ForQueries, Queries>(p, {pass.q, grad}, {pass.k, pass.v}, visibility, order.sm_margin, on);
+      p.results[0] = dq, p.taken += 1, order.section *= p.group, order.last_section *= p.heads / dk.heads;
+      launch<ForQueries, Queries>(p, {pass.q, grad}, {pass.k, pass.v}, visibility, order, on);
     }
   });
 }

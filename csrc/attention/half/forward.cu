@@ -11,7 +11,7 @@ void attend_half(HalfPass pass, Visibility visibility, Dropout dropout, ScoreMod
   p.results[0] = pass.out;
   check(cudaMemsetAsync(p.taken, 0, sizeof(int), on.stream), "attention");
   with_shape<Pass::forward>(pass, p, [&](auto shape) {
-    launch<decltype(shape), Forward>(p, {pass.q}, {pass.k, pass.v}, visibility, order.sm_margin, on);
+    launch<decltype(shape), Forward>(p, {pass.q}, {pass.k, pass.v}, visibility, order, on);
   });
 }
 

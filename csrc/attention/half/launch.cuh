@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) half_attention_kernel(const __
 inline Problem problem_of(const HalfPass& pass, Dropout dropout, const ScoreMod& score_mod, const WorkOrder& order) {
   Problem p = {};
   p.batch = pass.q.batch, p.heads = pass.q.heads, p.group = pass.q.heads / pass.k.heads;
-  p.section = order.section, p.last_section = order.last_section, p.adds = pass.adds, p.repeatable = order.repeatable;
+  p.adds = pass.adds, p.repeatable = order.repeatable;
   p.dropout = dropout.without_host(), p.dropout_gain = 0x1p32 / (0x1p32 - dropout.threshold), p.score_mod = score_mod;
   const float scale = score_mod.scale, cap = score_mod.cap;
   // A bias may be so large that only a logit's own bits cancel it.
@@ -83,16 +83,16 @@ void with_shape(const HalfPass& pass, const Problem& p, Body body) {
 // `own` and `other` are the tensors of its rows and of its columns.
 template <class S, template <class> class Math>
 void launch(Problem p, const std::vector<Heads>& own, const std::vector<Heads>& other, const Visibility& visibility,
-            int sm_margin, const OnStream& on) {
+            const WorkOrder& order, const OnStream& on) {
   static_assert(sizeof(typename Math<S>::Shared) <= 227 * 1024);
   for (size_t i = 0; i < own.size(); ++i) p.own[i] = clipping_map(own[i], S::kRows);
   for (size_t i = 0; i < other.size(); ++i) p.planes[i] = clipping_map(other[i], S::kColumns);
   p.tokens[0] = own[0].tokens, p.tokens[1] = other[0].tokens;
   p.extent = Extent::of(S::kKeys ? Pass::keys : Pass::forward, own[0], other[0], visibility);
-  p.own_heads = p.results[0].heads, p.tiles = p.extent.tiles(S::kRows), p.items = p.tiles * p.batch * p.own_heads;
-  p.last_section = std::min(p.last_section, p.batch * p.own_heads), p.section = std::min(p.section, p.last_section);
+  p.own_heads = p.results[0].heads;
+  p.turns = attention::Turns::of(p.extent.tiles(S::kRows), p.batch * p.own_heads, order);
   const FittedKernel kernel(half_attention_kernel<S, Math>, S::kThreads, sizeof(typename Math<S>::Shared), on);
-  kernel.launch(std::min<int64_t>(kernel.resident(sm_margin), p.items), p);
+  kernel.launch(std::min<int64_t>(kernel.resident(order.sm_margin), p.turns.items), p);
 }
 
 }  // namespace distfp8::half_attention

@@ -69,7 +69,7 @@ struct Problem {
   int tokens[2];            // that the maps of rows and of columns hold
   int batch, heads, group;  // of the queries, and how many share a key head
   int own_heads;            // of the results
-  int tiles, section, last_section, items;
+  attention::Turns turns;
   bool adds, repeatable;
   Dropout dropout;
   ScoreMod score_mod;
@@ -159,10 +159,10 @@ class Loader {
     for (Cursor<2> at;; at.advance()) {
       const uint32_t full = notes_.work_barriers.claim(at);
       Work& work = notes_.work[at.stage()];
-      while (item < p_.items && !decode(item, work)) item = draw();
-      if (item >= p_.items) work.steps = target().head = -1;
+      while (item < p_.turns.items && !decode(item, work)) item = draw();
+      if (item >= p_.turns.items) work.steps = target().head = -1;
       mbarrier::arrive_expecting(full, 0);  // this releases `work`
-      if (item >= p_.items) return;
+      if (item >= p_.turns.items) return;
       if (work.steps == 0) item = draw();
       for (int step = 0; step < work.steps; ++step) {
         if (step == work.steps - 1) item = draw();  // its answer comes while this waits for a stage
@@ -175,22 +175,15 @@ class Loader {
   __device__ Target& target() const { return notes_.targets[S::kAddsDq ? steps_ % kTargets : 0]; }
   __device__ int draw() const { return atomicAdd(p_.taken, 1); }
 
-  // Within a section, the tiles that are longest under a causal mask come first. Only the first section may be short.
   // Entries that share a bias are neighbours. False for a number that no tile has.
   __device__ bool decode(int item, Work& work) {
-    uint32_t turn = p_.items - 1 - item, after = 0, width = p_.last_section;  // all three count from the end
-    if (turn >= width * p_.tiles) {
-      const uint32_t each = p_.section * p_.tiles, before_last = turn - width * p_.tiles;
-      after = width + before_last / each * p_.section, turn = before_last % each;
-      width = min(p_.section, p_.batch * p_.own_heads - after);
-    }
-    const uint32_t sequence = after + turn % width;
+    const int2 turn = p_.turns.at(item, S::kKeys);
+    const uint32_t sequence = turn.x;
     const bool by_head = S::kGeneral && p_.score_mod.bias.data;
     const uint32_t inner = by_head ? p_.batch : p_.own_heads, minor = sequence % inner, major = sequence / inner;
     work.entry = by_head ? minor : major, work.head = by_head ? major : minor;
-    const int number = S::kKeys ? p_.tiles - 1 - turn / width : turn / width;
-    int tile = number;
-    const auto [rows, columns, low, high] = p_.extent.template document_of<S::kRows>(tile);
+    int tile = turn.y;
+    const auto [rows, columns, low, high, document] = p_.extent.document_of(S::kRows, tile);
     work.low = low, work.high = high;
     work.first_row = rows.x + tile * S::kRows, work.end_row = min(work.first_row + S::kRows, rows.y);
     work.end_column = min(columns.y, work.end_row + high);
@@ -198,7 +191,7 @@ class Loader {
     // Tiles of queries count from the start of their document, as their summaries do.
     first_column_ = S::kKeys ? first - (first - columns.x) % S::kColumns : first;
     tiles_before_ = tile, end_of_document_ = columns.y;
-    const int document = number - tile - rows.x / S::kRows, query_head = work.head * (p_.heads / p_.own_heads);
+    const int query_head = work.head * (p_.heads / p_.own_heads);
     work.query_tile = (work.entry * p_.heads + query_head) * p_.tiles_of_queries +
                       (S::kKeys ? first_column_ : work.first_row) / S::kColumns + document;
     const int tiles = first < work.end_column ? (work.end_column - first_column_ + S::kColumns - 1) / S::kColumns : 0;

@@ -10,7 +10,7 @@ from torch import Tensor
 from distfp8 import debug, settings
 from distfp8.kernels.attention import cudnn, flash, half_kernel, plain, quantized_kernel, quantized_reference
 from distfp8.kernels.attention.merge import AsSteps
-from distfp8.kernels.attention.quantized import WIDEST
+from distfp8.kernels.attention.quantized_scales import WIDEST
 from distfp8.kernels.attention.task import Band, Softmax, Task
 from distfp8.kernels.gemm import has_kernel
 from distfp8.kernels.native import capability
@@ -76,9 +76,7 @@ def _half_kernel_objections(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Iter
 
 
 def _fp8_objections(q: Tensor, v: Tensor, task: Task) -> Iterator[str]:
-    if q.shape[-1] != v.shape[-1]:
-        yield "does not cover unequal K and V sizes"
-    if q.shape[-1] > WIDEST:
+    if max(q.shape[-1], v.shape[-1]) > WIDEST:
         yield f"does not cover heads of more than {WIDEST} channels"
     if q.dtype == torch.float64:
         yield "does not cover FP64"

@@ -1,21 +1,17 @@
 """Our Hopper kernels for 16-bit attention, which take every task: see csrc/attention/half/api.h."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from distfp8 import settings
 from distfp8.kernels import native
-from distfp8.kernels.attention import operands
+from distfp8.kernels.attention import operands, order
 from distfp8.kernels.attention.merge import Partial, empty_lse
 from distfp8.kernels.attention.operands import aligned, cropped, empty_like, width_of
 from distfp8.kernels.attention.task import BoundScoreMod, Gradients, Task
 
-_TILE, _SMS = 128, 132
 _WIDEST_FOR_ONE_PASS = 128  # as in csrc/attention/half/work.cuh
-_L2_BYTES = 40 << 20
 
 
 def _per_score(term: Tensor | None) -> tuple[int, ...]:
@@ -32,13 +28,12 @@ def _readable(task: Task, dtype: torch.dtype) -> BoundScoreMod:
     return score_mod._replace(bias=bias, slopes=None if score_mod.slopes is None else score_mod.slopes.float())
 
 
-def _options(task: Task, s: BoundScoreMod, sections: tuple[int, int]) -> tuple[Any, ...]:
+def _options(task: Task, s: BoundScoreMod, work: order.WorkOrder) -> tuple[Any, ...]:
     places = [(0, 0)] * 2 if s.places is None else [(side.data_ptr(), side.stride(0)) for side in s.places]
     in_fp32 = [each is not None and each.dtype == torch.float32 for each in (s.bias, s.bias_gradient)]
     terms: tuple[Any, ...] = (*map(_per_score, (task.softmax.mask, s.bias, s.bias_gradient, s.slopes)), *places)
     terms += native.address(s.peaks), *in_fp32, s.early, s.by_document, task.softmax.scale, s.cap
-    order = *sections, settings.EXT_MARGIN_SM(), settings.deterministic()
-    return *operands.visibility_and_dropout(task), terms, order
+    return *operands.visibility_and_dropout(task), terms, work
 
 
 def _pass(tensors: list[Tensor], lse: Tensor, scratch: Tensor, adds: bool) -> tuple[Any, ...]:
@@ -48,16 +43,6 @@ def _pass(tensors: list[Tensor], lse: Tensor, scratch: Tensor, adds: bool) -> tu
 
 def _operands(*tensors: Tensor) -> list[Tensor]:
     return [aligned(x, width_of(x)) for x in tensors]
-
-
-def _longest(x: Tensor, given: int) -> int:
-    return min(x.shape[1], given or x.shape[1])
-
-
-def _sections(rows: int, longest: int, least: int, most: float = math.inf) -> tuple[int, int]:
-    """A small one keeps a document's tiles close in time. The last has enough short tiles to even out its long ones."""
-    section = max(least, _SMS // 2 * _TILE // longest)
-    return section, max(section, math.ceil(min(most, 3 * _SMS * _TILE / rows)))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = None) -> Partial:
@@ -71,27 +56,10 @@ def forward(q: Tensor, k: Tensor, v: Tensor, task: Task, into: Partial | None = 
         out, lse = q.new_empty((*q.shape[:3], value.shape[3]), dtype=torch.float32), empty_lse(q)
     else:
         out, lse = empty_like(query, value.shape[3]), empty_lse(q)
-    sections = _sections(
-        q.shape[1], _longest(q, task.packed.longest_query if task.packed else 0), q.shape[2] // k.shape[2]
-    )
     scratch, score_mod = lse.new_empty(1), _readable(task, q.dtype)
     described = _pass([query, key, value, out], lse, scratch, into is not None)
-    native.kernels.attend_half(described, *_options(task, score_mod, sections), native.stream(q))
+    native.kernels.attend_half(described, *_options(task, score_mod, order.by_queries(q, k, task)), native.stream(q))
     return Partial(cropped(out, v.shape[3]), lse)
-
-
-def _backward_order(q: Tensor, k: Tensor, v: Tensor, task: Task) -> tuple[int, tuple[int, int]]:
-    """How many query heads a block of keys takes in turn, and the sections.
-
-    All those of a key head spare a sum afterwards. But they leave fewer tiles to deal out, and more to hold in L2,
-    above all under a window, where no two blocks start at the same queries.
-    """
-    (batch, _, heads, channels), group = q.shape, q.shape[2] // k.shape[2]
-    queries, keys = map(_longest, (q, k), task.packed[2:4] if task.packed else (0, 0))
-    in_l2 = _L2_BYTES / (queries * (6 * channels + 2 * v.shape[3]))  # heads of q, of the gradient and of dq
-    most = min(in_l2 / 10, batch * heads * k.shape[1] / (3 * _SMS * _TILE)) if task.band.low is None else 1
-    together = max([n for n in range(1, group + 1) if group % n == 0 and n <= max(1, most)])
-    return together, _sections(k.shape[1], keys, 2, in_l2 / together)
 
 
 def backward(
@@ -102,7 +70,7 @@ def backward(
     lse = result.lse if len(q) == 1 and result.lse.stride(2) == 1 else result.lse.contiguous()
     in_fp32 = task.softmax.starts_sums or width_of(q, v) <= _WIDEST_FOR_ONE_PASS
     dq = into if into is not None else q.new_empty(query.shape, dtype=torch.float32) if in_fp32 else empty_like(query)
-    together, sections = _backward_order(q, k, v, task)
+    together, work = order.with_shared_keys(q, k, v, task)
     heads, documents = q.shape[2] // together, len(task.packed.cu_keys) - 1 if task.packed else 0
     dk, dv = (
         empty_like(x) if heads == x.shape[2] else x.new_empty(*x.shape[:2], heads, x.shape[3]) for x in (key, value)
@@ -111,7 +79,7 @@ def backward(
     sources = [grad, *result, *(task.packed[:1] if task.packed else ())]
     scratch, summarized = task.softmax.remembered(sources, lambda: q.new_empty(nbytes, dtype=torch.uint8))
     described, score_mod = _pass([query, key, value, out], lse, scratch, into is not None), _readable(task, q.dtype)
-    options = summarized and into is not None, *_options(task, score_mod, sections)
+    options = summarized and into is not None, *_options(task, score_mod, work)
     native.kernels.attend_half_backward(described, *map(native.heads, (d_out, dq, dk, dv)), *options, native.stream(q))
     finishes = not task.softmax.joins_sums
     totals = [empty_like(query) if finishes and in_fp32 and into is None and not task.softmax.starts_sums else dq]

@@ -54,8 +54,8 @@ def moved_rows(
 ) -> list[Tensor]:
     """The rows at `index`, which lay along the first `dims` dimensions, along `shape`.
 
-    Nothing depends on what packing puts in the padding, and unpacking must find zeros there. So the kernel reads none of
-    it, and writes zeros.
+    Nothing depends on what packing puts in the padding, and unpacking must find zeros there. So the kernel reads
+    none of it, and writes zeros.
     """
     results = _empty_moved(index, cu_seqlens, tensors, packs, dims, shape)
     sources = [t.reshape(len(index), math.prod(t.shape[dims:])) for t in tensors]

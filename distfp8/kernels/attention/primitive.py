@@ -58,8 +58,10 @@ def _cuts(q: Tensor, k: Tensor, v: Tensor, segments: AnySegments, window: Window
     calls = _calls(q, k, segments, window, placed) if q.numel() and k.numel() and v.numel() else []
     if calls and score_mod is not None and placed and isinstance(segments, Segments):
         score_mod = score_mod._replace(places=segments.places(q.device))
-    for number, (queries, keys, band, bounds) in enumerate(calls):
-        own = softmax.forked(number) if number else softmax
+    for number, call in enumerate(calls):
+        (queries, keys, band, bounds, _), own = call, softmax.forked(number) if number else softmax
+        if own.quantized is not None and isinstance(segments, Segments) and len(own.quantized.scales) > len(q):
+            own = own.of_documents(len(q), call.documents(q.device))
         if own.joins_sums and not (len(calls) == 1 and queries.are_all(q.shape[1]) and keys.are_all(k.shape[1])):
             own = own._replace(joins_sums=False)
         if score_mod is not None and placed:

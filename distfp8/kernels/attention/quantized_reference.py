@@ -7,6 +7,7 @@ from torch import Tensor
 
 from distfp8.kernels.attention import plain
 from distfp8.kernels.attention.merge import Partial
+from distfp8.kernels.attention.quantized import tokens_of
 from distfp8.kernels.attention.quantized_scales import BACKWARD_BITS, HeadScales
 from distfp8.kernels.attention.quantized_tokens import from_integers
 from distfp8.kernels.attention.task import Gradients, Task
@@ -32,16 +33,16 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _unpacked(q: Tensor, task: Task) -> tuple[HeadScales, Tensor, Task]:
-    """The scales as columns, and queries that give the logits under a scale of 1."""
+    """The queries' scales, and queries that give the logits under a scale of 1."""
     assert task.softmax.quantized is not None
-    scales = HeadScales.of(task.softmax.quantized.scales)
+    scales = tokens_of(task)[0].scales(task.softmax.quantized.scales, q)
     return scales, q * (scales.score * math.log(2)), task._replace(softmax=task.softmax._replace(scale=1.0))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, task: Task) -> Partial:
     scales, queries, unit = _unpacked(from_integers(q), task)
     out, lse = plain.forward(queries, from_integers(k), v.view(E4M3).float(), unit, _e4m3_power)
-    centre = torch.where(lse.transpose(1, 2)[..., None] == -math.inf, 0, scales.value_centre[:, : v.shape[3]])
+    centre = torch.where(lse.transpose(1, 2)[..., None] == -math.inf, 0, scales.value_centre[..., : v.shape[3]])
     return Partial(out * (scales.output_step * (1 - task.softmax.dropout)) + centre, lse)
 
 
@@ -50,14 +51,15 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
     (scales, queries, unit), keep, heads = _unpacked(q, task), 1 - task.softmax.dropout, k.shape[2]
     grad, gain = grad.view(E4M3).float(), scales.weight_gradient * keep
     out = torch.nn.functional.pad(result.out.float(), (0, v.shape[3] - result.out.shape[3]))
-    scaled = Partial((out - scales.value_centre[:, : v.shape[3]]) * (scales.expectation / gain), result.lse)
+    scaled = Partial((out - scales.value_centre[..., : v.shape[3]]) * (scales.expectation / gain), result.lse)
     tiles = plain.score_gradients(
         grad * (gain * 2**BACKWARD_BITS), queries, k, v.view(E4M3).float(), scaled, unit, _fp32_power
     )
-    first = slice(None, None, q.shape[2] // heads)
-    planes = _rounded(q * scales.query_gain, E4M3), _rounded(k * scales.key_gain[first], E4M3), grad
+    assert task.softmax.quantized is not None
+    of_keys = tokens_of(task)[1].scales(task.softmax.quantized.scales, k)
+    planes = _rounded(q * scales.query_gain, E4M3), _rounded(k * of_keys.key_gain, E4M3), grad
     queries, keys, grads = (plain.grouped(x, heads) for x in planes)
-    dq, dk, dv = (torch.zeros_like(x) for x in (queries, keys, keys))
+    dq, dk, dv = torch.zeros_like(queries), torch.zeros_like(keys), keys.new_zeros(*keys.shape[:2], v.shape[3])
     for down, across, weights, d_scores in tiles:
         d_scores = _rounded(d_scores, E5M2)
         dq[:, down] += d_scores @ keys[:, across]
@@ -65,6 +67,6 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
         dv[:, across] += _rounded(weights * (keep * 2**BACKWARD_BITS), E5M2).mT @ grads[:, down]
     return (
         plain.ungrouped(dq, q) * scales.query_result,
-        plain.ungrouped(dk, k) * scales.key_result[first],
-        plain.ungrouped(dv, v) * scales.value_result[first],
+        plain.ungrouped(dk, k) * of_keys.key_result,
+        plain.ungrouped(dv, v) * of_keys.value_result,
     )

@@ -1,6 +1,6 @@
 """From the measurements of attention's operands to their scales: the reference for csrc/attention/scales.cu.
 
-The scales are a table with a row for each query head.
+The scales are a table, [sequences, query heads, columns]. A sequence is a document of a batch entry, or else the entry.
 """
 
 import math
@@ -12,7 +12,7 @@ from torch import Tensor
 from distfp8.kernels.attention.quantized_tokens import FARTHEST
 from distfp8.kernels.attention.task import LOG2_E, Softmax
 
-WIDEST = 128
+WIDEST = 256
 BACKWARD_BITS = 15  # by which weights are raised before they are rounded
 
 _TINY = 2.0**-126
@@ -24,17 +24,20 @@ _FINEST = 2.0 ** (2 - FARTHEST)  # of the shared step's range, against the large
 class Ranges(NamedTuple):
     """The columns of a head's measurements. Ranks pool them by their maximum, and -inf stands for no token."""
 
+    square: Tensor  # the largest squared norm of a token
+    typical: Tensor  # this and the centres come from a sample of the tokens
     high: Tensor  # of each channel
     low: Tensor  # negated
-    square: Tensor  # the largest squared norm of a token
-    # The rest come from a sample of the tokens.
     centre: Tensor
     negated_centre: Tensor
-    typical: Tensor
+
+    @staticmethod
+    def widths(channels: int) -> list[int]:
+        return [1] * 2 + [channels] * 4
 
     @staticmethod
     def of(table: Tensor) -> "Ranges":
-        return Ranges(*table.nan_to_num(posinf=math.inf, neginf=0).split(RANGE_WIDTHS, -1))
+        return Ranges(*table.nan_to_num(posinf=math.inf, neginf=0).split(Ranges.widths(table.shape[-1] // 4), -1))
 
     def amax(self, centre: Tensor | float = 0) -> Tensor:
         return torch.maximum(self.high - centre, self.low + centre).amax(-1, keepdim=True)
@@ -64,8 +67,6 @@ class Ranges(NamedTuple):
 class HeadScales(NamedTuple):
     """The table's columns, as in csrc/attention/heads.cuh. A byte stands for `centre + step * byte`."""
 
-    key_centre: Tensor
-    value_centre: Tensor
     query_step: Tensor
     key_step: Tensor
     value_step: Tensor
@@ -83,17 +84,21 @@ class HeadScales(NamedTuple):
     query_result: Tensor  # from sums of bytes to dq
     key_result: Tensor
     value_result: Tensor
+    # These have the forward's channels.
+    value_centre: Tensor
+    key_centre: Tensor
+
+    @staticmethod
+    def widths(channels: int) -> list[int]:
+        return [1] * 16 + [channels] * 2
 
     @staticmethod
     def of(table: Tensor) -> "HeadScales":
-        return HeadScales(*table.split(SCALE_WIDTHS, -1))
+        return HeadScales(*table.split(HeadScales.widths((table.shape[-1] - 16) // 2), -1))
 
     def table(self) -> Tensor:
-        """From columns that broadcast to [key heads, query heads of each, ...]."""
-        return torch.cat([column.expand(*self.query_step.shape[:2], -1) for column in self], -1).flatten(0, 1)
-
-
-RANGE_WIDTHS, SCALE_WIDTHS = [WIDEST, WIDEST, 1] * 2, [WIDEST] * 2 + [1] * 16
+        """From columns that broadcast to [sequences, key heads, query heads of each, ...]."""
+        return torch.cat([column.expand(*self.query_step.shape[:3], -1) for column in self], -1).flatten(1, 2)
 
 
 def _whole_bits(x: Tensor) -> Tensor:
@@ -103,10 +108,10 @@ def _whole_bits(x: Tensor) -> Tensor:
 
 def forward_scales(ranges: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     """`ranges` has Q's heads, then K's and V's."""
-    parts = ranges.split([len(ranges) - 2 * key_heads, key_heads, key_heads])
-    q, k, v = (Ranges.of(part.unflatten(0, (key_heads, -1))) for part in parts)
+    parts = ranges.split([ranges.shape[1] - 2 * key_heads, key_heads, key_heads], 1)
+    q, k, v = (Ranges.of(part.unflatten(1, (key_heads, -1))) for part in parts)
     key_centre, value_centre = k.narrowest_centre(), v.common_centre()
-    group_amax, key_amax = (x.clamp(min=448 * _TINY) for x in (q.amax().amax(1, keepdim=True), k.amax(key_centre)))
+    group_amax, key_amax = (x.clamp(min=448 * _TINY) for x in (q.amax().amax(2, keepdim=True), k.amax(key_centre)))
     query_step, key_step = q.shared_step(q.amax(), group_amax), k.shared_step(key_amax, key_amax)
     # The backward takes the centre from a rounded output, so V's range must cover that rounding.
     value_step = (torch.maximum(v.amax(value_centre), v.amax() / 256) / 448).clamp(min=_TINY)
@@ -117,16 +122,16 @@ def forward_scales(ranges: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     score = fixed_score.minimum(2 * wanted)
     output_step = torch.where(wanted.isfinite(), value_step / (1 - softmax.dropout), math.nan)  # shows an overflow
     gains = _whole_bits(query_step / group_amax * 448), _whole_bits(key_step / key_amax * 448)
-    known = [key_centre, value_centre, query_step, key_step, value_step, output_step, v.longest(value_step)]
-    known += [score, fixed_score, *gains, group_amax / 224]
-    return HeadScales(*known, *[torch.zeros_like(score)] * 6).table()
+    known = [query_step, key_step, value_step, output_step, v.longest(value_step)]
+    known += [score, fixed_score, *gains, group_amax / 224, *[torch.zeros_like(score)] * 6, value_centre, key_centre]
+    return HeadScales(*known).table()
 
 
 def backward_scales(ranges: Tensor, table: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     """A score's gradient is at most half the product of the two longest tokens. The heads that add to one dv share
     the gradient's step, and those that add to one dk bring their steps of Q with them."""
-    known = HeadScales.of(table.unflatten(0, (key_heads, -1)))
-    grad, kept = Ranges.of(ranges.unflatten(0, (key_heads, -1)).amax(1, keepdim=True)), 1 / (1 - softmax.dropout)
+    known = HeadScales.of(table.unflatten(1, (key_heads, -1)))
+    grad, kept = Ranges.of(ranges.unflatten(1, (key_heads, -1)).amax(2, keepdim=True)), 1 / (1 - softmax.dropout)
     step = (grad.amax() / 448).clamp(min=_TINY)
     raised = (2 * 57344 / kept / (grad.longest(step) * known.longest_value)).log2().floor().exp2()
     own = raised * (known.query_step / known.query_gain / known.group_step)

@@ -1,4 +1,4 @@
-"""What keeps one token, or one document, from setting the precision of the others.
+"""What keeps one token from setting the precision of the others.
 
 A head's centres and its shared step come from a sample of its tokens, by statistics that outliers do not move. A token
 of Q or K that does not fit the shared step takes that step times a power of two, and says so in its own bytes: its
@@ -21,16 +21,18 @@ _FLOOR, _TYPICAL = 1, 28  # quantiles, in thirty-seconds
 _GOLDEN = 40503  # of 2^16
 
 
-def sample(values: Tensor, real: Tensor) -> Tensor:
-    """[SAMPLES, heads, channels], with zeros for those that are absent or not finite.
+def sample(values: Tensor, real: Tensor, bounds: Tensor) -> Tensor:
+    """[SAMPLES, sequences, heads, channels], with zeros for those that are absent or not finite.
 
-    One comes from each equal stretch of the batch's tokens, at places that follow no period.
+    One comes from each equal stretch of a sequence's tokens, at places that follow no period.
     """
-    numbers, (batch, tokens) = torch.arange(SAMPLES + 1, device=values.device), values.shape[:2]
-    bounds = numbers * (batch * tokens) // SAMPLES
-    places = bounds[:-1] + (numbers[:-1] * _GOLDEN % 2**16 * bounds.diff() >> 16)
-    taken, present = values[places // tokens, places % tokens], (bounds.diff() > 0) & real[places % tokens]
-    return torch.where(present[:, None, None] & taken.isfinite().all(2, keepdim=True), taken, 0)
+    numbers = torch.arange(SAMPLES + 1, device=values.device)[:, None]
+    cuts = bounds[:-1] + numbers * bounds.diff() // SAMPLES
+    widths = cuts.diff(dim=0)
+    places = (cuts[:-1] + (numbers[:-1] * _GOLDEN % 2**16 * widths >> 16)).clamp(0, len(real) - 1)
+    taken, present = values[:, places], (widths > 0) & real[places]
+    samples = torch.where(present[..., None, None] & taken.isfinite().all(-1, keepdim=True), taken, 0)
+    return samples.transpose(0, 1).flatten(1, 2)
 
 
 def _quantile(sizes: Tensor, counted: Tensor, thirty_seconds: int) -> Tensor:
@@ -45,7 +47,7 @@ def centre_and_typical(samples: Tensor, centred: bool, slight: bool) -> tuple[Te
     more than the next, or one of them would draw it to 0. A channel keeps 0 if its mean could be chance or, unless
     `slight` ones are wanted, is less than its spread.
     """
-    sizes = samples.abs().amax(2, keepdim=True)
+    sizes = samples.abs().amax(-1, keepdim=True)
     counted = sizes >= torch.finfo(sizes.dtype).tiny
     floor, count = _quantile(sizes, counted, _FLOOR), counted.sum(0)
     inverses = torch.where(counted, sizes.maximum(floor).reciprocal(), 0)
@@ -54,7 +56,7 @@ def centre_and_typical(samples: Tensor, centred: bool, slight: bool) -> tuple[Te
     total = terms.sum(0)
     certain = total.square() > (count / 2).clamp(max=16 if slight else SAMPLES) * terms.square().sum(0)
     centre = torch.where(certain & centred, total / roots.square().sum(0) * floor, 0)
-    typical = _quantile((samples - centre).abs().amax(2, keepdim=True), counted, _TYPICAL)
+    typical = _quantile((samples - centre).abs().amax(-1, keepdim=True), counted, _TYPICAL)
     return centre.masked_fill(count == 0, -math.inf), typical.masked_fill(count == 0, -math.inf)
 
 

@@ -30,11 +30,12 @@ class Blocks(NamedTuple):
     width: Integers
     low: Integers
     high: Integers
+    document: Integers
 
     @staticmethod
     def visible(*segments: Integers, window: Window) -> "Blocks":
-        """`Segment.visible` for each step, first query, height, first key, width and offset."""
-        step, row, height, column, width, offset = segments
+        """`Segment.visible` for each step, first query, height, first key, width, offset and document."""
+        step, row, height, column, width, offset, document = segments
         low = -height if window.left < 0 else offset - window.left
         high = width if window.right < 0 else offset + window.right
         top, bottom = np.maximum(-high, 0), np.minimum(height, width - low)
@@ -42,7 +43,8 @@ class Blocks(NamedTuple):
         height, width, shift = bottom - top, np.minimum(width, bottom + high) - left, top - left
         low, high = low + shift, high + shift
         low, high = np.where(low > 1 - height, low, -FAR), np.where(high < width - 1, high, FAR)
-        return Blocks(step, row + top, height, column + left, width, low, high).where((height > 0) & (width > 0))
+        blocks = Blocks(step, row + top, height, column + left, width, low, high, document)
+        return blocks.where((height > 0) & (width > 0))
 
     def at(self, index: Integers | slice) -> "Blocks":
         return Blocks(*(field[index] for field in self))
@@ -53,7 +55,7 @@ class Blocks(NamedTuple):
     def listed(self) -> list[Block]:
         return [
             Block(range(top, top + height), range(left, left + width), _band(low, high))
-            for top, height, left, width, low, high in zip(*(field.tolist() for field in self[1:]))
+            for top, height, left, width, low, high in zip(*(field.tolist() for field in self[1:7]))
         ]
 
 
@@ -62,6 +64,7 @@ class _Offsets:
 
     def __init__(self, blocks: Blocks, bounds: list[int]) -> None:
         self._sides, self._bounds, self._tables = (blocks.height, blocks.width), bounds, dict[int, Table]()
+        self._documents = Table(torch.from_numpy(blocks.document))
 
     def table(self, batch: int) -> Table:
         bounds = self._bounds
@@ -76,6 +79,9 @@ class _Offsets:
     def of(self, call: int, batch: int, device: torch.device) -> Tensor:
         start, stop = self._bounds[call : call + 2]
         return self.table(batch).on(device)[:, start * batch + call : stop * batch + call + 1]
+
+    def documents(self, call: int, device: torch.device) -> Tensor:
+        return self._documents.on(device)[self._bounds[call] : self._bounds[call + 1]]
 
 
 class Bounds(NamedTuple):
@@ -96,10 +102,15 @@ class Call(NamedTuple):
     keys: Rows
     band: Band
     bounds: Bounds | None = None
+    document: int = 0  # of a lone block
 
     @staticmethod
-    def of(block: Block) -> "Call":
-        return Call(Rows([block.queries]), Rows([block.keys]), block.band)
+    def of(block: Block, document: int = 0) -> "Call":
+        return Call(Rows([block.queries]), Rows([block.keys]), block.band, None, document)
+
+    def documents(self, device: torch.device) -> int | Tensor:
+        """Each block's."""
+        return self.document if self.bounds is None else self.bounds.offsets.documents(self.bounds.call, device)
 
 
 class Segments:
@@ -121,8 +132,8 @@ class Segments:
         steps = [Segments(blocks.at(slice(*span)), make) for span, make in zip(itertools.pairwise(bounds), places)]
         alone = np.multiply(blocks.height, blocks.width, dtype=np.float64) >= (0 if recurring else _WORTH_A_PLAN)
         large = blocks.where(alone)
-        for step, block in zip(large.step.tolist(), large.listed()):
-            steps[step].calls.append(Call.of(block))
+        for step, block, document in zip(large.step.tolist(), large.listed(), large.document.tolist()):
+            steps[step].calls.append(Call.of(block, document))
         for step, call in _packed(_regular(blocks.where(~alone))) if not alone.all() else ():
             steps[step].calls.append(call)
         return steps
@@ -139,20 +150,20 @@ class Segments:
 
 def _regular(blocks: Blocks) -> Blocks:
     """With bands from the bottom right. A block with one edge is cut in two, if need be, to end it in that corner."""
-    _, _, height, _, width, low, high = blocks
+    _, _, height, _, width, low, high, _ = blocks
     by_keys = (low > -FAR) & (high == FAR) & (height + low < width)
     cut = by_keys | ((high < FAR) & (low == -FAR) & (width - high < height))
     if len(parents := np.flatnonzero(cut)):
         whole, across = blocks.at(parents), by_keys[parents]
         columns, rows = (whole.height + whole.low) * across, (whole.width - whole.high) * ~across
         blocks, first = blocks.at(np.arange(len(cut)).repeat(cut + 1)), parents + np.arange(len(parents))
-        _, top, height, left, width, low, high = blocks
+        _, top, height, left, width, low, high, _ = blocks
         height[first], width[first] = np.where(across, whole.height, rows), np.where(across, columns, whole.width)
         top[first + 1], height[first + 1] = whole.top + rows, whole.height - rows
         left[first + 1], width[first + 1] = whole.left + columns, whole.width - columns
         low[first + 1], high[first + 1] = -FAR, FAR
     shift = height - width
-    return Blocks(*blocks[:5], low + shift * (low > -FAR), high + shift * (high < FAR))
+    return Blocks(*blocks[:5], low + shift * (low > -FAR), high + shift * (high < FAR), blocks.document)
 
 
 def _changes(blocks: Blocks) -> Integers:

@@ -147,7 +147,7 @@ class Packed(NamedTuple):
 class Quantized(NamedTuple):
     """Says that q, k, v and the output's gradient are quantized. See `quantized`."""
 
-    scales: Tensor  # a row for each query head
+    scales: Tensor  # [sequences, query heads, columns]
     dtype: torch.dtype  # of the results
 
 
@@ -193,7 +193,14 @@ class Softmax(NamedTuple):
             return self._replace(score_mod=self.score_mod.of_heads(rows(heads)))
         if self.quantized is None:
             return self
-        return self._replace(quantized=self.quantized._replace(scales=self.quantized.scales[rows(heads)]))
+        return self._replace(quantized=self.quantized._replace(scales=self.quantized.scales[:, rows(heads)]))
+
+    def of_documents(self, batch: int, documents: int | Tensor) -> "Softmax":
+        """For a call on one document of each batch entry, or on these, end to end."""
+        assert self.quantized is not None
+        scales = self.quantized.scales.unflatten(0, (batch, -1))
+        own = scales[:, documents] if isinstance(documents, int) else scales.index_select(1, documents).flatten(0, 1)
+        return self._replace(quantized=self.quantized._replace(scales=own))
 
     def forked(self, stream: int | str) -> "Softmax":
         """The same, with a dropout mask unrelated to that of any other stream."""
