@@ -39,6 +39,7 @@ class Backward {
 #pragma unroll
       for (float& sum : sums_) sum = 0;
     }
+    if constexpr (kDifferentiates) undo_balance();
 #pragma unroll
     for (int i = 0; i < 2 * kResults; ++i) {
       const int result = S::kFirstResult + i / 2;
@@ -139,6 +140,17 @@ class Backward {
       const float height = __saturatef(fmaf(__uint_as_float(scores[i]), factors[row_of(i)], starts[row_of(i)][i % 2]));
       const float shifted = fmaf(height, 2 * kExponentSpan, 512 + 2 * kLeastExponent);
       scores[i] = __float_as_uint(shifted) - __float_as_uint(summary(offsets, kScoreOffset, i));
+    }
+  }
+
+  // In dq or dk.
+  __device__ void undo_balance() {
+    const float2* pairs = reinterpret_cast<const float2*>(warp_.scales().balance(warp_.p.scales) + warp_.column());
+#pragma unroll
+    for (int i = 0; i < D / 2; ++i) {
+      const float2 pair = __ldg(pairs + i / 4 * 4);
+      const float balance = i % 2 ? pair.y : pair.x;
+      sums_[i] *= kKeys ? quick_reciprocal(balance) : balance;
     }
   }
 

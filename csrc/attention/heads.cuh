@@ -57,9 +57,9 @@ struct alignas(16) HeadScales {
   }
 
   __device__ float* value_centre() { return reinterpret_cast<float*>(this + 1); }
-  __device__ float* key_centre(const Table& table) {
-    return value_centre() + (table.row - sizeof(HeadScales) / sizeof(float)) / 2;
-  }
+  __device__ float* key_centre(const Table& table) { return value_centre() + channels(table); }
+  __device__ float* balance(const Table& table) { return value_centre() + 2 * channels(table); }
+  __device__ static unsigned channels(const Table& table) { return (table.row - sizeof(HeadScales) / 4) / 3u; }
 };
 
 // A float's bits rise almost as its logarithm does. So an integer score, times a slope and read as a float, is a

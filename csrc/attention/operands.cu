@@ -18,9 +18,9 @@ __device__ float with_last_bit(float value, uint32_t odd) {
 
 // All lanes call this.
 template <class R>
-__device__ uint2 to_integers(Values& values, float scale) {
+__device__ uint2 to_integers(Values& values, const Values& gains) {
 #pragma unroll
-  for (float& value : values) value = __fmul_rn(value, scale);
+  for (int i = 0; i < kPack; ++i) values[i] = __fmul_rn(values[i], gains[i]);
   const float size = R::largest_in_token(largest_of(values));
   if (size > 127.5f || (size < kLeastFill && size > 0)) {
     const int exponent = max(min((__float_as_int(size) >> 23) - (127 + 6), kFarthest), -kFarthest);
@@ -37,37 +37,40 @@ __device__ uint2 to_integers(Values& values, float scale) {
   return {__byte_perm(pair(0), pair(2), 0x5410), __byte_perm(pair(4), pair(6), 0x5410)};
 }
 
-// `Kind` is query, key, or else value for all that become E4M3.
-template <class R, Role Kind>
+// Q and K become `Integers`, and all others E4M3.
+template <class R, bool Integers>
 __device__ void quantize_operand(const PassOperands& operands, const Stretch& stretch, const Table& scales) {
-  Lane<R, Kind> lane(operands, stretch);
+  Lane<R> lane(operands, stretch);
   constexpr int kHeads = decltype(lane)::kHeads;
   const PassOperand& operand = operands.own();
-  const Role role = Kind == Role::value ? Role(operand.role) : Kind;
+  const Role role = Role(operand.role);
   const int heads = operand.x.heads, group = scales.heads / heads, width = operand.width;
-  float gains[kHeads];
+  Values gains[kHeads];
   Pack<float> centres[kHeads] = {};
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) {
     const int query_head = (lane.bundle.first + min(head, lane.bundle.size - 1)) * group;
     HeadScales& f = HeadScales::of(scales, stretch.sequence, query_head);
-    const float* centre = (role == Role::key ? f.key_centre(scales) : f.value_centre()) + R::channel();
-    if (role != Role::query && role != Role::gradient) centres[head] = *reinterpret_cast<const Pack<float>*>(centre);
-    gains[head] = role == Role::query      ? f.query_step
-                   : role == Role::key      ? f.key_step
-                   : role == Role::value    ? f.value_step
-                   : role == Role::gradient ? f.gradient_step
-                                            : f.output_step;
-  }
+    const auto own = [](const float* channels) { return *reinterpret_cast<const Pack<float>*>(channels + R::channel()); };
+    if (role != Role::query && role != Role::gradient)
+      centres[head] = own(Integers ? f.key_centre(scales) : f.value_centre());
+    const float gain = __frcp_rn(role == Role::query      ? f.query_step
+                                 : role == Role::key      ? f.key_step
+                                 : role == Role::value    ? f.value_step
+                                 : role == Role::gradient ? f.gradient_step
+                                                          : f.output_step);
+    const Pack<float> balance = own(f.balance(scales));
 #pragma unroll
-  for (float& scale : gains) scale = __frcp_rn(scale);
+    for (int i = 0; i < kPack; ++i)
+      gains[head][i] = !Integers ? gain : gain * (role == Role::key ? quick_reciprocal(balance[i]) : balance[i]);
+  }
   const unsigned stride = held(heads * width), writes = held(R::channel() < width ? -1 : 0);
   uint8_t* const out = in_global<uint8_t>(operand.out) + lane.bundle.first * width + R::channel();
   lane.each_pack([&](const auto& pass, int head, int token, Values& values) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) values[i] -= centres[head][i];
     const uint2 bytes =
-        Kind == Role::value ? to_bytes(values, {gains[head]}, Type::float8_e4m3fn) : to_integers<R>(values, gains[head]);
+        Integers ? to_integers<R>(values, gains[head]) : to_bytes(values, {gains[head][0]}, Type::float8_e4m3fn);
     uint8_t* row = out + uint64_t(pass.row + token * R::kRows) * stride + unsigned(head * width);
     if (token < (pass.tokens & writes)) *reinterpret_cast<uint2*>(row) = pass.has(token) ? bytes : uint2{};
   });
@@ -80,9 +83,8 @@ __global__ void __launch_bounds__(kPassThreads, kPassBlocks)
   const Stretch stretch(operands, true);  // measuring has left the last tokens in L2
   const Role role = Role(operands.own().role);
   if (stretch.first >= stretch.end) return;
-  if (role == Role::query) quantize_operand<R, Role::query>(operands, stretch, scales);
-  else if (role == Role::key) quantize_operand<R, Role::key>(operands, stretch, scales);
-  else quantize_operand<typename R::Unrotated, Role::value>(operands, stretch, scales);
+  if (role == Role::query || role == Role::key) quantize_operand<R, true>(operands, stretch, scales);
+  else quantize_operand<typename R::Unrotated, false>(operands, stretch, scales);
 }
 
 // A block's 128 tokens of one head.
@@ -224,7 +226,8 @@ void quantize_heads(std::vector<AttentionOperand> given, Table scales, Stream st
   if (operands.blocks() == 0) return;
   operands.dispatch([&](auto reading) {
     using R = decltype(reading);
-    FittedKernel(quantize_heads_kernel<R>, kPassThreads, kPassBytes<R>, on).launch(operands.blocks(), operands, scales);
+    FittedKernel(quantize_heads_kernel<R>, kPassThreads, Lane<R>::kBlockBytes, on)
+        .launch(operands.blocks(), operands, scales);
   });
 }
 

@@ -16,7 +16,7 @@ namespace distfp8 {
 constexpr int kPassThreads = 128;
 constexpr int kPassBlocks = 4;    // on an SM, which sets their registers
 constexpr int kInFlight = 16;     // a thread's packs, in the pass that it uses and those that are arriving
-constexpr int kTokensInLine = 4;  // of a lone head, in a pass
+constexpr int kInLine = 4;        // a thread's packs in a pass
 constexpr int kShortestStretch = 64, kLongestStretch = 768;
 
 template <class Element, bool Rotated, int Lanes>
@@ -33,11 +33,6 @@ struct Reading {
     return Lanes == 32 ? largest_in_warp(magnitude) : largest_in_strip(magnitude);
   }
 };
-
-// Keys have fewer, since each of their channels holds registers.
-__host__ __device__ constexpr int heads_abreast(Role role, bool rotated) {
-  return role == Role::query ? 8 : role == Role::key && rotated ? 4 : 1;
-}
 
 struct PassOperand : AttentionOperand {
   attention::Extent extent;
@@ -172,16 +167,15 @@ class Rotator {
 };
 
 // A thread's eight channels, on their way through an operand. The first passes start to arrive when it is made.
-template <class R, Role Kind>
+template <class R>
 class Lane {
   using T = typename R::T;
 
  public:
-  static constexpr int kHeads = heads_abreast(Kind, R::kRotated), kTokens = kHeads > 1 ? 1 : kTokensInLine;
+  static constexpr int kHeads = R::kRotated ? kInLine : 1, kTokens = kInLine / kHeads;
   // A stage of slots holds a pass: its packs, and then its token's cosines and sines.
   static constexpr int kPacks = kHeads * kTokens, kStages = kInFlight / kPacks, kStageSlots = kPacks + 2 * R::kRotated;
   static constexpr int kBlockBytes = Slots<T, kStages * kStageSlots>::kBytesPerThread * kPassThreads;
-  static_assert(kStages > 1 && (kTokens == 1 || !R::kRotated));
 
   struct Pass {
     unsigned exists;   // the same for the whole block
@@ -294,9 +288,5 @@ class Lane {
   int ahead_;  // the first token of the next pass to fetch
   Pass arriving_[kStages - 1];
 };
-
-template <class R>
-constexpr int kPassBytes = std::max({Lane<R, Role::query>::kBlockBytes, Lane<R, Role::key>::kBlockBytes,
-                                     Lane<typename R::Unrotated, Role::value>::kBlockBytes});
 
 }  // namespace distfp8

@@ -7,7 +7,8 @@
 namespace distfp8 {
 namespace {
 
-constexpr float kTiny = 0x1p-126f, kOutlying = 2.5f, kHeadroom = 1.75f, kFinest = 4.f / (1ll << kFarthest);
+constexpr float kTiny = 0x1p-126f, kOutlying = 2.5f, kHeadroom = 1.75f, kLeastShare = 1.f / 64;
+constexpr float kFinest = 4.f / (1ll << kFarthest);
 
 __device__ float found(float pooled) { return pooled == -INFINITY ? 0.f : pooled; }
 
@@ -16,19 +17,17 @@ __device__ float at_least(float value, float floor) { return value < floor ? flo
 __device__ float at_most(float value, float ceiling) { return value > ceiling ? ceiling : value; }
 
 // Of this thread's channel.
-__device__ uint32_t reach(const Ranges& ranges, float centre = 0) {
+__device__ float reach(const Ranges& ranges, float centre = 0) {
   const float high = found(ranges.high[threadIdx.x]) - centre, low = found(ranges.low[threadIdx.x]) + centre;
-  return max(magnitude_bits(high), magnitude_bits(low));
+  return max_keeping_nan(fabsf(high), fabsf(low));
 }
 
 // The same in the heads of a group.
-__device__ uint32_t reach(const Table& ranges, int sequence, int head, int group) {
-  uint32_t bits = 0;
-  for (int i = 0; i < group; ++i) bits = max(bits, reach({ranges, sequence, head / group * group + i}));
-  return bits;
+__device__ float reach(const Table& ranges, int sequence, int head, int group) {
+  float most = 0;
+  for (int i = 0; i < group; ++i) most = max_keeping_nan(most, reach({ranges, sequence, head / group * group + i}));
+  return most;
 }
-
-__device__ float amax_of(uint32_t bits) { return largest_in_block(__uint_as_float(bits)); }
 
 __device__ float longest(float square, float step) {
   return at_most(at_least(sqrtf(square) / step, 448), 448 * sqrtf(kWidest));
@@ -45,13 +44,22 @@ __device__ float narrowest_centre(const Ranges& ranges) {
   const float common = common_centre(ranges);
   const float middle = 0.5f * found(ranges.high[threadIdx.x]) - 0.5f * found(ranges.low[threadIdx.x]);
   const float move = largest_in_block(fabsf(middle - common)), size = largest_in_block(fabsf(common));
-  const float amax = amax_of(reach(ranges, middle));
+  const float amax = largest_in_block(reach(ranges, middle));
   return move <= size && amax <= kOutlying * found(*ranges.typical) ? middle : common;
 }
 
-__device__ float shared_step(float typical, float amax, float largest) {
-  const float covered = typical > 0 && amax > kOutlying * typical ? kHeadroom * typical : amax;
-  return at_least(at_least(covered, largest * kFinest) / 127, kTiny);
+__device__ bool has_outliers(const Ranges& ranges, float amax) {
+  return *ranges.typical > 0 && amax > kOutlying * *ranges.typical;
+}
+
+__device__ float shared_step(const Ranges& ranges, bool outliers, float amax, float largest) {
+  return at_least(at_least(outliers ? kHeadroom * *ranges.typical : amax, largest * kFinest) / 127, kTiny);
+}
+
+// Of the widest channel's reach.
+__device__ float share_of(float reach, float widest) {
+  const float share = reach / widest;
+  return share == share ? fmaxf(share, kLeastShare) : 1;
 }
 
 __global__ void __launch_bounds__(kWidest)
@@ -62,17 +70,29 @@ __global__ void __launch_bounds__(kWidest)
   const Ranges q(ranges, sequence, head), k(ranges, sequence, key_head);
   const Ranges v(ranges, sequence, key_head + scales.heads / group);
   // Loads cannot rise above a barrier, so these come before the first.
-  const float value_centre = common_centre(v);
-  const uint32_t reaches[] = {reach(q), reach(ranges, sequence, head, group), reach(v, value_centre), reach(v)};
-  const float square = found(*v.square), typical_query = *q.typical, typical_key = *k.typical;
-  const float key_centre = narrowest_centre(k), key_amax = at_least(amax_of(reach(k, key_centre)), 448 * kTiny);
-  const float own = amax_of(reaches[0]), group_amax = at_least(amax_of(reaches[1]), 448 * kTiny);
-  const float centred = amax_of(reaches[2]), uncentred = amax_of(reaches[3]);
+  const float value_centre = common_centre(v), square = found(*v.square);
+  const float own_reach = reach(q), group_reach = reach(ranges, sequence, head, group);
+  const float value_reaches[] = {reach(v, value_centre), reach(v)};
+  bool in_group = false;  // an outlier
+  for (int i = 0; i < group; ++i) {
+    const Ranges other(ranges, sequence, head / group * group + i);
+    in_group |= has_outliers(other, reach(other));
+  }
+  const float key_centre = narrowest_centre(k), key_reach = reach(k, key_centre);
+  const float widest_key = largest_in_block(key_reach);
+  const bool query_outliers = __syncthreads_or(has_outliers(q, own_reach)), key_outliers = has_outliers(k, widest_key);
+  const float even = sqrtf(share_of(key_reach, widest_key) / share_of(group_reach, largest_in_block(group_reach)));
+  const float balance = __syncthreads_or(in_group || key_outliers) ? 1 : even;
+  const float own = largest_in_block(own_reach * balance);
+  const float group_amax = at_least(largest_in_block(group_reach * balance), 448 * kTiny);
+  const float key_amax = at_least(largest_in_block(key_reach / balance), 448 * kTiny);
+  const float centred = largest_in_block(value_reaches[0]), uncentred = largest_in_block(value_reaches[1]);
   HeadScales& f = HeadScales::of(scales, sequence, head);
   f.key_centre(scales)[channel] = key_centre, f.value_centre()[channel] = value_centre;
+  f.balance(scales)[channel] = balance;
   if (channel > 0) return;
-  const float q_step = shared_step(typical_query, own, group_amax);
-  const float k_step = shared_step(typical_key, key_amax, key_amax);
+  const float q_step = shared_step(q, query_outliers, own, group_amax);
+  const float k_step = shared_step(k, key_outliers, key_amax, key_amax);
   const float v_step = at_least(at_least(centred, uncentred / 256) / 448, kTiny);
   const float wanted = q_step * k_step * (softmax_scale * kLog2E);
   const float fixed_score = fmaxf(ceilf(fminf(wanted, 4) * kSlopeOfABit), 1) / kSlopeOfABit;
@@ -92,7 +112,7 @@ __global__ void __launch_bounds__(kWidest)
   const int sequence = blockIdx.x / scales.heads, head = blockIdx.x % scales.heads;
   for (int i = threadIdx.x; i < scales.row; i += blockDim.x)
     row_in(scales, sequence, head)[i] = row_in(known, sequence, head)[i];
-  const float amax = amax_of(reach(ranges, sequence, head, group));  // its barrier puts that copy first
+  const float amax = largest_in_block(reach(ranges, sequence, head, group));  // its barrier puts that copy first
   if (threadIdx.x > 0) return;
   float square = 0;
   for (int i = 0; i < group; ++i) square = fmaxf(square, *Ranges(ranges, sequence, head / group * group + i).square);

@@ -1,7 +1,7 @@
 """Quantizes attention's operands.
 
 Q and K are INT8, which has twice E4M3's precision where the softmax is most sensitive. K first loses its centre, which
-no plain softmax notices. Most of a head's tokens share one step, and `quantized_tokens` has the others. V and the
+no plain softmax notices, and the two share out each channel's range. Most of a head's tokens share one step, and `quantized_tokens` has the others. V and the
 output's gradient are E4M3, whose range needs only a step for each head. V first loses its centre too, which the output
 gets back. All are held as int8 tensors, with their channels padded to `widths_of`.
 
@@ -103,13 +103,15 @@ def widths_of(key_channels: int, value_channels: int) -> tuple[int, int]:
 
 
 def _step_and_centre(role: int, scales: HeadScales) -> tuple[Tensor, Tensor]:
-    step = (scales.query_step, scales.key_step, scales.value_step, scales.gradient_step, scales.output_step)[role]
+    """Of each channel, or of all."""
+    balanced = scales.query_step / scales.balance, scales.key_step * scales.balance
+    step = (*balanced, scales.value_step, scales.gradient_step, scales.output_step)[role]
     centres = {KEY: scales.key_centre, VALUE: scales.value_centre, OUTPUT: scales.value_centre}
     return step, centres.get(role, torch.zeros_like(step))
 
 
 def measure_reference(operand: AttentionOperand, channels: int) -> Tensor:
-    """Only what the scales use, with -inf for the rest. Q has its amax as its first channel's high."""
+    """Only what the scales use, with -inf for the rest."""
     role, values, (bounds, _) = operand.role, operand.values(channels), operand.tokens
     (batch, tokens, heads, _), real = values.shape, operand.tokens.present(values)
     bounds = torch.tensor([0, tokens], device=values.device) if bounds is None else bounds
@@ -117,11 +119,8 @@ def measure_reference(operand: AttentionOperand, channels: int) -> Tensor:
     if not values.numel():
         return table.flatten(0, 1)
     ranges, document = Ranges(*table.split(Ranges.widths(channels), 3)), locate(bounds, tokens)[0][:, None, None]
-    if role == QUERY:
-        columns = [(ranges.high[..., :1], values.abs().amax(3, keepdim=True))]
-    else:
-        columns = [(ranges.high, values), (ranges.low, -values)]
-        columns += [] if role == KEY else [(ranges.square, values.square().sum(3, keepdim=True))]
+    columns = [(ranges.high, values), (ranges.low, -values)]
+    columns += [] if role in (QUERY, KEY) else [(ranges.square, values.square().sum(3, keepdim=True))]
     for found, column in columns:
         column = column.nan_to_num(math.inf, math.inf, -math.inf).masked_fill_(~real[:, None, None], -math.inf)
         found.scatter_reduce_(1, document.expand_as(column), column, "amax")
@@ -137,7 +136,7 @@ def measure_reference(operand: AttentionOperand, channels: int) -> Tensor:
 def quantize_heads_reference(operand: AttentionOperand, table: Tensor) -> Tensor:
     role, x, width, tokens, *_ = operand
     step, centre = _step_and_centre(role, tokens.scales(table, x))
-    values = (operand.values(width) - centre[..., :width]) * step.reciprocal()
+    values = (operand.values(width) - centre[..., :width]) * step[..., :width].reciprocal()
     values = values.masked_fill_(~tokens.present(x)[:, None, None], 0).contiguous()
     return to_integers(values) if role in (QUERY, KEY) else values.clamp(-448, 448).to(E4M3).view(torch.int8)
 
@@ -179,7 +178,7 @@ def dequantize_heads(role: int, x: Tensor, table: Tensor, tokens: Tokens, dtype:
 
     def reference(x: Tensor, table: Tensor, tokens: Tokens) -> Tensor:
         step, centre = _step_and_centre(role, tokens.scales(table, x))
-        values = (from_integers(x) if role in (QUERY, KEY) else x.view(E4M3).float())[..., :head_dim] * step
+        values = (from_integers(x) if role in (QUERY, KEY) else x.view(E4M3).float())[..., :head_dim] * step[..., :head_dim]
         return (values if role == KEY else values.add_(centre[..., :head_dim])).to(dtype)
 
     return plan.produce(partial(x.new_empty, (*x.shape[:3], head_dim), dtype=dtype), reference, x, table, tokens)

@@ -66,7 +66,7 @@ def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, result: Partial, tas
         dk[:, across] += d_scores.mT @ queries[:, down]
         dv[:, across] += _rounded(weights * (keep * 2**BACKWARD_BITS), E5M2).mT @ grads[:, down]
     return (
-        plain.ungrouped(dq, q) * scales.query_result,
-        plain.ungrouped(dk, k) * of_keys.key_result,
+        plain.ungrouped(dq, q) * scales.query_result * scales.balance[..., : q.shape[3]],
+        plain.ungrouped(dk, k) * of_keys.key_result / of_keys.balance[..., : k.shape[3]],
         plain.ungrouped(dv, v) * of_keys.value_result,
     )

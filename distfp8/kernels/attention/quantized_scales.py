@@ -18,6 +18,7 @@ BACKWARD_BITS = 15  # by which weights are raised before they are rounded
 _TINY = 2.0**-126
 # In typical tokens: the amax beyond which a head has outliers, and the range that its shared step then covers.
 _OUTLYING, _HEADROOM = 2.5, 1.75
+_LEAST_SHARE = 1 / 64  # of the widest channel's reach, that the balance makes up for
 _FINEST = 2.0 ** (2 - FARTHEST)  # of the shared step's range, against the largest token
 
 
@@ -39,8 +40,14 @@ class Ranges(NamedTuple):
     def of(table: Tensor) -> "Ranges":
         return Ranges(*table.nan_to_num(posinf=math.inf, neginf=0).split(Ranges.widths(table.shape[-1] // 4), -1))
 
+    def reach(self, centre: Tensor | float = 0) -> Tensor:
+        return torch.maximum(self.high - centre, self.low + centre)
+
     def amax(self, centre: Tensor | float = 0) -> Tensor:
-        return torch.maximum(self.high - centre, self.low + centre).amax(-1, keepdim=True)
+        return self.reach(centre).amax(-1, keepdim=True)
+
+    def has_outliers(self, amax: Tensor) -> Tensor:
+        return (self.typical > 0) & (amax > _OUTLYING * self.typical)
 
     def common_centre(self) -> Tensor:
         """Of all that lie between the ranks' centres, the nearest to 0."""
@@ -53,9 +60,8 @@ class Ranges(NamedTuple):
         near = (middle - common).abs().amax(-1, keepdim=True) <= common.abs().amax(-1, keepdim=True)
         return torch.where(near & (self.amax(middle) <= _OUTLYING * self.typical), middle, common)
 
-    def shared_step(self, amax: Tensor, largest: Tensor) -> Tensor:
+    def shared_step(self, outliers: Tensor, amax: Tensor, largest: Tensor) -> Tensor:
         """For INT8. It covers `amax` unless that is an outlier's, and a token's own step can always cover `largest`."""
-        outliers = (self.typical > 0) & (amax > _OUTLYING * self.typical)
         covered = torch.where(outliers, _HEADROOM * self.typical, amax)
         return (covered.maximum(largest * _FINEST) / 127).clamp(min=_TINY)
 
@@ -87,14 +93,15 @@ class HeadScales(NamedTuple):
     # These have the forward's channels.
     value_centre: Tensor
     key_centre: Tensor
+    balance: Tensor  # by which Q is multiplied first, and K divided
 
     @staticmethod
     def widths(channels: int) -> list[int]:
-        return [1] * 16 + [channels] * 2
+        return [1] * 16 + [channels] * 3
 
     @staticmethod
     def of(table: Tensor) -> "HeadScales":
-        return HeadScales(*table.split(HeadScales.widths((table.shape[-1] - 16) // 2), -1))
+        return HeadScales(*table.split(HeadScales.widths((table.shape[-1] - 16) // 3), -1))
 
     def table(self) -> Tensor:
         """From columns that broadcast to [sequences, key heads, query heads of each, ...]."""
@@ -106,13 +113,24 @@ def _whole_bits(x: Tensor) -> Tensor:
     return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
+def _balance(queries: Tensor, keys: Tensor) -> Tensor:
+    """From each channel's reach. A channel that is wide on one side alone then sets that side's step less."""
+    shares = [(each / each.amax(-1, keepdim=True)).nan_to_num(1).clamp(min=_LEAST_SHARE) for each in (queries, keys)]
+    return (shares[1] / shares[0]).sqrt()
+
+
 def forward_scales(ranges: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     """`ranges` has Q's heads, then K's and V's."""
     parts = ranges.split([ranges.shape[1] - 2 * key_heads, key_heads, key_heads], 1)
     q, k, v = (Ranges.of(part.unflatten(1, (key_heads, -1))) for part in parts)
     key_centre, value_centre = k.narrowest_centre(), v.common_centre()
-    group_amax, key_amax = (x.clamp(min=448 * _TINY) for x in (q.amax().amax(2, keepdim=True), k.amax(key_centre)))
-    query_step, key_step = q.shared_step(q.amax(), group_amax), k.shared_step(key_amax, key_amax)
+    query_outliers, key_outliers = q.has_outliers(q.amax()), k.has_outliers(k.amax(key_centre))
+    balance = _balance(q.reach().amax(2, keepdim=True), k.reach(key_centre))
+    balance = torch.where(query_outliers.any(2, keepdim=True) | key_outliers, 1, balance)
+    query_amax, key_amax = (x.amax(-1, keepdim=True) for x in (q.reach() * balance, k.reach(key_centre) / balance))
+    group_amax, key_amax = (x.clamp(min=448 * _TINY) for x in (query_amax.amax(2, keepdim=True), key_amax))
+    query_step = q.shared_step(query_outliers, query_amax, group_amax)
+    key_step = k.shared_step(key_outliers, key_amax, key_amax)
     # The backward takes the centre from a rounded output, so V's range must cover that rounding.
     value_step = (torch.maximum(v.amax(value_centre), v.amax() / 256) / 448).clamp(min=_TINY)
     # The kernels multiply integers, so Q's step moves to make this factor one of theirs.
@@ -123,7 +141,7 @@ def forward_scales(ranges: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     output_step = torch.where(wanted.isfinite(), value_step / (1 - softmax.dropout), math.nan)  # shows an overflow
     gains = _whole_bits(query_step / group_amax * 448), _whole_bits(key_step / key_amax * 448)
     known = [query_step, key_step, value_step, output_step, v.longest(value_step)]
-    known += [score, fixed_score, *gains, group_amax / 224, *[torch.zeros_like(score)] * 6, value_centre, key_centre]
+    known += [score, fixed_score, *gains, group_amax / 224, *[torch.zeros_like(score)] * 6, value_centre, key_centre, balance]
     return HeadScales(*known).table()
 
 
