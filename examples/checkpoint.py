@@ -5,23 +5,28 @@ suffix and delete its older file. So one name without the suffix proves that eve
 rank that then lacks it has lost it, and a folder with nothing but partial files never held a checkpoint.
 """
 
+import copy
 import errno
 import fcntl
 import hashlib
 import os
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 VERSION = 1
 NAME = re.compile(r"step-([0-9]{8,})\.rank-([0-9]+)\.pt(\.partial)?")
 DIGEST_LENGTH = 64  # SHA-256, in hexadecimal
+
+Upgrade = Callable[[dict[str, Any]], None]  # changes a file's contents in place
 
 
 class JobError(ValueError):
@@ -44,10 +49,11 @@ class Checkpoint:
     """Every rank makes the same calls, and all of them raise JobError if one fails.
 
     `options` are whatever changes the result: a checkpoint that was saved with others is refused. Once the folder is
-    open, `losses` has the loss of each saved step, and is empty for a new job.
+    open, `losses` has the loss of each saved step, and is empty for a new job. `upgrade` is the first to see a
+    saved step.
     """
 
-    def __init__(self, folder: Path, options: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, options: dict[str, Any], upgrade: Upgrade | None = None) -> None:
         self.folder, self.rank = folder, dist.get_rank()
         self.options = {**options, "ranks": dist.get_world_size()}
         self.losses: list[float] = []
@@ -59,7 +65,7 @@ class Checkpoint:
                 newest = max((entry.step for entry in self._entries() if not entry.partial), default=0)
             if step := max(from_every_rank(newest)):
                 with together(f"step {step} cannot be read from {folder}"):
-                    self._saved = self._read(step)
+                    self._saved = self._read(step, upgrade)
                 self.losses = self._saved["losses"].tolist()
             self._lock = held.pop_all()
 
@@ -74,7 +80,7 @@ class Checkpoint:
             return
         with together(f"{self._path(saved['step'])} does not fit this job"):
             for name, part in parts.items():
-                part.load_state_dict(saved["parts"][name])
+                load(part, saved["parts"][name])
             for set_state, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), saved["generators"]):
                 set_state(state)
         self._commit(saved["step"])  # the job may have died between the phases
@@ -90,7 +96,7 @@ class Checkpoint:
             "rank": self.rank,
             "options": self.options,
             "losses": torch.tensor(losses, dtype=torch.float64),
-            "parts": {name: part.state_dict() for name, part in parts.items()},
+            "parts": {name: local(part.state_dict()) for name, part in parts.items()},
             "generators": generators,
         }
         partial = self._path(step, partial=True)
@@ -112,7 +118,7 @@ class Checkpoint:
         found = filter(None, map(NAME.fullmatch, os.listdir(self.folder)))
         return [Entry(self.folder / name[0], int(name[1]), int(name[2]), bool(name[3])) for name in found]
 
-    def _read(self, step: int) -> dict[str, Any]:
+    def _read(self, step: int, upgrade: Upgrade | None) -> dict[str, Any]:
         path = next(filter(Path.exists, [self._path(step), self._path(step, partial=True)]), None)
         if path is None:
             raise ValueError(
@@ -122,6 +128,8 @@ class Checkpoint:
         saved = read(path)
         if (saved["step"], saved["rank"]) != (step, self.rank):
             raise ValueError(f"{path} holds step {saved['step']} of rank {saved['rank']}. Give it its own name back.")
+        if upgrade:
+            upgrade(saved)
         then, now = saved["options"], self.options
         if changed := [name for name in then | now if then.get(name) != now.get(name)]:
             changes = "; ".join(f"{name} was {then.get(name)} and is {now.get(name)}" for name in changed)
@@ -136,6 +144,34 @@ class Checkpoint:
             for entry in self._entries():
                 if entry.rank == self.rank and entry.path != self._path(step):
                     entry.path.unlink()
+
+
+def local(state: Any) -> Any:
+    """With this rank's shard for each DTensor, so that a file holds plain tensors alone."""
+    if isinstance(state, dict):
+        state = copy.copy(state)  # which keeps a state dict's metadata
+        state.update({key: local(value) for key, value in state.items()})
+    return state.to_local() if isinstance(state, DTensor) else state
+
+
+def placed(saved: Tensor, like: Tensor | None) -> Tensor:
+    """`saved` is this rank's shard of a tensor such as `like`, or all of it."""
+    if not isinstance(like, DTensor):
+        return saved
+    if saved.shape == like.to_local().shape:
+        return DTensor.from_local(saved, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return distribute_tensor(saved, like.device_mesh, like.placements, src_data_rank=None).clone()
+
+
+def load(part: Stateful, state: dict[str, Any]) -> None:
+    if isinstance(part, torch.nn.Module):
+        parameters = dict(part.named_parameters(remove_duplicate=False))
+        state.update({key: placed(value, parameters.get(key)) for key, value in state.items()})
+    elif isinstance(part, torch.optim.Optimizer):
+        for index, parameter in enumerate(each for group in part.param_groups for each in group["params"]):
+            moments = state["state"].get(index, {})
+            moments.update({key: placed(value, parameter) for key, value in moments.items() if key != "step"})
+    part.load_state_dict(state)
 
 
 def from_every_rank(value: Any) -> list[Any]:

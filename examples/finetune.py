@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained Hugging Face model in FP8, with context and data parallelism.
+"""Fine-tunes a pretrained Hugging Face model in FP8, with tensor, context and data parallelism.
 
 python examples/finetune.py
 torchrun --nproc-per-node 4 examples/finetune.py --cp 2 --model my/model --data chats.jsonl --export runs/fp8
@@ -9,9 +9,13 @@ import itertools
 import math
 import pydoc_data.topics
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import migration
 import text_data
 import torch
 import torch.distributed as dist
@@ -23,7 +27,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import distfp8 as te
-import userbuffers
+from distfp8.huggingface.batches import checked_model
 
 try:
     import transformers
@@ -47,13 +51,7 @@ def manual() -> tuple[list[bytes], list[bytes]]:
     return [topic.encode() for i, topic in enumerate(topics) if i % 10], [t[:600].encode() for t in topics[::10]]
 
 
-def drop_scales(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
-    """The checkpoints of version 0.1.0 have delayed scales for routers too, which keep their precision."""
-    for key in [key for key in state if key.startswith(f"{prefix}fp8_")]:
-        del state[key]
-
-
-def load_model(args: argparse.Namespace, mesh: DeviceMesh) -> Any:
+def load_model(args: argparse.Namespace) -> Any:
     """What is trained is held in FP32, since BF16 would round small updates away."""
     if Path(args.model).exists() and not Path(args.model, "config.json").is_file():
         raise ValueError(f"--model {args.model} is not a folder with a config.json, as save_pretrained writes.")
@@ -61,19 +59,14 @@ def load_model(args: argparse.Namespace, mesh: DeviceMesh) -> Any:
     if getattr(config, "quantization_config", None):
         raise ValueError(f"--model {args.model} is quantized. Fine-tune the model that it was made from.")
     dtype = torch.bfloat16 if args.lora else torch.float32
+    attention = te.register_attention()  # which keeps documents apart in the families that prepare does not fuse
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        args.model, attn_implementation=te.register_attention(), dtype=dtype, trust_remote_code=False
+        args.model, attn_implementation=attention, dtype=dtype, trust_remote_code=False
     )
-    model.to(mesh.device_type)
     kinds = nn.Linear, transformers.pytorch_utils.Conv1D
     linears = {module for module in model.modules() if isinstance(module, kinds)} - {model.get_output_embeddings()}
     if not linears:
         raise ValueError(f"--model {args.model} has no linear layer but its head, so nothing would run in FP8.")
-    if recipe := train.RECIPES[args.recipe]:
-        te.convert(model, recipe, mesh=mesh)
-        for module in linears:
-            if type(module) is nn.Linear:
-                module.register_load_state_dict_pre_hook(drop_scales)
     if args.recompute:  # older transformers have only the second name, and version 6 only the first
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     if args.lora:
@@ -110,15 +103,19 @@ def tokenized(option: str, texts: list[Document], tokenizer: Any) -> Documents:
     return documents
 
 
-def loss_share(model: Any, pack: Documents, args: argparse.Namespace, mesh: DeviceMesh) -> Tensor:
-    """This rank's share of the mean loss."""
-    batch = {
-        "input_ids": torch.tensor([[token for document in pack for token in document[:-1]]]),
-        "shift_labels": torch.tensor([[token for document in pack for token in document[1:]]]),
-        "position_ids": torch.cat([torch.arange(len(document) - 1) for document in pack])[None],
-    }
-    with torch.autocast(mesh.device_type, torch.bfloat16):
-        return model(**te.shard_batch(model, batch, mesh, cp_comm_type=args.mode)).loss
+def mean_loss(model: Any, pack: Documents, recipe: str, device: str) -> Tensor:
+    """Over all replicas' packs."""
+    inputs = torch.tensor([[token for document in pack for token in document[:-1]]], device=device)
+    targets = torch.tensor([[token for document in pack for token in document[1:]]], device=device)
+    positions = torch.cat([torch.arange(len(document) - 1) for document in pack])[None].to(device)
+    with torch.autocast(device, torch.bfloat16), te.autocast(enabled=False) if recipe == "bf16" else nullcontext():
+        return model(input_ids=inputs, position_ids=positions, labels=targets, shift_labels=targets).loss
+
+
+def backward(loss: Tensor) -> Tensor:
+    """Returns this rank's share, since the training loop adds the ranks' up."""
+    loss.backward()
+    return loss.detach().double() / dist.get_world_size()
 
 
 @torch.no_grad()
@@ -126,8 +123,8 @@ def evaluate(model: Any, documents: Documents, when: str, args: argparse.Namespa
     if total := sum(len(document[1:]) for document in documents):
         count = math.ceil(total / args.tokens)
         packs = itertools.islice(text_data.packs(documents, total // count, seed=0), count)
-        shares = torch.stack([loss_share(model.eval(), pack, args, mesh) for pack in packs])
-        tell(f"Held-out loss {when}: {userbuffers.all_reduce(shares).mean():.4f} on {total // count * count:,} tokens")
+        losses = torch.stack([mean_loss(model.eval(), pack, args.recipe, mesh.device_type) for pack in packs])
+        tell(f"Held-out loss {when}: {losses.mean():.4f} on {total // count * count:,} tokens")
         model.train()
 
 
@@ -137,7 +134,7 @@ def check_fit(args: argparse.Namespace, model: Any, documents: Documents) -> Non
         raise ValueError(f"--model {args.model} knows {limit} positions. Use --tokens {limit} or fewer.")
     if (largest := max(max(each, default=0) for each in documents)) >= model.get_input_embeddings().num_embeddings:
         raise ValueError(f"--model {args.model} has no embedding for token {largest}. Its tokenizer is another's.")
-    te.shard_batch(model, {"input_ids": torch.tensor([[0]])})  # which refuses a model that cannot be split
+    checked_model(model, longest if args.cp > 1 else None)  # which refuses one that cannot take packed documents
 
 
 def reserve(option: str, folder: Path | None) -> None:
@@ -149,15 +146,13 @@ def reserve(option: str, folder: Path | None) -> None:
             make_folder(folder)
 
 
-def write(model: Any, tokenizer: Any, save: Path | None, export: Path | None) -> None:
-    if save:
-        model.save_pretrained(save)
-        tokenizer.save_pretrained(save)
-        print(f"Saved to {save}.")
-    if export:
-        te.export_fp8_weights(model, export)
-        tokenizer.save_pretrained(export)
-        print(f"Exported to {export}.")
+def write(writer: Callable[[Path], None], tokenizer: Any, folder: Path | None, done: str) -> None:
+    if folder:
+        with together(f"{folder} cannot be written"):
+            writer(folder)
+            if dist.get_rank() == 0:
+                tokenizer.save_pretrained(folder)
+        tell(f"{done} to {folder}.")
 
 
 def rate(text: str) -> float:
@@ -196,38 +191,41 @@ def main() -> None:
     save, export, held_out = (vars(args).pop(name) for name in ("save", "export", "eval"))  # which a resume may change
     transformers.logging.disable_progress_bar()
     try:
-        mesh = te.init_distributed(cp=args.cp)
+        mesh = te.init_distributed(tp=args.tp, cp=args.cp)
         texts, tests = ([d for path in paths for d in read_documents(path, tell)] for paths in (args.data, held_out))
         if not texts:
             texts, default_tests = ([Document(text, "Python's manual") for text in part] for part in manual())
             tests = tests or default_tests
         torch.manual_seed(args.seed)
         with together(f"--model {args.model} cannot be loaded"):
-            model = load_model(args, mesh)
+            model = load_model(args)
             tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
             texts, tests = ([templated(document, tokenizer) for document in part] for part in (texts, tests))
             documents, unseen = tokenized("--data", texts, tokenizer), tokenized("--eval", tests, tokenizer)
             check_fit(args, model, documents + unseen)
+        # Saves bring frozen weights back from FP8, so their delayed scales would depend on how often those come.
+        te.prepare(model, mesh, train.RECIPES[args.recipe], fp8_frozen=not args.checkpoint, cp_comm_type=args.mode)
         reserve("--save", save)
         reserve("--export", export)
-        checkpoint, log = train.open_outputs(args, mesh, args.data + held_out, [document.text for document in texts])
+        data, upgrade = [document.text for document in texts], partial(migration.upgrade, model)
+        checkpoint, log = train.open_outputs(args, mesh, args.data + held_out, data, upgrade)
     except (ValueError, OSError, ImportError, SafetensorError) as error:
         sys.exit(f"error: {error}")
-    (dp, cp, _), rank = mesh.shape, dist.get_rank()
-    tell(f"{args.model}, {args.recipe}, {mesh.device_type}: DP={dp} x CP={cp}; {sum(map(len, documents)):,} tokens")
-    torch.manual_seed(args.seed + rank)  # for dropout, now that all ranks have the same adapters
+    (dp, cp, tp), count = mesh.shape, sum(map(len, documents))
+    tell(f"{args.model}, {args.recipe}, {mesh.device_type}: DP={dp} x CP={cp} x TP={tp}; {count:,} tokens")
+    torch.manual_seed(args.seed + dist.get_rank() // tp)  # tensor-parallel ranks must draw the same dropout
     first = train.steps_done(checkpoint) * dp + mesh.get_local_rank("dp")
     packs = itertools.islice(text_data.packs(documents, args.tokens, args.seed), first, None, dp)
-    shares = (train.backward(model, loss_share(model, pack, args, mesh), mesh) for pack in packs)
+    shares = (backward(mean_loss(model, pack, args.recipe, mesh.device_type)) for pack in packs)
     evaluate(model, unseen, "before", args, mesh)
     train.run(model, shares, dp * args.tokens, args, mesh, log, checkpoint)
     evaluate(model, unseen, "after", args, mesh)
-    dist.destroy_process_group()
     try:
-        if rank == 0:
-            write(model, tokenizer, save, export)
-    except (ValueError, OSError, SafetensorError) as error:
+        write(model.save_pretrained, tokenizer, save, "Saved")
+        write(partial(te.export_fp8_weights, model), tokenizer, export, "Exported")
+    except (ValueError, SafetensorError) as error:
         sys.exit(f"error: {error}")
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ import text_data
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from checkpoint import Checkpoint, JobError, Stateful, together
+from checkpoint import Checkpoint, JobError, Stateful, Upgrade, together
 from progress import open_log, report, tell
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -211,6 +211,7 @@ def positive(text: str) -> int:
 def job_arguments(description: str, steps: int = 100) -> argparse.ArgumentParser:
     """Those that suit any model."""
     parser = argparse.ArgumentParser(description=description.splitlines()[0], allow_abbrev=False)
+    parser.add_argument("--tp", type=positive, default=1, help="tensor-parallel ranks")
     parser.add_argument("--cp", type=positive, default=1, help="context-parallel ranks; the rest are data parallel")
     parser.add_argument("--recipe", choices=RECIPES, default="current", help="default: current")
     parser.add_argument("--steps", type=positive, default=steps, help=f"default: {steps}")
@@ -224,7 +225,6 @@ def job_arguments(description: str, steps: int = 100) -> argparse.ArgumentParser
 
 def common_arguments(description: str) -> argparse.ArgumentParser:
     parser = job_arguments(description)
-    parser.add_argument("--tp", type=positive, default=1, help="tensor-parallel ranks")
     parser.add_argument("--size", choices=SIZES, type=str.lower, default="tiny", help="default: tiny")
     return parser
 
@@ -260,7 +260,11 @@ def check_layout(args: argparse.Namespace, dp: int) -> None:
 
 
 def open_outputs(
-    args: argparse.Namespace, mesh: DeviceMesh, files: list[Path], documents: list[bytes]
+    args: argparse.Namespace,
+    mesh: DeviceMesh,
+    files: list[Path],
+    documents: list[bytes],
+    upgrade: Upgrade | None = None,
 ) -> tuple[Checkpoint | None, TextIO | None]:
     """The log comes second, so that a start that the checkpoint refuses leaves it as it was."""
     checkpoint = log = None
@@ -269,7 +273,7 @@ def open_outputs(
     if args.checkpoint:
         options = {f"--{name.replace('_', '-')}": value for name, value in vars(args).items() if name not in MAY_CHANGE}
         options |= {"--data": text_data.fingerprint(documents), "device": mesh.device_type}
-        checkpoint = Checkpoint(args.checkpoint, options)
+        checkpoint = Checkpoint(args.checkpoint, options, upgrade)
         make_repeatable()
     with together(f"--log {args.log} cannot be written"):
         if args.log and dist.get_rank() == 0:

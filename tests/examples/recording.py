@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 import distfp8 as te
 from tests.helpers import error
@@ -30,24 +31,36 @@ class Record(NamedTuple):
         return {name: self.last_weights[name] - weight for name, weight in self.first_weights.items()}
 
 
+def whole(tensor):
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to("cpu", copy=True)
+
+
 def copies(model, of=lambda parameter: parameter):
-    return {name: of(p).detach().to("cpu", copy=True) for name, p in model.named_parameters() if p.requires_grad}
+    return {name: whole(of(p)) for name, p in model.named_parameters() if p.requires_grad}
 
 
 @contextlib.contextmanager
 def recording(folder):
-    clip, first = te.clip_grad_norm_, []
+    clip, destroy, first = te.clip_grad_norm_, dist.destroy_process_group, []
 
     def clip_and_record(model, *args, **kwargs):
         norm = clip(model, *args, **kwargs)
         if not first:
-            first.extend([model, dist.get_rank(), float(norm), copies(model, lambda p: p.grad), copies(model)])
+            first.extend([model, float(norm), copies(model, lambda p: p.grad), copies(model)])
         return norm
 
-    with mock.patch.object(te, "clip_grad_norm_", clip_and_record):
+    def save_and_destroy():
+        if first:
+            model, *start = first
+            torch.save([*start, copies(model)], Path(folder, f"{dist.get_rank()}.pt"))
+        destroy()
+
+    with (
+        mock.patch.object(te, "clip_grad_norm_", clip_and_record),
+        mock.patch.object(dist, "destroy_process_group", save_and_destroy),
+    ):
         yield
-    model, rank, *start = first
-    torch.save([*start, copies(model)], Path(folder, f"{rank}.pt"))
 
 
 def records(folder, ranks):

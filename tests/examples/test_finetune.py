@@ -10,7 +10,7 @@ transformers = pytest.importorskip("transformers")
 
 import finetune  # noqa: E402
 
-from tests.examples.recording import assert_follows, recording, records  # noqa: E402
+from tests.examples.recording import above, assert_follows, copies, errors, recording, records  # noqa: E402
 from tests.examples.test_train import launch, run_recorded  # noqa: E402
 from tests.helpers import error  # noqa: E402
 from tests.huggingface.tiny_models import saved  # noqa: E402
@@ -52,7 +52,8 @@ def held_out(output):
 
 
 @pytest.mark.slow
-def test_two_ranks_follow_one_and_export_what_they_learned(device, run, model, text, tmp_path):
+@pytest.mark.parametrize("option, count", [("--cp", 2), ("--tp", 3)])
+def test_ranks_follow_one_and_write_what_they_learned(device, run, model, text, tmp_path, option, count):
     with recording(tmp_path):
         run("--recipe", "bf16")
     (exact,) = records(tmp_path, 1)
@@ -60,9 +61,12 @@ def test_two_ranks_follow_one_and_export_what_they_learned(device, run, model, t
         want = held_out(run("--eval", text))
     (serial,) = records(tmp_path, 1)
     options = ["--model", model, "--data", text, "--eval", text, "--steps", 6, "--tokens", 101, "--learning-rate", 5e-3]
-    got = run_recorded(tmp_path, device, 2, *options, "--cp", 2, "--export", tmp_path / "fp8", script="finetune.py")
+    folders = ["--save", tmp_path / "saved", "--export", tmp_path / "fp8"]
+    got = run_recorded(tmp_path, device, count, *options, option, count, *folders, script="finetune.py")
     assert_follows(got.records, serial, exact)
     assert want[1] < 0.8 * want[0] and held_out(got.output) == pytest.approx(want, rel=0.02)
+    kept = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert all(torch.equal(weight, got.records[0].last_weights[name]) for name, weight in kept.named_parameters())
     pytest.importorskip("compressed_tensors")
     served = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
     inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "fp8")(TEXT[:101], return_tensors="pt").input_ids
@@ -77,6 +81,17 @@ def test_adapters_are_saved_and_exported(run, model, text, tmp_path):
     plain, served = load(model)(inputs).logits, load(tmp_path / "fp8")(inputs).logits
     adapted = peft.PeftModel.from_pretrained(load(model), tmp_path / "lora")(inputs).logits
     assert after < before and error(served, adapted) < 0.1 < error(plain, adapted)
+
+
+def test_bf16_quantizes_nothing_even_when_it_recomputes(run, model, text, tmp_path):
+    with recording(tmp_path):
+        run("--recipe", "bf16", "--recompute", "--steps", 1)
+    (got,) = records(tmp_path, 1)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model)
+    inputs = transformers.AutoTokenizer.from_pretrained(model)(TEXT, return_tensors="pt").input_ids[:, :102]
+    plain(inputs, labels=inputs).loss.backward()
+    assert got.norm == pytest.approx(torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0).item(), rel=0.01)
+    assert not above(0.02, errors(got.gradients, copies(plain, lambda p: p.grad)))
 
 
 def test_a_text_trains_alike_however_it_was_saved(run, tmp_path):
@@ -100,6 +115,7 @@ def test_mistakes_end_the_job_before_it_trains(run, model, text, tmp_path):
         (["--model", saved(tmp_path / "a", quantization_config={"quant_method": "fp8"})], "is quantized"),
         (["--model", saved(tmp_path / "b", max_position_embeddings=50)], "Use --tokens 50 or fewer"),
         (["--model", saved(tmp_path / "c", vocab_size=100)], "no embedding for token 256"),
+        (["--model", saved(tmp_path / "d", kind="lfm2", layer_types=["conv", "full_attention"])], "has conv layers"),
         (["--eval", tmp_path / "empty.txt"], "empty.txt is empty"),
         (["--export", model], "is not an empty folder"),
         (["--save", text], "is not an empty folder"),

@@ -1,7 +1,6 @@
-"""Which of a pretrained model's layers the fine-tuning example runs in FP8."""
+"""How the fine-tuning example runs the families whose blocks are not fused."""
 
 from argparse import Namespace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,18 +11,15 @@ transformers = pytest.importorskip("transformers")
 
 import finetune  # noqa: E402
 
-from tests.huggingface.tiny_models import tiny  # noqa: E402
+from tests.huggingface.tiny_models import one_by_one, tiny  # noqa: E402
 
 
 @pytest.fixture
-def load(tmp_path, monkeypatch):
-    convert = te.convert
-    monkeypatch.setattr(te, "convert", lambda *args, mesh=None, **options: convert(*args, **options))
-
+def load(tmp_path):
     def load(model):
         model.save_pretrained(tmp_path)
-        args = Namespace(model=str(tmp_path), lora=None, recipe="delayed", recompute=False)
-        return finetune.load_model(args, SimpleNamespace(device_type="cpu"))
+        args = Namespace(model=str(tmp_path), lora=None, recompute=False)
+        return te.prepare(finetune.load_model(args), recipe=te.recipe.DelayedScaling())
 
     return load
 
@@ -33,6 +29,15 @@ def test_gpt2s_transposed_linears_run_in_fp8(load):
     model = load(transformers.GPT2LMHeadModel(config))
     assert sum(isinstance(module, te.Linear) for module in model.modules()) == 4
     assert not isinstance(model.lm_head, te.Linear)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "gpt_neox", "olmo2"])
+def test_packed_documents_do_not_see_each_other(load, kind):
+    stored = tiny(kind=kind, ours=False, num_attention_heads=3, head_dim=24, initializer_range=0.3, init_std=0.3).eval()
+    documents = torch.randint(64, (30,)).split([13, 2, 6, 9])
+    want, _ = one_by_one(stored, [(each, each) for each in documents])
+    got = finetune.mean_loss(load(stored).eval(), [each.tolist() for each in documents], "bf16", "cpu")
+    assert got.item() == pytest.approx(want, rel=5e-3)
 
 
 def test_a_router_keeps_its_precision_and_a_checkpoint_with_its_scales_loads(load):
