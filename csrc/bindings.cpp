@@ -7,6 +7,7 @@
 #include "gemm/bindings.h"
 #include "loss/bindings.h"
 #include "norm/bindings.h"
+#include "optimizer/bindings.h"
 #include "quantize/bindings.h"
 #include "rope/bindings.h"
 
@@ -17,6 +18,7 @@ PYBIND11_MODULE(_C, module) {
   bind_gemm(module);
   bind_loss(module);
   bind_norm(module);
+  bind_optimizer(module);
   bind_quantize(module);
   bind_rope(module);
 }

@@ -180,7 +180,7 @@ class FusedAdam(Optimizer):
             corrects = self.param_groups[number]["bias_correction"]
             foreach_add_([each.step for each in batch], 1)
             settings = adam.Settings._make([lr, *numbers, self.adam_w_mode, corrects])
-            adam.adam(batch, settings, None if divisor is None else divisor.to(device))
+            adam.adam(batch, settings, None if divisor is None else divisor.to(device, torch.float32))
         return loss
 
     def _loaded(self, parameter: Tensor, saved: dict[str, Any], group: dict[str, Any]) -> dict[str, Tensor]:

@@ -27,13 +27,15 @@ class Run:
 
     def __init__(self, contender: Contender, case: Case, tensors: list[Tensor], options: Any) -> None:
         self.te, self.fp8 = importlib.import_module(str(contender.library)), contender.fp8_attention
-        self.recipe = importlib.import_module(str(contender.recipes)).DelayedScaling(fp8_dpa=True)
+        self.recipe = importlib.import_module(str(contender.recipes)).DelayedScaling(fp8_dpa=self.fp8)
+        # Ours runs inside an autocast either way, as in a model. TE is spared it.
+        self.casts = self.fp8 or contender.name == BF16
         self.layer, self.arguments = self.te.DotProductAttention(**options[0]).to(tensors[0].device), options[1]
         self.inputs, self.grad = [tensor.detach().requires_grad_() for tensor in tensors[:3]], tensors[3]
         self.trained = [x for x in self.arguments.values() if getattr(x, "requires_grad", False)]
 
     def __call__(self) -> list[Tensor]:
-        with self.te.autocast(enabled=self.fp8, recipe=self.recipe):
+        with self.te.autocast(enabled=self.casts, recipe=self.recipe):
             out = self.layer(*self.inputs, **self.arguments)
         return [
             out.detach(),
@@ -64,7 +66,8 @@ def measure(field: Field, case: Case) -> dict[str, float]:
         if case.extra != "dropout" and not errors[contender.name] <= LIMITS.get(contender.name, torch.inf):
             field.note(contender, f"is wrong on {title}", ArithmeticError(f"off by {errors[contender.name]:.3f}"))
     once = field.time({"": next(iter(runs.values()))}, timing.wall_clock, 1, 1)[""]
-    times = field.time(runs, timing.wall_clock, min(20, max(1, round(20 / once))), 3)
+    # Short calls are bound by the host, whose noise takes more turns to even out.
+    times = field.time(runs, timing.wall_clock, min(10, max(1, round(10 / once))), 5 if once > 2 else 13)
     ratios = {name: times[peer] / times[ours] for name, (ours, peer) in RATIOS.items() if {ours, peer} <= set(times)}
     figures = [times.get(each.name) for each in CONTENDERS] + list(map(ratios.get, RATIOS))
     timing.print_row([title, *("" if each is None else f"{each:.2f}" for each in figures)])

@@ -266,6 +266,24 @@ def test_a_captured_step_follows_the_rate(form):
     assert torch.equal(exact(eager), exact(graphed))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, torch.float16])
+@pytest.mark.parametrize("form", FORMS)
+def test_the_kernel_matches_its_reference(dtype, form):
+    """On more tensors than a launch takes, some of several chunks, and some that are not aligned."""
+    sizes, found = [1, 7, 8, 16384, 16385, 70001, *range(100, 170)], []
+    for device in ("cpu", "cuda"):
+        whole = torch.randn(sum(sizes), generator=torch.Generator().manual_seed(0)).to(device, dtype)
+        parameters = [nn.Parameter(each.clone() if i % 2 else each) for i, each in enumerate(whole.split(sizes))]
+        optimizer = FusedAdam(parameters, 0.01, weight_decay=0.1, **FORMS[form])
+        run(optimizer, 3)
+        moments = [[state[name].flatten() for state in optimizer.state.values()] for name in ("exp_avg", "exp_avg_sq")]
+        found.append([each.cpu().float() for each in (exact(optimizer), *map(torch.cat, moments))])
+    for want, got in zip(*found):
+        differs = ~torch.isclose(got, want, 1e-5, 1e-6)  # where a last bit of FP32 has tipped a rounding
+        assert differs.float().mean() < 2e-3 and error(got, want) < 3e-4
+
+
 def split_job(device, tp, options):
     """A tensor-parallel MLP under FSDP2, whose shards are uneven."""
     mesh = DeviceMesh(device, torch.arange(dist.get_world_size()).view(-1, tp), mesh_dim_names=("dp", "tp"))

@@ -2,6 +2,7 @@
 
 Each token's loss has a gradient of its own, so its backward computes the logits again. Their sum has one number, which
 can be applied afterwards: its forward takes the gradients while each chunk's logits are there, and saves that GEMM.
+It takes those of the mean, which then usually need no further pass.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,12 +12,21 @@ import torch
 from torch import Tensor
 
 from distfp8.derivatives import first_order_only
+from distfp8.kernels.rescale import rescale_
 from distfp8.tensor_parallel.main_grad import Bypass
 
 _CHUNK_LOGITS = 1 << 28  # half a GiB in 16 bits
+_TILE = 128  # tokens
 _ROUNDED_SUMS = 8  # more chunks than these add their gradients in FP32
 
-Score = Callable[..., Tensor]  # from a chunk's target, `dense`'s bypasses, x and the parameters to each token's loss
+Score = Callable[..., Tensor]  # from a `Chunk`, its x and the parameters to each token's loss
+
+
+class Chunk(NamedTuple):
+    target: Tensor
+    first: bool
+    last: bool
+    bypasses: tuple[Bypass, ...] = ()  # for `dense`
 
 
 class _Total(Bypass):
@@ -35,18 +45,20 @@ class _Total(Bypass):
 class _Job(NamedTuple):
     score: Score
     target: Tensor
-    words: int  # of this rank
+    words: int  # of this rank, or more if each takes more memory than its logit
     sums: bool
     at_once: bool
 
-    def chunks(self) -> Iterator[slice]:
+    def chunks(self) -> Iterator[tuple[slice, Chunk]]:
         tokens = len(self.target)
         count = -(-tokens * self.words // _CHUNK_LOGITS)
-        step = -(-tokens // (16 * count)) * 16  # which an FP8 GEMM need not pad
-        return (slice(start, start + step) for start in range(0, tokens, step))
+        multiple = _TILE if tokens >= 4 * _TILE * count else 16  # which an FP8 GEMM need not pad
+        step = -(-tokens // (multiple * count)) * multiple
+        for start in range(0, tokens, step):
+            yield (rows := slice(start, start + step)), Chunk(self.target[rows], start == 0, rows.stop >= tokens)
 
     def losses(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        return torch.cat([self.score(self.target[rows], (), x[rows], *parameters) for rows in self.chunks()])
+        return torch.cat([self.score(chunk, x[rows], *parameters) for rows, chunk in self.chunks()])
 
     def differentiated(self, inputs: Any, needs: Any, dy: Tensor) -> tuple[Tensor, list[Tensor | None]]:
         """The losses, and the gradients of the `inputs`."""
@@ -54,13 +66,13 @@ class _Job(NamedTuple):
         chunks, losses, parts = list(self.chunks()), [], []
         dtype = torch.promote_types(x.dtype, torch.float32) if len(chunks) > _ROUNDED_SUMS else x.dtype
         dw = x.new_empty(parameters[0].shape, dtype=dtype) if needs[1] else None
-        for rows in chunks:
+        for rows, chunk in chunks:
             leaves = [x.detach()[rows].requires_grad_(needs[0]), *parameters]
             wanted = {i: each for i, each in enumerate(leaves) if each.requires_grad}
-            total = () if dw is None else (_Total([dw], rows.start > 0, None),)
+            total = () if dw is None else (_Total([dw], not chunk.first, None),)
             # A caller's hooks would offload or recompute what lives for one chunk.
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each):
-                loss = self.score(self.target[rows], total, *leaves)
+                loss = self.score(chunk._replace(bypasses=total), *leaves)
             parts.append(
                 dict(zip(wanted, torch.autograd.grad(loss, list(wanted.values()), dy[rows], allow_unused=True)))
             )
@@ -76,8 +88,9 @@ class _Chunked(torch.autograd.Function):
         ctx.job, ctx.gradients = job, None
         ctx.save_for_backward(*inputs)
         if job.at_once and any(needs := ctx.needs_input_grad[1:]):
-            ones = torch.ones((), device=job.target.device).expand(job.target.shape)
-            losses, ctx.gradients = job.differentiated(inputs, needs, ones)
+            accumulator = torch.promote_types(inputs[0].dtype, torch.float32)
+            ctx.guess = torch.full((), len(job.target), dtype=accumulator, device=job.target.device).reciprocal_()
+            losses, ctx.gradients = job.differentiated(inputs, needs, ctx.guess.expand(job.target.shape))
         else:
             losses = job.losses(*inputs)
         return losses.sum() if job.sums else losses
@@ -88,14 +101,17 @@ class _Chunked(torch.autograd.Function):
         job, gradients, inputs = ctx.job, ctx.gradients, ctx.saved_tensors
         if gradients is None or not gradients:
             return None, *job.differentiated(inputs, ctx.needs_input_grad[1:], dy.expand(job.target.shape))[1]
-        # Without dimensions, dy would first be rounded to their dtype.
-        scaled = [None if each is None else each.mul_(dy[None]) for each in gradients]
+        factor = dy / ctx.guess
+        scaled = [None if each is None else rescale_(each, factor) for each in gradients]
         gradients.clear()  # a further backward computes them again
         return None, *scaled
 
 
-def chunked_losses(score: Score, target: Tensor, x: Tensor, *parameters: Tensor, sums: bool) -> Tensor:
+def chunked_losses(
+    score: Score, target: Tensor, x: Tensor, *parameters: Tensor, sums: bool, in_fp8: bool = False
+) -> Tensor:
     """`score` of x [tokens, features], or its sum. There is a token or more, then a weight, and any bias."""
     # FP16 gradients would underflow without the loss scale, which only the backward knows.
     at_once = sums and torch.is_grad_enabled() and x.dtype != torch.float16
-    return _Chunked.apply(_Job(score, target, len(parameters[0]), sums, at_once), x, *parameters)
+    words = len(parameters[0]) * 3 // 2 if in_fp8 else len(parameters[0])  # for the casts beside the logits
+    return _Chunked.apply(_Job(score, target, words, sums, at_once), x, *parameters)

@@ -112,6 +112,11 @@ class Block:
         eps = module.eps if self.family.zero_centered else module.variance_epsilon
         return Norm(summed(module.weight, scatters), None, eps, self.family.zero_centered)
 
+    def last_norm(self, module: Any, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Around the decoder's own, if that is of the same class as this block's."""
+        norm = self._norm(module)
+        return normalize(x, norm) if x.dtype == norm.weight.dtype else own(x)
+
     def _attend(self, mixed: Tensor, visible: Visible, run: Pass) -> Tensor:
         attention, (heads, groups), (layout, *split) = self.module.self_attn, self.heads, run.shard
         angles, head_dim = run.angles(self._prefix), attention.head_dim

@@ -11,11 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from distfp8.functional import collectives
 from distfp8.functional.dense import LinearCall, dense
-from distfp8.functional.head import chunked_losses
+from distfp8.functional.head import Chunk, chunked_losses
 from distfp8.functional.inputs import compute_dtype
 from distfp8.functional.vocabulary import cross_entropy
 from distfp8.huggingface.logits import Logits, Step
 from distfp8.module.spans import Spans
+from distfp8.quantization.slots import ScalingState
 from distfp8.quantization.specs import DEFAULT_RECIPE, Precision, precision_of
 from distfp8.quantization.stack import Mode, active_mode
 from distfp8.quantization.weight import stamp_of
@@ -28,6 +29,7 @@ class Head:
 
     def __init__(self, module: nn.Linear, recipe: Recipe | None, tp: Workspace | None, cp: Workspace | None) -> None:
         self.module, self._recipe, self.tp, self.cp = module, recipe, tp, cp
+        self.state = None if recipe is None else ScalingState("The head")  # holds the weight's cast from chunk to chunk
         self.defers = False  # the running forward has labels
 
     def _precision(self) -> Precision | None:
@@ -60,10 +62,16 @@ class Head:
 
 
 def _project(
-    precision: Precision | None, steps: tuple[Step, ...], bypasses: Any, x: Tensor, weight: Tensor, *bias: Tensor
+    precision: Precision | None,
+    steps: tuple[Step, ...],
+    x: Tensor,
+    weight: Tensor,
+    *bias: Tensor,
+    handle: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
-        logits = dense("the head", x, (LinearCall((weight,), None, bias),), Mode(precision, False), bypasses=bypasses)
+        logits = dense("the head", x, (LinearCall((weight,), None, bias, handle),), Mode(precision, False), **options)
         for step in steps:
             logits = step(logits)
     return logits
@@ -92,7 +100,7 @@ class _Inputs:
                 "has stepped since that forward. Read them before the step, as with `logits = out.logits.detach()`."
             )
         with torch.set_grad_enabled(self.differentiable):
-            logits, tp = _project(self.precision, steps, (), *self._operands(self.x)), self.head.tp
+            logits, tp = _project(self.precision, steps, *self._operands(self.x)), self.head.tp
             if tp is not None:
                 by_word = collectives.joined_without_lane(logits.movedim(-1, 0), tp.handle, alike=True)
                 logits = by_word[: len(self.head.module.weight)].movedim(0, -1)
@@ -110,13 +118,19 @@ class _Inputs:
         share = max(1, -(-len(rows) // ranks))
         own, more = slice(rank * share, (rank + 1) * share), (0, share * ranks - len(rows))
 
-        def score(target: Tensor, *operands: Any) -> Any:
+        state = None if precision is None else self.head.state
+
+        def score(chunk: Chunk, *operands: Any) -> Any:
             split: Any = {"group": None if tp is None else tp.group, "vocab_size": words}
-            logits = _project(precision, steps, *operands)
-            return cross_entropy(logits, target, ignore_idx=ignored, overwrite_input=not steps, **split)
+            cached: Any = {} if state is None else {"handle": state.handle, "first_microbatch": chunk.first}
+            logits = _project(precision, steps, *operands, bypasses=chunk.bypasses, **cached)
+            if state is not None and chunk.last:
+                state.drop_cache()
+            return cross_entropy(logits, chunk.target, ignore_idx=ignored, overwrite_input=not steps, **split)
 
         x = self.x.flatten(0, -2).index_select(0, F.pad(rows, more)[own])
-        found = chunked_losses(score, F.pad(flat[rows], more, value=ignored)[own], *self._operands(x), sums=sums)
+        own_target = F.pad(flat[rows], more, value=ignored)[own]
+        found = chunked_losses(score, own_target, *self._operands(x), sums=sums, in_fp8=precision is not None)
         if sums:
             return found
         found = found if cp is None else collectives.gathered(found, cp.handle)

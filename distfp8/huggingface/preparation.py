@@ -1,6 +1,7 @@
 """`prepare`: a transformers model made ready to train, and `log_probs` of such a model."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -206,6 +207,9 @@ def prepare(
         vars(head).update({WHY_NOT: "prepare runs it in FP8, with the loss"} if fp8_head else {})
     for layer, block in blocks.items():
         surround(layer, block)
+    last, norm = next(reversed(blocks.values()), None), getattr(decoder, "norm", None)
+    if last is not None and type(norm) is type(last.module.input_layernorm) and "forward" not in vars(norm):
+        surround(decoder.norm, partial(last.last_norm, norm))
     if decoder.config._attn_implementation == NAME and (blocks or cp is not None):
         surround(decoder, Decoder(decoder, list(blocks.values()), workspaces, cp_comm_type))
     surround(inner, objective)

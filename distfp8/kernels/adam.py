@@ -1,8 +1,10 @@
 """Adam's update, in FP32 whatever its tensors are stored in.
 
-PyTorch's fused kernel does the arithmetic. It takes one dtype, so other tensors are widened for it a piece at a time.
+Our kernel takes dense tensors in one pass. In the reference, PyTorch's fused kernel does the arithmetic. That takes one
+dtype, so other tensors are widened for it a piece at a time.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from distfp8 import _torch
+from distfp8.kernels import native
 
 _PIECE = 1 << 24  # elements
 _LOW, _HALF = 0xFFFF, 0x8000  # of the bits of an FP32 number that BF16 drops
@@ -103,10 +106,9 @@ def _widened(piece: Operands, settings: Settings, divisor: Tensor | None) -> Non
         master.copy_(wide)
 
 
-def adam(parameters: Sequence[Operands], settings: Settings, divisor: Tensor | None = None) -> None:
-    """One step on one device, in place. The gradients count as divided by `divisor`, and some are left so."""
+def adam_reference(parameters: Sequence[Operands], settings: Settings, divisor: Tensor | None) -> None:
     direct = []
-    for operands in (each for each in parameters if each.weight.numel()):
+    for operands in parameters:
         if all([each.dtype == torch.float32 and each.is_contiguous() for each in operands[:4]]):
             direct.append(operands)
         else:
@@ -114,3 +116,30 @@ def adam(parameters: Sequence[Operands], settings: Settings, divisor: Tensor | N
                 _widened(piece, settings, divisor)
     if direct:
         _fused(direct, settings, divisor)
+
+
+def _kind(operands: Operands) -> tuple[torch.dtype, ...]:
+    """The dtypes by which they share a launch, or none if the kernel cannot take them."""
+    tensors = [each for each in operands[:-1] if each is not None]
+    fits = all([each.is_contiguous() for each in tensors]) and all(map(native.runs_kernels, operands[:2]))
+    return tuple([each.dtype for each in tensors]) if fits else ()
+
+
+def _launch(batch: list[Operands], kind: tuple[torch.dtype, ...], settings: Settings, divisor: Tensor | None) -> None:
+    tensors = [(*map(native.address, each), each.weight.numel()) for each in batch]
+    types, lr = (*[native.TYPES[dtype] for dtype in kind[:4]], torch.int16 in kind), settings.lr
+    number, rate = (0.0, lr.data_ptr()) if isinstance(lr, Tensor) else (lr, 0)
+    numbers = number, *settings.betas, *settings[2:], rate, native.address(divisor)
+    native.kernels.adam(tensors, types, numbers, native.stream(batch[0].weight))
+    torch.autograd.graph.increment_version([each.weight for each in batch])
+
+
+def adam(parameters: Sequence[Operands], settings: Settings, divisor: Tensor | None = None) -> None:
+    """One step on one device, in place. The gradients count as divided by `divisor`, and some are left so. That and a
+    rate that is a tensor are FP32."""
+    batches = defaultdict[tuple[torch.dtype, ...], list[Operands]](list)
+    for operands in parameters:
+        if operands.weight.numel():
+            batches[_kind(operands)].append(operands)
+    for kind, batch in batches.items():
+        _launch(batch, kind, settings, divisor) if kind else adam_reference(batch, settings, divisor)

@@ -24,9 +24,9 @@ def test_the_chunks_gradients_add_up(monkeypatch, device, dtype, recipe, limit, 
     ours = [each.to(device, dtype).requires_grad_(name in trained) for name, each in zip("xwb", values)]
     exact = [each.detach().double().requires_grad_(each.requires_grad) for each in ours]
 
-    def score(target, bypasses, x, weight, bias):
-        logits = dense("head", x, (LinearCall((weight,), None, (bias,)),), mode, bypasses=bypasses)
-        return F.cross_entropy(logits.float(), target, reduction="none")
+    def score(chunk, x, weight, bias):
+        logits = dense("head", x, (LinearCall((weight,), None, (bias,)),), mode, bypasses=chunk.bypasses)
+        return F.cross_entropy(logits.float(), chunk.target, reduction="none")
 
     (head.chunked_losses(score, target, *ours, sums=True) / 7).backward()
     (F.cross_entropy(F.linear(*exact), target, reduction="sum") / 7).backward()

@@ -1,10 +1,15 @@
 import copy
 import io
+import math
 import pickle
 import weakref
 
 import pytest
 import torch
+
+from distfp8.quantization import weight
+from distfp8.quantization.slots import table
+from userbuffers import plan
 
 transformers = pytest.importorskip("transformers")
 
@@ -183,6 +188,17 @@ def test_the_loss_in_chunks_is_the_loss(logits, device, monkeypatch):
     (-2 * loss).backward()
     backward_alone(reference, documents)
     assert_same_gradients(model, reference)
+
+
+def test_an_fp8_head_casts_its_weight_once_for_all_chunks_and_keeps_nothing(device, monkeypatch):
+    monkeypatch.setattr(head, "_CHUNK_LOGITS", WORDS * 48)
+    casts, run = [], plan.run
+    monkeypatch.setattr(plan, "run", lambda function, *rest: casts.append(function) or run(function, *rest))
+    model, batch = te.prepare(plain("llama", device), fp8_head=True), batch_of(0, "dense", device, width=100)[0]
+    model(**batch).loss.backward()
+    assert casts.count(weight._cast) == 1 and not any(slot.cache for slot in table.slots if slot.label == "The head")
+    model.lm_head.weight.data.zero_()
+    assert model(**batch).loss.item() == pytest.approx(math.log(WORDS))
 
 
 def test_no_tensor_holds_all_the_logits(monkeypatch):

@@ -1,9 +1,9 @@
 """Quantizes attention's operands.
 
 Q and K are INT8, which has twice E4M3's precision where the softmax is most sensitive. K first loses its centre, which
-no plain softmax notices, and the two share out each channel's range. Most of a head's tokens share one step, and `quantized_tokens` has the others. V and the
-output's gradient are E4M3, whose range needs only a step for each head. V first loses its centre too, which the output
-gets back. All are held as int8 tensors, with their channels padded to `widths_of`.
+no plain softmax notices, and the two share out each channel's range. Most of a head's tokens share one step, and
+`quantized_tokens` has the others. V and the output's gradient are E4M3, whose range needs only a step for each head. V
+first loses its centre too, which the output gets back. All are held as int8 tensors, padded to `widths_of`.
 
 Each sequence has centres and steps of its own, so no document or batch entry sets the precision of another.
 
@@ -178,7 +178,9 @@ def dequantize_heads(role: int, x: Tensor, table: Tensor, tokens: Tokens, dtype:
 
     def reference(x: Tensor, table: Tensor, tokens: Tokens) -> Tensor:
         step, centre = _step_and_centre(role, tokens.scales(table, x))
-        values = (from_integers(x) if role in (QUERY, KEY) else x.view(E4M3).float())[..., :head_dim] * step[..., :head_dim]
+        values = (from_integers(x) if role in (QUERY, KEY) else x.view(E4M3).float())[..., :head_dim] * step[
+            ..., :head_dim
+        ]
         return (values if role == KEY else values.add_(centre[..., :head_dim])).to(dtype)
 
     return plan.produce(partial(x.new_empty, (*x.shape[:3], head_dim), dtype=dtype), reference, x, table, tokens)

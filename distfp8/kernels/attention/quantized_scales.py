@@ -141,7 +141,16 @@ def forward_scales(ranges: Tensor, key_heads: int, softmax: Softmax) -> Tensor:
     output_step = torch.where(wanted.isfinite(), value_step / (1 - softmax.dropout), math.nan)  # shows an overflow
     gains = _whole_bits(query_step / group_amax * 448), _whole_bits(key_step / key_amax * 448)
     known = [query_step, key_step, value_step, output_step, v.longest(value_step)]
-    known += [score, fixed_score, *gains, group_amax / 224, *[torch.zeros_like(score)] * 6, value_centre, key_centre, balance]
+    known += [
+        score,
+        fixed_score,
+        *gains,
+        group_amax / 224,
+        *[torch.zeros_like(score)] * 6,
+        value_centre,
+        key_centre,
+        balance,
+    ]
     return HeadScales(*known).table()
 
 
