@@ -51,7 +51,7 @@ def manual() -> tuple[list[bytes], list[bytes]]:
     return [topic.encode() for i, topic in enumerate(topics) if i % 10], [t[:600].encode() for t in topics[::10]]
 
 
-def load_model(args: argparse.Namespace) -> Any:
+def load_model(args: argparse.Namespace, export: Path | None = None) -> Any:
     """What is trained is held in FP32, since BF16 would round small updates away."""
     if Path(args.model).exists() and not Path(args.model, "config.json").is_file():
         raise ValueError(f"--model {args.model} is not a folder with a config.json, as save_pretrained writes.")
@@ -67,13 +67,16 @@ def load_model(args: argparse.Namespace) -> Any:
     linears = {module for module in model.modules() if isinstance(module, kinds)} - {model.get_output_embeddings()}
     if not linears:
         raise ValueError(f"--model {args.model} has no linear layer but its head, so nothing would run in FP8.")
+    if export and not any(isinstance(module, nn.Linear) for module in linears):
+        raise ValueError(f"--export quantizes no Conv1D, and --model {args.model} has no other linears. Use --save.")
     if args.recompute:  # older transformers have only the second name, and version 6 only the first
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     if args.lora:
         import peft
 
         names = [name for name, module in model.named_modules() if module in linears]
-        model = peft.get_peft_model(model, peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules=names))
+        adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=args.lora, lora_alpha=2 * args.lora, target_modules=names)
+        model = peft.get_peft_model(model, adapters)
     return model.train()
 
 
@@ -198,7 +201,7 @@ def main() -> None:
             tests = tests or default_tests
         torch.manual_seed(args.seed)
         with together(f"--model {args.model} cannot be loaded"):
-            model = load_model(args)
+            model = load_model(args, export)
             tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
             texts, tests = ([templated(document, tokenizer) for document in part] for part in (texts, tests))
             documents, unseen = tokenized("--data", texts, tokenizer), tokenized("--eval", tests, tokenizer)

@@ -118,6 +118,7 @@ def test_mistakes_end_the_job_before_it_trains(run, model, text, tmp_path):
         (["--model", saved(tmp_path / "d", kind="lfm2", layer_types=["conv", "full_attention"])], "has conv layers"),
         (["--eval", tmp_path / "empty.txt"], "empty.txt is empty"),
         (["--export", model], "is not an empty folder"),
+        (["--model", saved(tmp_path / "e", kind="gpt2"), "--export", tmp_path / "fp8"], "quantizes no Conv1D"),
         (["--save", text], "is not an empty folder"),
     ]:
         with pytest.raises(SystemExit, match=message):

@@ -18,12 +18,12 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 pytest.importorskip("transformers")
-pytest.importorskip("peft")
+peft = pytest.importorskip("peft")
 
-import finetune
+import finetune  # noqa: E402
 
-from tests.examples.recording import whole
-from tests.helpers import same_bits
+from tests.examples.recording import whole  # noqa: E402
+from tests.helpers import same_bits  # noqa: E402
 
 SAMPLE = Path(__file__).parents[1] / "data" / "finetune_checkpoints_v1.tar.xz"
 COMMON = "--model model --data a.txt b.txt --steps 12 --tokens 40 --learning-rate 5e-3 --recipe delayed"
@@ -119,6 +119,14 @@ def test_a_checkpoint_of_the_first_release_resumes_whole(run, tmp_path, name):
         assert_restored(got, want["parts"])
     got, want = losses(tmp_path / "got.jsonl"), losses(tmp_path / f"{name}.jsonl")
     assert got[:8] == want[:8] and got == pytest.approx(want, rel=1e-3)
+
+
+def test_adapters_that_several_ranks_saved_load_by_their_folder_alone(run, tmp_path, monkeypatch):
+    states = run(4, "--cp 2 --lora 2 --checkpoint lora --save adapters")
+    assert not any(isinstance(state, str) for state in states), states
+    monkeypatch.chdir(tmp_path)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapters")
+    assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
 
 
 def test_another_tp_is_refused_and_so_is_one_that_does_not_divide_the_heads(run):
