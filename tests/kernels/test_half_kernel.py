@@ -86,7 +86,7 @@ def test_the_kernels_for_one_term_match_in_any_order_of_work(monkeypatch, channe
     """A small GPU takes a key head's query heads together, and in several sections."""
     for number in range(12):
         draw, dtype = random.Random(f"{number} {term} {channels}"), (torch.bfloat16, torch.float16)[number % 2]
-        monkeypatch.setattr(half_kernel, "_SMS", draw.choice([1, 132]))
+        monkeypatch.setattr(order, "_SMS", draw.choice([1, 132]))
         monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", draw.choice("01"))
         (q, k, v, grad), task = draw_task(draw, dtype, channels)
         places, slopes = task.softmax.score_mod.places, torch.rand(1, q.shape[2], device=GPU) / 16
