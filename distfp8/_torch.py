@@ -16,6 +16,7 @@ from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_s
 from torch.autograd import forward_ad
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.checkpoint import _nested_dict, _traverse, filesystem
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import _utils as _dtensor_utils
 from torch.fx.experimental import symbolic_shapes
 from torch.nn.modules import module as _modules
@@ -85,6 +86,7 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 contents_id: Callable[[Tensor], int] = attrgetter("_cdata")  # `swap_tensors` changes it, and not the tensor's `id`
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+spec_of = attrgetter("_spec")  # of a DTensor: its mesh, placements, shape and strides
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -146,6 +148,15 @@ def untouched(module: nn.Module, kind: type) -> bool:
 
 any_global_hooks = _modules._has_any_global_hook
 flattened_mesh: Callable[[Any], Any] = methodcaller("_flatten")
+
+
+def own_class(module: object) -> type:
+    """Without the subclass that `fully_shard` gives it, which no file or message should name."""
+    return next(each for each in type(module).__mro__ if not issubclass(each, FSDPModule))
+
+
+def class_name(module: object) -> str:
+    return own_class(module).__name__
 
 
 def keep_name(module: nn.Module) -> None:

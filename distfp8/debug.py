@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
 from distfp8 import settings
+from distfp8._torch import class_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -82,7 +83,7 @@ def layer_call(method: Function) -> Function:
         if is_dynamo_compiling() or _running.layer is layer:
             return method(layer, *args, **kwargs)
         outer, place = _running.layer, _running.place
-        name, number = getattr(layer, "name", None) or type(layer).__name__, getattr(layer, "layer_number", None)
+        name, number = getattr(layer, "name", None) or class_name(layer), getattr(layer, "layer_number", None)
         _running.layer, _running.place = layer, _Place((*place.path, name), place.number if number is None else number)
         try:
             return ranged(name)(method)(layer, *args, **kwargs)

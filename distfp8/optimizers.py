@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from distfp8._torch import foreach_add_, local
+from distfp8._torch import class_name, foreach_add_, local
 from distfp8.distributed.gradients.clip import measured, scale_down
 from distfp8.functional.inputs import check_choice
 from distfp8.kernels import adam
@@ -130,7 +130,7 @@ class FusedAdam(Optimizer):
             raise ValueError("clip_grad_norm_ measures grad, which use_decoupled_grad=True does not read.")
         (norm, gradients), own = measured(model, max_norm, mesh), set(map(id, self._parameters()))
         if strays := own - gradients.keys():
-            raise ValueError(f"{len(strays)} of this optimizer's parameters are not in the {type(model).__name__}.")
+            raise ValueError(f"{len(strays)} of this optimizer's parameters are not in the {class_name(model)}.")
         scale_down([each for key, each in gradients.items() if key not in own], norm, max_norm)
         self._divisor = ((norm + 1e-6) / max_norm).clamp(min=1.0)
         return norm

@@ -75,7 +75,7 @@ def load_model(args: argparse.Namespace, export: Path | None = None) -> Any:
         import peft
 
         names = [name for name, module in model.named_modules() if module in linears]
-        adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=args.lora, lora_alpha=2 * args.lora, target_modules=names)
+        adapters = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules=names)
         model = peft.get_peft_model(model, adapters)
     return model.train()
 

@@ -372,6 +372,7 @@ def test_a_module_keeps_its_name_and_a_replica_is_known():
     ours.keep_name(module := nn.Identity())
     module.__class__ = nn.ReLU
     assert module._get_name() == "Identity"
+    assert ours.own_class(module) is nn.ReLU and ours.class_name(module) == "ReLU"
     assert ours.is_replica(module._replicate_for_data_parallel()) and not ours.is_replica(module)
 
 

@@ -7,6 +7,7 @@ import weakref
 
 from torch import nn
 
+from distfp8._torch import class_name
 from distfp8.module.base import Layer
 
 split_embeddings: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # by our styles, which leave them torch's
@@ -23,7 +24,7 @@ def refuse_late_adapter(parent: nn.Module, name: str, layer: nn.Module | None) -
     wraps = name == "base_layer" and name not in parent._modules and type(parent).__module__.startswith("peft.")
     if wraps and _is_split(layer):
         raise ValueError(
-            f"PEFT cannot adapt a {type(layer).__name__} that is split over tensor-parallel ranks. Add the adapters to "
+            f"PEFT cannot adapt a {class_name(layer)} that is split over tensor-parallel ranks. Add the adapters to "
             "whole nn.Linear layers first. Then call te.prepare, or give base_layer and lora_B ColwiseParallel, or "
             "base_layer and lora_A RowwiseParallel."
         )

@@ -157,5 +157,5 @@ def enable_fp8_all_gather(
     layers = [[layer] for layer, name in ours.items() if filter is None or filter(layer, name)]
     if not _torch.fsdp_groups(model) or not layers:
         lack = "no module under FSDP2. Call fully_shard" if layers else "no layer of ours to gather. Call convert"
-        raise ValueError(f"{type(model).__name__} has {lack} first.")
+        raise ValueError(f"{_torch.class_name(model)} has {lack} first.")
     gather_in_fp8(model, layers, partial(_quantizer, recipe=recipe))

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor, parallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distfp8._torch import class_name
 from distfp8.distributed.adapters import split_embeddings
 from distfp8.module.arguments import divide
 from distfp8.module.converted import ConvertedLinear, is_convertible
@@ -73,7 +74,7 @@ class _Style(parallel.ParallelStyle):
             raise ValueError(f"{style} needs a mesh of one dimension, not {mesh.ndim}. Pass mesh['tp'].")
         if not (is_convertible(module) or isinstance(module, nn.Embedding)):
             raise ValueError(
-                f"{style} takes an nn.Linear, converted or not, or an nn.Embedding, but got a {type(module).__name__}. "
+                f"{style} takes an nn.Linear, converted or not, or an nn.Embedding, but got a {class_name(module)}. "
                 "distfp8's own layers take tp_group when they are built."
             )
         if isinstance(module.weight, DTensor):

@@ -10,6 +10,7 @@ from typing import NamedTuple, TextIO
 import torch
 from torch import nn
 
+from distfp8._torch import class_name
 from distfp8.attention.dot_product import DotProductAttention
 from distfp8.functional.reports import LastRun, packed_scores
 from distfp8.kernels.activation import in_kernels
@@ -182,7 +183,7 @@ def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 def _lines(model: nn.Module) -> Iterator[str]:
     roles = roles_of(model)
     for name, module in _modules(model):
-        title = name or type(module).__name__
+        title = name or class_name(module)
         if isinstance(module, ProjectionLayer):
             for block, projection in ((own, each) for own in module._blocks() for each in own):
                 shape = f"{projection.out_features} x {projection.in_features}"
@@ -193,7 +194,7 @@ def _lines(model: nn.Module) -> Iterator[str]:
             yield from _attention(module)
         elif is_linear(module) or holds_matrices(name, module):
             width, count = features_of(module)
-            yield f"{title}.weight: {count} x {width}" if is_linear(module) else f"{title}: {type(module).__name__}"
+            yield f"{title}.weight: {count} x {width}" if is_linear(module) else f"{title}: {class_name(module)}"
             yield f"  not converted: {_why_not(name, module, roles)}"
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distfp8._torch import tree_flatten, tree_unflatten
+from distfp8._torch import class_name, tree_flatten, tree_unflatten
 from distfp8.derivatives import first_order_only
 from distfp8.graph.inputs import Arguments, Bindings, slots_of, workspaces_of
 from distfp8.graph.order import Claim, Pool
@@ -159,7 +159,7 @@ class Capture:
         unused = [name for name, tensor in self._run.unused.items() if tensor not in fused]
         if unused and not self._options.allow_unused:
             raise ValueError(
-                f"{', '.join(unused)} of {type(self._target.module).__name__} got no gradient. If that is meant, pass "
+                f"{', '.join(unused)} of {class_name(self._target.module)} got no gradient. If that is meant, pass "
                 "allow_unused_input=True."
             )
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from distfp8._torch import class_name
 from distfp8.context_parallel.groups import MODES
 from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.distributed.gradients.groups import replica_groups, workspaces_of
@@ -47,7 +48,7 @@ def check_splittable(model: nn.Module, inner: Any) -> None:
     tunings = [getattr(each, "active_peft_config", None) for each in [model, *model.children()]]
     if any(getattr(each, "is_prompt_learning", False) for each in tunings):
         raise ValueError("Prompt and prefix tuning add tokens that a shard's layout does not have. Use LoRA instead.")
-    config, name = inner.config.get_text_config(), type(inner).__name__
+    config, name = inner.config.get_text_config(), class_name(inner)
     if not inner._supports_attention_backend:
         raise ValueError(
             f"{name} does not promise to hand a layout on to its attention, so its sequences cannot be packed or "
@@ -67,8 +68,8 @@ def checked_model(model: nn.Module, split_positions: int | None) -> Any:
     `split_positions` is how many positions a batch has, if it is split over several ranks.
     """
     if (inner := inner_model(model)) is None:
-        raise ValueError(f"shard_batch takes a transformers model first, not a {type(model).__name__}.")
-    config, name = inner.config.get_text_config(), type(inner).__name__
+        raise ValueError(f"shard_batch takes a transformers model first, not a {class_name(model)}.")
+    config, name = inner.config.get_text_config(), class_name(inner)
     if config._attn_implementation != NAME:
         raise ValueError(
             f"{name} has attn_implementation={config._attn_implementation!r}, which would mix up the documents. "

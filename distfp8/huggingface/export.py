@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from distfp8._torch import COMPILED_CHILD
+from distfp8._torch import COMPILED_CHILD, class_name, own_class
 from distfp8.distributed.gradients.parameters import WRAPPERS
 from distfp8.distributed.together import from_each_rank, own_rank
 from distfp8.functional.inputs import check_choice
@@ -207,7 +207,7 @@ def export_fp8_weights(
         forms, kept = stages.meet(weights.forms(chosen), weights.checksums, loaded)
         if not any(form.quantized for form in forms.values()):
             among = "that `filter` accepts" if filter else "outside its head"
-            raise ValueError(f"{type(model).__name__} has no untied nn.Linear {among}, so nothing to quantize.")
+            raise ValueError(f"{class_name(model)} has no untied nn.Linear {among}, so nothing to quantize.")
         state = stages.gathered(dict(weights.stored(chosen, dtype, kept)))
         with _together(weights.meshes):
             if writes:
@@ -234,7 +234,7 @@ def _together(meshes: list[DeviceMesh]) -> Iterator[None]:
 
 def _saver(model: Any, loaded: Loaded) -> Any:
     """A shallow twin. `save_pretrained` edits its config, and would save adapters alone, or wait for other ranks."""
-    twin = object.__new__(type(model))
+    twin: Any = object.__new__(own_class(model))
     vars(twin).update(vars(model), config=copy.deepcopy(model.config), _hf_peft_config_loaded=False)
     if loaded.model is not None:  # a pipeline stage lacks some of the modules, which know their names in the files
         vars(twin)["_modules"] = loaded.model._modules

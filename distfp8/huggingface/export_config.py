@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from distfp8._torch import class_name, own_class
+
 _METHOD = "compressed-tensors"
 _EXPERTS = r".*\.experts\..*"  # vLLM asks about each expert, even where the files stack them in one tensor
 
@@ -31,7 +33,7 @@ class Form(NamedTuple):
 
 def _rebuilt(model: Any) -> nn.Module | None:
     """On the meta device. None unless it is of one of transformers' own classes, and its config alone describes it."""
-    kind = next(each for each in type(model).__mro__ if not each.__module__.startswith("torch.distributed"))
+    kind = own_class(model)
     if not kind.__module__.startswith("transformers.models.") or not hasattr(kind, "can_generate"):
         return None
     arguments = inspect.signature(kind).parameters.values()
@@ -79,7 +81,7 @@ def check_loadable(modules: dict[str, nn.Module]) -> None:
     """Under this config transformers builds some modules in another form, whose weights it would draw at random."""
     rebuilt = getattr(sys.modules.get("transformers.quantizers.base"), "MODULES_TO_PATCH_FOR_QUANTIZATION", {})
     for name, module in modules.items():
-        if _METHOD in rebuilt.get(kind := type(module).__name__, {}).get("quantization_methods", ()):
+        if _METHOD in rebuilt.get(kind := class_name(module), {}).get("quantization_methods", ()):
             raise ValueError(f"{name} is a {kind}, which transformers would not load from an export as it is stored.")
 
 

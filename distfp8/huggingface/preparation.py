@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distfp8._torch import is_replica
+from distfp8._torch import class_name, is_replica
 from distfp8.context_parallel.groups import MODES
 from distfp8.distributed.gradients.groups import compare, workspaces_of
 from distfp8.functional.inputs import check_choice
@@ -53,11 +53,11 @@ def prepared_of(model: Any) -> Prepared | None:
 
 def _checked(model: nn.Module, mesh: DeviceMesh | None) -> Any:
     if (inner := inner_model(model)) is None:
-        raise ValueError(f"prepare takes a transformers model, not a {type(model).__name__}. For others, use convert.")
+        raise ValueError(f"prepare takes a transformers model, not a {class_name(model)}. For others, use convert.")
     if PREPARED in vars(inner):
-        raise ValueError(f"This {type(inner).__name__} is prepared already.")
+        raise ValueError(f"This {class_name(inner)} is prepared already.")
     if model is not inner and not hasattr(type(model), "get_base_model"):
-        raise ValueError(f"Prepare the model itself, before it is wrapped in a {type(model).__name__}.")
+        raise ValueError(f"Prepare the model itself, before it is wrapped in a {class_name(model)}.")
     if model is not inner and model.active_peft_config.is_prompt_learning and mesh is not None:  # type: ignore[union-attr]
         raise ValueError("Prompt and prefix tuning lie outside the model that a mesh splits. Use LoRA instead.")
     if mesh is not None and "pp" in (mesh.mesh_dim_names or ()) and mesh["pp"].size() > 1:
@@ -184,7 +184,7 @@ def prepare(
     if cp is not None:
         check_splittable(model, inner)
         if inner.config.is_encoder_decoder or not _is_causal(decoder):
-            raise ValueError(f"prepare splits the sequences of causal decoders, and {type(inner).__name__} is none.")
+            raise ValueError(f"prepare splits the sequences of causal decoders, and {class_name(inner)} is none.")
     for workspace in workspaces.values():
         described = [f"{key} of {each.dtype} {list(each.shape)}" for key, each in model.named_parameters()]
         compare(workspace, "a call of prepare", described)
@@ -274,7 +274,7 @@ def log_probs(model: nn.Module, input_ids: Tensor, *, temperature: float = 1.0, 
     -100, get 0. The logits are never whole, in the backward either. `batch` holds the model's other arguments.
     """
     if (prepared := prepared_of(model)) is None or not prepared.objective.is_ours:
-        raise ValueError(f"log_probs takes a causal language model from prepare, and not this {type(model).__name__}.")
+        raise ValueError(f"log_probs takes a causal language model from prepare, and not this {class_name(model)}.")
     if not temperature > 0:
         raise ValueError(f"temperature={temperature} must be above 0.")
     if batch.get("labels") is None:

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from distfp8._torch import register_load_hook
+from distfp8._torch import own_class, register_load_hook
 from distfp8.distributed.together import Ranks
 from distfp8.serialization.model import take_scales
 
@@ -39,6 +40,19 @@ def _whole_state(model: Any, state: dict[str, Any], keeps: bool) -> dict[str, An
     return {key: wholes[id(value)] for key, value in state.items()}
 
 
+@contextmanager
+def _own_classes(model: nn.Module) -> Iterator[None]:
+    """transformers and PEFT record a model's class, and look up by it which names its weights have in a file."""
+    changed = {each: type(each) for each in model.modules() if type(each) is not own_class(each)}
+    try:
+        for module in changed:
+            module.__class__ = own_class(module)
+        yield
+    finally:
+        for module, kind in changed.items():
+            module.__class__ = kind
+
+
 @torch.no_grad()
 def _save(model: Any, mesh: DeviceMesh, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     call, writes = inspect.signature(own).bind(*args, **kwargs), not any(mesh.get_coordinate() or ())
@@ -46,7 +60,8 @@ def _save(model: Any, mesh: DeviceMesh, own: Callable[..., None], *args: Any, **
     given = call.arguments.get("state_dict") or call.kwargs.get("state_dict")
     state = _whole_state(model, dict(model.state_dict(keep_vars=True) if given is None else given), writes)
     others = {name: value for name, value in kwargs.items() if name != "state_dict"}
-    _together(mesh, lambda: own(*args, **others, state_dict=state) if writes else None)
+    with _own_classes(model):
+        _together(mesh, lambda: own(*args, **others, state_dict=state) if writes else None)
 
 
 def _take_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from distfp8 import debug, settings
-from distfp8._torch import disable_dynamo, local, version_of
+from distfp8._torch import class_name, disable_dynamo, local, version_of
 from distfp8.context_parallel.groups import Group, Groups
 from distfp8.kernels.matrix import E4M3
 from distfp8.module import conventions
@@ -171,7 +171,7 @@ class Layer(nn.Module):
     def _require_tp_group(self) -> None:
         if self.tp_size > 1 and self._tp is None:
             raise ValueError(
-                f"{type(self).__name__} was built with tp_size={self.tp_size} and no tp_group. "
+                f"{class_name(self)} was built with tp_size={self.tp_size} and no tp_group. "
                 "Call set_tensor_parallel_group(group) before the first forward."
             )
 
@@ -239,7 +239,7 @@ def _complete(layer: Any) -> None:
         if projection.storage is not None and together & unfilled:
             if any(_was_loaded(own[name]) for name in together):
                 raise ValueError(
-                    f"The checkpoint lacks {', '.join(sorted(together & unfilled))} of a {type(layer).__name__} that "
+                    f"The checkpoint lacks {', '.join(sorted(together & unfilled))} of a {class_name(layer)} that "
                     "was built under quantized_model_init. from_pretrained cannot quantize a weight: load the model "
                     "outside, and pass its state dict to load_state_dict of one that was built inside."
                 )

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from distfp8._torch import register_load_hook
+from distfp8._torch import class_name, register_load_hook
 from distfp8.module.arguments import check_model
 from distfp8.module.converted import Converted, obstacle
 from distfp8.module.roles import features_of, is_conv1d, is_linear, roles_of, stacks_experts
@@ -41,7 +41,7 @@ def convert(
         raise ValueError(f"mesh={mesh!r} must be a DeviceMesh with named dimensions, as init_distributed gives.")
     binding, reasons = Binding(checked_recipe(recipe)), _reasons(model, filter)
     if all(reasons.values()):
-        notice(f"convert found no linear layer to convert in {type(model).__name__}. distfp8.explain(model) says why.")
+        notice(f"convert found no linear layer to convert in {class_name(model)}. distfp8.explain(model) says why.")
     if stacked := [name or type(each).__name__ for name, each in model.named_modules() if stacks_experts(name, each)]:
         notice(f"convert left out these experts, whose weights are stacked in one parameter: {', '.join(stacked)}.")
     for module, reason in reasons.items():
@@ -76,7 +76,7 @@ def _reasons(model: nn.Module, filter: Callable[[nn.Module, str], bool] | None) 
             continue
         _refuse_shards(module, name)
         if reason := obstacles.get(module) or obstacle(module):
-            notice(f"convert leaves a {type(module).__name__} as it is, since {reason}.")
+            notice(f"convert leaves a {class_name(module)} as it is, since {reason}.")
         else:
             obstacles |= dict.fromkeys(list(module.modules())[1:], "it is part of a converted layer")
         reasons[module] = reason

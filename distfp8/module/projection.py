@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import distribute_tensor
 
-from distfp8._torch import even_in_a_checkpoint
+from distfp8._torch import class_name, even_in_a_checkpoint
 from distfp8.functional.inputs import check_choice, check_sizes
 from distfp8.functional.reports import LastRun
 from distfp8.kernels import native
@@ -121,7 +121,7 @@ class Projection:
         sizes = [*zip(biases, rows), (layer._parameters.get("layer_norm_weight"), columns)]
         if tied_down or any([vector is not None and vector.shape != (size,) for vector, size in sizes]):
             raise ValueError(
-                f"The weight of this {type(layer).__name__} has become {[sum(rows), *weights[0].shape[1:]]}, but was "
+                f"The weight of this {class_name(layer)} has become {[sum(rows), *weights[0].shape[1:]]}, but was "
                 f"{[self.out_features, self.in_features]}. Its bias and norm must change with it, and one that is "
                 "sharded, stored in FP8 or part of an MLP cannot change at all. Build a new layer."
             )

@@ -166,8 +166,8 @@ class ProjectionLayer(ShardedLayer):
     def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
         """nn.Module calls it in place of `forward` while torch.jit traces."""
         raise NotImplementedError(
-            f"torch.jit.trace cannot record distfp8's {type(self).__name__}. Use torch.compile, or load the weights "
-            "into a model of PyTorch's own layers and trace that."
+            f"torch.jit.trace cannot record distfp8's {_torch.class_name(self)}. Use torch.compile, or load the "
+            "weights into a model of PyTorch's own layers and trace that."
         )
 
     def need_backward_dw(self) -> bool:
@@ -189,7 +189,9 @@ class ProjectionLayer(ShardedLayer):
         owing = [each for each in reversed(self._projections) if each.wgrad_queue]
         trained = any(weight.requires_grad for each in self._projections for weight in self._weights(each))
         if self.delay_wgrad_compute and trained and not (owing or early):
-            raise RuntimeError(f"{type(self).__name__} has no backward left for backward_dw(). Call it once for each.")
+            raise RuntimeError(
+                f"{_torch.class_name(self)} has no backward left for backward_dw(). Call it once for each."
+            )
         for projection in owing:
             projection.wgrad_queue.run_oldest(self._weights(projection))
         for hook in self._wgrad_hooks if owing else ():
@@ -225,7 +227,7 @@ class ProjectionLayer(ShardedLayer):
         states = take_scaling_states(state_dict, prefix + "_extra_state")
         if states and len(states) != len(self._projections):
             raise ValueError(
-                f"{prefix}_extra_state holds the scales of {len(states)} GEMMs, but {type(self).__name__} has "
+                f"{prefix}_extra_state holds the scales of {len(states)} GEMMs, but {_torch.class_name(self)} has "
                 f"{len(self._projections)}. Remove the key to load the weights alone."
             )
         for projection, state in zip(self._projections, states):

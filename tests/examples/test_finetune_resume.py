@@ -125,7 +125,7 @@ def test_adapters_that_several_ranks_saved_load_by_their_folder_alone(run, tmp_p
     states = run(4, "--cp 2 --lora 2 --checkpoint lora --save adapters")
     assert not any(isinstance(state, str) for state in states), states
     monkeypatch.chdir(tmp_path)
-    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapters")
+    adapted = peft.AutoPeftModel.from_pretrained("adapters")
     assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
 
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from distfp8._torch import is_flattened, local, patch_unscale, stage_class, step_hooks_of
+from distfp8._torch import class_name, is_flattened, local, patch_unscale, stage_class, step_hooks_of
 from distfp8.distributed.gradients import groups
 from distfp8.distributed.gradients.parameters import Held, Wrappers, any_ddp_skipped, hold, note_ddp, note_parameter
 from distfp8.distributed.gradients.sync import share_overflow
@@ -148,7 +148,7 @@ def check_before_step(optimizer: Optimizer, parameters: list[nn.Parameter]) -> N
     owners, wrappers, over, suspects = owners_of(unsynced), Wrappers(), defaultdict[Ranks, bool](bool), []
     for parameter in unsynced:
         layer, name = owners.get(id(parameter), (nn.Module(), ""))
-        title = f"{type(layer).__name__}.{name}" if name else f"a parameter of shape {list(parameter.shape)}"
+        title = f"{class_name(layer)}.{name}" if name else f"a parameter of shape {list(parameter.shape)}"
         suspects.append(hold(title, parameter, layer, wrappers))
         for workspace in layer._workspaces() if name else ():
             over[workspace.ranks] |= workspace is layer._tp
@@ -172,7 +172,7 @@ def _check_bypassed(optimizer: Optimizer, parameters: list[nn.Parameter]) -> Non
         weights = [weight for weight in weight_gradients.trained_weights(layer) if id(weight) in held]
         if weights and weight_gradients.is_owing(layer):
             raise RuntimeError(
-                f"A {type(layer).__name__} with delay_wgrad_compute=True has not computed its weight's gradient yet. "
+                f"A {class_name(layer)} with delay_wgrad_compute=True has not computed its weight's gradient yet. "
                 "Call its backward_dw() once for each backward, before the optimizer's step."
             )
         unread += weights if layer.fuse_wgrad_accumulation and reads_grad else ()
