@@ -82,13 +82,18 @@ class _Counting:
     """The language-model loss. It runs first, and alone sees the count, which may be the caller's own."""
 
     def __init__(self, loss_function: Callable[..., Tensor]) -> None:
-        self._loss_function = loss_function
+        self.loss_function = loss_function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if (batch := getattr(kwargs.get("shift_labels"), _MARK, None)) is None:
-            return self._loss_function(*args, **kwargs)
+            return self.loss_function(*args, **kwargs)
         batch.count = kwargs["num_items_in_batch"] = plain(kwargs.get("num_items_in_batch"))
-        return batch.shared(self._loss_function(*args, **kwargs))  # type: ignore[no-any-return]
+        return batch.shared(self.loss_function(*args, **kwargs))  # type: ignore[no-any-return]
+
+
+def loss_holder(model: Any) -> Any:
+    """The object whose `loss_function` computes the model's loss, whether or not a shard has been made for it."""
+    return model.loss_function if isinstance(model.loss_function, _Counting) else model
 
 
 def _shared(original: Callable[..., Any]) -> Callable[..., Any]:

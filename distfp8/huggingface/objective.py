@@ -16,6 +16,7 @@ from distfp8.huggingface.batches import IGNORED
 from distfp8.huggingface.forwards import setting
 from distfp8.huggingface.head import Head
 from distfp8.huggingface.logits import Logits
+from distfp8.huggingface.losses import loss_holder
 from userbuffers.workspace import Workspace
 
 
@@ -35,9 +36,9 @@ class Objective:
         self._replicas = [each for name, each in workspaces.items() if name.startswith("dp")]
         self._cp, self._several = workspaces.get("cp"), bool(workspaces)
         self.causal = model.can_generate() and not model.config.is_encoder_decoder
-        self.is_ours = self.causal and getattr(model.loss_function, "__name__", None) == "ForCausalLMLoss"
+        self.is_ours = self.causal and getattr(loss_holder(model).loss_function, "__name__", None) == "ForCausalLMLoss"
         if self.is_ours:
-            model.loss_function = self.loss
+            loss_holder(model).loss_function = self.loss
         self.own_mean = False  # as in a plain model: the caller weighs the replicas
         self.per_token: Callable[[Tensor], Tensor] | None = None  # is given the logits, and takes the loss's place
         self._weighed = False

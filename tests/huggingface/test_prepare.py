@@ -394,6 +394,19 @@ def test_shard_batch_serves_a_model_that_was_prepared_without_a_mesh():
     assert_same_gradients(model, reference)
 
 
+def test_shard_batch_before_prepare_leaves_the_loss_fused():
+    (reference, model), (batch, documents) = pair("llama"), batch_of(0)
+    model.set_attn_implementation(te.register_attention())
+    shard = te.shard_batch(model, batch)
+    te.prepare(model)
+    with OFF:
+        assert not model(**batch).logits.computed and te.log_probs(model, batch["input_ids"]).any()
+        (out := model(**shard)).loss.backward()
+    assert not out.logits.computed
+    backward_alone(reference, documents)
+    assert_same_gradients(model, reference)
+
+
 def test_a_classifier_has_fused_blocks_and_its_own_loss(fused):
     reference = plain("llama", auto=transformers.AutoModelForSequenceClassification)
     model, batch = te.prepare(copy.deepcopy(reference)), batch_of(0, "dense")[0] | {"labels": torch.tensor([0, 1])}

@@ -398,6 +398,27 @@ def test_checkpoints_reshard_and_the_export_is_the_whole_models(ranks, tmp_path)
     ranks.run(4, check_files, tmp_path)
 
 
+def check_sharded_before(group, device, shape):
+    model, mesh = plain("llama", device), mesh_of(device, *shape)
+    model.set_attn_implementation(te.register_attention())
+    te.shard_batch(model, batch_of(0)[0], mesh)
+    optimizer = torch.optim.SGD(te.prepare(model, mesh).parameters(), 0.1)
+    with OFF:
+        out = model(**batch_of(mesh.get_local_rank("dp"), "padded", device)[0])
+    out.loss.backward()
+    assert not out.logits.computed
+    reference = plain("llama", device)
+    documents = [each for dp in range(shape[0]) for each in batch_of(dp, "padded", device)[1]]
+    assert out.loss.item() == pytest.approx(backward_alone(reference, documents), rel=1e-5)
+    assert_same_gradients(model, reference)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 1), (2, 1, 2)])
+def test_an_earlier_shard_batch_changes_nothing(ranks, shape):
+    ranks.run(4, check_sharded_before, shape)
+
+
 def check_refusals(group, device):
     mesh = mesh_of(device, 1, 2, 2)
     with pytest.raises(ValueError, match="Use tp=1, 3, 9, or context"):
