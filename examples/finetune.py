@@ -206,8 +206,7 @@ def main() -> None:
             texts, tests = ([templated(document, tokenizer) for document in part] for part in (texts, tests))
             documents, unseen = tokenized("--data", texts, tokenizer), tokenized("--eval", tests, tokenizer)
             check_fit(args, model, documents + unseen)
-        # Saves bring frozen weights back from FP8, so their delayed scales would depend on how often those come.
-        te.prepare(model, mesh, train.RECIPES[args.recipe], fp8_frozen=not args.checkpoint, cp_comm_type=args.mode)
+        te.prepare(model, mesh, train.RECIPES[args.recipe], cp_comm_type=args.mode)
         reserve("--save", save)
         reserve("--export", export)
         data, upgrade = [document.text for document in texts], partial(migration.upgrade, model)

@@ -2,6 +2,8 @@
 
 The parameter stays the same object, with its shape, dtype and device. Whatever asks for its values brings them back
 first, so that merging, saving and loading need to know nothing. The next forward in FP8 casts it again.
+
+A cast is scaled by the weights' own amax, whether or not it is kept. So no result depends on when they were read.
 """
 
 from collections.abc import Sequence
@@ -75,6 +77,19 @@ def _weights(linears: Sequence[Any]) -> list[Any]:
     return [each._parameters.get("weight") for each in linears]
 
 
+def _cast(weights: list[Any], quantizer: Quantizer) -> Cast:
+    with torch.inference_mode(False), torch.no_grad():
+        data, scale_inv = Storage(quantizer, False).quantized(torch.cat(weights))
+        return Cast(data.contiguous(), scale_inv)
+
+
+def _part(cast: Cast, weights: list[Any], index: int, height: int | None) -> Cast:
+    (data, scale_inv), start, rows = cast, sum(map(len, weights[:index])), len(weights[index])
+    if height:
+        scale_inv = scale_inv[:, start // height : -(-(start + rows) // height)].contiguous()
+    return Cast(data[start : start + rows], scale_inv)
+
+
 class Frozen:
     """The weights of converted linears that may share a GEMM, and so a cast."""
 
@@ -82,8 +97,9 @@ class Frozen:
         self._linears = list(linears)
         self._held: list[tuple[Any, Tensor]] = []  # each parameter, with its values
         self._cast: Cast | None = None
-        self._quantizer: Any = None  # of the latest forward, if that took the cast
-        self._served = self._wasted = 0
+        self._quantizer: Any = None  # of the latest forward, if that took a cast
+        self._served = 0  # forwards since the cast, counted for each linear
+        self._wasted = 0
         for each in linears:
             each._projections[0].frozen = self
 
@@ -105,28 +121,33 @@ class Frozen:
                 notice("frozen weights that are read or changed between all forwards stay on their device.")
         self._held, self._cast, self._served = [], None, 0
 
-    def _can_hold(self, weights: list[Any], quantizer: Quantizer) -> bool:
-        """An alias of a weight, or a graph that has saved it, would go on with other memory than its own."""
+    def _can_cast(self, weights: list[Any], quantizer: Quantizer) -> bool:
         if not all([type(each) is nn.Parameter and not each.requires_grad for each in weights]):
             return False
-        if capturing():
-            self._wasted = _PATIENCE  # the graph has their addresses
-        if self._wasted >= _PATIENCE or _torch.dispatch_modes() or _torch.transforms_active():
+        if _torch.dispatch_modes() or _torch.transforms_active():
             return False
         if len({(each.dtype, each.device, each.shape[1:]) for each in weights}) > 1 or weights[0].is_meta:
             return False
         whole_blocks = not any([len(each) % (quantizer.block_height or 1) for each in weights[:-1]])
-        alone = len(set(map(id, weights))) == len(weights) and all(map(_torch.owns_its_memory, weights))
-        return whole_blocks and alone and not any([each._is_fsdp_managed_module for each in self._linears])
+        return whole_blocks and not any([each._is_fsdp_managed_module for each in self._linears])
 
-    def _hold(self, weights: list[Any], quantizer: Quantizer) -> None:
+    def _can_hold(self, weights: list[Any]) -> bool:
+        """An alias of a weight, or a graph that has saved it, would go on with other memory than its own."""
+        if capturing():
+            self._wasted = _PATIENCE  # the graph has their addresses
+        if self._wasted >= _PATIENCE or len(set(map(id, weights))) < len(weights):
+            return False
+        return all(map(_torch.owns_its_memory, weights))
+
+    def _hold(self, weights: list[Any], quantizer: Quantizer) -> Cast:
+        cast = _cast(weights, quantizer)
         with torch.inference_mode(False), torch.no_grad():
-            data, scale_inv = Storage(quantizer, False).quantized(torch.cat(weights))
-            cast, held = Cast(data.contiguous(), scale_inv), [(each, each.data.cpu()) for each in weights]
+            held = [(each, each.data.cpu()) for each in weights]
             for weight in weights:
                 weight.data = weight.new_full((), torch.nan).expand(weight.shape)
                 weight.__class__, weight._holder = Offloaded, self
         self._cast, self._held = cast, held
+        return cast
 
     def _is_current(self, weights: list[Any], quantizer: Quantizer | None) -> bool:
         same = all([now is then and not now.requires_grad for now, (then, _) in zip(weights, self._held)])
@@ -140,29 +161,28 @@ class Frozen:
         )
         if len(linears) > 1 and list(linears) != self._linears:
             quantizer = None
-        if self._cast is None or not self._is_current(weights, quantizer):
+        if (cast := self._cast) is None or not self._is_current(weights, quantizer):
             for each in weights:
                 _restore(each)
             if self._cast is not None:
                 self.restore()
-            if quantizer is not None and (forward or self._quantizer) and self._can_hold(weights, quantizer):
-                self._hold(weights, quantizer)
-        if forward or self._cast is not None:
-            self._quantizer = None if self._cast is None else quantizer
-        if self._cast is None:
+            cast = None
+            if quantizer is not None and (forward or self._quantizer) and self._can_cast(weights, quantizer):
+                if self._can_hold(weights):
+                    cast = self._hold(weights, quantizer)
+                elif precision.delayed:  # under any other recipe, the linear makes the same cast itself
+                    cast = _cast(weights, quantizer)
+        if forward or cast is not None:
+            self._quantizer = None if cast is None else quantizer
+        if cast is None:
             return None
-        if capturing():
-            raise RuntimeError("A CUDA graph cannot follow frozen weights in FP8. Give prepare fp8_frozen=False.")
-        self._served += forward
-        return self._cast if len(linears) == len(weights) else self._part(self._linears.index(linears[0]))
-
-    def _part(self, index: int) -> Cast:
-        assert self._cast is not None
-        (data, scale_inv), height = self._cast, self._quantizer.block_height
-        start, rows = sum([len(values) for _, values in self._held[:index]]), len(self._held[index][1])
-        if height:
-            scale_inv = scale_inv[:, start // height : -(-(start + rows) // height)].contiguous()
-        return Cast(data[start : start + rows], scale_inv)
+        if self._cast is not None:
+            if capturing():
+                raise RuntimeError("A CUDA graph cannot follow frozen weights in FP8. Give prepare fp8_frozen=False.")
+            self._served += forward * len(linears)
+        if len(linears) == len(weights):
+            return cast
+        return _part(cast, weights, self._linears.index(linears[0]), self._quantizer.block_height)
 
     @torch.compiler.disable
     def give_up(self) -> None:

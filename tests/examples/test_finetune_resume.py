@@ -136,7 +136,12 @@ def test_another_tp_is_refused_and_so_is_one_that_does_not_divide_the_heads(run)
 
 @pytest.mark.parametrize(
     "count, options",
-    [(4, "--tp 2 --cp 2 --mode all_gather"), (4, "--tp 2 --lora 1 --recompute"), (1, "--lora 2 --eval b.txt")],
+    [
+        (4, "--tp 2 --cp 2 --mode all_gather"),
+        (4, "--tp 2 --lora 1 --recompute"),
+        (1, "--lora 2 --eval b.txt"),
+        (1, "--lora 2 --checkpoint-every 1"),
+    ],
 )
 def test_a_job_resumes_bit_for_bit(run, tmp_path, count, options):
     run(count, f"{options} --checkpoint whole")

@@ -177,6 +177,34 @@ def test_those_that_are_read_at_every_step_stop_travelling(device, casts):
     assert len(casts) == 8 + 2 and held(models[0]) == 11
 
 
+@pytest.mark.parametrize("kind", ["llama", "olmo2"])
+def test_those_that_are_read_at_every_other_step_are_still_held(kind, device):
+    model, _ = twins(device, kind)
+    for _ in range(4):
+        backward(model, device), backward(model, device), model.state_dict()
+    backward(model, device)
+    assert held(model) == 14
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_no_bit_depends_on_how_often_they_are_read(recipe, recomputes, device):
+    unread, read, aliased = models = [twins(device, recipe=RECIPES[recipe], **BLOCKS)[0] for _ in range(3)]
+    for each in models if recomputes else ():
+        each.gradient_checkpointing_enable({"use_reentrant": False})
+    kept = aliased.state_dict()
+    for seed in range(5):
+        want, *others = (backward(each, device, seed) for each in models)
+        assert all(torch.equal(each, want) for each in others)
+        read.state_dict()
+    backward(read, device), backward(unread, device), backward(aliased, device)
+    assert kept and list(map(held, models)) == [14, 0, 0]
+    for want, *others in zip(*([p.grad for p in each.parameters() if p.requires_grad] for each in models)):
+        assert all(torch.equal(each, want) for each in others)
+    want, got = ({k: v for k, v in each.state_dict().items() if "fp8_" in k} for each in (unread, read))
+    assert all(torch.equal(got[key], want[key]) for key in want)
+
+
 def test_a_first_forward_in_inference_mode_leaves_a_model_that_trains(device):
     models = twins(device)
     with torch.inference_mode():
