@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import migration
 import text_data
 import torch
 import torch.distributed as dist
@@ -158,6 +157,11 @@ def write(writer: Callable[[Path], None], tokenizer: Any, folder: Path | None, d
         tell(f"{done} to {folder}.")
 
 
+def upgrade(saved: dict[str, Any]) -> None:
+    """Version 0.1.0 had no --tp."""
+    saved["options"].setdefault("--tp", 1)
+
+
 def rate(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
@@ -209,7 +213,7 @@ def main() -> None:
         te.prepare(model, mesh, train.RECIPES[args.recipe], cp_comm_type=args.mode)
         reserve("--save", save)
         reserve("--export", export)
-        data, upgrade = [document.text for document in texts], partial(migration.upgrade, model)
+        data = [document.text for document in texts]
         checkpoint, log = train.open_outputs(args, mesh, args.data + held_out, data, upgrade)
     except (ValueError, OSError, ImportError, SafetensorError) as error:
         sys.exit(f"error: {error}")

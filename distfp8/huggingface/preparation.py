@@ -25,6 +25,7 @@ from distfp8.huggingface.guard import Guard
 from distfp8.huggingface.head import Head
 from distfp8.huggingface.objective import Objective
 from distfp8.huggingface.saving import take_whole_tensors
+from distfp8.huggingface.scales import share_scales
 from distfp8.huggingface.sharding import Sharder, replica_mesh
 from distfp8.huggingface.splitting import Splitter, check_heads
 from distfp8.module.conversion import WHY_NOT, convert
@@ -207,6 +208,7 @@ def prepare(
         vars(head).update({WHY_NOT: "prepare runs it in FP8, with the loss"} if fp8_head else {})
     for layer, block in blocks.items():
         surround(layer, block)
+        share_scales(block)
     last, norm = next(reversed(blocks.values()), None), getattr(decoder, "norm", None)
     if last is not None and type(norm) is type(last.module.input_layernorm) and "forward" not in vars(norm):
         surround(decoder.norm, partial(last.last_norm, norm))

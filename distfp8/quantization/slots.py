@@ -198,7 +198,7 @@ class ScalingState:
     ) -> None:
         found = {key: state_dict[prefix + key] for key in STATE_KEYS if prefix + key in state_dict}
         if found:
-            states, steps = _checked(found, prefix)
+            states, steps = checked_state(found, prefix)
             fitted = ((states[:, SCALE] != 1) | states[:, HISTORY:].any(1)).tolist()
         elif reset_if_absent and self._slots[INPUT].state is not None:
             states, steps = torch.tensor([[0, 1, 0]] * 3, dtype=torch.float32, device="cpu"), [[0, 0]] * 3
@@ -225,7 +225,7 @@ def drop_scaling_keys(state_dict: dict[str, Tensor], prefix: str) -> None:
         state_dict.pop(prefix + key, None)
 
 
-def _checked(found: dict[str, Tensor], prefix: str) -> tuple[Tensor, list[list[int]]]:
+def checked_state(found: dict[str, Tensor], prefix: str) -> tuple[Tensor, list[list[int]]]:
     if missing := [prefix + key for key in STATE_KEYS if key not in found]:
         raise ValueError(
             f"The scaling state lacks {', '.join(missing)}. Restore it, or remove the other {prefix}* keys."

@@ -1,8 +1,10 @@
 """What a prepared model writes, and what it reads of a converted one's."""
 
+import copy
 import json
 
 import pytest
+import torch
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 transformers = pytest.importorskip("transformers")
@@ -61,3 +63,80 @@ def check_messages(group, device, folder):
 
 def test_errors_name_the_users_class_under_fsdp2(ranks, tmp_path):
     ranks.run(4, check_messages, tmp_path)
+
+
+DELAYED = te.recipe.DelayedScaling(amax_history_len=2)
+JOINED = {"self_attn": ("q_proj", "k_proj", "v_proj"), "mlp": ("gate_proj", "up_proj")}
+
+
+def lopsided(device, lora=False):
+    """Its V and up would overflow the scales of Q and the gate."""
+    model = plain("llama", device)
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.data.mul_(8), layer.mlp.up_proj.weight.data.mul_(8)
+    return adapted(model) if lora else model
+
+
+def trained(model, device, seeds=(0, 1, 2)):
+    for seed in seeds:
+        model(**batch_of(seed, "dense", device)[0]).loss.backward()
+    return model
+
+
+def scales_of(model):
+    return {key: value.clone() for key, value in model.state_dict().items() if "fp8_" in key}
+
+
+def assert_merged(got, saved):
+    for key, value in saved.items():
+        names = next((names for parent, names in JOINED.items() if f"{parent}.{names[0]}." in key), None)
+        if names:
+            values = torch.stack([saved[key.replace(names[0], each)] for each in names])
+            value = values.amin(0) if key.endswith("scale") else values.amax(0)
+        assert torch.equal(got[key], value), key
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("route", ["state dict", "sharded", "in place"])
+def test_a_converted_models_scales_are_merged_for_each_fused_gemm(route, lora, device, tmp_path):
+    converted = trained(te.convert(lopsided(device, lora), DELAYED), device)
+    saved = scales_of(converted)
+    model = te.prepare(converted if route == "in place" else lopsided(device, lora), recipe=DELAYED)
+    if route == "state dict":
+        (model := copy.deepcopy(model)).load_state_dict(state := converted.state_dict())
+        assert all(torch.equal(state[key], saved[key]) for key in saved)
+    elif route == "sharded":
+        te.save_sharded_checkpoint(tmp_path, converted), te.load_sharded_checkpoint(tmp_path, model)
+    assert_merged(scales_of(model), saved)
+
+
+def check_merged(group, device, shape):
+    converted = trained(te.convert(lopsided(device), DELAYED), device)
+    model = te.prepare(lopsided(device), mesh_of(device, *shape), DELAYED)
+    model.load_state_dict(converted.state_dict())
+    assert_merged(scales_of(model), scales_of(converted))
+
+
+def test_they_are_merged_on_a_mesh(ranks):
+    ranks.run(4, check_merged, (2, 1, 2))
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_a_prepared_models_own_scales_load_as_they_are(fuses, device):
+    """Though K and V still have those that they came with, which Q's history has outlived."""
+    first, second = (te.prepare(plain("llama", device), recipe=DELAYED) for _ in range(2))
+    for layer in () if fuses else (*first.model.layers, *second.model.layers):
+        layer.mlp.register_forward_hook(lambda *_: None)
+    first.load_state_dict(trained(te.convert(lopsided(device), DELAYED), device).state_dict())
+    for each in first.parameters():
+        each.data.mul_(0.5)
+    second.load_state_dict(trained(first, device, range(4)).state_dict())
+    got, want = scales_of(second), scales_of(first)
+    assert all(torch.equal(got[key], want[key]) for key in want)
+
+
+def test_bad_scales_are_named_before_they_are_merged():
+    state = trained(te.convert(plain("llama"), DELAYED), "cpu").state_dict()
+    state["model.layers.0.self_attn.k_proj.fp8_scale"] = torch.ones(2)
+    with pytest.raises(ValueError, match=r"k_proj\.fp8_.* have shapes"):
+        te.prepare(plain("llama"), recipe=DELAYED).load_state_dict(state)
