@@ -29,7 +29,7 @@ from distfp8.distributed.styles import ColwiseParallel, RowwiseParallel
 from distfp8.doctor.report import explain
 from distfp8.graph.callables import make_graphed_callables
 from distfp8.huggingface.attention import register_attention
-from distfp8.huggingface.batches import shard_batch
+from distfp8.huggingface.batches import check_packing, shard_batch
 from distfp8.huggingface.export import export_fp8_weights
 from distfp8.huggingface.preparation import log_probs, prepare
 from distfp8.module.conversion import convert
@@ -77,6 +77,7 @@ __all__ = [
     "apply_rotary_pos_emb",
     "attention",
     "autocast",
+    "check_packing",
     "checkpoint",
     "clip_grad_norm_",
     "context_parallel",

@@ -26,7 +26,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import distfp8 as te
-from distfp8.huggingface.batches import checked_model
 
 try:
     import transformers
@@ -136,7 +135,7 @@ def check_fit(args: argparse.Namespace, model: Any, documents: Documents) -> Non
         raise ValueError(f"--model {args.model} knows {limit} positions. Use --tokens {limit} or fewer.")
     if (largest := max(max(each, default=0) for each in documents)) >= model.get_input_embeddings().num_embeddings:
         raise ValueError(f"--model {args.model} has no embedding for token {largest}. Its tokenizer is another's.")
-    checked_model(model, longest if args.cp > 1 else None)  # which refuses one that cannot take packed documents
+    te.check_packing(model, longest if args.cp > 1 else None)
 
 
 def reserve(option: str, folder: Path | None) -> None:

@@ -62,13 +62,13 @@ def check_splittable(model: nn.Module, inner: Any) -> None:
         raise ValueError(f"{name} counts positions from its padding token's index, and shards count them from 0.")
 
 
-def checked_model(model: nn.Module, split_positions: int | None) -> Any:
-    """The transformers model inside any wrappers. Another attention would ignore the layout, and raise nothing.
+def check_packing(model: nn.Module, split_positions: int | None = None) -> None:
+    """Raise a ValueError unless a transformers model, inside any wrappers, is right on documents packed in one row.
 
-    `split_positions` is how many positions a batch has, if it is split over several ranks.
+    `split_positions` is how many positions the longest document has, if context-parallel ranks split the row.
     """
     if (inner := inner_model(model)) is None:
-        raise ValueError(f"shard_batch takes a transformers model first, not a {class_name(model)}.")
+        raise ValueError(f"model must be a transformers model, not a {class_name(model)}.")
     config, name = inner.config.get_text_config(), class_name(inner)
     if config._attn_implementation != NAME:
         raise ValueError(
@@ -80,11 +80,10 @@ def checked_model(model: nn.Module, split_positions: int | None) -> Any:
     if not _has_causal_loss(kind):
         raise ValueError(
             f"{name} does not hand shifted labels and a token count to a causal language model's loss, so its loss "
-            "would be wrong on a shard. Give shard_batch such a model, or its base model and compute the loss yourself."
+            "would be wrong on packed documents. Use such a model, or its base model and compute the loss yourself."
         )
     if split_positions is not None:
         check_rotation(config, split_positions)
-    return inner
 
 
 @functools.cache
@@ -173,7 +172,8 @@ def shard_batch(
     cp, tp = workspaces.get("cp"), workspaces.get("tp")
     given = _tokens_of(batch)
     tokens = given.at_least(1 if cp is None else cp.size)
-    inner = checked_model(model, None if cp is None else int(tokens.fields["position_ids"].max()) + 1)
+    check_packing(model, None if cp is None else int(tokens.fields["position_ids"].max()) + 1)
+    inner = inner_model(model)
     switches = _switches(batch, tokens, inner)
     for workspace in filter(None, (cp, tp)):
         workspace.agree(tokens.statement(), SAME_BATCH)

@@ -1,6 +1,8 @@
 """How the fine-tuning example runs the families whose blocks are not fused."""
 
+import re
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,6 +40,28 @@ def test_packed_documents_do_not_see_each_other(load, kind):
     want, _ = one_by_one(stored, [(each, each) for each in documents])
     got = finetune.mean_loss(load(stored).eval(), [each.tolist() for each in documents], "bf16", "cpu")
     assert got.item() == pytest.approx(want, rel=5e-3)
+
+
+def test_a_model_that_cannot_take_packed_documents_is_refused_in_its_own_terms():
+    stretched = tiny(max_position_embeddings=16, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    te.check_packing(stretched), te.check_packing(stretched, 16)
+    classifier = transformers.LlamaForSequenceClassification(tiny().config)
+    for arguments, message in [
+        ((stretched, 17), "past 16 positions"),
+        ((classifier,), "wrong on packed documents"),
+        ((tiny(ours=False),), "would mix up the documents"),
+        ((torch.nn.Linear(2, 2),), "not a Linear"),
+    ]:
+        with pytest.raises(ValueError, match=message) as refusal:
+            te.check_packing(*arguments)
+        assert "shard_batch" not in str(refusal.value)
+
+
+def test_the_example_uses_documented_names_alone():
+    source = Path(finetune.__file__).read_text()
+    docs = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+    assert re.findall(r"^ *(?:from|import) distfp8.*", source, re.M) == ["import distfp8 as te"]
+    assert all(name in te.__all__ and f"{name}(" in docs for name in re.findall(r"\bte\.(\w+)", source))
 
 
 def test_a_router_keeps_its_precision_and_a_checkpoint_with_its_scales_loads(load):
