@@ -1,8 +1,9 @@
-// Quantized attention for sm_90a: a persistent kernel in which one thread loads, and warpgroups take 64 rows each.
+// Quantized attention for sm_90a: a persistent kernel in which spare warps load, and warpgroups take 64 rows each.
 #include <algorithm>
 
 #include "attention/backward.cuh"
 #include "attention/forward.cuh"
+#include "attention/loader.cuh"
 #include "common/grid.cuh"
 
 namespace distfp8 {
@@ -16,10 +17,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) attention_kernel(const __grid_
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared<S>& shared = *reinterpret_cast<Shared<S>*>(memory);
   const int index = warp_uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) {
-    shared.own_barriers.init(kMathWarps), shared.early_barriers.init(kMathWarps), shared.late_barriers.init(kMathWarps);
-    mbarrier::publish();
-  }
+  if (threadIdx.x == 0) shared.init(), mbarrier::publish();
   if constexpr (S::kForward) {
     static_assert(kOnes * S::kColumns / 4 <= S::kThreads);
     if (threadIdx.x < kOnes * S::kColumns / 4) {
@@ -28,17 +26,18 @@ __global__ void __launch_bounds__(S::kThreads, 1) attention_kernel(const __grid_
     }
     tma::fence_shared();  // orders these writes of E4M3's 1 before the tensor cores' reads
   }
-  __syncthreads();
+  __syncwarp(), cluster::sync();
   await_previous_kernel();
   if (index >= kMathWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::kLoaderRegisters));
-    if (threadIdx.x == 32 * kMathWarps) Loader<S>(p, shared).run();
+    Loader<S>(p, shared).run(index - kMathWarps);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::kMathRegisters));
     Warp<S> warp(p, shared, index);
     using Math = std::conditional_t<S::kForward, Forward<S>, Backward<S>>;
     warp.for_each_work([&](int steps) { Math(warp).run(steps); });
   }
+  __syncwarp(), cluster::sync();  // the other block may still arrive on this one's barriers
 #else
   __trap();
 #endif
@@ -58,17 +57,20 @@ Heads transposed(const Heads& x, int channels, Address data) {
 }
 
 template <class S>
-Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout, const WorkOrder& order) {
+Problem problem_of(const AttentionPass& t, const Visibility& v, Dropout dropout, WorkOrder order) {
   Problem p = {};
   const Heads &own = t.own.at(0), &other = t.early.at(0);
   for (int i = 0; i < S::kPlanes; ++i)
-    p.own[i] = map_of(t.own.at(i), S::kRows), p.early[i] = map_of(t.early.at(i), S::kColumns);
+    p.own[i] = map_of(t.own.at(i), S::kRows), p.early[i] = map_of(t.early.at(i), S::kColumns / kCluster);
   for (int i = S::kFirstResult; i < S::kFirstResult + S::kResults; ++i)
-    p.late[i] = map_of(transposed(other, S::kChannels, t.late.at(i)), S::kChannels, S::kColumns);
+    p.late[i] = map_of(transposed(other, S::kChannels, t.late.at(i)), S::kChannels / kCluster, S::kColumns);
   std::copy(t.results.begin(), t.results.end(), p.results), p.adds = t.adds;
   p.heads = S::kKeys ? other.heads : own.heads, p.group = p.heads / (S::kKeys ? own.heads : other.heads);
   p.extent = Extent::of(S::kPass, own, other, v);
-  p.turns = Turns::of(p.extent.tiles(S::kRows), own.batch * own.heads, order);
+  p.pairs_heads = !S::kKeys && p.group % kCluster == 0;
+  const int heads = p.pairs_heads ? kCluster : 1;  // of an item
+  order.section = ceil_div(order.section, heads), order.last_section = ceil_div(order.last_section, heads);
+  p.turns = Turns::of(p.extent.tiles(kCluster / heads * S::kRows), own.batch * own.heads / heads, order);
   p.marks = reinterpret_cast<const uint8_t*>(t.marks);
   p.marked_heads = other.heads, p.marked_tiles = ceil_div(other.tokens, kMarkedTokens);
   p.dropout = dropout.without_host(), p.scales = t.scales;
@@ -82,7 +84,8 @@ void launch(const AttentionPass& tensors, const Visibility& visibility, Dropout 
             const OnStream& on) {
   const Problem p = problem_of<S>(tensors, visibility, dropout, order);
   const FittedKernel kernel(attention_kernel<S>, S::kThreads, sizeof(Shared<S>), on);
-  kernel.launch(std::min<int64_t>(kernel.resident(order.sm_margin), p.turns.items), p);
+  const int clusters = std::clamp<int64_t>(kernel.resident(order.sm_margin) / kCluster, 1, p.turns.items);
+  kernel.launch_clusters(kCluster, kCluster * clusters, p);
 }
 
 template <int KeyChannels, int ValueChannels, bool Drops, class... Arguments>

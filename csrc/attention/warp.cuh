@@ -1,8 +1,8 @@
 // A math warp's tools: the stages, its two kinds of product, masks, dropout and stores.
 #pragma once
 
-#include "attention/loader.cuh"
 #include "attention/own_steps.cuh"
+#include "attention/shape.cuh"
 #include "common/ptx.cuh"
 #include "common/wgmma.cuh"
 
@@ -45,18 +45,16 @@ class Warp {
   // Calls `body` with each tile of rows.
   template <class Body>
   __device__ void for_each_work(Body body) {
-    for (;; own_.advance()) {
-      shared_.own_barriers.await(own_);
-      const int steps = warp_uniform(work().steps);
-      if (steps < 0) return;
+    shared_.for_each_work(work_, [&](int steps) {
+      shared_.own_barriers.await(own());
       const bool marked = __any_sync(~0u, has_own_step(own_bytes(fresh_lane() % 16).x));
       heeded_ = warp_uniform(1 << warp_ | kMarkedColumns | marked * kMarkedRows);
       body(steps);
-      shared_.own_barriers.free(own_);
-    }
+      shared_.own_barriers.free(own());
+    });
   }
 
-  __device__ const Work& work() const { return shared_.work[own_.stage()]; }
+  __device__ const Work& work() const { return shared_.work[work_.stage()]; }
   __device__ int row(int which, unsigned lane = threadIdx.x % 32) const {
     return work().first_row + 16 * warp_ + lane / 4 + 8 * which;
   }
@@ -64,14 +62,19 @@ class Warp {
 
   __device__ void await_early() { shared_.early_barriers.await(early_); }
   __device__ void await_late() { shared_.late_barriers.await(late_); }
-  __device__ void free_early() { shared_.early_barriers.free(early_), early_.advance(); }
-  __device__ void free_late() { shared_.late_barriers.free(late_), late_.advance(); }
+  __device__ void free_early() { shared_.early_barriers.free_for_pair(early_), early_.advance(); }
+  __device__ void free_late() { shared_.late_barriers.free_for_pair(late_), late_.advance(); }
 
   // Left alone, two warpgroups fall into step, and want the same units at the same time. So they take turns.
   __device__ void await_turn() const { named_barrier::sync<256>(1 + warp_ / 4); }
   __device__ void pass_turn() const { named_barrier::arrive<256>(2 - warp_ / 4); }
 
-  __device__ Step step() const { return shared_.steps[early_.stage()]; }
+  // With only the flags that this warp heeds.
+  __device__ Step step() const {
+    Step step = shared_.steps[early_.stage()];
+    return step.flags &= heeded_, step;
+  }
+
   __device__ const float* summaries(int which) const { return shared_.summaries[early_.stage()][which] + column(); }
 
   // Starts this warpgroup's rows of an own plane against N columns of an early one, from column `first`.
@@ -79,7 +82,7 @@ class Warp {
   __device__ void start_early(Sum* sums, int first) const {
     constexpr int kOwnUnits = S::kRows * kSlab / 16, kEarlyUnits = S::kColumns * kSlab / 16;
     const uint32_t a = wgmma::descriptor(shared_address(shared_.own)) +
-                       (own_.stage() * S::kSlabs + Plane * S::kKeySlabs) * kOwnUnits + warp_ / 4 * (64 * 8);
+                       (own().stage() * S::kSlabs + Plane * S::kKeySlabs) * kOwnUnits + warp_ / 4 * (64 * 8);
     const uint32_t b = wgmma::descriptor(shared_address(shared_.early)) +
                        (early_.stage() * S::kSlabs + Plane * S::kKeySlabs) * kEarlyUnits + first * 8;
 #pragma unroll
@@ -103,10 +106,10 @@ class Warp {
     return HeadScales::of(p.scales, work().sequence, work().head * (S::kKeys ? p.group : 1));
   }
 
-  __device__ bool is_plain(const Step& step) const { return !(step.flags & heeded_); }
+  __device__ static bool is_plain(const Step& step) { return !step.flags; }
 
   // Whether all these columns and all this warp's rows have their heads' shared steps.
-  __device__ bool shares_steps(const Step& step) const { return (step.flags & heeded_) <= kWarpFlags; }
+  __device__ static bool shares_steps(const Step& step) { return step.flags <= kWarpFlags; }
 
   // Where they do not, this makes floats of the scores, under their columns' steps. `row_score` takes those to logits.
   template <int N>
@@ -130,7 +133,7 @@ class Warp {
 
   template <int N>
   __device__ void hide(uint32_t* scores, const Step& step, int first, uint32_t hidden = kHidden) const {
-    if (!(step.flags & heeded_ & kWarpFlags)) return;
+    if (!(step.flags & kWarpFlags)) return;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const int from = max(work().first_column, row(which) + work().low),
@@ -180,12 +183,13 @@ class Warp {
     return *reinterpret_cast<const uint2*>(plane + token * 128 + token % 8 * 16);
   }
 
-  __device__ uint2 own_bytes(int row) const { return first_bytes(shared_.own[own_.stage()][0], 16 * warp_ + row); }
+  __device__ Cursor<S::kOwnStages> own() const { return work_.template among<S::kOwnStages>(); }
+  __device__ uint2 own_bytes(int row) const { return first_bytes(shared_.own[own().stage()][0], 16 * warp_ + row); }
 
   Shared<S>& shared_;
   const int warp_;
   uint32_t heeded_;  // of a step's flags
-  Cursor<S::kOwnStages> own_;
+  Cursor<2> work_;
   Cursor<S::kEarlyStages> early_;
   Cursor<S::kLateStages> late_;
 };

@@ -38,12 +38,15 @@ class FittedKernel {
   int64_t resident(int margin) const { return std::max(1, fit_.sms - margin) * fit_.blocks_per_sm; }
 
   // The kernel must call `await_previous_kernel`.
-  void launch(dim3 grid, Parameters... arguments) const {
-    cudaLaunchAttribute attribute = {};
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-    const unsigned attributes = fit_.can_await;
-    const cudaLaunchConfig_t config = {grid, block_, size_t(shared_bytes_), stream_, &attribute, attributes};
+  void launch(dim3 grid, Parameters... arguments) const { launch_clusters(1, grid, arguments...); }
+
+  // More than one block to a cluster needs Hopper.
+  void launch_clusters(unsigned blocks, dim3 grid, Parameters... arguments) const {
+    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1, attributes[1].val.clusterDim = {blocks, 1, 1};
+    const unsigned count = fit_.can_await + (blocks > 1);
+    const cudaLaunchConfig_t config = {grid, block_, size_t(shared_bytes_), stream_, attributes, count};
     check(cudaLaunchKernelEx(&config, kernel_, arguments...), "launching a kernel");
   }
 

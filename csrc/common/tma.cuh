@@ -42,6 +42,13 @@ inline CUtensorMap tensor_map(const Matrix& m, int box_rows, int layers) {
   return tensor_map<3>(m.data, m.type, {m.columns, m.rows, layers}, {m.stride, m.stride * m.rows}, box_rows);
 }
 
+// True in one lane of a whole warp.
+__device__ inline bool elected() {
+  uint32_t chosen;
+  asm volatile("{.reg .pred one; elect.sync _|one, -1; selp.u32 %0, 1, 0, one;}" : "=r"(chosen));
+  return chosen;
+}
+
 namespace cluster {
 
 __device__ inline uint32_t rank() {
@@ -122,20 +129,30 @@ class Cursor {
   __device__ uint32_t parity() const { return count_ / kLap % 2; }
   __device__ void advance() { count_ += kWraps || stage() < Stages - 1 ? 1 : kLap - Stages + 1; }
 
+  // The place after as many turns in another ring.
+  template <int Others>
+  __device__ Cursor<Others> among() const {
+    static_assert(kWraps && Cursor<Others>::kWraps);
+    Cursor<Others> other;
+    return other.count_ = count_, other;
+  }
+
  private:
+  template <int>
+  friend class Cursor;
   static constexpr bool kWraps = (Stages & (Stages - 1)) == 0;
   static constexpr uint32_t kLap = kWraps ? Stages : 16;
   uint32_t count_ = 0;
 };
 
-// Of a ring of stages that one thread fills.
+// Of a ring of stages.
 template <int Stages>
 struct Barriers {
   uint64_t full[Stages], empty[Stages];
 
-  __device__ void init(int readers) {
+  __device__ void init(int readers, int writers = 1) {
     for (int i = 0; i < Stages; ++i)
-      mbarrier::init(shared_address(full + i), 1), mbarrier::init(shared_address(empty + i), readers);
+      mbarrier::init(shared_address(full + i), writers), mbarrier::init(shared_address(empty + i), readers);
   }
 
   // For the loader: waits until the stage is free, and gives the barrier that will mark it full.
@@ -147,6 +164,11 @@ struct Barriers {
   // For the reading warps.
   __device__ void await(const Cursor<Stages>& at) { mbarrier::wait(shared_address(full + at.stage()), at.parity()); }
   __device__ void free(const Cursor<Stages>& at) { mbarrier::arrive_as_warp(shared_address(empty + at.stage())); }
+
+  // Where the loaders of both blocks in a cluster write to the stage.
+  __device__ void free_for_pair(const Cursor<Stages>& at) {
+    __syncwarp(), mbarrier::arrive_at_pair(shared_address(empty + at.stage()));
+  }
 };
 
 namespace tma {
@@ -171,13 +193,10 @@ __device__ inline void prefetch(const CUtensorMap& map, int column, int row, int
                ::"l"(&map), "r"(column), "r"(row), "r"(layer));
 }
 
-__device__ inline void load(uint32_t to, const CUtensorMap& map, int column, int row, int layer, int entry,
-                            uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(layer), "r"(entry), "r"(barrier)
-      : "memory");
+__device__ inline void load(uint32_t to, const CUtensorMap& map, const int (&at)[4], uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+               "r"(at[3]), "r"(barrier) : "memory");
 }
 
 __device__ inline void load(uint32_t to, const CUtensorMap& map, const int (&at)[5], uint32_t barrier) {
@@ -198,6 +217,13 @@ __device__ inline void multicast(uint32_t to, const CUtensorMap& map, int column
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks)
                : "memory");
+}
+
+__device__ inline void multicast(uint32_t to, const CUtensorMap& map, const int (&at)[4], uint32_t barrier,
+                                 uint16_t blocks) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]),
+               "r"(at[3]), "r"(barrier), "h"(blocks) : "memory");
 }
 
 // Each store is a group of its own.

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from distfp8.kernels.attention import half_kernel, plain
+from distfp8.kernels.attention import half_kernel, order, plain
 from distfp8.kernels.attention.merge import Partial
 from distfp8.kernels.attention.operands import locate
 from distfp8.kernels.attention.task import CAUSAL, UNMASKED, Band, BoundScoreMod, Packed, Softmax, Task, Window
