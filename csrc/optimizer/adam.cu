@@ -24,6 +24,12 @@ struct Batch {
   Address rate, divisor;
 };
 
+// Good to 2 ulp, as the division is. Their exact forms would take a third of the instructions.
+__device__ float quick_root(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // To BF16's values. A NaN's bits could carry over into a zero's.
 __device__ float truncated(float value, uint32_t nudge) {
   return value == value ? __uint_as_float((__float_as_uint(value) + nudge) & ~kLow) : value;
@@ -91,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, Masters ? 2 : 3) adam_kernel(const _
       const float slope = batch.coupled_decay ? fmaf(w[i], batch.coupled_decay, g[i] * gain) : g[i] * gain;
       m[i] = fmaf(m[i], batch.betas[0], batch.complements[0] * slope);
       v[i] = fmaf(v[i], batch.betas[1], batch.complements[1] * slope * slope);
-      w[i] = fmaf(-stride, m[i] / fmaf(sqrtf(v[i]), spread, batch.eps), w[i] * kept);
+      w[i] = fmaf(-stride, __fdividef(m[i], fmaf(quick_root(v[i]), spread, batch.eps)), w[i] * kept);
     }
     const uint32_t place = uint32_t(first) * kPerElement, steps = step;
     store_unbiased(exp_avg, m, place + steps * kFirstPerStep);
