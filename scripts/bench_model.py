@@ -168,6 +168,8 @@ def main() -> None:
     processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in names}
     for title in args.jobs:
         job, found = JOBS[title]._replace(**changes), {name: list[Result | None]() for name in names}
+        for process in processes.values():
+            process.submit(torch.compiler.reset)  # or later jobs would meet its limit of recompiles
         # Importing and compiling take longer than the steps, so all do that at once, on one layer and few words.
         small = job._replace(layers=1, sizes=(*job.sizes[:-1], 1024))
         for warming in [process.submit(measure, name, small, 1) for name, process in processes.items()]:
