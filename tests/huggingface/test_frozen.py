@@ -1,7 +1,9 @@
 """A prepared model's frozen weights in FP8, beside a twin that casts them at each call."""
 
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -82,6 +84,26 @@ def test_a_cache_takes_each_linears_rows_of_the_cast(recipe, device, casts):
         assert_close(ours(x), torch.nn.functional.linear(x, theirs.weight, theirs.bias), 0.05)
     model.generate(batch_of(0, "dense", device)[0]["input_ids"], max_new_tokens=4)
     assert len(casts) == 8 and held(model) == 14
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_model_that_is_dropped_frees_all_its_modules(recipe, device):
+    models = twins(device, recipe=RECIPES[recipe], **BLOCKS)
+    check_step(models, device)
+    assert held(models[0])
+    modules = [weakref.ref(each) for model in models for each in model.modules()]
+    del models
+    gc.collect()
+    assert not any(each() for each in modules)
+
+
+def test_a_parameter_that_refers_to_its_module_does_not_keep_it():
+    module = torch.nn.Linear(2, 2)
+    module.weight.owner, found = module, weakref.ref(module)
+    torch.save(torch.nn.Linear(2, 2), saved := io.BytesIO())
+    del module
+    gc.collect()
+    assert found() is None and b"distfp8.distributed" not in saved.getvalue()
 
 
 def test_adapters_may_come_later_and_trained_weights_stay(device):

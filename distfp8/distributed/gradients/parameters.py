@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
 from distfp8 import _torch
 from distfp8.distributed.gradients.groups import covers, overlap
@@ -24,7 +23,15 @@ _ddps: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 
 WRAPPERS = re.compile(rf"\b({_torch.COMPILED_CHILD}|{_torch.CHECKPOINTED_CHILD})\.")  # only some ranks may have them
 
-_attributes = WeakIdKeyDictionary()  # by module, and then by its parameters' names
+_NOTED = "_distfp8_parameter_attributes"
+
+
+class _Attributes(dict[str, dict[str, Any]]):
+    """By parameter name. The module holds them, since one that refers to it would keep a weak key alive for ever."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy of the module gets None, so that its pickle needs nothing of ours."""
+        return type(None), ()
 
 
 def note_ddp(module: nn.Module, *_: object) -> None:
@@ -77,15 +84,19 @@ def any_ddp_skipped() -> bool:
     return any(not _torch.ddp_will_reduce(ddp) for ddp in _ddps if _torch.ddp_is_built(ddp))
 
 
+def _noted(module: nn.Module) -> dict[str, dict[str, Any]]:
+    return vars(module).get(_NOTED) or {}
+
+
 def note_parameter(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
     """A hook on registration. `fully_shard` and `to_empty` bypass it, with new parameters that lack the attributes."""
     if type(parameter) is nn.Parameter:
-        _attributes.setdefault(module, {})[name] = vars(parameter)
+        vars(module)[_NOTED] = _Attributes(_noted(module) | {name: vars(parameter)})
 
 
 def tags_of(module: nn.Module, name: str, parameter: Tensor) -> dict[str, Any]:
     own = module._tags().get(name, {}) if isinstance(module, Layer) else {}
-    return own | _attributes.get(module, {}).get(name, {}) | vars(parameter)
+    return own | _noted(module).get(name, {}) | vars(parameter)
 
 
 def layout_of(parameter: Tensor) -> Any:
