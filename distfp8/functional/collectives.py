@@ -11,7 +11,7 @@ from torch import Tensor
 
 import userbuffers
 from distfp8.derivatives import higher_order, linear_map, transformed
-from distfp8.tensor_parallel.operations import all_gather, reduce_scatter
+from distfp8.tensor_parallel.operations import all_gather, reduce_scatter, sum_gradient
 from distfp8.tensor_parallel.uneven import Shares
 from userbuffers.workspace import Workspace
 
@@ -104,4 +104,4 @@ class SumGradient(torch.autograd.Function):
     def backward(ctx: Any, partial: Tensor) -> tuple[Tensor, None]:
         if higher_order(partial):
             return summed(partial, ctx.group), None
-        return all_gather(partial[None], ctx.group).sum(0), None
+        return sum_gradient(partial, ctx.group), None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfp8._torch import jagged_like
+from distfp8._torch import class_name, jagged_like
 
 
 def described(given: object) -> str:
@@ -43,7 +43,7 @@ def check_eps(name: str, eps: float) -> None:
 
 
 def _name(layer: object) -> str:
-    return layer if isinstance(layer, str) else type(layer).__name__
+    return layer if isinstance(layer, str) else class_name(layer)
 
 
 def compute_dtype(layer: object, inp: Tensor, weight: Tensor, features: int | None) -> torch.dtype:

@@ -15,7 +15,7 @@ from distfp8.functional.norm import Norm, normalize
 from distfp8.functional.rope import separated, split_for_norms
 from distfp8.huggingface.attention import layer_for, mask_keywords
 from distfp8.huggingface.families import Family
-from distfp8.huggingface.forwards import is_watched
+from distfp8.huggingface.forwards import below, is_watched
 from distfp8.huggingface.linears import Gemm, can_fuse, project, summed
 from distfp8.huggingface.masks import Shard, Visible
 from distfp8.kernels.rope import Parts
@@ -68,11 +68,11 @@ class Block:
         parents = self.module, self.module.self_attn, self.module.mlp
         return [each for parent in parents for name, each in parent._modules.items() if not name.endswith("_proj")]
 
-    def can_fuse(self) -> bool:
-        """Whether it is as it was recognised, and nothing would miss the calls of its parts."""
+    def can_fuse(self, watched: bool = True) -> bool:
+        """Whether it is as it was recognised, and nothing would miss the calls of its parts, if any is `watched`."""
         if self._parts() != self._recognised or not all(can_fuse(e) for gemm in self.gemms() for e in gemm.linears):
             return False
-        return not any(is_watched(each) or "forward" in vars(each) for each in list(self.module.modules())[1:])
+        return not any(["forward" in vars(each) or (watched and is_watched(each)) for each in below(self.module)])
 
     def __call__(self, own: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         run = kwargs.pop(PASS, None)
@@ -84,33 +84,42 @@ class Block:
         module, scatters = self.module, run.scatters
         if scatters is not None and x.dim() == 3:  # only the first block gets all the tokens
             x = parted(x.flatten(0, 1), scatters)
-        qkv, out, *mlp = self.gemms(scatters)
-        mixed, x = project(x, qkv, norm=self._norm(module.input_layernorm, scatters), skip=Skip.FORK)
+        (qkv, out, *mlp), norms = self.gemms(scatters), self._norms(scatters)
+        mixed, x = project(x, qkv, norm=norms[module.input_layernorm], skip=Skip.FORK)
         heads = self._attend(mixed if scatters is None else mixed.unflatten(0, run.shape), visible, run)
         del mixed
         heads, alike = heads if scatters is None else heads.flatten(0, 1), heads.dtype == x.dtype
         if (after := self._active(0)) is None and alike:
             x = project(heads, out, addend=x)
         else:
-            x = self._added(x, project(heads, out), after, scatters)
-        norm, after = self._norm(getattr(module, self.family.mlp_norm), scatters), self._active(1)
+            x = self._added(x, project(heads, out), norms.get(after, after))
+        norm, after = norms[getattr(module, self.family.mlp_norm)], self._active(1)
         if after is None and alike:
             return project(x, *mlp, norm=norm, activation=self._activation, skip=Skip.ADD)
         y, x = project(x, *mlp, norm=norm, activation=self._activation, skip=Skip.FORK)
-        return self._added(x, y, after, scatters)
+        return self._added(x, y, norms.get(after, after))
 
     def _active(self, place: int) -> Any:
         after = self._after[place]
         return None if isinstance(after, nn.Dropout) and not (after.training and after.p) else after
 
-    def _added(self, x: Tensor, y: Tensor, after: Any, scatters: int | None) -> Tensor:
+    @staticmethod
+    def _added(x: Tensor, y: Tensor, after: Norm | nn.Dropout | None) -> Tensor:
         if after is None:
             return x + y
-        return x + (after(y) if isinstance(after, nn.Dropout) else normalize(y, self._norm(after, scatters)))
+        return x + (after(y) if isinstance(after, nn.Dropout) else normalize(y, after))
 
-    def _norm(self, module: Any, scatters: int | None = None) -> Norm:
+    def _norm(self, module: Any, weight: Tensor | None = None) -> Norm:
         eps = module.eps if self.family.zero_centered else module.variance_epsilon
-        return Norm(summed(module.weight, scatters), None, eps, self.family.zero_centered)
+        return Norm(module.weight if weight is None else weight, None, eps, self.family.zero_centered)
+
+    def _norms(self, scatters: int | None) -> dict[Any, Norm]:
+        """Those of the tokens between blocks, by module. One exchange sums all their gradients."""
+        modules = [self.module.input_layernorm, getattr(self.module, self.family.mlp_norm)]
+        modules += [each for each in self._after if each is not None and not isinstance(each, nn.Dropout)]
+        weights: Any = [each.weight for each in modules]
+        weights = weights if scatters is None else summed(torch.stack(weights), scatters).unbind()
+        return {each: self._norm(each, weight) for each, weight in zip(modules, weights)}
 
     def last_norm(self, module: Any, own: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Around the decoder's own, if that is of the same class as this block's."""

@@ -18,7 +18,7 @@ from distfp8.context_parallel.layout import SequenceLayout
 from distfp8.functional.collectives import joined, joined_without_lane
 from distfp8.huggingface.batches import FLATTENED, SAME_BATCH, check_rotation
 from distfp8.huggingface.blocks import PASS, Block, Pass
-from distfp8.huggingface.forwards import is_watched, substituted
+from distfp8.huggingface.forwards import below, is_watched, substituted
 from distfp8.huggingface.linears import summed
 from distfp8.huggingface.masks import Documents, Shard, Visible
 from distfp8.kernels.attention.rows import uploaded
@@ -126,11 +126,11 @@ class Decoder:
         documents = Documents.of(shape, _padding(given.get("attention_mask")), positions, given.get("cu_seq_lens_q"))
         self._compare(inputs, documents)
         # Hooks see the batch as it came, unless its sequences are split.
-        watched = any(map(is_watched, list(self._module.modules())[1:]))
+        watched = any(map(is_watched, below(self._module)))
         as_rows = documents.rows is None and len(documents.lengths) == shape[0]
         if watched and not as_rows and self._cp is None:
             return own(**given)
-        fused = {each for each in self._blocks if each.can_fuse()}
+        fused = {each for each in self._blocks if each.can_fuse(watched)}
         fused = fused if _counts_evenly(positions, shape, documents) else set()
         hidden = given.get("output_hidden_states", config.output_hidden_states)
         scatters = self._tp is not None and bool(fused) and len(fused) == len(self._module.layers)

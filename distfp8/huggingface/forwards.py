@@ -83,6 +83,14 @@ def _put(values: dict[Place, Any]) -> None:
         module._parameters[name] = value
 
 
+def below(module: nn.Module) -> list[Any]:
+    """Its descendants, without the names and the memo that make `modules()` slow."""
+    found = [module]
+    for each in found:
+        found += [child for child in each._modules.values() if child is not None] if each._modules else ()
+    return found[1:]
+
+
 def _looks(hook: Any) -> bool:
     blind = (getattr(hook, "__module__", None) or "").startswith(_BLIND)
     return not blind and getattr(hook, "__name__", "") != "make_inputs_require_grads"
@@ -90,4 +98,5 @@ def _looks(hook: Any) -> bool:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether a hook would miss its call, or see other shapes than the model's own."""
-    return any(hooks and any(map(_looks, hooks.values())) for hooks in hooks_of(module)) or any_global_hooks()
+    hooks = hooks_of(module)
+    return (any(hooks) and any(_looks(hook) for kind in hooks for hook in kind.values())) or any_global_hooks()

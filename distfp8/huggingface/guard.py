@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from distfp8 import _torch
+from distfp8.huggingface.forwards import below
 
 _BEFORE = "Add adapters, and resize embeddings, before prepare: te.prepare(peft.get_peft_model(model, config), mesh)."
 
@@ -52,7 +53,7 @@ class Guard:
         reshard(self._model)
 
     def _same_modules(self, model: nn.Module, _: Any) -> None:
-        for name, module in model.named_modules():
+        for name, module in () if self._known.issuperset(below(model)) else model.named_modules():
             if module not in self._known and any(each is not None for each in module._parameters.values()):
                 raise RuntimeError(f"{name} was added after prepare, so its ranks would train apart. {_BEFORE}")
 

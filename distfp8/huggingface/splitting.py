@@ -24,6 +24,7 @@ from distfp8.huggingface.forwards import Place, substituted, surround
 from distfp8.huggingface.linears import is_lora
 from distfp8.module.converted import Converted, is_convertible
 from distfp8.module.layouts import Layouts
+from distfp8.module.local import local_of
 from distfp8.module.roles import is_adapted
 from distfp8.module.spans import Spans
 from distfp8.tensor_parallel.config import Overlap
@@ -99,7 +100,7 @@ class _Plain:
         values: dict[Place, Tensor] = {}
         for (module, name), between in self._places.items():
             if isinstance(parameter := module._parameters[name], DTensor):
-                local = parameter.to_local()
+                local = local_of(parameter)
                 values[module, name] = SumGradient.apply(local, self._group) if between else local
         with substituted(values):
             return own(*args, **kwargs)

@@ -21,6 +21,7 @@ from distfp8.module.base import Layer
 from distfp8.module.frozen import Frozen, cast_of
 from distfp8.module.layouts import Layouts
 from distfp8.module.linear import Linear
+from distfp8.module.local import local_of
 from distfp8.module.projection import Projection, Shape
 from distfp8.module.roles import features_of, is_conv1d_class
 from distfp8.module.spans import Spans
@@ -53,11 +54,11 @@ class _Adopted(Projection):
         if self.spans is not None:
             column = self.shape.mode == "column"
             weight = self.spans.take(weight, int(not column))
-            bias = None if bias is None else self.spans.take(bias, 0) if column else bias.to_local()
+            bias = None if bias is None else self.spans.take(bias, 0) if column else local_of(bias)
         elif self.shape.mode is not None:
             # Under sequence parallelism a row layer's bias sees only this rank's tokens.
             placements = [Partial()] if self.mode == "row" and layer.sequence_parallel else None
-            weight, bias = weight.to_local(), None if bias is None else bias.to_local(grad_placements=placements)
+            weight, bias = local_of(weight), None if bias is None else bias.to_local(grad_placements=placements)
         elif layer._transposed:
             weight = weight.t()
         if weight.shape != (self.out_features, self.in_features):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
 
+from distfp8.module.local import local_of
+
 
 class Spans(NamedTuple):
     """Ranges of the split dimension, end to end, and then zeros."""
@@ -38,7 +40,7 @@ class Spans(NamedTuple):
             # In inference mode, torch 2.11 can neither gather a DTensor that requires a gradient, nor detach it.
             parameter = parameter if torch.is_grad_enabled() else parameter.data
             return self.cut(parameter.full_tensor(grad_placements=[Partial()]), dim)
-        return self._joined([parameter.to_local()], dim) if self.padding else parameter.to_local()
+        return self._joined([local_of(parameter)], dim) if self.padding else local_of(parameter)
 
     def cut(self, whole: Tensor, dim: int) -> Tensor:
         return self._joined([whole.narrow(dim, start, length) for start, length in self.ranges], dim)

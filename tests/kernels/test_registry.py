@@ -7,9 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import distfp8 as te
+from distfp8.functional.collectives import SumGradient
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from tests.helpers import opcheck
 from tests.quantization.model import step
+from userbuffers.workspace import Workspace
 
 RECIPES = {
     "current": Float8CurrentScaling(),
@@ -95,9 +97,11 @@ def parallel_samples(group, device, recipe):
     normed = {"return_layernorm_output": True, "return_layernorm_output_gathered": True}
     head = te.LayerNormLinear(32, 16, parallel_mode="column", **normed, **common)
     column, row = (te.Linear(32, 32, parallel_mode=mode, tp_group=group, device=device) for mode in ("column", "row"))
+    gain = torch.ones(32, device=device, requires_grad=True)
     with Samples() as samples:
         with te.autocast(recipe is not None, recipe=recipe):
-            logits, gathered = head(mlp(row(column(embedding(ids)))))
+            x = embedding(ids) * SumGradient.apply(gain, Workspace.of(group).handle)
+            logits, gathered = head(mlp(row(column(x))))
         (te.parallel_cross_entropy(logits, ids, dist_process_group=group).sum() + gathered.sum()).backward()
     count = te.global_token_count(ids, DeviceMesh.from_group(group, device, mesh_dim_names=("dp",)))
     share = torch.compile(lambda x: x.sum() / count, backend="eager", fullgraph=True)(logits.detach().requires_grad_())
