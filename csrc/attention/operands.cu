@@ -51,7 +51,9 @@ __device__ void quantize_operand(const PassOperands& operands, const Stretch& st
   for (int head = 0; head < kHeads; ++head) {
     const int query_head = (lane.bundle.first + min(head, lane.bundle.size - 1)) * group;
     HeadScales& f = HeadScales::of(scales, stretch.sequence, query_head);
-    const auto own = [](const float* channels) { return *reinterpret_cast<const Pack<float>*>(channels + R::channel()); };
+    const auto own = [](const float* channels) {
+      return *reinterpret_cast<const Pack<float>*>(channels + R::channel());
+    };
     if (role != Role::query && role != Role::gradient)
       centres[head] = own(Integers ? f.key_centre(scales) : f.value_centre());
     const float gain = __frcp_rn(role == Role::query      ? f.query_step
@@ -158,7 +160,8 @@ __global__ void __launch_bounds__(kTileThreads)
   load_tokens(x, at, tile, packs);
   if (Kind != Role::value && threadIdx.x < kTile) {
     const HeadScales& f = at.scales_in(scales, extent, at.head * (scales.heads / unsigned(x.heads)));
-    gains[threadIdx.x] = token < x.tokens ? step_of(first_bytes) * (Kind == Role::query ? f.query_gain : f.key_gain) : 0;
+    gains[threadIdx.x] =
+        token < x.tokens ? step_of(first_bytes) * (Kind == Role::query ? f.query_gain : f.key_gain) : 0;
   }
   const bool marked = __syncthreads_or(has_own_step(first_bytes.x));
   if (threadIdx.x == 0 && blockIdx.y == 0) marks[at.flat_head(x.heads) * ceil_div(x.tokens, kTile) + at.chunk] = marked;

@@ -114,7 +114,7 @@ class Forward {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const bool inside = warp_.row(which) < work.end_row;
-      const bool hidden = S::has(kOthers, p_.score_mod.bias.data) && references_[which] < kLeastLogit * kLog2E;
+      const bool hidden = S::has(kBias, p_.score_mod.bias.data) && references_[which] < kLeastLogit * kLog2E;
       const float total = sum_of_lanes<4>(hidden ? 0 : totals_[which]);
       const float share = total == 0 ? 0 : p_.dropout_gain * quick_reciprocal(total);
       float lse = (references_[which] + __log2f(total)) * (1 / kLog2E);

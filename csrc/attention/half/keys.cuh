@@ -231,8 +231,8 @@ class Keys {
         gradients[i + j] = fabsf(weights[i + j]) * fmaf(gradients[i + j], gain, of_value(expectations, j));
     }
     const Logits<S> logits(warp_, warp_.step());
-    const bool trains_bias = S::has(kOthers, score_mod.bias_gradient.data);
-    if (trains_bias && !score_mod.early) logits.add_to_bias(gradients);
+    const bool trains_bias = S::kTakesBias && score_mod.bias_gradient.data, early = S::has(kOthers, score_mod.early);
+    if (trains_bias && !early) logits.add_to_bias(gradients);
     if (S::has(kCap, score_mod.cap)) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 8) {
@@ -243,7 +243,7 @@ class Keys {
       }
       __syncwarp();
     }
-    if (trains_bias && score_mod.early) logits.add_to_bias(gradients);
+    if (trains_bias && early) logits.add_to_bias(gradients);
   }
 
   __device__ void write_gradients(const uint32_t* operand) const {

@@ -51,9 +51,9 @@ inline Problem problem_of(const HalfPass& pass, Dropout dropout, const ScoreMod&
 template <Pass P, class Body>
 void with_shape(const HalfPass& pass, const Problem& p, Body body) {
   const ScoreMod& s = p.score_mod;
-  const bool others = s.mask.data || s.bias.data || s.peaks || s.scale <= 0;
-  const int features =
-      (s.cap ? kCap : 0) | (s.slopes.data ? kAlibi : 0) | (p.dropout.threshold ? kDropout : 0) | (others ? kOthers : 0);
+  const bool others = s.mask.data || (s.bias.data && (s.early || s.fp32_bias)) || s.peaks || s.scale <= 0;
+  const int features = (s.cap ? kCap : 0) | (s.slopes.data ? kAlibi : 0) | (p.dropout.threshold ? kDropout : 0) |
+                       (s.bias.data ? kBias : 0) | (others ? kOthers : 0);
   const int keys = pass.k.head_dim, values = pass.v.head_dim, widest = std::max(keys, values);
   const auto by_width = [&](auto element, auto kind) {
     using T = decltype(element);
@@ -73,6 +73,8 @@ void with_shape(const HalfPass& pass, const Problem& p, Body body) {
         return by_width(element, std::integral_constant<Feature, kAlibi>{});
       case kDropout:
         return by_width(element, std::integral_constant<Feature, kDropout>{});
+      case kBias:
+        return by_width(element, std::integral_constant<Feature, kBias>{});
       default:
         return by_width(element, std::integral_constant<Feature, kAll>{});
     }

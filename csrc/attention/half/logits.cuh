@@ -16,12 +16,12 @@ class Logits {
   // Under a cap, `capped(i, derivatives)` is called for each 8 values.
   template <class Capped>
   __device__ void apply(float* x, Capped capped) const {
-    const bool biased = S::has(kOthers, score_mod_.bias.data);
-    if (S::has(kCap, p_.early_scale != 1)) {
+    const bool biased = S::has(kBias, score_mod_.bias.data), early = S::has(kOthers, score_mod_.early);
+    if (S::has(kCap, p_.early_scale != 1) || S::kFeatures == kBias) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) x[i] *= p_.early_scale;
     }
-    if (biased && score_mod_.early) add_bias(x, p_.early_scale);
+    if (biased && early) add_bias(x, p_.early_scale);
     if (S::has(kCap, score_mod_.cap)) {
 #pragma unroll
       for (int i = 0; i < kValues; i += 8) {
@@ -35,7 +35,7 @@ class Logits {
         for (int i = 0; i < kValues; ++i) x[i] *= p_.capped_scale;
       }
     }
-    if (biased && !score_mod_.early) add_bias(x, per_nat());
+    if (biased && !early) add_bias(x, per_nat());
     if (S::has(kAlibi, score_mod_.slopes.data)) add_alibi(x);
     if (S::has(kOthers, score_mod_.mask.data)) {
       each_score<const uint8_t>(
@@ -161,7 +161,7 @@ class Logits {
 
   __device__ void add_bias(float* x, float factor) const {
     const auto add = [&](int i, const auto* bias) { x[i] = fmaf(float(__ldg(bias)), factor, x[i]); };
-    if (score_mod_.fp32_bias) each_score<const float>(score_mod_.bias, entry(), index(), add);
+    if (S::has(kOthers, score_mod_.fp32_bias)) each_score<const float>(score_mod_.bias, entry(), index(), add);
     else each_score<const T>(score_mod_.bias, entry(), index(), add);
   }
 

@@ -18,7 +18,8 @@ constexpr int kSlab = 64, kWarpRows = 16;
 
 // What a kernel does besides multiplying the scores by a positive scale. Code that is only branched round costs a fifth
 // of the speed, so the usual ones have a kernel each.
-enum Feature { kPlain = 0, kCap = 1, kAlibi = 2, kDropout = 4, kOthers = 8, kAll = 15 };
+// `kBias` alone comes after the scale, and has the inputs' type.
+enum Feature { kPlain = 0, kCap = 1, kAlibi = 2, kDropout = 4, kBias = 8, kOthers = 16, kAll = 31 };
 
 // The gradients of wider keys and values fill the registers of one warpgroup each, so both have the same rows. With so
 // few keys, adding up dq would outrun L2, and it has a pass of its own.
@@ -29,10 +30,11 @@ struct Shape {
   using T = Element;
   static constexpr bool kBackward = P != Pass::forward, kKeys = P == Pass::keys, kGeneral = Features == kAll;
   static constexpr Feature kFeatures = Features;
+  static constexpr bool kTakesBias = Features & kBias;
   static constexpr int kKeyChannels = KeyChannels, kValueChannels = ValueChannels;
   static constexpr bool kSharesRows = kKeys && KeyChannels > kWidestForOnePass, kAddsDq = kKeys && !kSharesRows;
   // Narrow heads leave the tensor cores waiting for the softmax, unless a third warpgroup has work for them.
-  static constexpr int kGroups = !kBackward && !kGeneral && KeyChannels == 64 ? 3 : 2;
+  static constexpr int kGroups = !kBackward && !kTakesBias && KeyChannels == 64 ? 3 : 2;
   static constexpr int kRows = kSharesRows ? 64 : 64 * kGroups;
   static constexpr int kColumns = KeyChannels > (kBackward ? 64 : 192) ? 64 : 128;
   static constexpr int kStages = KeyChannels == (kBackward ? 192 : 64) ? 3 : 2;
@@ -41,7 +43,7 @@ struct Shape {
   static constexpr int kMathRegisters = kGroups == 3 ? 160 : 240, kLoaderRegisters = kGroups == 3 ? 32 : 24;
   static constexpr int kValues = kColumns / 2;  // a thread's scores in a step
   // It costs nothing to scale the scores' gradients. But FP16 would lose small ones, and a bias needs them as they are.
-  static constexpr bool kScalesResults = kGeneral || std::is_same_v<T, __half>;
+  static constexpr bool kScalesResults = kTakesBias || std::is_same_v<T, __half>;
 
   __device__ static bool has(Feature feature, bool wanted) { return kGeneral ? wanted : Features == feature; }
 };
@@ -179,7 +181,7 @@ class Loader {
   __device__ bool decode(int item, Work& work) {
     const int2 turn = p_.turns.at(item, S::kKeys);
     const uint32_t sequence = turn.x;
-    const bool by_head = S::kGeneral && p_.score_mod.bias.data;
+    const bool by_head = S::has(kBias, p_.score_mod.bias.data);
     const uint32_t inner = by_head ? p_.batch : p_.own_heads, minor = sequence % inner, major = sequence / inner;
     work.entry = by_head ? minor : major, work.head = by_head ? major : minor;
     int tile = turn.y;
