@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from distfp8.context_parallel import shards
+from distfp8.functional import qk_norm
 from distfp8.functional.collectives import parted
 from distfp8.functional.dense_config import Skip
 from distfp8.functional.norm import Norm, normalize
-from distfp8.functional.rope import separated, split_for_norms
+from distfp8.functional.rope import angles_for, split_for_norms
 from distfp8.huggingface.attention import layer_for, mask_keywords
 from distfp8.huggingface.families import Family
 from distfp8.huggingface.forwards import below, is_watched
 from distfp8.huggingface.linears import Gemm, can_fuse, project, summed
 from distfp8.huggingface.masks import Shard, Visible
-from distfp8.kernels.rope import Parts
+from distfp8.kernels.rope import Angles, Parts
 from distfp8.quantization.stack import autocast
 
 PASS = "distfp8_pass"  # the keyword by which a decoder tells its blocks of it
@@ -35,6 +36,7 @@ class Pass:
     scatters: int | None  # the tensor-parallel group, if its ranks split the tokens between blocks
     rotary: Any  # the decoder's module
     _tables: dict[str, Tensor] = field(default_factory=dict)
+    _rotations: dict[str, Angles] = field(default_factory=dict)
 
     def angles(self, prefix: str) -> Tensor:
         """Not before the decoder has called its own module, whose frequencies may follow the batch's length."""
@@ -44,6 +46,13 @@ class Pass:
             self._tables[prefix] = torch.cat([half, half], 1)[:, None, None]
             shards.counting_tables.put(self._tables[prefix], None)
         return self._tables[prefix]
+
+    def rotation(self, prefix: str, heads: Tensor) -> Angles:
+        """The `angles`, with each token's row."""
+        if prefix not in self._rotations:
+            table = self.angles(prefix)
+            self._rotations[prefix] = angles_for(heads, heads.shape[-1], table, "bshd", None, 1, 0, self.shard.layout)
+        return self._rotations[prefix]
 
 
 class Block:
@@ -128,25 +137,26 @@ class Block:
 
     def _attend(self, mixed: Tensor, visible: Visible, run: Pass) -> Tensor:
         attention, (heads, groups), (layout, *split) = self.module.self_attn, self.heads, run.shard
-        angles, head_dim = run.angles(self._prefix), attention.head_dim
-        q, runs = mixed, 1
-        k: Any = None
-        v: Any = None
+        table, head_dim = run.angles(self._prefix), attention.head_dim
         # Some kinds of rotation also lengthen the channels that they turn.
-        gain, scale = getattr(run.rotary, f"{self._prefix}attention_scaling") ** 2, attention.scaling
-        partly = gain != 1 and angles.shape[-1] < head_dim
-        if self.family.qk_norm or partly:
-            parts = Parts(1, 1, False, (heads, groups, groups))
-            (q, k, v), runs = separated(mixed, None, None, parts, [], split_for_norms), 0
-        if self.family.qk_norm:
-            q, k = normalize(q, self._norm(attention.q_norm)), normalize(k, self._norm(attention.k_norm))
-        if partly:
-            q, gain = torch.cat([q[..., : angles.shape[-1]] * gain, q[..., angles.shape[-1] :]], -1), 1
+        gain, width = getattr(run.rotary, f"{self._prefix}attention_scaling") ** 2, table.shape[-1]
+        partly = gain != 1 and width < head_dim
         softcap = attention.attn_logit_softcapping if self.family.caps else None
         dropout = attention.attention_dropout if attention.training else 0.0
-        layer = layer_for(attention, (heads, head_dim, groups, head_dim, scale * gain, softcap, *split), dropout)
+        scale = attention.scaling * (1 if partly else gain)
+        layer = layer_for(attention, (heads, head_dim, groups, head_dim, scale, softcap, *split), dropout)
         keywords = mask_keywords(visible) | ({} if layout is None else {"layout": layout})
-        return layer._attend(q, k, v, None, keywords, angles, False, runs)
+        if not (self.family.qk_norm or partly):
+            return layer._attend(mixed, None, None, None, keywords, table, False, 1)
+        parts, mixed = Parts(1, 1, False, (heads, groups, groups)), mixed.unflatten(-1, (-1, head_dim))
+        norms = [self._norm(attention.q_norm), self._norm(attention.k_norm)] if self.family.qk_norm else []
+        if norms and qk_norm.can_fuse(mixed, norms, angles := run.rotation(self._prefix, mixed)):
+            q, k, v = qk_norm.normed_heads(mixed, parts.heads, 1, norms, angles)
+            return layer._attend(q, k, v, None, keywords)
+        q, k, v = split_for_norms(mixed, parts, [])
+        q, k = map(normalize, (q, k), norms) if norms else (q, k)
+        q = torch.cat([q[..., :width] * gain, q[..., width:]], -1) if partly else q
+        return layer._attend(q, k, v, None, keywords, table)
 
     @torch.no_grad()
     def agrees(self, rotary: nn.Module) -> bool:

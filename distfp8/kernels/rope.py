@@ -107,11 +107,11 @@ def rotate_reference(t: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, tra
     rotating = t[..., :width].to(cos.dtype)
     (a, b), (sin_a, sin_b) = _pairs(rotating, interleaved), _pairs(sin, interleaved)
     crossed = [b * sin_b, a * -sin_a] if transposed else [b * -sin_a, a * sin_b]
-    rotated = (rotating * cos + torch.stack(crossed, -1 if interleaved else -2).flatten(-2)).to(t.dtype)
-    return rotated if width == t.shape[-1] else torch.cat([rotated, t[..., width:]], -1)
+    turned = (rotating * cos + torch.stack(crossed, -1 if interleaved else -2).flatten(-2)).to(t.dtype)
+    return turned if width == t.shape[-1] else torch.cat([turned, t[..., width:]], -1)
 
 
-def _rotated(tensors: list[Tensor], parts: Parts, angles: list[Angles], transposed: bool) -> list[Tensor]:
+def rotated(tensors: list[Tensor], parts: Parts, angles: list[Angles], transposed: bool) -> list[Tensor]:
     if not angles:
         return tensors
     chosen = [each.for_tokens(tensors[0], parts.token_dim) for each in angles]
@@ -122,28 +122,31 @@ def _rotated(tensors: list[Tensor], parts: Parts, angles: list[Angles], transpos
 
 def split_reference(mixed: Tensor, parts: Parts, angles: list[Angles]) -> list[Tensor]:
     """Autograd can follow it, also to the angles."""
-    return _rotated(parts.cut(mixed), parts, angles, False)
+    return rotated(parts.cut(mixed), parts, angles, False)
 
 
 def join_reference(tensors: list[Tensor], parts: Parts, angles: list[Angles]) -> Tensor:
-    rotated = _rotated(tensors, parts, angles, True)
-    shares = [t.unflatten(-2, (parts.groups, t.shape[-2] // parts.groups)) for t in rotated]
+    turned = rotated(tensors, parts, angles, True)
+    shares = [t.unflatten(-2, (parts.groups, t.shape[-2] // parts.groups)) for t in turned]
     return torch.cat(shares, -2).flatten(-3, -2)
 
 
-def _strided(t: Tensor, heads: int) -> tuple[int, ...]:
+def strided(t: Tensor, heads: int) -> tuple[int, ...]:
     strides = t.stride()
     steps = strides[0], strides[1] if len(strides) == 4 else 0, strides[-2], strides[-1]
     return t.data_ptr(), native.TYPES[t.dtype], heads, t.shape[-2] // max(heads, 1), *steps
 
 
+def shape_of(t: Tensor) -> tuple[int, int, int]:
+    return t.shape[0], t.shape[1] if t.dim() == 4 else 1, t.shape[-1]
+
+
 def _move(mixed: Tensor, tensors: list[Tensor], parts: Parts, angles: list[Angles], join: bool) -> None:
-    shape = mixed.shape
     native.kernels.move_heads(
-        (shape[0], shape[1] if len(shape) == 4 else 1, shape[-1]),
-        _strided(mixed, shape[-2]),
+        shape_of(mixed),
+        strided(mixed, mixed.shape[-2]),
         parts.groups,
-        list(map(_strided, tensors, parts.heads)),
+        list(map(strided, tensors, parts.heads)),
         [each.for_kernels(parts.token_dim) for each in angles],
         parts.interleaved,
         join,
@@ -177,7 +180,7 @@ def can_sum(dtype: torch.dtype, head_dim: int, angles: list[Angles]) -> bool:
     return dtype.itemsize == 2 and all([n % 16 == 0 for n in (head_dim, *[each.table.shape[3] for each in angles])])
 
 
-def _in_packs(t: Tensor) -> bool:
+def in_packs(t: Tensor) -> bool:
     return t.stride(-1) == 1 and t.data_ptr() % 16 == 0 and all([step % 8 == 0 for step in t.stride()[:-1]])
 
 
@@ -187,7 +190,7 @@ def join_heads(tensors: list[Tensor], parts: Parts, angles: list[Angles], dtype:
     For a result that it `can_sum`, a part that the 16-bit attention kernel made may have adjacent heads to add up.
     """
     first, dtype = tensors[0], dtype or tensors[0].dtype
-    if not (native.runs_kernels(first) and can_sum(dtype, first.shape[-1], angles) and all(map(_in_packs, tensors))):
+    if not (native.runs_kernels(first) and can_sum(dtype, first.shape[-1], angles) and all(map(in_packs, tensors))):
         tensors = [t.to(dtype) for t in tensors]
     empty = partial(empty_mixed, first, parts.heads, dtype)
     if not native.runs_kernels(tensors[0]):

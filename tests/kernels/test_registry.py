@@ -8,6 +8,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import distfp8 as te
 from distfp8.functional.collectives import SumGradient
+from distfp8.functional.norm import Norm
+from distfp8.functional.qk_norm import normed_heads
+from distfp8.kernels.rope import Angles
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from tests.helpers import opcheck
 from tests.quantization.model import step
@@ -73,6 +76,7 @@ def local_samples(device, recipe):
     layer = te.TransformerLayer(32, 48, 2, activation="swiglu", fuse_qkv_params=True, device=device)
     capped, heads = te.DotProductAttention(2, 16, softcap=2.0), (6, 2, 2, 16)
     hidden = (torch.arange(6, device=device) == 2).expand(2, 1, 6, 6)
+    norms, rotation = [Norm(torch.ones(16, device=device, requires_grad=True)) for _ in "qk"], Angles(angles, None)
     with te.quantized_model_init(recipe is not None, recipe=recipe):
         stored = te.Linear(32, 16, device=device)
     with Samples() as samples:
@@ -83,6 +87,7 @@ def local_samples(device, recipe):
         step(te.LayerNormMLP(32, 48, checkpoint=True, device=device), x, recipe)
         step(stored, x, recipe)
         step(te.LayerNorm(32, device=device), x, recipe)
+        step(capped, x, recipe, call=lambda x: sum(normed_heads(x.view(2, 4, 3, 16), (1, 1, 1), 1, norms, rotation)))
     linear = te.Linear(32, 16, device=device)
     with under(recipe):
         samples.compiled(linear)(x, is_first_microbatch=True)
