@@ -45,13 +45,12 @@ class _Total(Bypass):
 class _Job(NamedTuple):
     score: Score
     target: Tensor
-    words: int  # of this rank, or more if each takes more memory than its logit
+    parts: int  # at most
     sums: bool
     at_once: bool
 
     def chunks(self) -> Iterator[tuple[slice, Chunk]]:
-        tokens = len(self.target)
-        count = -(-tokens * self.words // _CHUNK_LOGITS)
+        tokens, count = len(self.target), self.parts
         multiple = _TILE if tokens >= 4 * _TILE * count else 16  # which an FP8 GEMM need not pad
         step = -(-tokens // (multiple * count)) * multiple
         for start in range(0, tokens, step):
@@ -107,11 +106,19 @@ class _Chunked(torch.autograd.Function):
         return None, *scaled
 
 
+def _parts(tokens: int, weight: Tensor, in_fp8: bool) -> int:
+    """Chunks grow where that takes less memory than a weight's gradient in FP32, which is also slower to add to."""
+    logits = tokens * len(weight) * (3 if in_fp8 else 2) // 2  # for the casts beside them
+    count, spared = -(-logits // _CHUNK_LOGITS), weight.numel() * (weight.requires_grad and weight.itemsize == 2)
+    return min(count, _ROUNDED_SUMS) if logits <= _ROUNDED_SUMS * (_CHUNK_LOGITS + spared) else count
+
+
 def chunked_losses(
     score: Score, target: Tensor, x: Tensor, *parameters: Tensor, sums: bool, in_fp8: bool = False
 ) -> Tensor:
     """`score` of x [tokens, features], or its sum. There is a token or more, then a weight, and any bias."""
     # FP16 gradients would underflow without the loss scale, which only the backward knows.
     at_once = sums and torch.is_grad_enabled() and x.dtype != torch.float16
-    words = len(parameters[0]) * 3 // 2 if in_fp8 else len(parameters[0])  # for the casts beside the logits
-    return _Chunked.apply(_Job(score, target, words, sums, at_once), x, *parameters)
+    return _Chunked.apply(
+        _Job(score, target, _parts(len(target), parameters[0], in_fp8), sums, at_once), x, *parameters
+    )

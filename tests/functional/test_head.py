@@ -19,6 +19,7 @@ WORDS = 201
 )
 def test_the_chunks_gradients_add_up(monkeypatch, device, dtype, recipe, limit, chunks, trained):
     monkeypatch.setattr(head, "_CHUNK_LOGITS", 192 // chunks * WORDS)
+    monkeypatch.setattr(head, "_ROUNDED_SUMS", 2)  # so that three chunks become two, and twelve add up in FP32
     mode, target = Mode(recipe and precision_of(recipe), False), torch.randint(WORDS, (192,), device=device)
     values = torch.randn(192, 32), torch.randn(WORDS, 32) / 6, torch.randn(WORDS)
     ours = [each.to(device, dtype).requires_grad_(name in trained) for name, each in zip("xwb", values)]
