@@ -23,7 +23,7 @@ from distfp8.distributed.together import from_each_rank, own_rank
 from distfp8.functional.inputs import check_choice
 from distfp8.huggingface.export_config import Form, Loaded, check_loadable, quantization_config
 from distfp8.huggingface.export_stages import Stages
-from distfp8.kernels.quantize import quantize_rows
+from distfp8.kernels.matrix import E4M3
 from distfp8.module.arguments import check_model
 from distfp8.module.base import Layer, check_registered
 from distfp8.module.converted import Converted
@@ -36,6 +36,7 @@ _MERGE = "Export model.merge_and_unload(), which folds it in."
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _CONFIG = "config.json"
+_LEAST_FP16 = 2.0**-24
 
 
 class _Term(NamedTuple):
@@ -171,12 +172,25 @@ class Weights:
             if not whole.isfinite().all():
                 raise ValueError(f"{key} holds Inf or NaN as {whole.dtype}. Export weights that have not diverged.")
             if keeps and key in chosen:
-                # A loader rounds scales to the model's dtype, which leaves these powers of two as they are.
-                data, scale = quantize_rows(whole)
+                data, scale = _quantized(whole)
                 yield key, data.cpu()
-                yield f"{key}_scale", scale[:, None].cpu()
+                yield f"{key}_scale", scale.cpu()
             elif keeps:
                 yield key, copies.setdefault(id(self.parameters[key]), whole.to("cpu", copy=True))
+
+
+def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's scale is an odd number of up to 8 bits times a power of two.
+
+    A loader rounds scales to the model's dtype, which leaves those as they are. A power of two alone would put one in
+    16 of a pretrained model's BF16 values on a tie, which the least update breaks its own way, by half of E4M3's step.
+    """
+    weight = weight.float()
+    least = (weight.abs().amax(1, keepdim=True) / torch.finfo(E4M3).max).clamp(min=2.0**-100)
+    unit = torch.ldexp(torch.ones_like(least), least.frexp().exponent - 7)
+    unit = torch.where(least < _LEAST_FP16, unit, unit.clamp(min=_LEAST_FP16))
+    scale = ((least / unit).ceil().int() | 1) * unit
+    return (weight / scale).to(E4M3), scale
 
 
 @torch.no_grad()

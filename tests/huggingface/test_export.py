@@ -43,6 +43,30 @@ def values(state, key):
     return state[key].float() * state[f"{key}_scale"]
 
 
+def exported_weight(weight, folder):
+    model = nn.Sequential(nn.Linear(*weight.shape[::-1], bias=False))
+    model[0].weight.data = weight
+    return exported(model, folder, filter=lambda *_: True)[0]
+
+
+@pytest.mark.parametrize(("size", "least"), [(1e-6, 0), (1e-5, 0.5), (1e-4, 0.9)])
+def test_a_small_update_of_bf16_values_is_not_magnified(size, least, tmp_path):
+    weight = (0.02 * torch.randn(512, 512)).bfloat16().float()
+    update = size * torch.randn_like(weight).sign()
+    before, after = (values(exported_weight(weight + i * update, tmp_path / str(i)), "0.weight") for i in (0, 1))
+    assert least <= ((after - before) * update).sum() / update.square().sum() < 1.1
+
+
+def test_rows_of_every_size_keep_their_precision_under_scales_that_16_bits_hold(tmp_path):
+    weight = torch.randn(200, 64) * torch.logspace(-20, 6, 200)[:, None]
+    weight[0] = 0
+    state = exported_weight(weight, tmp_path)
+    assert ((values(state, "0.weight") - weight).norm(dim=1) <= 0.04 * weight.norm(dim=1)).all()
+    scales = state["0.weight_scale"]
+    usual = scales[(scales >= 2**-23) & (scales < 2**15)]
+    assert torch.equal(scales.bfloat16().float(), scales) and torch.equal(usual.half().float(), usual)
+
+
 def loaded(folder, kind=transformers.AutoModelForCausalLM):
     pytest.importorskip("compressed_tensors")
     model, report = kind.from_pretrained(folder, output_loading_info=True)
@@ -92,7 +116,7 @@ def test_transformers_loads_it(family, options, tmp_path):
     served = loaded(tmp_path)
     assert 0.005 < error(served(INPUTS).logits, model(INPUTS).logits) < 0.1
     assert served.dtype == options.get("dtype", torch.bfloat16)
-    assert error(served.get_parameter(QUERY), values(state, QUERY)) < 1e-6
+    assert error(served.get_parameter(QUERY), values(state, QUERY).to(served.dtype)) < 1e-6
 
 
 def test_training_and_wrappers_leave_no_trace(device, tmp_path):

@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("transformers")
 
 from tests.helpers import error, same_bits
-from tests.huggingface.test_export import exported, loaded, read
+from tests.huggingface.test_export import exported, loaded, read, values
 from tests.huggingface.tiny_models import tiny
 
 SAMPLE = Path(__file__).parents[1] / "data" / "export"
@@ -23,9 +23,15 @@ def sample_model(device="cpu"):
     return model
 
 
-def test_an_export_is_the_stored_one_bit_for_bit(device, tmp_path):
+def test_an_export_is_the_stored_one_but_for_its_choice_of_scales(device, tmp_path):
     (got, config), (want, stored_config) = exported(sample_model(device), tmp_path), read(SAMPLE)
-    assert got.keys() == want.keys() and all(same_bits(got[key], want[key]) for key in want)
+    assert got.keys() == want.keys()
+    for key, stored in want.items():
+        assert (got[key].dtype, got[key].shape) == (stored.dtype, stored.shape)
+        if f"{key}_scale" in want:
+            assert max(error(values(each, key), sample_model().get_parameter(key)) for each in (got, want)) < 0.035
+        else:
+            assert key.endswith("_scale") or same_bits(got[key], stored)
     assert config["quantization_config"] == stored_config["quantization_config"]
 
 
