@@ -1,5 +1,6 @@
 """Four worker processes, started once and reused by every test that needs real ranks."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import distfp8  # noqa: F401  so that the workers freeze its objects too
+from userbuffers.transports.peer_memory import PeerTransport
 
 WORLD = 4
 MOST_THREADS = 200  # of a worker, at three for each gloo group
@@ -21,6 +23,17 @@ MOST_THREADS = 200  # of a worker, at three for each gloo group
 def sharing_one_gpu(rank):
     """NCCL refuses two ranks on one GPU unless they seem to be on different hosts."""
     return {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def flags_after_a_fault():
+    """A stamp is 8 times its lease's number, and then 16 bits of its shape."""
+    lines = []
+    for transport in (each for each in gc.get_objects() if type(each) is PeerTransport):
+        with contextlib.suppress(Exception):  # its memory may be gone
+            for lane in transport.words().lanes[: len(transport._lanes)] if transport.engine.fault() else ():
+                arrived, credits = (list(each[: transport.size]) for each in (lane.arrived, lane.credits))
+                lines.append(f"epoch {lane.epoch:x} sent {lane.stamp:x} got {[*map(hex, arrived)]} credits {credits}\n")
+    return "".join(lines)
 
 
 def serve(rank, device, rendezvous, pipe):
@@ -44,7 +57,7 @@ def serve(rank, device, rendezvous, pipe):
             torch.manual_seed(0)
             pipe.send((function(groups[members], device, *args, **kwargs) if rank in members else None, None))
         except BaseException:
-            pipe.send((None, traceback.format_exc()))
+            pipe.send((None, traceback.format_exc() + flags_after_a_fault()))
         os.environ.clear()
         os.environ.update(environment)
 
@@ -79,12 +92,14 @@ class Ranks:
     def run(self, members, function, *args, timeout=240, **kwargs):
         """Call `function(group, device, *args)` on `members`, a count or a tuple of ranks, all seeded alike."""
         members = tuple(range(members)) if isinstance(members, int) else tuple(members)
+        if not all(worker.is_alive() for worker in self.workers.values()):
+            self.stop()
         if not self.workers:
             self.start()
-        for pipe in self.workers:
-            pipe.send((function, members, self.settings, args, kwargs))
         pipes, results, deadline = list(self.workers), {}, time.monotonic() + timeout
         try:
+            for pipe in pipes:
+                pipe.send((function, members, self.settings, args, kwargs))
             while waiting := [pipe for pipe in pipes if pipe not in results]:
                 ready = wait(waiting, deadline - time.monotonic())
                 assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hung"

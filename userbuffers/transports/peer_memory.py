@@ -126,9 +126,11 @@ class PeerTransport:
         for region in self._regions():
             region.free()
 
+    def words(self) -> Control:
+        return Control.from_buffer_copy(self._control.local[: ctypes.sizeof(Control)].cpu().numpy().tobytes())
+
     def _has_every_credit(self) -> bool:
-        words = Control.from_buffer_copy(self._control.local[: ctypes.sizeof(Control)].cpu().numpy().tobytes())
-        return all(lane.credits[peer] >= lane.epoch for lane in words.lanes for peer in ranks_after(self))
+        return all(lane.credits[peer] >= lane.epoch for lane in self.words().lanes for peer in ranks_after(self))
 
     def linger(self) -> None:
         """Before an exit, for a short while: a network fails the rank whose last credit finds this one gone."""
