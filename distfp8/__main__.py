@@ -1,6 +1,7 @@
 """python -m distfp8 doctor, plan, check and run"""
 
 import argparse
+import contextlib
 import math
 import sys
 from collections.abc import Callable
@@ -18,9 +19,10 @@ _RECIPES = {"current": Float8CurrentScaling, "block": Float8BlockScaling}
 
 def _positive(kind: type) -> Callable[[str], Any]:
     def number(text: str) -> Any:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not above 0")
-        return value
+        with contextlib.suppress(ValueError):
+            if 0 < (value := kind(text)) < math.inf:
+                return value
+        raise argparse.ArgumentTypeError(f"{text} is not {'an integer' if kind is int else 'a finite number'} above 0")
 
     return number
 

@@ -7,6 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_GATED = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3_text", "olmo", "cohere", "cohere2")
+
+
+def _may_be_gated(config: dict[str, Any]) -> bool:
+    """A model of another type must show Llama's norm and activation. Bare sizes pass, unless they say otherwise."""
+    has_rms_norm, activation = "rms_norm_eps" in config, str(config.get("hidden_act"))
+    if config.get("model_type") is None:
+        return has_rms_norm or not activation.startswith(("gelu", "relu"))
+    return config["model_type"] in _GATED or (has_rms_norm and activation in ("silu", "swish"))
 
 
 class Model(NamedTuple):
@@ -27,6 +36,11 @@ class Model(NamedTuple):
         path = path / "config.json" if path.is_dir() else path
         try:
             whole = json.loads(path.read_bytes())
+        except OSError as error:
+            raise ValueError(
+                f"{path} cannot be read: {error.strerror}. Give a config.json on this machine, or its folder. "
+                "For a model on the Hub, fetch that first: hf download NAME config.json"
+            ) from None
         except ValueError as error:
             raise ValueError(f"{path} is not JSON: {error}") from None
         config = (whole.get("text_config") or whole) if isinstance(whole, dict) else None
@@ -34,8 +48,11 @@ class Model(NamedTuple):
             raise ValueError(f"{path} must hold a JSON object, as a model's config.json does.")
         if any(config.get(key) for key in _EXPERTS):
             raise ValueError(f"{path} is of a mixture of experts. Only dense models are modelled.")
-        if "rms_norm_eps" not in config and str(config.get("hidden_act")).startswith(("gelu", "relu")):
-            raise ValueError(f"{path} seems to be of a model without a gated MLP. Only those with one are modelled.")
+        if not _may_be_gated(config):
+            raise ValueError(
+                f"{path}, with model_type={config.get('model_type')!r}, seems to be of a model without a gated MLP. "
+                'Only decoders with one are modelled. If it is built like Llama, give it "model_type": "llama".'
+            )
 
         def size(key: str, default: int | None = None) -> int:
             value: Any = default if config.get(key) is None else config[key]
@@ -44,6 +61,10 @@ class Model(NamedTuple):
             return value
 
         hidden, heads = size("hidden_size"), size("num_attention_heads")
+        if config.get("head_dim") is None and hidden % heads:
+            raise ValueError(
+                f"{path} has no head_dim, and its {heads} heads do not divide its hidden_size of {hidden}."
+            )
         attention = heads, size("num_key_value_heads", heads), size("head_dim", hidden // heads)
         if heads % attention[1]:
             raise ValueError(f"{path} has {heads} heads, which its {attention[1]} key and value heads do not divide.")

@@ -20,7 +20,7 @@ def cluster(size):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "olmo2"])
 def test_a_config_gives_the_count_of_its_models_matrices(tmp_path, family, tied):
     sizes = SIZES | {"num_key_value_heads": 2, "head_dim": 8, "tie_word_embeddings": tied}
     (config := transformers.AutoConfig.for_model(family, **sizes)).save_pretrained(tmp_path)
@@ -76,6 +76,10 @@ def test_the_command_prints_its_layouts_as_modelled(monkeypatch, capsys, tmp_pat
         (SIZES | {"hidden_size": "64"}, [], "needs hidden_size"),
         (SIZES | {"num_local_experts": 8}, [], "mixture of experts"),
         (SIZES | {"hidden_act": "gelu"}, [], "without a gated MLP"),
+        (SIZES | {"model_type": "bert"}, [], "model_type='bert', seems to be of a model without a gated MLP"),
+        ({"text_config": SIZES | {"model_type": "opt"}}, [], "model_type='opt'"),
+        (SIZES | {"hidden_size": 16, "num_attention_heads": 32}, [], "32 heads do not divide its hidden_size of 16"),
+        (SIZES | {"hidden_size": 66}, [], "4 heads do not divide its hidden_size of 66"),
         (SIZES | {"num_key_value_heads": 3}, [], "3 key and value heads do not divide"),
         (SIZES, ["--memory", "0.0001"], "No layout fits: the leanest needs"),
         (SIZES, ["--gpus", "509", "--batch", "1"], "509 GPUs cannot share"),
@@ -84,3 +88,17 @@ def test_the_command_prints_its_layouts_as_modelled(monkeypatch, capsys, tmp_pat
 def test_what_cannot_be_planned_says_why(monkeypatch, tmp_path, config, arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         run(monkeypatch, tmp_path, config, "--gpus", "2", *arguments)
+
+
+@pytest.mark.parametrize("name", ["", "config.json", "someone/some-model"])
+def test_a_config_that_is_not_there_says_what_to_give(tmp_path, name):
+    with pytest.raises(ValueError, match=r"cannot be read: No such file .* or its folder"):
+        Model.read(tmp_path / name)
+
+
+@pytest.mark.parametrize("value", ["inf", "nan", "0", "much"])
+@pytest.mark.parametrize(("flag", "wanted"), [("--memory", "a finite number"), ("--batch", "an integer")])
+def test_a_wrong_number_says_which_are_right(monkeypatch, capsys, tmp_path, flag, wanted, value):
+    with pytest.raises(SystemExit):
+        run(monkeypatch, tmp_path, SIZES, "--gpus", "2", flag, value)
+    assert f"{flag}: {value} is not {wanted} above 0" in capsys.readouterr().err
