@@ -162,11 +162,12 @@ class Decoder:
 
     def _run(self, own: Callable[..., Any], given: dict[str, Any], run: Pass, row: _Row | None) -> Any:
         as_dict = given.pop("return_dict", None)
-        last = (
-            {}
-            if run.scatters is None
-            else {(self._module.norm, "weight"): summed(self._module.norm.weight, run.scatters)}
-        )
+        # The last norm sees this rank's tokens too. It may be wrapped, as by PEFT's modules_to_save.
+        last = {
+            (module, name): summed(parameter, run.scatters)
+            for module in (() if run.scatters is None else self._module.norm.modules())
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        }
         with substituted(last):
             out = own(**given, **{PASS: run} if run.fused else {}, return_dict=True)
         if run.scatters is not None:

@@ -102,6 +102,16 @@ def test_hooks_recomputes_and_lora_keep_the_gradients(ranks, change, kind, shape
     ranks.run(4, check_gradients, kind, shape, ("dense", "padded"), {}, change)
 
 
+def with_saved_norm(model):
+    return adapted(model, modules_to_save=["norm"])
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("shape", [(1, 1, 4), (2, 1, 2), (1, 2, 2)], ids=str)
+def test_a_last_norm_that_peft_has_wrapped_gets_its_whole_gradient(ranks, shape):
+    ranks.run(4, check_gradients, "qwen3", shape, ("dense", "padded"), {}, with_saved_norm)
+
+
 def saved_bytes(model, batch):
     """In memory of their own, and not in FSDP2's."""
     storages = []
