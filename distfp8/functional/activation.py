@@ -7,6 +7,17 @@ from torch import Tensor
 
 from distfp8.derivatives import gradients_of, higher_order
 from distfp8.kernels import activation as kernels
+from distfp8.kernels.library import operation
+
+
+@operation(kernels.empty_activation)
+def _activate(x: Tensor, activation: int) -> Tensor:
+    return kernels.activate(x, activation)
+
+
+@operation(lambda _dy, x, _: x.new_empty(x.shape))
+def _activate_backward(dy: Tensor, x: Tensor, activation: int) -> Tensor:
+    return kernels.activate_backward(dy, x, activation)
 
 
 class _Activate(torch.autograd.Function):
@@ -14,14 +25,14 @@ class _Activate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, activation: int) -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(x)
-        return kernels.activate(x, activation)
+        return _activate(x, activation)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None]:
         (x,), activation = ctx.saved_tensors, ctx.activation
         if higher_order(dy):
             return gradients_of(lambda x: [kernels.activate_reference(x, activation).to(x.dtype)], (x,), [dy])[0], None
-        return kernels.activate_backward(dy, x, activation), None
+        return _activate_backward(dy, x, activation), None
 
 
 def activated(x: Tensor, activation: int) -> Tensor:

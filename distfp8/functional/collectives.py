@@ -11,6 +11,7 @@ from torch import Tensor
 
 import userbuffers
 from distfp8.derivatives import higher_order, linear_map, transformed
+from distfp8.quantization.stack import constant
 from distfp8.tensor_parallel.operations import all_gather, reduce_scatter, sum_gradient
 from distfp8.tensor_parallel.uneven import Shares
 from userbuffers.workspace import Workspace
@@ -28,9 +29,15 @@ def _sum(group: int, summand: Tensor) -> Tensor:
     return userbuffers.all_reduce(summand.contiguous(), Workspace.from_handle(group).group)
 
 
-def _own(group: int, whole: Tensor) -> Tensor:
+@torch.compiler.assume_constant_result
+def _rank_and_size(group: int) -> tuple[int, int]:
     workspace = Workspace.from_handle(group)
-    return whole.chunk(workspace.size)[workspace.rank].clone(memory_format=torch.contiguous_format)
+    return workspace.rank, workspace.size
+
+
+def _own(group: int, whole: Tensor) -> Tensor:
+    rank, size = _rank_and_size(int(constant(group)))
+    return whole.chunk(size)[rank].clone(memory_format=torch.contiguous_format)
 
 
 def joined(shard: Tensor, group: int) -> Tensor:
@@ -38,8 +45,23 @@ def joined(shard: Tensor, group: int) -> Tensor:
     return linear_map(shard, partial(_gather, group), partial(_own, group))
 
 
+class _Parted(torch.autograd.Function):
+    """`parted`, in a form that the compiler can trace."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: int) -> Tensor:
+        ctx.group = group
+        return _own(group, whole)
+
+    @staticmethod
+    def backward(ctx: Any, shard: Tensor) -> tuple[Tensor, None]:
+        return _gather(ctx.group, shard), None
+
+
 def parted(whole: Tensor, group: int) -> Tensor:
     """This rank's equal share of the rows that all hold alike."""
+    if torch.compiler.is_dynamo_compiling():
+        return _Parted.apply(whole, group)
     return linear_map(whole, partial(_own, group), partial(_gather, group))
 
 

@@ -64,6 +64,14 @@ def _parts(whole: Tensor | None, linear: LinearKey) -> Tensors:
     return (None,) * len(rows) if whole is None else whole.split_with_sizes(rows)
 
 
+def _constants(value: Any) -> Any:
+    """The compiler may make any number symbolic that reaches a frame, or that has changed since it last did."""
+    if isinstance(value, tuple):
+        parts = [_constants(each) for each in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    return constant(value) if type(value) in (int, float) else value
+
+
 @torch.compiler.assume_constant_result
 def _for_compiler(wrapped: tuple[DenseKey]) -> tuple[str, str, tuple[bool, ...], int, bool, bool]:
     """The compiler hands a named tuple over whole only inside a plain one."""
@@ -236,9 +244,7 @@ def dense(
             linear, scale_inv = _with_other_types(linear, mode)
             gathered = gathered or scale_inv is not linear.scale_inv
         weights, _, biases, handle, parallel, recast = linear
-        shapes: Any = tuple(
-            [tuple([constant(size) for size in each.shape]) if compiling else each.shape for each in weights]
-        )
+        shapes: Any = tuple([each.shape for each in weights])
         keys += (LinearKey(shapes, weights[0].dtype, scale_inv is not None, len(biases) > 0, parallel, recast),)
         inputs += (*weights, scale_inv, *biases)
         handles += (handle,)
@@ -246,7 +252,7 @@ def dense(
     key = DenseKey(
         keys,
         activation,
-        None if norm is None else constant(norm.eps),
+        None if norm is None else norm.eps,
         norm is not None and norm.zero_centered,
         skip,
         saves_input,
@@ -259,7 +265,7 @@ def dense(
         first_microbatch is not None and is_compiling(),
         tuple([each is not None and each.requires_grad for each in inputs]) if differentiates else (),
     )
-    by_reference = transformed(*inputs)
+    key, by_reference = _constants(key) if compiling else key, transformed(*inputs)
     if last_run is not None:
         last_run.note_linear(None if by_reference else precision, x, by_reference)
     if by_reference:

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from distfp8.attention.dot_product import DotProductAttention
 from distfp8.context_parallel import shards
 from distfp8.functional import qk_norm
 from distfp8.functional.collectives import parted
@@ -27,9 +29,12 @@ PASS = "distfp8_pass"  # the keyword by which a decoder tells its blocks of it
 
 @dataclass(eq=False)
 class Pass:
-    """What one forward of a decoder decided. A block that is recomputed gets it again."""
+    """What one forward of a decoder decided. A block that is recomputed gets it again.
 
-    fused: set["Block"]
+    A compiled block makes its own angles, so that its graph is the same wherever it lies in the decoder.
+    """
+
+    unfused: set["Block"]  # as a rule none
     shape: tuple[int, int]  # the rows and the tokens that attention sees
     positions: int  # of the longest document
     shard: Shard
@@ -40,19 +45,24 @@ class Pass:
 
     def angles(self, prefix: str) -> Tensor:
         """Not before the decoder has called its own module, whose frequencies may follow the batch's length."""
-        if prefix not in self._tables:
-            frequencies = getattr(self.rotary, f"{prefix}inv_freq").float()
-            half = torch.arange(self.positions, device=frequencies.device)[:, None] * frequencies
-            self._tables[prefix] = torch.cat([half, half], 1)[:, None, None]
-            shards.counting_tables.put(self._tables[prefix], None)
-        return self._tables[prefix]
+        if not is_dynamo_compiling() and prefix in self._tables:
+            return self._tables[prefix]
+        frequencies = getattr(self.rotary, f"{prefix}inv_freq").float()
+        half = torch.arange(self.positions, device=frequencies.device)[:, None] * frequencies
+        table = torch.cat([half, half], 1)[:, None, None]
+        if not is_dynamo_compiling():
+            self._tables[prefix] = table
+            shards.counting_tables.put(table, None)
+        return table
 
     def rotation(self, prefix: str, heads: Tensor) -> Angles:
         """The `angles`, with each token's row."""
-        if prefix not in self._rotations:
-            table = self.angles(prefix)
-            self._rotations[prefix] = angles_for(heads, heads.shape[-1], table, "bshd", None, 1, 0, self.shard.layout)
-        return self._rotations[prefix]
+        kept = {} if is_dynamo_compiling() else self._rotations
+        if prefix not in kept:
+            kept[prefix] = angles_for(
+                heads, heads.shape[-1], self.angles(prefix), "bshd", None, 1, 0, self.shard.layout
+            )
+        return kept[prefix]
 
 
 class Block:
@@ -85,7 +95,7 @@ class Block:
 
     def __call__(self, own: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         run = kwargs.pop(PASS, None)
-        if run is None or self not in run.fused:
+        if run is None or (run.unfused and self in run.unfused):  # to look a block up ties a compiled graph to it
             return own(*args, **kwargs)
         return self._fused(args[0], kwargs["attention_mask"], run)
 
@@ -135,16 +145,25 @@ class Block:
         norm = self._norm(module)
         return normalize(x, norm) if x.dtype == norm.weight.dtype else own(x)
 
-    def _attend(self, mixed: Tensor, visible: Visible, run: Pass) -> Tensor:
-        attention, (heads, groups), (layout, *split) = self.module.self_attn, self.heads, run.shard
-        table, head_dim = run.angles(self._prefix), attention.head_dim
-        # Some kinds of rotation also lengthen the channels that they turn.
-        gain, width = getattr(run.rotary, f"{self._prefix}attention_scaling") ** 2, table.shape[-1]
-        partly = gain != 1 and width < head_dim
+    def _gain(self, run: Pass) -> tuple[float, bool]:
+        """Some kinds of rotation also lengthen the channels that they turn. Also whether that leaves others out."""
+        gain = getattr(run.rotary, f"{self._prefix}attention_scaling") ** 2
+        frequencies, head_dim = getattr(run.rotary, f"{self._prefix}inv_freq"), self.module.self_attn.head_dim
+        return gain, gain != 1 and 2 * len(frequencies) < head_dim
+
+    def attention(self, run: Pass) -> DotProductAttention:
+        """The first call for each way of splitting builds it, which the compiler cannot."""
+        attention, (heads, groups), (_, *split) = self.module.self_attn, self.heads, run.shard
+        head_dim, (gain, partly) = attention.head_dim, self._gain(run)
         softcap = attention.attn_logit_softcapping if self.family.caps else None
         dropout = attention.attention_dropout if attention.training else 0.0
         scale = attention.scaling * (1 if partly else gain)
-        layer = layer_for(attention, (heads, head_dim, groups, head_dim, scale, softcap, *split), dropout)
+        return layer_for(attention, (heads, head_dim, groups, head_dim, scale, softcap, *split), dropout)
+
+    def _attend(self, mixed: Tensor, visible: Visible, run: Pass) -> Tensor:
+        attention, (heads, groups), layout = self.module.self_attn, self.heads, run.shard.layout
+        layer, table, (gain, partly) = self.attention(run), run.angles(self._prefix), self._gain(run)
+        head_dim, width = attention.head_dim, table.shape[-1]
         keywords = mask_keywords(visible) | ({} if layout is None else {"layout": layout})
         if not (self.family.qk_norm or partly):
             return layer._attend(mixed, None, None, None, keywords, table, False, 1)
@@ -170,7 +189,7 @@ class Block:
         try:
             with autocast(enabled=False), torch.autocast(x.device.type, enabled=False):
                 want = module.eval().forward(x, attention_mask=Visible(True), position_embeddings=turns).float()
-                run = Pass({self}, (1, tokens), tokens, Shard(None, None, "p2p"), None, rotary)
+                run = Pass(set(), (1, tokens), tokens, Shard(None, None, "p2p"), None, rotary)
                 got = self._fused(x, Visible(True), run)
         finally:
             for each, training in modes.items():

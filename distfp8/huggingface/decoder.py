@@ -150,7 +150,11 @@ class Decoder:
         given |= {} if row is None else shard._asdict()
         longest = shape[1] if row is None else max(row.layout.lengths)
         rotary = getattr(self._module, "rotary_emb", None)
-        return self._run(own, given, Pass(fused, shape, longest, shard, tp and tp.handle, rotary), row)  # type: ignore[arg-type]
+        run = Pass({*self._blocks} - fused, shape, longest, shard, tp and tp.handle, rotary)  # type: ignore[arg-type]
+        for block in self._blocks:  # outside any compiled graph, and in one order, by which the ranks number them
+            if block in fused:
+                block.attention(run)
+        return self._run(own, given | ({PASS: run} if fused else {}), run, row)
 
     def _compare(self, inputs: Tensor, documents: Documents) -> None:
         """An embedding that is split compares the ids on the device."""
@@ -169,7 +173,7 @@ class Decoder:
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         }
         with substituted(last):
-            out = own(**given, **{PASS: run} if run.fused else {}, return_dict=True)
+            out = own(**given, return_dict=True)
         if run.scatters is not None:
             out.last_hidden_state = joined(out.last_hidden_state, run.scatters).unflatten(0, run.shape)
         if row is not None:

@@ -103,15 +103,15 @@ def of_one_dtype(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     return native.with_dense_rows(grad), native.with_dense_rows(x)
 
 
-def _empty_activation(x: Tensor, activation: int) -> Tensor:
+def empty_activation(x: Tensor, activation: int) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1] // (1 + is_gated(activation)))
 
 
 def activate(x: Tensor, activation: int) -> Tensor:
     if not (native.runs_kernels(x) and in_kernels(activation)):
         reference = activate_reference, x.dtype, x, activation
-        return plan.produce(lambda: _empty_activation(x, activation), _rounded, *reference)
-    x, out = native.with_dense_rows(x), _empty_activation(x, activation)
+        return plan.produce(lambda: empty_activation(x, activation), _rounded, *reference)
+    x, out = native.with_dense_rows(x), empty_activation(x, activation)
     native.kernels.activate(x, activation, out.data_ptr(), native.stream(x))
     return out
 

@@ -104,7 +104,8 @@ Pass = Callable[..., Any]
 
 def pass_operation(shapes: Callable[[Any, Any], Any], results: int, shows_views: bool = True) -> Callable[[Pass], Pass]:
     """As `operation`, for a function of a `Config`, a tuple of handles and a tuple of tensors, which returns up to so
-    many. The compiler gives it the digest. `shapes` makes the results from meta tensors.
+    many. `shapes` makes the results from meta tensors. Traced code gives it the digest, and may run eagerly all the
+    same: after a graph break the compiler takes or leaves each frame on its own.
 
     `shows_views=False` promises that no user gets a result to change in place, and saves a guard.
     """
@@ -130,6 +131,8 @@ def pass_operation(shapes: Callable[[Any, Any], Any], results: int, shows_views:
         def call(config: Any, handles: Any, tensors: Any) -> Any:
             if is_dynamo_compiling():
                 return registered(config, list(tensors), list(handles))
+            if type(config) is str:
+                return registered(config, tensors, handles)
             if dispatch_modes() or not _PLAIN.issuperset(map(type, tensors)) or tensors[0].is_meta:
                 return registered(config.digest, tensors, handles)
             if any_autocast_enabled():

@@ -129,6 +129,13 @@ def with_images(device="cpu"):
     return model, copy.deepcopy(model)
 
 
+def with_compiled_blocks(model, **options):
+    torch.compiler.reset()
+    for layer in model.get_decoder().layers:
+        layer.compile(**{"backend": "aot_eager", "fullgraph": True} | options)
+    return model
+
+
 def adapted(model, **options):
     import peft
 

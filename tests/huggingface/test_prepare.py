@@ -14,7 +14,7 @@ from userbuffers import plan
 transformers = pytest.importorskip("transformers")
 
 import distfp8 as te  # noqa: E402
-from distfp8.functional import head  # noqa: E402
+from distfp8.functional import dense, head  # noqa: E402
 from distfp8.huggingface.blocks import Block  # noqa: E402
 from tests.helpers import error  # noqa: E402
 from tests.huggingface.prepared import (  # noqa: E402
@@ -29,6 +29,7 @@ from tests.huggingface.prepared import (  # noqa: E402
     gradient_errors,
     pair,
     plain,
+    with_compiled_blocks,
 )
 from tests.huggingface.test_hf_batch import RECIPES  # noqa: E402
 
@@ -48,8 +49,8 @@ def prepared(kind, device, **changes):
     return reference, te.prepare(model)
 
 
-def check_step(reference, model, form, device):
-    batch, documents = batch_of(0, form, device)
+def check_step(reference, model, form, device, seed=0):
+    batch, documents = batch_of(seed, form, device)
     with OFF:
         loss = model(**batch).loss
     loss.backward()
@@ -383,6 +384,33 @@ def test_a_compiled_model_gives_the_same():
         torch.compile(model, backend="aot_eager")(**batch).loss.backward()
     backward_alone(reference, documents)
     assert_same_gradients(model, reference)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("form", ["dense", "padded", "packed"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text", "phi3"])
+def test_compiled_blocks_share_whole_graphs_as_lengths_change(kind, form, dynamic):
+    (reference, model), graphs = prepared(kind, "cpu"), []
+    with_compiled_blocks(model, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=dynamic)
+    for seed in range(3):
+        check_step(reference, model, form, "cpu", seed)
+    assert len(graphs) <= 2 * len({*FAMILIES[kind].get("layer_types", [None])})
+
+
+@pytest.mark.slow
+def test_a_block_with_lora_compiles_whole():
+    reference, model = map(adapted, pair("llama", num_hidden_layers=1))
+    with_compiled_blocks(te.prepare(model))
+    for seed in range(2):
+        check_step(reference, model, "padded", "cpu", seed)
+
+
+@pytest.mark.slow
+def test_a_linear_that_the_compiler_gives_up_on_runs_eagerly(monkeypatch):
+    monkeypatch.setattr(dense, "_for_compiler", torch.compiler.disable(dense._for_compiler))
+    reference, model = prepared("llama", "cpu", num_hidden_layers=1)
+    check_step(reference, with_compiled_blocks(model, backend="eager", fullgraph=False), "dense", "cpu")
 
 
 def test_shard_batch_serves_a_model_that_was_prepared_without_a_mesh():

@@ -23,6 +23,7 @@ from tests.huggingface.prepared import (  # noqa: E402
     pair,
     plain,
     whole,
+    with_compiled_blocks,
     with_images,
 )
 from tests.huggingface.test_hf_batch import RECIPES  # noqa: E402
@@ -110,6 +111,24 @@ def with_saved_norm(model):
 @pytest.mark.parametrize("shape", [(1, 1, 4), (2, 1, 2), (1, 2, 2)], ids=str)
 def test_a_last_norm_that_peft_has_wrapped_gets_its_whole_gradient(ranks, shape):
     ranks.run(4, check_gradients, "qwen3", shape, ("dense", "padded"), {}, with_saved_norm)
+
+
+def check_compiled(group, device, kind, shape):
+    mesh, (reference, model) = mesh_of(device, *shape), pair(kind, device)
+    with_compiled_blocks(te.prepare(model, mesh), fullgraph=shape[0] * shape[1] == 1)
+    for seed, form in enumerate(("dense", "padded", "padded")):
+        batch, documents = batch_of(seed, form, device)
+        with OFF:
+            loss = model(**batch).loss
+        loss.backward()
+        assert loss.item() == pytest.approx(backward_alone(reference, documents), rel=1e-5)
+        assert_same_gradients(model, reference)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "shape"), [("qwen3", (1, 1, 4)), ("llama", (2, 1, 2)), ("qwen3", (1, 2, 2))], ids=str)
+def test_compiled_blocks_keep_the_gradients_as_lengths_change(ranks, kind, shape):
+    ranks.run(4, check_compiled, kind, shape)
 
 
 def saved_bytes(model, batch):

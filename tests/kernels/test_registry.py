@@ -7,9 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import distfp8 as te
+from distfp8.functional.activation import activated
 from distfp8.functional.collectives import SumGradient
 from distfp8.functional.norm import Norm
 from distfp8.functional.qk_norm import normed_heads
+from distfp8.kernels.activation import NAMES
 from distfp8.kernels.rope import Angles
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from tests.helpers import opcheck
@@ -86,6 +88,7 @@ def local_samples(device, recipe):
         step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3, attention_mask=hidden[:, :, :1]))
         step(te.LayerNormMLP(32, 48, checkpoint=True, device=device), x, recipe)
         step(stored, x, recipe)
+        step(capped, x, recipe, call=lambda x: activated(x, NAMES["swiglu"]))
         step(te.LayerNorm(32, device=device), x, recipe)
         step(capped, x, recipe, call=lambda x: sum(normed_heads(x.view(2, 4, 3, 16), (1, 1, 1), 1, norms, rotation)))
     linear = te.Linear(32, 16, device=device)
