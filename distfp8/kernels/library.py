@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import typing
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import torch
@@ -88,14 +89,20 @@ def operation(fake: Callable[..., Any]) -> Callable[[Function], Function]:
     return register
 
 
+@functools.cache
+def _source_digest() -> bytes:
+    return hashlib.blake2b(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).digest()
+
+
 class Config:
     """All that a pass depends on besides its tensors. It crosses an operation as a digest of its contents, since the
-    compiler never makes text symbolic, and its disk cache stays right."""
+    compiler never makes text symbolic, and its disk cache stays right. Our source counts too, since another version
+    may give the same pass other results."""
 
     by_digest: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, contents: object) -> None:
-        self.digest = hashlib.blake2b(repr(contents).encode(), digest_size=12).hexdigest()
+        self.digest = hashlib.blake2b(repr(contents).encode(), digest_size=12, key=_source_digest()).hexdigest()
         self.by_digest.setdefault(self.digest, self)
 
 
