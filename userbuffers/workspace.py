@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import itertools
+import time
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from userbuffers.transports.watch import Watch, watches
 
 Group = Any  # a process group, an mpi4py communicator, or None for torch.distributed's world
 
+_GRACE_SECONDS = 0.1
 _SAME_CALLS = "Every rank must make the same calls, with equal shapes."
 
 _handles = itertools.count()
@@ -220,6 +222,9 @@ def start_nvshmem(group: Group = None) -> None:
 def _release() -> None:
     """A gloo connection that outlives the interpreter's threads aborts the process. And a peer that waits for this
     rank learns of its exit now, though MPI may keep the process until all are done."""
+    if _open:
+        # So does a thread of gloo's that has yet to drop its last tensors, for which it needs the interpreter.
+        time.sleep(_GRACE_SECONDS)
     for workspace in list(_open):
         for transport in workspace._peers:
             with contextlib.suppress(RuntimeError):  # a GPU that has failed
