@@ -45,23 +45,21 @@ class Pass:
 
     def angles(self, prefix: str) -> Tensor:
         """Not before the decoder has called its own module, whose frequencies may follow the batch's length."""
-        if not is_dynamo_compiling() and prefix in self._tables:
-            return self._tables[prefix]
-        frequencies = getattr(self.rotary, f"{prefix}inv_freq").float()
-        half = torch.arange(self.positions, device=frequencies.device)[:, None] * frequencies
-        table = torch.cat([half, half], 1)[:, None, None]
-        if not is_dynamo_compiling():
-            self._tables[prefix] = table
-            shards.counting_tables.put(table, None)
-        return table
+        kept = {} if is_dynamo_compiling() else self._tables
+        if prefix not in kept:
+            frequencies = getattr(self.rotary, f"{prefix}inv_freq").float()
+            half = torch.arange(self.positions, device=frequencies.device)[:, None] * frequencies
+            kept[prefix] = torch.cat([half, half], 1)[:, None, None]
+            if not is_dynamo_compiling():
+                shards.counting_tables.put(kept[prefix], None)
+        return kept[prefix]
 
     def rotation(self, prefix: str, heads: Tensor) -> Angles:
         """The `angles`, with each token's row."""
         kept = {} if is_dynamo_compiling() else self._rotations
         if prefix not in kept:
-            kept[prefix] = angles_for(
-                heads, heads.shape[-1], self.angles(prefix), "bshd", None, 1, 0, self.shard.layout
-            )
+            table = self.angles(prefix)
+            kept[prefix] = angles_for(heads, heads.shape[-1], table, "bshd", None, 1, 0, self.shard.layout)
         return kept[prefix]
 
 
