@@ -4,14 +4,17 @@ import copy
 import functools
 import itertools
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
+import distfp8 as te
 from tests.helpers import error
 
 WORDS = 67  # which no number of ranks divides
+OFF = te.autocast(enabled=False)
 SIZES = {"hidden_size": 48, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -143,3 +146,12 @@ def adapted(model, **options):
     usual = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
     config = peft.LoraConfig(**usual | options)
     return peft.get_peft_model(model, config)
+
+
+def assert_same_step(model, reference, batch, documents):
+    """Unquantized, in its loss and its gradients."""
+    with OFF:
+        loss = model(**batch).loss
+    loss.backward()
+    assert loss.item() == pytest.approx(backward_alone(reference, documents), rel=1e-5)
+    assert_same_gradients(model, reference)

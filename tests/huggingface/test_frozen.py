@@ -15,6 +15,7 @@ transformers = pytest.importorskip("transformers")
 import distfp8 as te  # noqa: E402
 from distfp8.module import frozen  # noqa: E402
 from tests.huggingface.prepared import (  # noqa: E402
+    OFF,
     adapted,
     assert_close,
     assert_same_gradients,
@@ -25,7 +26,6 @@ from tests.huggingface.prepared import (  # noqa: E402
 )
 from tests.huggingface.test_hf_batch import RECIPES  # noqa: E402
 
-OFF = te.autocast(enabled=False)
 BLOCKS = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
 
 

@@ -19,11 +19,13 @@ from distfp8.huggingface.blocks import Block  # noqa: E402
 from tests.helpers import error  # noqa: E402
 from tests.huggingface.prepared import (  # noqa: E402
     FAMILIES,
+    OFF,
     OTHERS,
     WORDS,
     adapted,
     assert_close,
     assert_same_gradients,
+    assert_same_step,
     backward_alone,
     batch_of,
     gradient_errors,
@@ -32,8 +34,6 @@ from tests.huggingface.prepared import (  # noqa: E402
     with_compiled_blocks,
 )
 from tests.huggingface.test_hf_batch import RECIPES  # noqa: E402
-
-OFF = te.autocast(enabled=False)
 
 
 @pytest.fixture
@@ -50,12 +50,7 @@ def prepared(kind, device, **changes):
 
 
 def check_step(reference, model, form, device, seed=0):
-    batch, documents = batch_of(seed, form, device)
-    with OFF:
-        loss = model(**batch).loss
-    loss.backward()
-    assert loss.item() == pytest.approx(backward_alone(reference, documents), rel=1e-5)
-    assert_same_gradients(model, reference)
+    assert_same_step(model, reference, *batch_of(seed, form, device))
 
 
 @pytest.mark.sampled(7)

@@ -12,10 +12,12 @@ from distfp8.kernels.gathered import GatheredWeight  # noqa: E402
 from tests.huggingface.prepared import (  # noqa: E402
     FAMILIES,
     IMAGE,
+    OFF,
     OTHERS,
     adapted,
     assert_close,
     assert_same_gradients,
+    assert_same_step,
     backward_alone,
     batch_of,
     gradient_errors,
@@ -28,7 +30,6 @@ from tests.huggingface.prepared import (  # noqa: E402
 )
 from tests.huggingface.test_hf_batch import RECIPES  # noqa: E402
 
-OFF = te.autocast(enabled=False)
 SHAPES = [(4, 1, 1), (1, 4, 1), (1, 1, 4), (2, 2, 1), (2, 1, 2), (1, 2, 2)]  # dp, cp, tp
 
 
@@ -42,12 +43,7 @@ def check_gradients(group, device, kind, shape, forms, changes, change=None, **o
     change = change or unchanged
     reference, model = change(reference), te.prepare(change(model), mesh, **options)
     for form in forms:
-        batch, documents = replicas_batches(mesh, form, device)
-        with OFF:
-            loss = model(**batch).loss
-        loss.backward()
-        assert loss.item() == pytest.approx(backward_alone(reference, documents), rel=1e-5)
-        assert_same_gradients(model, reference)
+        assert_same_step(model, reference, *replicas_batches(mesh, form, device))
         model.zero_grad(), reference.zero_grad()
 
 
@@ -117,12 +113,7 @@ def check_compiled(group, device, kind, shape):
     mesh, (reference, model) = mesh_of(device, *shape), pair(kind, device)
     with_compiled_blocks(te.prepare(model, mesh), fullgraph=shape[0] * shape[1] == 1)
     for seed, form in enumerate(("dense", "padded", "padded")):
-        batch, documents = batch_of(seed, form, device)
-        with OFF:
-            loss = model(**batch).loss
-        loss.backward()
-        assert loss.item() == pytest.approx(backward_alone(reference, documents), rel=1e-5)
-        assert_same_gradients(model, reference)
+        assert_same_step(model, reference, *batch_of(seed, form, device))
 
 
 @pytest.mark.slow
