@@ -87,8 +87,11 @@ struct Flags {
       : lane(reinterpret_cast<Lane*>(lease.lane)), health(reinterpret_cast<Health*>(lease.health)), tag(lease.tag),
         timeout_ns(lease.timeout_ns) {}
 
+  // Not from L1, where a kernel that started early may find what an earlier one read.
+  __device__ uint64_t epoch() const { return load_relaxed(&lane->epoch); }
+
   // Of this lease's message, when so many of its parts are still to come.
-  __device__ uint64_t stamp(int to_come = 0) const { return ((lane->epoch + 1) * kMaxParts - to_come) << 16 | tag; }
+  __device__ uint64_t stamp(int to_come = 0) const { return ((epoch() + 1) * kMaxParts - to_come) << 16 | tag; }
 
   __device__ bool faulted() const { return load_relaxed(&health->fault) != 0; }
 
@@ -117,7 +120,7 @@ struct Flags {
 
   // Orders the peer's reads of its buffer, in its previous lease, before our writes to it.
   __device__ bool await_credit(int peer) const {
-    return reaches(&lane->credits[peer], lane->epoch, Fault::never_freed, peer);
+    return reaches(&lane->credits[peer], epoch(), Fault::never_freed, peer);
   }
 
   // Acquires the chunk from this rank's GEMM.

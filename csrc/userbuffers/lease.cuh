@@ -18,7 +18,7 @@ struct Credits {
 
 // For one whole warp, after every read of the buffer. The release orders those reads before the credit.
 __device__ inline void release_lease(const Flags& flags, const Credits& credits) {
-  const uint64_t epoch = flags.lane->epoch + 1;
+  const uint64_t epoch = flags.epoch() + 1;
   for (auto& part : flags.lane->produced) part[threadIdx.x] = 0;
   if (credits.at[threadIdx.x]) store_release(reinterpret_cast<uint64_t*>(credits.at[threadIdx.x]), epoch);
   __syncwarp();  // every thread has read the old epoch
