@@ -5,6 +5,7 @@
 #include "attention/bindings.h"
 #include "dropout/bindings.h"
 #include "gemm/bindings.h"
+#include "groups/bindings.h"
 #include "loss/bindings.h"
 #include "norm/bindings.h"
 #include "optimizer/bindings.h"
@@ -16,6 +17,7 @@ PYBIND11_MODULE(_C, module) {
   bind_attention(module);
   bind_dropout(module);
   bind_gemm(module);
+  bind_groups(module);
   bind_loss(module);
   bind_norm(module);
   bind_optimizer(module);

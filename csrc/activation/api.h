@@ -17,6 +17,23 @@ void quantize_activation(Matrix x, int activation, CastJob job, Stream stream);
 void quantize_activation_backward(Matrix x, Matrix grad, int activation, CastTarget recomputed, CastJob job,
                                   Stream stream);
 
+// The same for groups of rows, times each row's FP32 weight. `dots` may ask for the gradients of those, by way of
+// `partial_dots`, which has room for a set of them for every 128 columns of `grad`.
+void quantize_routed(Matrix x, int activation, Address weights, Groups groups, CastJob job, Stream stream);
+void quantize_routed_backward(Matrix x, Matrix grad, int activation, Address weights, Address partial_dots,
+                              Address dots, Groups groups, CastTarget recomputed, CastJob job, Stream stream);
+
+// With a `limit`, it is gate * sigmoid(alpha * gate) * (up + offset), of values that are clamped first.
+struct Gating {
+  int activation;
+  bool interleaved;  // each gate lies just before what it multiplies
+  float limit, alpha, offset;
+};
+
+// Unquantized and dense. Given `grad`, it writes the `gradient`, and `activated` and `dots` may be left out.
+void activate_routed(Matrix x, Matrix grad, Gating gating, Address weights, Groups groups, Address activated,
+                     Address gradient, Address dots, Stream stream);
+
 // These two run SwiGLU in the epilogue of `gemm`. Its input `y` is dense BF16, with halves that are multiples of 128
 // wide, and each operand has one scale. The job either measures, or casts under a stored scale.
 

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kTileThreads, Feed<Prologue>::kBlocksPerSm)
 
 template <class Prologue>
 void write_values(const Prologue& prologue, Address out, const OnStream& on) {
-  const TileOrder order(prologue, false, true);
+  const TileOrder order = prologue.order(false, true);
   FittedKernel(write_kernel<Prologue>, kTileThreads, Feed<Prologue>::kSharedBytes, on)
       .launch(dim3(order.count), prologue, reinterpret_cast<typename Prologue::Element*>(out), order);
 }

@@ -73,7 +73,7 @@ class Activating {
       : p_(job), boxes_(shared, warp, lane), warp_(warp), scale_(job.casts() ? given_scale(job.target) : 0.f) {}
 
   __device__ void store(float (&sums)[kSums], float scale, const Tile& tile, Ring&) {
-    add_bias<Wide>(p_, sums, scale, boxes_.lane,
+    add_bias<Wide>(p_, 0, sums, scale, boxes_.lane,
                    [&](int columns) { return tile.column + columns / kHalf * (p_.n / 2) + columns % kHalf; });
     row_ = tile.row + warp_ * kWarpRows, column_ = tile.column;
 #pragma unroll

@@ -219,6 +219,13 @@ __device__ inline void multicast(uint32_t to, const CUtensorMap& map, int column
                : "memory");
 }
 
+__device__ inline void multicast(uint32_t to, const CUtensorMap& map, int column, int row, int layer, uint32_t barrier,
+                                 uint16_t blocks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(layer),
+               "r"(barrier), "h"(blocks) : "memory");
+}
+
 __device__ inline void multicast(uint32_t to, const CUtensorMap& map, const int (&at)[4], uint32_t barrier,
                                  uint16_t blocks) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/types.h"
+#include "groups/api.h"
 
 namespace distfp8 {
 
@@ -37,6 +38,16 @@ bool has_gemm(int device);
 // do. The kernel itself sends the lease's `transfers`, if there are any.
 void gemm(Operand a, Operand b, Matrix out, Address bias, Address addend, bool fast, int sm_margin, Gate gate,
           std::vector<Transfer> transfers, Stream stream);
+
+// Each group's rows of `a` times its own matrix, plus its own row of `bias`. `b` is the first group's, and the others
+// follow it, as their scales do. Rows of no group are left alone.
+void gemm_by_rows(Operand a, Operand b, Matrix out, Address bias, Groups groups, bool fast, int sm_margin,
+                  Stream stream);
+
+// Each group's sum over its rows, from two transposes. `a` and `b` are their first tiles, `out` is the first group's,
+// and the others follow. A sum of at most 1024 terms is always `fast`, since its tile could not hide its own store.
+void gemm_by_depth(Operand a, Operand b, Matrix out, Address addend, Groups groups, bool fast, int sm_margin,
+                   Stream stream);
 
 // Whether a cuBLASLt of this file name is loaded. What follows uses that one.
 bool find_cublas(const std::string& name);

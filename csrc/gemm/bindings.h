@@ -2,6 +2,7 @@
 
 #include "common/casters.h"
 #include "gemm/api.h"
+#include "groups/bindings.h"
 
 using namespace distfp8;
 
@@ -34,6 +35,8 @@ inline void bind_gemm(pybind11::module_& module) {
                    int sm_margin, Gate gate, std::vector<Transfer> transfers, Stream stream) {
                  gemm(a, b, out, bias, addend, fast, sm_margin, gate, std::move(transfers), stream);
                });
+  def_launcher(module, "gemm_by_rows", gemm_by_rows);
+  def_launcher(module, "gemm_by_depth", gemm_by_depth);
   def_launcher(module, "gemm_by_library", gemm_by_library);
   pybind11::class_<LibraryGemm>(module, "LibraryGemm", pybind11::module_local())
       .def(pybind11::init<Address, Matrix, Matrix, Matrix, bool, bool, int>())

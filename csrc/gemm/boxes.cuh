@@ -51,12 +51,13 @@ __device__ void move_up(Words (&stream)[Count][Width]) {
 
 // sums = sums * scale + bias, and scale = 1. `column_of` places a column among the warp's in the product.
 template <class Out, class ColumnOf>
-__device__ void add_bias(const Problem& p, float (&sums)[kSums], float& scale, int lane, ColumnOf column_of) {
+__device__ void add_bias(const Problem& p, int64_t first, float (&sums)[kSums], float& scale, int lane,
+                         ColumnOf column_of) {
   if (!p.bias) return;
 #pragma unroll
   for (int i = 0; i < kSums / 2; ++i) {
     const int column = column_of(i / 2 * 8) + lane % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
-    const float bias = column < p.n ? float(static_cast<const Out*>(p.bias)[column]) : 0.f;
+    const float bias = column < p.n ? float(static_cast<const Out*>(p.bias)[first + column]) : 0.f;
     sums[at] = fmaf(sums[at], scale, bias), sums[at + 2] = fmaf(sums[at + 2], scale, bias);
   }
   scale = 1;

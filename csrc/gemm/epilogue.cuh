@@ -29,11 +29,12 @@ template <Sums Mode, class Given = Problem>
 class Storing {
  public:
   using Job = Given;
+  using Piece = typename Job::Piece;
 
-  __device__ Storing(const Problem& problem, Shared& shared, int warp, int lane)
+  __device__ Storing(const Job& problem, Shared& shared, int warp, int lane)
       : p_(problem), shared_(shared), boxes_(shared, warp, lane), warp_(warp) {}
 
-  __device__ void store(float (&sums)[kSums], float scale, const Tile& tile, Ring& ring) {
+  __device__ void store(float (&sums)[kSums], float scale, const Piece& tile, Ring& ring) {
     due_ = p_.counts ? kStepsToLeave : -1;
     switch (p_.out_type) {
       case Type::bfloat16: return store_as<__nv_bfloat16>(sums, scale, tile, ring);
@@ -65,16 +66,17 @@ class Storing {
   static constexpr int kStepsToLeave = 2;                              // for two boxes
 
   template <class Out>
-  __device__ void store_as(float (&sums)[kSums], float scale, const Tile& tile, Ring& ring) {
+  __device__ void store_as(float (&sums)[kSums], float scale, const Piece& tile, Ring& ring) {
     constexpr int kBoxColumns = 128 / sizeof(Out);
     constexpr bool kHolds = Mode == Sums::fast && sizeof(Out) == 2;
     const int column_in_part = p_.column_in_part(tile), row = tile.row + warp_ % 4 * kWarpRows, lane = boxes_.lane;
     // Of the sums that are so many columns into this warp's.
-    const auto place_of = [&](int columns) {
+    const auto corner_at = [&](int columns) {
       const Corner corner = corner_of<Mode>(warp_ / 4, columns / kHalf, tile.wide);
       return Corner{corner.row, corner.column + columns % kHalf};
     };
-    add_bias<Out>(p_, sums, scale, lane, [&](int columns) { return tile.column + place_of(columns).column; });
+    const auto column_of = [&](int columns) { return tile.column + corner_at(columns).column; };
+    add_bias<Out>(p_, p_.first_bias(tile), sums, scale, lane, column_of);
 #pragma unroll
     for (int i = 0; i < kTileColumns / kBoxColumns; ++i) {
       if (i * kBoxColumns == kHalf && !tile.wide) break;
@@ -96,13 +98,15 @@ class Storing {
         boxes_.await<kBoxes - 1>();
         write_box<sizeof(Out)>(boxes_[i % kBoxes], words, lane);
         boxes_.seal();
-        const Corner place = place_of(i * kBoxColumns);
-        boxes_.send(i % kBoxes, p_.out, column_in_part + place.column, row + place.row, tile.part);
+        const Corner corner = corner_at(i * kBoxColumns);
+        const Place place = p_.place_of(tile, row + corner.row);
+        boxes_.send(i % kBoxes, p_.out, column_in_part + corner.column, place.row, place.layer);
       }
       if (frees) ring.free(ring.stage()), ring.advance();
     }
     if constexpr (kHolds) {
-      next_ = {tile.row + warp_ * kWarpRows, column_in_part, tile.part};
+      const Place place = p_.place_of(tile, tile.row + warp_ * kWarpRows);
+      next_ = {place.row, column_in_part, place.layer};
       halves_held_ = 1 + tile.wide, due_ = 0;
     }
   }
@@ -114,7 +118,7 @@ class Storing {
     due_ = --halves_held_ || p_.counts ? due_ + kStepsToLeave : -1;
   }
 
-  const Problem& p_;
+  const Job& p_;
   Shared& shared_;
   const Boxes boxes_;
   const int warp_;

@@ -14,21 +14,25 @@ using wgmma::Formats;
 
 constexpr int kAddendLead = 20;  // steps before a tile's end at which its addend starts for L2, a box every other step
 
-template <Sums Mode>
-__device__ void load_tiles(const Problem& p, Shared& shared) {
+template <Sums Mode, class Job>
+__device__ void load_tiles(const Job& p, Shared& shared) {
+  using Piece = typename Job::Piece;
+  const int items = p.items();
   const uint32_t half = cluster::rank();
   uint32_t seen = 1u << p.local_chunk;
   Cursor<kStages> at;
-  const auto claim_stage = [&](int bytes, const Tile& tile) {
+  const auto claim_stage = [&](int bytes, const Piece& tile) {
     const uint32_t full = shared_address(&shared.full[at.stage()]);
     mbarrier::wait(shared_address(&shared.empty[at.stage()]), at.parity() ^ 1);
     shared.tiles[at.stage()] = tile;  // the arrival releases this
+    if constexpr (Job::kGrouped) shared.extents[at.stage()] = tile.extent;
     mbarrier::arrive_expecting(full, bytes);
     return full;
   };
-  for_each_tile(p, shared, [&](const Tile& tile, uint32_t before) {
-    if (p.waits) await_rows(p, shared, tile.row, seen);
-    if (p.counts) await_counting(shared, before);
+  for_each_tile(p, shared, [&](const Piece& tile, uint32_t before) {
+    if (!Job::kGrouped && p.waits) await_rows(p, shared, tile.row, seen);
+    if (!Job::kGrouped && p.counts) await_counting(shared, before);
+    const int early = Job::kGrouped && half == 0 ? draw_item(p, items) : 0;  // few steps would not hide the wait for it
     const int boxes = p.addend_boxes_of(tile);
     const auto each_group = [&](int box, auto body) {
       const int columns = (box >> p.addend_pairs) * (p.out_type == Type::float32 ? 32 : 64);
@@ -39,15 +43,12 @@ __device__ void load_tiles(const Problem& p, Shared& shared) {
         body(group, p.column_in_part(tile) + corner.column + columns % kHalf, tile.row + corner.row, layer);
       }
     };
-    for (int step = 0, prefetched = 0; step < p.steps; ++step, at.advance()) {
+    for (int step = 0, prefetched = 0; step < p.steps_of(tile); ++step, at.advance()) {
       Stage& stage = shared.stages[at.stage()];
       const uint32_t full = claim_stage(sizeof(stage.a) + (tile.wide ? 2 : 1) * sizeof(stage.b[0]), tile);
-      tma::load(shared_address(stage.a), p.a, step * kDepth, tile.row, full);
-      if (tile.wide || half == 0) {
-        tma::multicast(shared_address(stage.b[half]), p.b, step * kDepth, tile.column + half * p.half_pitch(), full, 3);
-      }
+      p.load(stage, tile, step, half, full);
       // All blocks end their tiles together, and would otherwise ask DRAM for their addends at once.
-      if (prefetched < boxes && step + kAddendLead >= p.steps + 2 * prefetched) {
+      if (prefetched < boxes && step + kAddendLead >= p.steps_of(tile) + 2 * prefetched) {
         each_group(prefetched++, [&](int, int x, int y, int layer) { tma::prefetch(p.addend, x, y, layer); });
       }
     }
@@ -60,7 +61,8 @@ __device__ void load_tiles(const Problem& p, Shared& shared) {
         });
       }
     }
-    if (half == 0) announce(shared, before + 1, draw_item(p));  // while the stages keep the math going
+    // The stages keep the math going meanwhile.
+    if (half == 0) announce(shared, before + 1, Job::kGrouped ? or_the_end(p, early, items) : draw_item(p, items));
   });
 }
 
@@ -68,26 +70,33 @@ __device__ void load_tiles(const Problem& p, Shared& shared) {
 // the next tile that `due` names, or at that tile's end.
 template <Formats F, Sums Mode, class Epilogue>
 class MathWarp {
+  using Job = typename Epilogue::Job;
+
  public:
-  __device__ MathWarp(const typename Epilogue::Job& problem, Shared& shared, int warp)
+  __device__ MathWarp(const Job& problem, Shared& shared, int warp)
       : p_(problem), shared_(shared), warp_(warp), lane_(threadIdx.x % 32), ring_(shared),
         epilogue_(problem, shared, warp, lane_) {}
 
   __device__ void run() {
     const float a_scale = has_blocks(Mode) ? 1.f : *p_.a_scales.data;
-    const float b_scale = has_blocks(Mode) ? 1.f : *p_.b_scales.data;
+    float b_scale = has_blocks(Mode) || Job::kGrouped ? 1.f : *p_.b_scales.data;
     uint32_t draw = 0;
     if (!has_tile(draw)) return;
     do {
       ring_.await();
       const Tile& given = shared_.tiles[ring_.stage()];
       const auto uniform = [](int value) { return int(warp_uniform(value)); };
-      const Tile tile = {uniform(given.row), uniform(given.column), uniform(given.part), uniform(given.wide)};
+      typename Job::Piece tile = {Tile{uniform(given.row), uniform(given.column), uniform(given.part), uniform(given.wide)}};
+      if constexpr (Job::kGrouped) {
+        tile.extent = uniform(shared_.extents[ring_.stage()]);
+        if (!has_blocks(Mode)) b_scale = *p_.b_scales_of(tile);
+      }
+      const int steps = p_.steps_of(tile);
       float sums[kSums] = {};
       if constexpr (Mode != Sums::fast) {
-        tile.wide ? sum_promoted<2>(sums) : sum_promoted<1>(sums);
+        tile.wide ? sum_promoted<2>(sums, steps) : sum_promoted<1>(sums, steps);
       } else {
-        tile.wide ? sum_fast<kTileColumns>(sums) : sum_fast<kHalf>(sums);
+        tile.wide ? sum_fast<kTileColumns>(sums, steps) : sum_fast<kHalf>(sums, steps);
       }
       while (epilogue_.due() >= 0) epilogue_.resume();
       float scale = a_scale * b_scale;
@@ -122,7 +131,7 @@ class MathWarp {
   }
 
   template <int N>
-  __device__ void sum_fast(float* sums) {
+  __device__ void sum_fast(float* sums, int steps) {
     uint32_t previous = 0;
     wgmma::pin<N / 2>(sums);
     int step = 0;
@@ -135,7 +144,7 @@ class MathWarp {
       if (step == epilogue_.due()) epilogue_.resume();
       previous = ring_.stage();
       ring_.advance();
-    } while (++step < p_.steps);
+    } while (++step < steps);
     wgmma::wait<0>();
     wgmma::pin<N / 2>(sums);
     ring_.free(previous);
@@ -144,7 +153,7 @@ class MathWarp {
   // The tensor cores keep about 13 bits of a sum, so each stage's product is added in FP32. The other warpgroup
   // keeps them busy meanwhile, but only just: all else is done while a product runs.
   template <int Halves>
-  __device__ void sum_promoted(float (&sums)[kSums]) {
+  __device__ void sum_promoted(float (&sums)[kSums], int steps) {
     uint32_t operands = stage_descriptor();
     Promotion<Mode, Halves> promotion(ring_, warp_, lane_);
     int step = 0;
@@ -160,7 +169,7 @@ class MathWarp {
         promotion.prepare(sums + half * kHalfSums, product, ring_, half);
         if (half == Halves - 1) {
           ring_.advance();
-          if (step + 1 < p_.steps) ring_.await();
+          if (step + 1 < steps) ring_.await();
           operands = stage_descriptor(), promotion.look_ahead(ring_);  // not used after the last step
         }
         await_product(product);
@@ -168,11 +177,11 @@ class MathWarp {
         if (half == Halves - 1) ring_.free(stage);
         promotion.add(sums + half * kHalfSums, product, ring_, half);
       }
-    } while (++step < p_.steps);
+    } while (++step < steps);
     keep_banks_apart<Halves * kHalfSums>(sums, p_.steps == 0);
   }
 
-  const Problem& p_;
+  const Job& p_;
   Shared& shared_;
   const int warp_, lane_;
   Ring ring_;
@@ -194,8 +203,12 @@ __device__ void multiply(const typename Epilogue::Job& p, Shared& shared, int wa
   if (warp >= kMathWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(504 - 2 * kMathRegisters));
     if (threadIdx.x == 32 * kMathWarps) load_tiles<Mode>(p, shared);
-    if (threadIdx.x == 32 * (kMathWarps + 1) && p.waits) watch_flags(p, shared);
-    if (threadIdx.x == 32 * (kMathWarps + 1) && p.counts) count_tiles(p, shared);
+    if constexpr (Epilogue::Job::kGrouped) {
+      if (warp == kMathWarps + 1) p.warm_table(threadIdx.x % 32);
+    } else {
+      if (threadIdx.x == 32 * (kMathWarps + 1) && p.waits) watch_flags(p, shared);
+      if (threadIdx.x == 32 * (kMathWarps + 1) && p.counts) count_tiles(p, shared);
+    }
     if constexpr (has_blocks(Mode)) {
       const uint32_t thread = threadIdx.x - 32 * (kMathWarps + 2);
       if (thread < 32 * copiers_of(Mode)) copy_scales<Mode>(p, shared, thread);
@@ -210,14 +223,14 @@ __device__ void multiply(const typename Epilogue::Job& p, Shared& shared, int wa
 template <Formats F, Sums Mode, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ typename Epilogue::Job p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr bool kPushes = std::is_same_v<typename Epilogue::Job, PushingProblem>;
+  constexpr bool kPushes = std::is_same_v<typename Epilogue::Job, PushingProblem>, kGrouped = Epilogue::Job::kGrouped;
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = warp_uniform(threadIdx.x / 32);
   const bool draws = threadIdx.x == 32 * kMathWarps && cluster::rank() == 0;
   int pushers = 0;
   if constexpr (kPushes) pushers = p.push.blocks() / kCluster;
-  int item = draws ? first_item(p, pushers) : 0;
+  int item = draws && !kGrouped ? first_item(p, pushers) : 0;
   if (threadIdx.x == 0) {
     for (const CUtensorMap* map : {&p.a, &p.b, &p.out}) tma::prefetch(*map);
     if (p.addend_boxes) tma::prefetch(p.addend);
@@ -233,10 +246,11 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   if (threadIdx.x < kMathWarps) shared.stored[threadIdx.x] = 0;
   __syncwarp();
   cluster::sync();
-  if (draws) announce(shared, 0, item);
+  if (draws && !kGrouped) announce(shared, 0, item);
   item = kPushes ? warp_uniform(await_item(shared, 0)) : 0;
   await_previous_kernel();  // above, only this launch's own counters are touched in global memory
   if (p.early) admit_next_kernel();
+  if (draws && kGrouped) announce(shared, 0, or_the_end(p, draw_item(p, p.items()), p.items()));
   if (item >= 0) {
     multiply<F, Mode, Epilogue>(p, shared, warp);
   } else if constexpr (kPushes) {

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "gemm/api.h"
+#include "gemm/epilogue.cuh"
 #include "gemm/kernel.cuh"
 
 namespace distfp8::matmul {
@@ -31,6 +32,10 @@ inline Order order_of(const Problem& p, int clusters, const Gate& gate) {
   return {rows, columns, gate.parts, band, first_row, whole, adjacent ? kTileColumns : kHalf};
 }
 
+inline Order whole_tiles(int rows, int columns, int parts) {
+  return {rows, columns, parts, kBand, 0, rows * columns * parts, kTileColumns};
+}
+
 inline Scales scales_of(const Operand& x) {
   const auto data = reinterpret_cast<const float*>(x.scale_inv);
   return {data, x.step_stride, uint32_t(x.block_stride), x.block_rows == kHalf ? 7 : 0};
@@ -54,6 +59,14 @@ inline Problem problem_of(const Operand& a, const Operand& b, Type out_type) {
   return p;
 }
 
+// `out` is the first of so many layers, and so is the addend.
+inline void set_output(Problem& p, const Matrix& out, Address addend, int layers) {
+  p.out = tensor_map(out, kWarpRows, layers);
+  if (!addend) return;
+  p.addend = tensor_map({addend, out.type, out.rows, out.columns, out.stride}, kGroupRows, layers);
+  p.addend_boxes = out.type == Type::float32 ? 4 : 2;
+}
+
 template <Formats F, Sums Mode, class Epilogue>
 void launch(typename Epilogue::Job& p, const Gate& gate, int pushers, int sm_margin, const OnStream& on) {
   const auto kernel = gemm_kernel<F, Mode, Epilogue>;
@@ -74,16 +87,43 @@ void launch(typename Epilogue::Job& p, const Gate& gate, int pushers, int sm_mar
   p.rows_per_chunk = gate.rows_per_chunk, p.local_chunk = gate.first_chunk;
   // A gather's pushers end early, and clusters that have been waiting then take their SMs.
   clusters = std::max<int>(1, clusters - ceil_div(sm_margin, kCluster) - (p.counts ? pushers : 0));
-  p.order = order_of(p, clusters, gate);
+  if (!Epilogue::Job::kGrouped) p.order = order_of(p, clusters, gate);
   clusters = std::min(clusters, p.order.size);
   config.gridDim = kCluster * (clusters + pushers);
   CounterPair& counters = counters_of(on);
-  p.counters = counters.sets + counters.turn, p.last_draw = p.order.size + clusters - 1;
+  p.counters = counters.sets + counters.turn, p.clusters = clusters;
   // Blocks that start early hold their SMs while they wait, and whatever the margin is for may need those.
   p.early = sm_margin == 0;
   config.numAttrs += p.early;
   check(cudaLaunchKernelEx(&config, kernel, p), "gemm");
   counters.turn ^= 1;
+}
+
+template <Formats F, class Job>
+auto launcher(Sums sums) {
+  switch (sums) {
+    case Sums::fast: return launch<F, Sums::fast, Storing<Sums::fast, Job>>;
+    case Sums::promoted: return launch<F, Sums::promoted, Storing<Sums::promoted, Job>>;
+    case Sums::scaled_halves: return launch<F, Sums::scaled_halves, Storing<Sums::scaled_halves, Job>>;
+    default: return launch<F, Sums::scaled_columns, Storing<Sums::scaled_columns, Job>>;
+  }
+}
+
+// The launch of the kernel that stores these operands' product.
+template <class Job>
+auto launcher(const Operand& a, const Operand& b, bool fast) {
+  const bool a_e5m2 = a.values.type == Type::float8_e5m2, b_e5m2 = b.values.type == Type::float8_e5m2;
+  if (a_e5m2 && b_e5m2) throw std::invalid_argument("gemm: at most one operand may be E5M2");
+  const Sums sums = b.block_rows == 1              ? Sums::scaled_columns
+                    : a.block_rows || b.block_rows ? Sums::scaled_halves
+                    : fast                         ? Sums::fast
+                                                   : Sums::promoted;
+  if (!b_e5m2) return a_e5m2 ? launcher<Formats::e5m2_e4m3, Job>(sums) : launcher<Formats::e4m3_e4m3, Job>(sums);
+  if constexpr (std::is_same_v<Job, PushingProblem>) {
+    throw std::invalid_argument("gemm: one that sends needs an E4M3 weight");
+  } else {
+    return launcher<Formats::e4m3_e5m2, Job>(sums);
+  }
 }
 
 }  // namespace distfp8::matmul

@@ -10,8 +10,8 @@ constexpr int kHalfSums = kHalf / 2;  // for each thread
 
 // Four bytes at a time, so that a table may have any strides and alignment. Each 16 scales are shuffled on the way,
 // so that a thread's two rows, or its four columns, are adjacent.
-template <Sums Mode>
-__device__ void copy_scales(const Problem& p, Shared& shared, int thread) {
+template <Sums Mode, class Job>
+__device__ void copy_scales(const Job& p, Shared& shared, int thread) {
   constexpr bool kColumns = Mode == Sums::scaled_columns;
   constexpr int kCopying = 32 * copiers_of(Mode);
   constexpr int kRowCopies = kBlockRows / kCopying, kColumnCopies = kColumns ? kTileColumns / kCopying : 1;
@@ -22,17 +22,17 @@ __device__ void copy_scales(const Problem& p, Shared& shared, int thread) {
   const int column = kColumns ? thread / 16 * 16 + thread / 2 % 2 * 8 + thread / 4 % 4 * 2 + thread % 2
                               : thread % 2 * kHalf;
   Cursor<kStages> at;
-  for_each_tile(p, shared, [&](const Tile& tile, uint32_t) {
+  for_each_tile(p, shared, [&](const typename Job::Piece& tile, uint32_t) {
     uint32_t rows[kRowCopies], columns[kColumnCopies];
 #pragma unroll
-    for (int i = 0; i < kRowCopies; ++i) rows[i] = p.a_scales.offset(tile.row + kCopying * i + row, p.m);
+    for (int i = 0; i < kRowCopies; ++i) rows[i] = p.a_scales.offset(tile.row + kCopying * i + row, p.rows_of(tile));
 #pragma unroll
     for (int i = 0; i < kColumnCopies; ++i) columns[i] = p.b_scales.offset(tile.column + kCopying * i + column, p.n);
-    const float *a = p.a_scales.data, *b = p.b_scales.data;
+    const float *a = p.a_scales_of(tile), *b = p.b_scales_of(tile);
 #pragma unroll 1
-    for (int step = 0; step < p.steps + p.epilogue_stages(tile); ++step, at.advance()) {
+    for (int step = 0; step < p.steps_of(tile) + p.epilogue_stages(tile); ++step, at.advance()) {
       mbarrier::wait(shared_address(&shared.empty[at.stage()]), at.parity() ^ 1);
-      if (step < p.steps) {
+      if (step < p.steps_of(tile)) {
         float* to = shared.row_scales[at.stage()];
 #pragma unroll
         for (int i = 0; i < kRowCopies; ++i) copy(&to[kCopying * i + thread], a + rows[i]);

@@ -52,6 +52,7 @@ struct Shared {
   uint32_t stored[kMathWarps];  // tiles of each warp's that have reached global memory
   uint32_t counting;            // tiles that `count_tiles` has begun
   uint32_t failed;              // a chunk never came
+  int extents[kStages];         // of a grouped product's `tiles`
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
 
@@ -124,12 +125,21 @@ struct Scales {
   __device__ uint32_t offset(int row, int rows) const { return (min(row, rows - 1) >> shift) * block_stride; }
 };
 
+// Of a box in a tensor map, but for its column.
+struct Place {
+  int row, layer;
+};
+
+// A product, and the schedule of a plain one. gemm/grouped.cuh has another.
 struct Problem {
+  static constexpr bool kGrouped = false;
+  using Piece = Tile;  // all that is known of a tile
+
   CUtensorMap a, b, out, addend;
   int m, n, steps;  // steps of kDepth along K
   Order order;
   Counters* counters;
-  uint32_t last_draw;
+  int clusters;  // that draw
   Scales a_scales, b_scales;
   const void* bias;
   Type out_type;
@@ -148,6 +158,31 @@ struct Problem {
 
   __device__ int column_in_part(const Tile& tile) const {
     return tile.column - tile.part * order.columns * kTileColumns;
+  }
+
+  __device__ int items() const { return order.size; }
+
+  // That block's share of the cluster's tile.
+  __device__ Tile tile_of(int item, int block) const {
+    Tile tile = order[item];
+    tile.row += block * kBlockRows, tile.wide &= tile.column + kHalf < n;
+    return tile;
+  }
+
+  __device__ int steps_of(const Tile&) const { return steps; }
+  __device__ int rows_of(const Tile&) const { return m; }
+  __device__ int64_t first_bias(const Tile&) const { return 0; }
+  __device__ const float* a_scales_of(const Tile&) const { return a_scales.data; }
+  __device__ const float* b_scales_of(const Tile&) const { return b_scales.data; }
+
+  // Of the box of `out` that starts at this row.
+  __device__ Place place_of(const Tile& tile, int row) const { return {row, tile.part}; }
+
+  __device__ void load(Stage& stage, const Tile& tile, int step, uint32_t block, uint32_t full) const {
+    tma::load(shared_address(stage.a), a, step * kDepth, tile.row, full);
+    if (tile.wide || block == 0) {
+      tma::multicast(shared_address(stage.b[block]), b, step * kDepth, tile.column + block * half_pitch(), full, 3);
+    }
   }
 };
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "common/types.h"
+#include "groups/api.h"
 
 namespace distfp8 {
 
@@ -44,8 +45,15 @@ constexpr int kMostStacked = 4;
 // Of matrices one below another. They have one type and stride, and all but the last are multiples of 128 high.
 void quantize_stacked(std::vector<Matrix> parts, CastJob job, Stream stream);
 
-// Of FP8 values times their scale_inv, whose blocks have 1 or 128 rows, or 0 for one scale.
-void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Stream stream);
+// Of matrices that are laid out like the `first`, each by itself. The target is the first one's, and the others' follow
+// each of its parts. Nothing is recorded or summed.
+void quantize_layers(Matrix first, std::vector<Address> layers, CastJob job, Stream stream);
+
+// Of the groups' rows. quantize/grouped.cuh has the layout of the results.
+void quantize_groups(Matrix x, Groups groups, CastJob job, Stream stream);
+
+// Of FP8 values times their scale_inv, whose blocks have 1 or 128 rows, or 0 for one scale. Groups need a table.
+void quantize_again(Matrix x, Address scale_inv, int block_height, Groups groups, CastJob job, Stream stream);
 
 // The transpose of an FP8 matrix, with its rows zero-padded to 16 bytes.
 void transpose(Matrix x, Address columns, Stream stream);

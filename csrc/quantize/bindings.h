@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/casters.h"
+#include "groups/bindings.h"
 #include "quantize/api.h"
 
 using namespace distfp8;
@@ -27,6 +28,8 @@ inline void bind_quantize(pybind11::module_& module) {
   module.attr("MOST_SHARES") = kMostShares;
   def_launcher(module, "quantize", quantize);
   def_launcher(module, "quantize_stacked", quantize_stacked);
+  def_launcher(module, "quantize_layers", quantize_layers);
+  def_launcher(module, "quantize_groups", quantize_groups);
   def_launcher(module, "quantize_again", quantize_again);
   def_launcher(module, "transpose", transpose);
   def_launcher(module, "quantize_rows", quantize_rows);

@@ -7,24 +7,6 @@
 
 namespace distfp8 {
 
-// A prologue makes `Outputs` matrices from `Inputs`, all of one shape. The first `Parts` outputs lie side by side in
-// the result, and one more is the recomputed one.
-//
-// Its `at(tile)` gives a function of (a row among the thread's 8, a pack of each input, the Values of each output),
-// which all lanes call together. Outside the matrix the inputs are zeros, and the outputs must be too.
-template <class T, int Inputs, int Outputs = 1, int Parts = 1>
-struct PrologueOf {
-  using Element = T;
-  static constexpr int kInputs = Inputs, kOutputs = Outputs, kParts = Parts;
-  static constexpr bool kYieldsSms = false;  // whether a cast's blocks can take several tiles, to honour a margin
-  static constexpr bool kShort = false;      // whether its code is short enough to be repeated for each row
-  static constexpr int kMostBlocksPerSm = 4;
-  Reader<T> inputs[Inputs];
-
-  // As a tile reads it.
-  __device__ const Reader<T>& input(int n, const Tile&) const { return inputs[n]; }
-};
-
 struct TileOrder {
   // Tiles are taken down bands of this many, so that those in flight write long runs of the transpose.
   static constexpr unsigned kBand = 8;
@@ -34,9 +16,8 @@ struct TileOrder {
   bool backwards;
 
   // An empty matrix still gets a tile, whose block writes the scale.
-  template <class Prologue>
-  TileOrder(const Prologue& prologue, bool transposes, bool backwards)
-      : rows(prologue.inputs[0].rows), columns(prologue.inputs[0].columns),
+  TileOrder(int64_t rows, int64_t columns, bool transposes, bool backwards)
+      : rows(rows), columns(columns),
         down(std::max<int64_t>(1, ceil_div(rows, kTile))), across(std::max<int64_t>(1, ceil_div(columns, kTile))),
         count(down * across), band(transposes ? kBand : 1),
         per_two_bands(UINT64_MAX / (2 * band * across) + 1), backwards(backwards) {}
@@ -48,6 +29,41 @@ struct TileOrder {
     const unsigned right = tall == 1 ? within : tall == kBand ? within / kBand : within / tall;
     return Tile(rows, columns, first + within - right * tall, right);
   }
+};
+
+// A prologue makes `Outputs` matrices from `Inputs`, all of one shape. The first `Parts` outputs lie side by side in
+// the result, and one more is the recomputed one.
+//
+// Its `at(tile)` gives a function of (a row among the thread's 8, a pack of each input, the Values of each output),
+// which all lanes call together. Outside the matrix the inputs are zeros, and the outputs must be too.
+template <class T, int Inputs, int Outputs = 1, int Parts = 1>
+struct PrologueOf {
+  using Element = T;
+  static constexpr int kInputs = Inputs, kOutputs = Outputs, kParts = Parts;
+  static constexpr bool kYieldsSms = false;  // whether a cast's blocks can take several tiles, to honour a margin
+  static constexpr bool kShort = false;      // whether its code is short enough to be repeated for each row
+  static constexpr bool kGrouped = false;    // see grouped.cuh
+  static constexpr bool kMeasuresApart = false;  // whether a pass that only measures calls `measured_at`
+  static constexpr int kMostBlocksPerSm = 4;
+  Reader<T> inputs[Inputs];
+
+  TileOrder order(bool transposes, bool backwards) const {
+    return TileOrder(inputs[0].rows, inputs[0].columns, transposes, backwards);
+  }
+
+  __device__ const TileOrder& in_use(const TileOrder& order) const { return order; }
+  __device__ Tile placed(const Tile& tile) const { return tile; }
+
+  // Matrices that one launch casts, each by its own row of blocks, and the job of this block's.
+  unsigned layers() const { return 1; }
+  __device__ const CastJob& job_of(const CastJob& job) const { return job; }
+
+  void add_up(const CastJob& job, int64_t width, const OnStream& on) const {
+    add_up_rows(job.partial_sums, ceil_div(inputs[0].rows, kTile), width, job.sums, 0, Type::float32, on);
+  }
+
+  // As a tile reads it.
+  __device__ const Reader<T>& input(int n, const Tile&) const { return inputs[n]; }
 };
 
 // A tile's inputs. Once a row of them has been read for the last time, its slots can hold the row's FP8 bytes.
@@ -70,7 +86,7 @@ class Feed {
     if constexpr (kStaged) {
       bool whole = true;
 #pragma unroll
-      for (int n = 0; n < kInputs; ++n) whole &= prologue.inputs[n].covers(tile.top + kTile, tile.left + kTile);
+      for (int n = 0; n < kInputs; ++n) whole &= prologue.input(n, tile).covers(tile.top + kTile, tile.left + kTile);
       whole ? fetch_whole() : fetch_clipped();
     }
   }

@@ -1,5 +1,5 @@
 // The quantizer's plain prologues, and the FP8 transpose.
-#include "quantize/quantizer.cuh"
+#include "quantize/grouped.cuh"
 
 namespace distfp8 {
 
@@ -26,6 +26,35 @@ struct StackingPrologue : PlainPrologue<T> {
   }
 };
 
+// Matrices of one layout, each with scales of its own. Their results follow one another.
+template <class T>
+struct LayeredPrologue : PlainPrologue<T> {
+  static constexpr int kMostLayers = 128;
+  const T* origins[kMostLayers];
+  int first, count;
+
+  unsigned layers() const { return count; }
+
+  __device__ Reader<T> input(int, const Tile&) const {
+    Reader<T> reader = this->inputs[0];
+    return reader.data = origins[blockIdx.y], reader;
+  }
+
+  __device__ CastJob job_of(CastJob job) const {
+    CastTarget& to = job.target;
+    const int64_t layer = first + blockIdx.y, rows = this->inputs[0].rows, columns = this->inputs[0].columns;
+    const auto scales = [&](int64_t down, int64_t across) {
+      return !in_blocks(to.rule) ? 1 : ceil_div(across, kTile) * (to.rule == ScaleRule::strips ? down : ceil_div(down, kTile));
+    };
+    if (to.rows) to.rows += layer * rows * padded(columns);
+    if (to.columns) to.columns += layer * columns * padded(rows);
+    to.scale_inv += layer * scales(rows, columns) * sizeof(float);
+    to.column_scales += layer * scales(columns, rows) * sizeof(float);
+    to.value += (to.shares ? blockIdx.y * to.shares : layer) * sizeof(float);
+    return job;
+  }
+};
+
 struct DequantizingPrologue : PrologueOf<uint8_t, 1> {
   Type type;
   const float* scale_inv;
@@ -44,7 +73,7 @@ struct DequantizingPrologue : PrologueOf<uint8_t, 1> {
   __device__ float scale_of(const Tile& tile, int64_t row) const {
     if (row >= tile.rows || tile.left >= tile.columns) return 0;
     if (block_height == 0) return *scale_inv;
-    if (block_height == 1) return scale_inv[tile.left / kTile * tile.rows + row];
+    if (block_height == 1) return scale_inv[tile.left / kTile * tile.height + row];
     return scale_inv[tile.left / kTile * ceil_div(tile.rows, kTile) + row / kTile];
   }
 
@@ -98,10 +127,36 @@ void quantize_stacked(std::vector<Matrix> parts, CastJob job, Stream stream) {
   });
 }
 
-void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Stream stream) {
+void quantize_layers(Matrix first, std::vector<Address> layers, CastJob job, Stream stream) {
   const OnStream on(stream);
-  const float* scales = reinterpret_cast<const float*>(scale_inv);
-  run_quantizer(DequantizingPrologue{{{Reader<uint8_t>(x)}}, x.type, scales, block_height}, job, on);
+  with_float_type(first.type, [&](auto element) {
+    using T = decltype(element);
+    LayeredPrologue<T> prologue = {{{{Reader<T>(first)}}}};
+    for (; prologue.first < int(layers.size()); prologue.first += prologue.count) {
+      prologue.count = std::min<int>(layers.size() - prologue.first, prologue.kMostLayers);
+      for (int i = 0; i < prologue.count; ++i) {
+        prologue.origins[i] = reinterpret_cast<const T*>(layers[prologue.first + i]);
+        prologue.inputs[0].aligned &= layers[prologue.first + i] % alignof(Pack<T>) == 0;
+      }
+      run_quantizer(prologue, job, on);
+    }
+  });
+}
+
+void quantize_groups(Matrix x, Groups groups, CastJob job, Stream stream) {
+  const OnStream on(stream);
+  with_float_type(x.type, [&](auto element) {
+    using T = decltype(element);
+    run_quantizer(Grouped<PlainPrologue<T>>{{{{Reader<T>(x)}}}, GroupTable(groups)}, job, on);
+  });
+}
+
+void quantize_again(Matrix x, Address scale_inv, int block_height, Groups groups, CastJob job, Stream stream) {
+  const OnStream on(stream);
+  const DequantizingPrologue prologue = {
+      {{Reader<uint8_t>(x)}}, x.type, reinterpret_cast<const float*>(scale_inv), block_height};
+  if (groups.table) run_quantizer(Grouped<DequantizingPrologue>{prologue, GroupTable(groups)}, job, on);
+  else run_quantizer(prologue, job, on);
 }
 
 void transpose(Matrix x, Address columns, Stream stream) {

@@ -72,6 +72,7 @@ class TileCast {
   __device__ int64_t width(int o) const { return (o < kParts ? kParts : 1) * tile_.columns; }
   __device__ int64_t left(int o) const { return (o < kParts ? o : 0) * tile_.columns + tile_.left; }
   __device__ int rows_within() const { return count_within(tile_.row(0), tile_.rows); }
+  __device__ bool has_sums_and_scales() const { return Prologue::kGrouped || tile_.top < tile_.rows; }
   __device__ bool in_strips(int o) const { return OnlyColumns || target(o).rule == ScaleRule::strips; }
 
   __device__ CastChoices choices() const {
@@ -181,8 +182,8 @@ class TileCast {
 
   __device__ void store_block_scale(int o, int column, float inverse) const {
     const CastTarget& to = target(o);
-    if (tile_.top >= tile_.rows || tile_.left + column >= tile_.columns) return;
-    const int64_t down = tile_.top / kTile, across = left(o) / kTile;
+    if (!has_sums_and_scales() || tile_.left + column >= tile_.columns) return;
+    const int64_t down = tile_.down, across = left(o) / kTile;
     if (in_strips(o)) {
       if (to.columns) in_global<float>(to.column_scales)[down * width(o) + left(o) + column] = inverse;
     } else if (column == 0) {
@@ -195,13 +196,14 @@ class TileCast {
     if (!in_strips(0) || !choices().rows || tile_.x >= rows_within() || tile_.left >= tile_.columns) return;
 #pragma unroll
     for (int o = 0; o < kParts; ++o)
-      in_global<float>(job_.target.scale_inv)[left(o) / kTile * tile_.rows + tile_.row(tile_.x)] = strip_inverses_[o];
+      in_global<float>(job_.target.scale_inv)[left(o) / kTile * tile_.height + tile_.row(tile_.x)] = strip_inverses_[o];
   }
 
   // Each thread transposes the 8 x 8 from across the diagonal, so that 16 threads write 128 adjacent bytes.
   __device__ void store_columns() const {
     __syncthreads();  // every `keep` comes before `mirrored`
-    const int64_t stride = padded(tile_.rows), offset = tile_.top + tile_.x * kPack;
+    constexpr bool kByTile = Prologue::kGrouped;
+    const int64_t stride = kByTile ? kTile : padded(tile_.rows), offset = (kByTile ? 0 : tile_.top) + tile_.x * kPack;
     const int lines = offset < stride ? count_within(tile_.left + tile_.y * kPack, tile_.columns) : 0;
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
@@ -210,7 +212,8 @@ class TileCast {
 #pragma unroll
       for (int i = 0; i < kPack; ++i) bytes[i] = feed_.mirrored(o, i);
       transpose_8x8(bytes, turned);
-      uint8_t* line = in_global<uint8_t>(target(o).columns) + (left(o) + tile_.y * kPack) * stride + offset;
+      const int64_t first = (kByTile ? tile_.down * width(o) : 0) + left(o) + tile_.y * kPack;
+      uint8_t* line = in_global<uint8_t>(target(o).columns) + first * stride + offset;
 #pragma unroll
       for (int j = 0; j < kPack; ++j, line += stride) {
         if (j < lines) *reinterpret_cast<uint2*>(line) = turned[j];
@@ -227,11 +230,11 @@ class TileCast {
       table[(k / kPack * kLanes + tile_.y) * kTile + tile_.x * kPack + k % kPack] = sums[k / kPack][k % kPack];
     __syncthreads();
     const int o = threadIdx.x / kTile, column = threadIdx.x % kTile;
-    if (o >= kParts || tile_.top >= tile_.rows || tile_.left + column >= tile_.columns) return;
+    if (o >= kParts || !has_sums_and_scales() || tile_.left + column >= tile_.columns) return;
     float sum = 0;
 #pragma unroll
     for (int y = 0; y < kLanes; ++y) sum += table[(o * kLanes + y) * kTile + column];
-    in_global<float>(job_.partial_sums)[tile_.top / kTile * width(0) + left(o) + column] = sum;
+    in_global<float>(job_.partial_sums)[tile_.down * width(0) + left(o) + column] = sum;
   }
 
   const Prologue& prologue_;
@@ -249,12 +252,14 @@ __device__ float measure_tiles(const Prologue& prologue, const TileOrder& order,
   float largest[Prologue::kParts] = {};
 #pragma unroll 1
   for (unsigned turn = first; turn < order.count; turn += step) {
-    const Tile tile = order[turn];
+    const Tile tile = prologue.placed(order[turn]);
     const Feed<Prologue> feed(prologue, tile);
-    feed.each_row(prologue.at(tile), [&](int, const auto& outputs) {
+    const auto raise = [&](int, const auto& outputs) {
 #pragma unroll
       for (int o = 0; o < Prologue::kParts; ++o) largest[o] = largest_of(outputs[o], largest[o]);
-    });
+    };
+    if constexpr (Prologue::kMeasuresApart) feed.each_row(prologue.measured_at(tile), raise);
+    else feed.each_row(prologue.at(tile), raise);
   }
   return max_keeping_nan(largest[0], largest[Prologue::kParts - 1]);
 }
@@ -264,7 +269,7 @@ __global__ void __launch_bounds__(kTileThreads, Feed<Prologue>::kBlocksPerSm)
     measure_kernel(const __grid_constant__ Prologue prologue, const __grid_constant__ CastJob job,
                    const TileOrder order) {
   follow_previous_kernel();
-  report_amax(job, measure_tiles(prologue, order, blockIdx.x, gridDim.x));
+  report_amax(prologue.job_of(job), measure_tiles(prologue, prologue.in_use(order), blockIdx.x, gridDim.x));
 }
 
 // Where a cast's source is measured. The kernel just `before` does not write the source, so loads need not await it.
@@ -274,9 +279,12 @@ constexpr unsigned kFewTiles = 4;  // a block measures so many in the time of a 
 
 template <class Prologue, bool Blocked, bool OnlyColumns>
 __global__ void __launch_bounds__(kTileThreads, Feed<Prologue>::kBlocksPerSm)
-    cast_kernel(const __grid_constant__ Prologue prologue, const __grid_constant__ CastJob job,
-                const __grid_constant__ CastTarget recomputed, const TileOrder order, const Measured measured) {
+    cast_kernel(const __grid_constant__ Prologue prologue, const __grid_constant__ CastJob jobs,
+                const __grid_constant__ CastTarget recomputed, const TileOrder at_most, const Measured measured) {
   if (measured != Measured::before) await_previous_kernel();
+  const CastJob& job = prologue.job_of(jobs);
+  const TileOrder& order = prologue.in_use(at_most);
+  if (Prologue::kGrouped && blockIdx.x >= order.count) return await_previous_kernel();
   if (!Blocked && measured == Measured::in_each_block) {
     // Every block writes the same bits, to the only share.
     const uint32_t bits = __float_as_uint(largest_in_block(measure_tiles(prologue, order, 0, 1)));
@@ -285,7 +293,7 @@ __global__ void __launch_bounds__(kTileThreads, Feed<Prologue>::kBlocksPerSm)
   }
   float largest = 0;
   for (unsigned turn = blockIdx.x;; turn += gridDim.x) {
-    const Tile tile = order[turn];
+    const Tile tile = prologue.placed(order[turn]);
     const bool last = !Prologue::kYieldsSms || turn + gridDim.x >= order.count;
     TileCast<Prologue, Blocked, OnlyColumns> cast(prologue, job, recomputed, tile);
     await_previous_kernel();
@@ -310,14 +318,11 @@ void launch_cast(const Prologue& prologue, const CastJob& job, const CastTarget&
   const auto chosen = blocked ? cast_kernel_for<Prologue, true>(job) : cast_kernel_for<Prologue, false>(job);
   const FittedKernel kernel(chosen, kTileThreads, Feed<Prologue>::kSharedBytes, on);
   const bool backwards = measured == Measured::nowhere && runs_backwards(job.target.rule);
-  const TileOrder order(prologue, job.target.columns || recomputed.columns, backwards);
+  const TileOrder order = prologue.order(job.target.columns || recomputed.columns, backwards);
   const bool yields = Prologue::kYieldsSms && margin;
   const int64_t blocks = yields ? std::min<int64_t>(order.count, kernel.resident(margin)) : order.count;
-  kernel.launch(dim3(blocks), prologue, job, recomputed, order, measured);
-  if (job.sums) {
-    add_up_rows(job.partial_sums, ceil_div(order.rows, kTile), Prologue::kParts * order.columns, job.sums, 0,
-                Type::float32, on);
-  }
+  kernel.launch(dim3(blocks, prologue.layers()), prologue, job, recomputed, order, measured);
+  if (job.sums) prologue.add_up(job, Prologue::kParts * order.columns, on);
 }
 
 // Every pass that a job needs.
@@ -327,14 +332,14 @@ void run_quantizer(const Prologue& prologue, CastJob job, const OnStream& on, co
   const ScaleRule rule = job.target.rule;
   if (rule != ScaleRule::measure && rule != ScaleRule::own_amax)
     return launch_cast(prologue, job, recomputed, Measured::nowhere, margin, on);
-  const TileOrder order(prologue, job.target.columns || recomputed.columns, true);
+  const TileOrder order = prologue.order(job.target.columns || recomputed.columns, true);
   if (rule == ScaleRule::own_amax && order.count <= kFewTiles) {
     job.target.shares = 1;
     return launch_cast(prologue, job, recomputed, Measured::in_each_block, margin, on);
   }
   const FittedKernel kernel(measure_kernel<Prologue>, kTileThreads, Feed<Prologue>::kSharedBytes, on);
-  job.target.shares = std::min<int64_t>({order.count, kernel.resident(margin), kMostShares});
-  kernel.launch(dim3(job.target.shares), prologue, begin_measuring(job, on), order);
+  job.target.shares = std::min<int64_t>({order.count, kernel.resident(margin), kMostShares / prologue.layers()});
+  kernel.launch(dim3(job.target.shares, prologue.layers()), prologue, begin_measuring(job, on), order);
   if (rule == ScaleRule::own_amax) launch_cast(prologue, job, recomputed, Measured::before, margin, on);
 }
 

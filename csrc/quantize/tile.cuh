@@ -38,20 +38,19 @@ __device__ inline void transpose_8x8(const uint2 (&in)[kPack], uint2 (&out)[kPac
 }
 
 struct Tile {
-  int64_t rows, columns;  // of the whole matrix
+  int64_t rows, columns;  // of the whole matrix, or the first is where the tile's group ends
   int64_t top, left;
   int x, y;  // this thread's place among the 16 x 16
+  int64_t height = rows, down = top / kTile;  // of the whole matrix in any case, and the tiles above this one
 
   __device__ Tile(int64_t rows, int64_t columns, unsigned index)
-      : rows(rows), columns(columns), x(threadIdx.x % kLanes), y(threadIdx.x / kLanes) {
-    const unsigned across = max(1u, unsigned(ceil_div(columns, kTile)));
-    top = int64_t(index / across) * kTile;
-    left = int64_t(index % across) * kTile;
-  }
+      : Tile(rows, columns, index / tiles_across(columns), index % tiles_across(columns)) {}
 
   __device__ Tile(int64_t rows, int64_t columns, unsigned down, unsigned across)
       : rows(rows), columns(columns), top(int64_t(down) * kTile), left(int64_t(across) * kTile),
         x(threadIdx.x % kLanes), y(threadIdx.x / kLanes) {}
+
+  __device__ static unsigned tiles_across(int64_t columns) { return max(1u, unsigned(ceil_div(columns, kTile))); }
 
   __device__ int64_t row(int i) const { return top + y * kPack + i; }
   __device__ int64_t column() const { return left + x * kPack; }

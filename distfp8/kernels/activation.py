@@ -24,6 +24,7 @@ class _Curve(NamedTuple):
     backward: Callable[[Tensor, Tensor], Tensor]  # (gradient, x)
     up: Callable[[Tensor], Tensor] = lambda x: x  # what becomes of the second half
     up_backward: Callable[[Tensor, Tensor], Tensor] = lambda g, x: g
+    clamp: tuple[float, float, float] = (0.0, 0.0, 0.0)  # its limit, alpha and offset
 
 
 _CURVES = [
@@ -61,12 +62,16 @@ def clamped_swiglu(limit: float, alpha: float, offset: float) -> int:
         return aten.silu_backward(g, alpha * clamped(x)) * (x <= limit)
 
     up = (lambda x: clamped(x, -limit) + offset, lambda g, x: g * (x.abs() <= limit))
-    _CURVES.append(_Curve(None, "clamped_swiglu", forward, backward, *up))
+    _CURVES.append(_Curve(None, "clamped_swiglu", forward, backward, *up, (limit, alpha, offset)))
     return 2 * len(_CURVES) - 1
 
 
 def in_kernels(activation: int) -> bool:
     return activation < _IN_KERNELS
+
+
+def clamp_of(activation: int) -> tuple[float, float, float]:
+    return _CURVES[activation // 2].clamp
 
 
 def is_gated(activation: int) -> bool:

@@ -124,7 +124,7 @@ def gemm_kernel(
     native.kernels.gemm(a, b, out, bias, addend, fast, sm_margin, lease, transfers, native.stream(out))
 
 
-def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:
+def unquantized_gemm(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:
     """If `out` has another dtype than the operands, nothing is rounded to theirs."""
     if addend is None:
         addend = bias
@@ -133,11 +133,11 @@ def _unquantized(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, addend:
     if out.dtype == a.dtype:
         return torch.mm(a, b.t(), out=out) if addend is None else torch.addmm(addend, a, b.t(), out=out)
     if out.dtype != torch.float32:
-        return out.copy_(_unquantized(torch.empty_like(out, dtype=torch.float32), a, b, None, addend))
+        return out.copy_(unquantized_gemm(torch.empty_like(out, dtype=torch.float32), a, b, None, addend))
     if addend is not None:
         addend = out.copy_(addend)
     if not (out.is_cuda and a.numel()):
-        return _unquantized(out, a.float(), b.float(), None, addend)
+        return unquantized_gemm(out, a.float(), b.float(), None, addend)
     if addend is None:
         return torch.mm(a, b.t(), out_dtype=out.dtype, out=out)
     return torch.addmm(out, a, b.t(), out_dtype=out.dtype, out=out)
@@ -186,7 +186,7 @@ def _by_pytorch(
         notice("our block-scaled GEMM needs a Hopper GPU and a build for it, so these products run in BF16, slowly.")
         # BF16 holds each value exactly if its scale is a power of two.
         values = dequantized(a.data, a.scale_inv).bfloat16(), dequantized(b.data, b.scale_inv).bfloat16()
-        _unquantized(out, *values, bias, addend)
+        unquantized_gemm(out, *values, bias, addend)
         return
     # cuBLASLt's epilogue takes an aligned bias, and none beside FP32 output.
     fused = out.dtype != torch.float32
@@ -229,7 +229,7 @@ def gemm_into(
     """
     (m, k), n = a.data.shape, b.data.shape[0]
     if a.scale_inv is None or b.scale_inv is None:
-        plan.call(_unquantized, out, a.data, b.data, bias, addend)
+        plan.call(unquantized_gemm, out, a.data, b.data, bias, addend)
     elif not (native.has_fp8_cores(out) and m and n and k and out.dtype in native.TYPES):
         plan.call(gemm_reference, out, a, b, bias, addend, gate)
     elif n % ALIGNMENT or out.data_ptr() % 16 or (addend is not None and addend.data_ptr() % 16):

@@ -27,7 +27,7 @@ CastTarget = tuple[int, int, _Some, float, bool, _Some, _Some, _Some, _Some]
 CastJob = tuple[CastTarget, _Some, _Some, _Some]
 
 _STORED, _INVERSE, _AMAX, _OWN_AMAX, _STRIPS, _SQUARES, _MEASURE = range(7)  # `ScaleRule`
-_NO_TARGET: CastTarget = (0, _STORED, None, 0.0, False, None, None, None, None)
+NO_TARGET: CastTarget = (0, _STORED, None, 0.0, False, None, None, None, None)
 
 
 class Normalize(NamedTuple):
@@ -184,7 +184,7 @@ def empty_cast(like: Tensor, rows: int, columns: int, quantizer: Quantizer, prol
     )
 
 
-def _target(quantizer: Quantizer, rowwise: QuantizedMatrix | None, columnwise: QuantizedMatrix | None) -> CastTarget:
+def target_of(quantizer: Quantizer, rowwise: QuantizedMatrix | None, columnwise: QuantizedMatrix | None) -> CastTarget:
     rows, scales, _ = rowwise or (None, None, 0)
     columns, column_scales, _ = columnwise or (None, None, 0)
     if quantizer.block_height:
@@ -204,12 +204,12 @@ def _target(quantizer: Quantizer, rowwise: QuantizedMatrix | None, columnwise: Q
 def casting(cast: Cast, rows: int, quantizer: Quantizer, wanted: Wanted) -> tuple[CastJob, CastTarget]:
     """What has the kernel write `cast`: its job, and the target for the activation."""
     partial_sums = None if cast.sums is None else cast.sums.new_empty(blocks_in(rows) * len(cast.sums))
-    job = _target(quantizer, cast.rowwise, cast.columnwise), quantizer.record, cast.sums, partial_sums
-    return job, _NO_TARGET if wanted.activation is None else _target(wanted.activation, None, cast.activation)
+    job = target_of(quantizer, cast.rowwise, cast.columnwise), quantizer.record, cast.sums, partial_sums
+    return job, NO_TARGET if wanted.activation is None else target_of(wanted.activation, None, cast.activation)
 
 
 def measuring(amax: Tensor) -> tuple[CastJob, CastTarget]:
-    return ((0, _MEASURE, None, 0.0, False, None, None, None, None), amax, None, None), _NO_TARGET
+    return ((0, _MEASURE, None, 0.0, False, None, None, None, None), amax, None, None), NO_TARGET
 
 
 def launch(x: Tensor, prologue: Prologue, job: CastJob, activation: CastTarget, statistics: Tensor | None) -> None:
@@ -233,4 +233,5 @@ def launch(x: Tensor, prologue: Prologue, job: CastJob, activation: CastTarget, 
             kernels.quantize_activation_backward(x, grad, index, activation, job, stream)
         case Dequantize(scale_inv):
             scale_inv = scale_inv.contiguous()
-            kernels.quantize_again(x, scale_inv.data_ptr(), QuantizedMatrix.of(x, scale_inv).block_height, job, stream)
+            height = QuantizedMatrix.of(x, scale_inv).block_height
+            kernels.quantize_again(x, scale_inv.data_ptr(), height, (None, 0, 0), job, stream)
