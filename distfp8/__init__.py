@@ -35,6 +35,7 @@ from distfp8.huggingface.preparation import log_probs, prepare
 from distfp8.module.conversion import convert
 from distfp8.module.cross_entropy import parallel_cross_entropy
 from distfp8.module.embedding import VocabParallelEmbedding
+from distfp8.module.experts import Experts
 from distfp8.module.foreign_state import load_te_checkpoint
 from distfp8.module.grouped_linear import GroupedLinear
 from distfp8.module.linear import LayerNormLinear, Linear
@@ -61,6 +62,7 @@ __all__ = [
     "ColwiseParallel",
     "CudaRNGStatesTracker",
     "DotProductAttention",
+    "Experts",
     "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",

@@ -108,6 +108,12 @@ def refuse_transforms(subject: str, *tensors: Tensor | None) -> None:
         raise _refusal(subject, "forward-mode derivative or torch.func transform")
 
 
+def refuse_higher_order(subject: str, *grads: Tensor | None) -> None:
+    """For a backward whose forward has saved too little for `first_order_only`."""
+    if higher_order(*grads):
+        raise _refusal(subject, "create_graph=True, and no batched or forward-mode backward,")
+
+
 def refuse_compiled_double_backward() -> None:
     """For an operation that runs with gradients on. torch refuses this itself only where a compiled graph has saved a
     tensor that requires a gradient, which no FP8 copy does. A recompute, known by its hook, has them on too."""

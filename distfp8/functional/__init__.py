@@ -2,6 +2,7 @@
 
 from distfp8.functional.attend import attention
 from distfp8.functional.attention_arguments import Mask, ScoreMod
+from distfp8.functional.mixture import experts
 from distfp8.functional.norm import Norm, normalize
 from distfp8.functional.projections import TensorParallel, linear, mlp
 from distfp8.functional.vocabulary import cross_entropy, embedding
@@ -16,6 +17,7 @@ __all__ = [
     "attention",
     "cross_entropy",
     "embedding",
+    "experts",
     "linear",
     "mlp",
     "normalize",

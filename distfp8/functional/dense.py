@@ -1,7 +1,6 @@
 """[norm,] linear[, activation, linear] as one autograd node, so that no FP8 tensor crosses an autograd edge."""
 
 import functools
-import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +10,15 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from distfp8 import _torch, debug
 from distfp8.derivatives import higher_order, transformed, transformed_backward, with_value
 from distfp8.functional import reports
-from distfp8.functional.dense_config import DenseConfig, DenseKey, Gradients, LinearKey, Skip, Tensors, Wgrad, config_of
+from distfp8.functional.bypassing import Bypassing
+from distfp8.functional.dense_config import DenseConfig, DenseKey, Gradients, LinearKey, Skip, Tensors, config_of
 from distfp8.functional.dense_passes import dense_backward, dense_forward, run_weight_gradient
 from distfp8.functional.dense_reference import Relay, dense_reference, reference_gradients
 from distfp8.functional.inputs import compute_dtype, distinct
 from distfp8.functional.norm import Norm
 from distfp8.functional.reports import LastRun
 from distfp8.kernels.gathered import GatheredWeight
-from distfp8.kernels.library import ORDINARY, unwatched
+from distfp8.kernels.library import ORDINARY
 from distfp8.quantization.slots import WEIGHT
 from distfp8.quantization.stack import Mode, constant
 from distfp8.settings import notice
@@ -64,10 +64,10 @@ def _parts(whole: Tensor | None, linear: LinearKey) -> Tensors:
     return (None,) * len(rows) if whole is None else whole.split_with_sizes(rows)
 
 
-def _constants(value: Any) -> Any:
+def constants(value: Any) -> Any:
     """The compiler may make any number symbolic that reaches a frame, or that has changed since it last did."""
     if isinstance(value, tuple):
-        parts = [_constants(each) for each in value]
+        parts = [constants(each) for each in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     return constant(value) if type(value) in (int, float) else value
 
@@ -145,25 +145,12 @@ def _backward(call: _Call, dy: Tensor, skip: Tensor | None, saved: Tensors) -> T
 
 def _bypassing_backward(call: _Call, tensors: Tensors) -> Tensors:
     """Of a block whose weights' gradients go to a trainer's buffers, or are left for later."""
-    config = call.config
-    asked = [each.as_asked() if wanted else None for each, wanted in zip(call.bypasses, config.wgrads)]
-    wgrads = tuple(Wgrad.NEVER if each is None else Wgrad.NOW if each.queue is None else Wgrad.LATER for each in asked)
-    # In the order of the GEMMs, of which the first to a buffer may overwrite it.
-    targets = [each.target() if each and each.queue is None else (None, None) for each in reversed(asked)]
-    with _torch.autocast_disabled():
-        results = unwatched(
-            inspect.unwrap(dense_backward), config, call.handles, tensors, wgrads, sum(reversed(targets), ())
-        )
+    config, bypassing = call.config, Bypassing(call.bypasses, call.config.wgrads)
+    results = bypassing.run(dense_backward, config, call.handles, tensors)
     found, operands = Gradients(*results[: len(Gradients._fields)]), results[len(Gradients._fields) :]
-    weights = [found.first_weight, found.second_weight]
-    for i, bypass in enumerate(asked):
-        if bypass is not None and bypass.queue is not None:
-            own, operands = operands[:4], operands[4:]
-            compute = functools.partial(run_weight_gradient, config.linears[i], call.handles[i], own)  # type: ignore[arg-type]
-            bypass.queue.put(functools.partial(bypass.through, compute), bypass.weights, own)
-        elif bypass is not None:
-            weights[i] = bypass.finish(weights[i])  # type: ignore[arg-type]
-    return found._replace(first_weight=weights[0], second_weight=weights[1])
+    later = [functools.partial(run_weight_gradient, *each) for each in zip(config.linears, call.handles)]  # type: ignore[arg-type]
+    first, second = bypassing.finish((found.first_weight, found.second_weight), operands, later)
+    return found._replace(first_weight=first, second_weight=second)
 
 
 def _backward_of_any_order(call: _Call, dy: Tensor, skip: Tensor | None, saved: Tensors, relay: Relay) -> Tensors:
@@ -265,7 +252,7 @@ def dense(
         first_microbatch is not None and is_compiling(),
         tuple([each is not None and each.requires_grad for each in inputs]) if differentiates else (),
     )
-    key, by_reference = _constants(key) if compiling else key, transformed(*inputs)
+    key, by_reference = constants(key) if compiling else key, transformed(*inputs)
     if last_run is not None:
         last_run.note_linear(None if by_reference else precision, x, by_reference)
     if by_reference:

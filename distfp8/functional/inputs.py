@@ -1,5 +1,6 @@
 """Checks on what the functions and the layers are given."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from distfp8._torch import class_name, jagged_like
+from distfp8.kernels.activation import NAMES, clamped_swiglu
+
+_CLAMPED = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
 
 
 def described(given: object) -> str:
@@ -40,6 +44,19 @@ def check_sizes(**sizes: int) -> None:
 def check_eps(name: str, eps: float) -> None:
     if not eps >= 0:
         raise ValueError(f"{name}={eps} must be at least 0.")
+
+
+def activation_index(activation: str, parameters: dict[str, Any] | None) -> int:
+    check_choice("activation", activation, (*NAMES, "clamped_swiglu"))
+    if activation in NAMES:
+        if parameters:
+            raise ValueError(f"activation={activation!r} takes no activation_params={parameters!r}. Leave them out.")
+        return NAMES[activation]
+    values = _CLAMPED | dict(parameters or {})
+    numbers = all(isinstance(value, int | float) and not math.isnan(value) for value in values.values())
+    if len(values) > len(_CLAMPED) or not numbers or values["limit"] <= 0:
+        raise ValueError(f"activation_params={parameters!r} must be numbers for {list(_CLAMPED)}, with limit above 0.")
+    return clamped_swiglu(*map(float, values.values()))
 
 
 def _name(layer: object) -> str:

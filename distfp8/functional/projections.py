@@ -13,7 +13,7 @@ from distfp8.kernels.activation import NAMES, is_gated
 from distfp8.kernels.matrix import E4M3
 from distfp8.quantization.agreement import linears
 from distfp8.quantization.slots import ScalingState, table
-from distfp8.quantization.stack import active_mode
+from distfp8.quantization.stack import Mode, active_mode
 from distfp8.quantization.stored import checked_scale_shape
 from distfp8.tensor_parallel.config import Overlap, Parallel
 from userbuffers.workspace import Workspace
@@ -52,7 +52,7 @@ def _check_tensor(name: str, given: object) -> None:
 
 
 @torch.compiler.assume_constant_result
-def _joins(index: int, group: int) -> bool:
+def joins(index: int, group: int) -> bool:
     """A state learns its group at its first call. The ranks of another group would not share its scales."""
     slots = table.slots[index].linear
     if not slots[0].groups:
@@ -60,6 +60,27 @@ def _joins(index: int, group: int) -> bool:
             slot.assign(groups=(group,))
         linears(Workspace.from_handle(group)).enrol(index, slots[0].label)
     return group in slots[0].groups
+
+
+def handle_of(state: ScalingState | None) -> Tensor | None:
+    if state is not None and not isinstance(state, ScalingState):
+        raise ValueError(f"A state must be a distfp8.functional.ScalingState, not a {type(state).__name__}.")
+    return None if state is None else state.handle
+
+
+def pair_of_states(name: str, state: Sequence[ScalingState] | None) -> Sequence[ScalingState | None]:
+    if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+        raise ValueError(f"{name} takes a pair as its state: fc1's and fc2's.")
+    if state is not None and (state[0] is None or state[1] is None or state[0] is state[1]):
+        raise ValueError("fc1 and fc2 each need a ScalingState of their own.")
+    return (None, None) if state is None else state
+
+
+def require_states(name: str, handles: Sequence[Tensor | None], mode: Mode, first_microbatch: bool | None) -> None:
+    delayed = mode.calibrating if mode.precision is None else mode.precision.delayed
+    if any([each is None for each in handles]) and (delayed or first_microbatch is not None):
+        why = "Delayed scaling" if delayed else "is_first_microbatch"
+        raise ValueError(f"{why} keeps something from call to call. Give {name} a ScalingState for each weight.")
 
 
 def _call(
@@ -91,11 +112,10 @@ def _call(
         checked_scale_shape(f"{prefix}weight_scale_inv", scale_inv, first.dtype, sum(rows), first.shape[1])
         if scale_inv.dtype != torch.float32 or any([each.requires_grad for each in weights]):
             raise ValueError(f"A {prefix}weight in FP8 must be frozen, and its scale_inv must be torch.float32.")
-    if state is not None and not isinstance(state, ScalingState):
-        raise ValueError(f"A state must be a distfp8.functional.ScalingState, not a {type(state).__name__}.")
-    if state is not None and parallel is not None and not _joins(state.index, parallel.group):
+    handle = handle_of(state)
+    if state is not None and parallel is not None and not joins(state.index, parallel.group):
         raise ValueError(f"The ScalingState of {prefix}weight has served another group. Give each group its own.")
-    return LinearCall(weights, scale_inv, biases, None if state is None else state.handle, parallel)
+    return LinearCall(weights, scale_inv, biases, handle, parallel)
 
 
 def _run(
@@ -112,10 +132,7 @@ def _run(
         raise ValueError(f"{name} takes no nested tensor. Pass its tokens as one plain tensor, such as x.values().")
     _check_tensor("residual", residual)
     mode, first, last = active_mode(None), calls[0], calls[-1]
-    delayed = mode.calibrating if mode.precision is None else mode.precision.delayed
-    if any([each.handle is None for each in calls]) and (delayed or first_microbatch is not None):
-        why = "Delayed scaling" if delayed else "is_first_microbatch"
-        raise ValueError(f"{why} keeps something from call to call. Give {name} a ScalingState for each weight.")
+    require_states(name, [each.handle for each in calls], mode, first_microbatch)
     if norm is not None:
         check_norm(norm, x)
         if first.parallel is not None and not first.parallel.column:
@@ -190,11 +207,9 @@ def mlp(
     _check_parallel(parallel)
     if activation not in NAMES:
         raise ValueError(f"activation={activation!r} must be one of {', '.join(NAMES)}.")
-    states = (None, None) if state is None else state
-    if not all([isinstance(pair, tuple | list) and len(pair) == 2 for pair in (states, weight_scale_inv)]):
-        raise ValueError("mlp takes a pair as its state, and as its weight_scale_inv: fc1's and fc2's.")
-    if state is not None and (state[0] is None or state[1] is None or state[0] is state[1]):
-        raise ValueError("fc1 and fc2 each need a ScalingState of their own.")
+    states = pair_of_states("mlp", state)
+    if not (isinstance(weight_scale_inv, tuple | list) and len(weight_scale_inv) == 2):
+        raise ValueError("mlp takes a pair as its weight_scale_inv: fc1's and fc2's.")
     column, row = (None, None) if parallel is None else (parallel._as(True, "fc1"), parallel._as(False, "fc2"))
     first = _call(x, "fc1_", fc1_weight, fc1_bias, weight_scale_inv[0], states[0], column)
     second = _call(x, "fc2_", fc2_weight, fc2_bias, weight_scale_inv[1], states[1], row)

@@ -51,6 +51,11 @@ def count_dense_backward(config: DenseConfig, dy: Tensor) -> None:
         _linear(sum(2 * tokens * math.prod(each.shape) * count for each, count in zip(config.linears, gemms)))
 
 
+def count_products(tokens: int, weights: int) -> None:
+    if watched():
+        _linear(2 * tokens * weights)
+
+
 def packed_scores(queries: Tensor, keys: Tensor | None) -> int:
     """Of one head, from the documents' offsets. It waits for the device."""
     return int((queries.diff().long() * (queries if keys is None else keys).diff()).sum())

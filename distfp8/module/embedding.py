@@ -14,7 +14,7 @@ from distfp8.module import cross_entropy
 from distfp8.module.arguments import factory_of, refuse_unimplemented
 from distfp8.module.base import Sharding
 from distfp8.module.linear import Linear
-from distfp8.module.projection import InitMethod, _laid_out_as
+from distfp8.module.projection import InitMethod, laid_out_as
 from distfp8.module.sharded_layer import ShardedLayer
 from distfp8.quantization.stored import active_storage
 
@@ -97,7 +97,7 @@ class VocabParallelEmbedding(_Tieable):
         _draw_words(self.num_embeddings, self.init_method, whole)
         if self.padding_idx is not None:
             whole[self.padding_idx].zero_()
-        self.weight.copy_(_laid_out_as(self.weight, whole.chunk(self.tp_size)[self._tp_rank()]))
+        self.weight.copy_(laid_out_as(self.weight, whole.chunk(self.tp_size)[self._tp_rank()]))
         vars(self.weight)["_drawn_by_embedding"] = True
 
     def forward(self, ids: Tensor) -> Tensor:

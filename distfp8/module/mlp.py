@@ -1,6 +1,5 @@
 """LayerNormMLP."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,27 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8.functional.inputs import check_choice, check_sizes
-from distfp8.kernels.activation import NAMES, clamped_swiglu, is_gated
+from distfp8.functional.inputs import activation_index, check_sizes
+from distfp8.kernels.activation import NAMES, is_gated
 from distfp8.module.arguments import check_all_reduce, divide, factory_of
 from distfp8.module.norm import NormedLayer
 from distfp8.module.projection import InitMethod, Projection, Shape
 from distfp8.tensor_parallel.config import Overlap
-
-_CLAMPED = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
-
-
-def _index_of(activation: str, parameters: dict[str, Any] | None) -> int:
-    check_choice("activation", activation, (*NAMES, "clamped_swiglu"))
-    if activation in NAMES:
-        if parameters:
-            raise ValueError(f"activation={activation!r} takes no activation_params={parameters!r}. Leave them out.")
-        return NAMES[activation]
-    values = _CLAMPED | dict(parameters or {})
-    numbers = all(isinstance(value, int | float) and not math.isnan(value) for value in values.values())
-    if len(values) > len(_CLAMPED) or not numbers or values["limit"] <= 0:
-        raise ValueError(f"activation_params={parameters!r} must be numbers for {list(_CLAMPED)}, with limit above 0.")
-    return clamped_swiglu(*map(float, values.values()))
 
 
 class LayerNormMLP(NormedLayer):
@@ -77,7 +61,7 @@ class LayerNormMLP(NormedLayer):
         overlap = Overlap(ub_overlap_ag, ub_overlap_rs, ub_overlap_rs_dgrad, ub_bulk_dgrad, ub_bulk_wgrad)
         super().__init__(tp_group, tp_size, sequence_parallel, overlap, get_rng_state_tracker)
         check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
-        self._index = _index_of(activation, activation_params)
+        self._index = activation_index(activation, activation_params)
         divide("ffn_hidden_size", ffn_hidden_size, self.tp_size if set_parallel_mode else 1)
         self.activation, self.set_parallel_mode, self.name = activation, set_parallel_mode, name
         self.use_bias, self.return_bias, self.return_layernorm_output = bias, return_bias, return_layernorm_output
@@ -94,7 +78,7 @@ class LayerNormMLP(NormedLayer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._index = _index_of(self.activation, vars(self).get("activation_params"))  # it is this process's own
+        self._index = activation_index(self.activation, vars(self).get("activation_params"))  # it is this process's own
 
     @property
     def _activation(self) -> int:  # type: ignore[override]

@@ -133,11 +133,19 @@ class Projection:
         layer.in_features, layer.out_features = columns, sum(rows)  # type: ignore[assignment]
 
     def reset(self, layer: Layer, rank: int) -> None:
-        """Draw the whole weight and keep this rank's part, so that one seed gives one model under any layout."""
         self.follow(layer, weights := [getattr(layer, name) for name in self.weights])
+        parts = self.drawn(weights[0], layer.tp_size, rank)
+        for weight, part in zip(weights, parts if self.storage is None else self._stored(layer, parts)):
+            weight.copy_(laid_out_as(weight, part))
+        self.slots.restart()
+        for name in self.biases:
+            getattr(layer, name).zero_()
+
+    def drawn(self, like: Tensor, ranks: int, rank: int) -> list[Tensor]:
+        """Draw the whole weight and keep this rank's parts, so that one seed gives one model under any layout."""
         sections = list(self.shape.sections.values())
-        dtype = torch.float64 if weights[0].dtype == torch.float64 else torch.float32
-        whole = torch.empty(sum(map(sum, sections)), self.shape.in_features, dtype=dtype, device=weights[0].device)
+        dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+        whole = torch.empty(sum(map(sum, sections)), self.shape.in_features, dtype=dtype, device=like.device)
         if self.init_method is None:
             whole.normal_(0, 0.023)
         else:
@@ -145,13 +153,9 @@ class Projection:
         parts = []
         for sizes, part in zip(sections, whole.split([sum(sizes) for sizes in sections])):
             if self.mode == "column":
-                part = torch.cat([section.chunk(layer.tp_size)[rank] for section in part.split(sizes)])
-            parts.append(part.chunk(layer.tp_size, dim=1)[rank] if self.mode == "row" else part)
-        for weight, part in zip(weights, parts if self.storage is None else self._stored(layer, parts)):
-            weight.copy_(_laid_out_as(weight, part))
-        self.slots.restart()
-        for name in self.biases:
-            getattr(layer, name).zero_()
+                part = torch.cat([section.chunk(ranks)[rank] for section in part.split(sizes)])
+            parts.append(part.chunk(ranks, dim=1)[rank] if self.mode == "row" else part)
+        return parts
 
     def _stored(self, layer: Layer, parts: list[Tensor]) -> Sequence[Tensor]:
         """The parts in FP8. Their scales go to the layer."""
@@ -196,7 +200,7 @@ def _found(layer: Layer, names: list[str]) -> tuple[Tensor, ...]:
     return tuple([held[name] if name in held else getattr(layer, name) for name in names])
 
 
-def _laid_out_as(weight: Any, values: Tensor) -> Tensor:
+def laid_out_as(weight: Any, values: Tensor) -> Tensor:
     """Under FSDP2 a weight is a DTensor. Each rank cuts its part from what it drew, without communication."""
     if not hasattr(weight, "device_mesh"):
         return values

@@ -23,7 +23,7 @@ from distfp8.module.sharded_layer import ShardedLayer
 from distfp8.quantization import stored
 from distfp8.quantization.agreement import linears
 from distfp8.quantization.slots import drop_scaling_keys
-from distfp8.quantization.stack import active_mode
+from distfp8.quantization.stack import Mode, active_mode
 from distfp8.tensor_parallel.config import Overlap, Parallel
 from distfp8.tensor_parallel.main_grad import Bypass
 
@@ -33,10 +33,7 @@ def _bypassing(
     layer: "ProjectionLayer", block: list[Projection], first_microbatch: bool | None, *arguments: Any
 ) -> Any:
     """A compiled backward could not look up a trainer's buffers, set its flags, or leave work for later."""
-    weight_gradients.before_forward(layer, block, first_microbatch)
-    fused, delays = layer.fuse_wgrad_accumulation, layer.delay_wgrad_compute
-    bypasses = [Bypass(layer._weights(each), fused, each.wgrad_queue if delays else None) for each in block]
-    return dense(*arguments, bypasses=tuple(bypasses))  # type: ignore[misc]
+    return dense(*arguments, bypasses=layer._bypasses(block, first_microbatch))  # type: ignore[misc]
 
 
 class ProjectionLayer(ShardedLayer):
@@ -145,11 +142,20 @@ class ProjectionLayer(ShardedLayer):
         options = (first_microbatch, self.save_original_input, self.checkpoint, first.last_run)
         if debug.LEVEL and not torch.compiler.is_dynamo_compiling():
             self._log(block, calls, mode.precision is not None, inp)
-        if (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and (
-            torch.is_grad_enabled() or mode.checkpointed
-        ):
+        if self._is_bypassing(mode):
             return _bypassing(self, block, first_microbatch, *arguments, *options)
         return dense(*arguments, *options)
+
+    def _is_bypassing(self, mode: Mode) -> bool:
+        trains = torch.is_grad_enabled() or mode.checkpointed
+        return (self.fuse_wgrad_accumulation or self.delay_wgrad_compute) and trains
+
+    @_torch.disable_dynamo
+    def _bypasses(self, block: list[Projection], first_microbatch: bool | None) -> tuple[Bypass, ...]:
+        """For one forward."""
+        weight_gradients.before_forward(self, block, first_microbatch)
+        fused, delays = self.fuse_wgrad_accumulation, self.delay_wgrad_compute
+        return tuple([Bypass(self._weights(each), fused, each.wgrad_queue if delays else None) for each in block])
 
     def _call(self, projection: Projection, parameters: Any) -> LinearCall:
         weights, scale_inv, biases = parameters

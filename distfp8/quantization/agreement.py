@@ -78,11 +78,12 @@ class LayerRegistry:
             self._labels[handle] = label
             self._joined.append(handle)
 
-    def agree(self, handle: int, doing: str, remedy: str = SAME_CALLS, count: int = 0) -> None:
-        """Collective: all ranks must be in one layer, doing the same. Only a first call takes more than one round."""
+    def agree(self, handle: int, doing: str, remedy: str = SAME_CALLS, count: int = 0, number: int = 0) -> int:
+        """Collective: all ranks must be in one layer, doing the same. Only a first call takes more than one round.
+        Returns the largest `number`."""
         if handle not in self._names:
             self._introduce(handle, doing, remedy)
-        state(self._workspace, f"{self._names[handle]} in {doing}", remedy, 0, count)
+        return state(self._workspace, f"{self._names[handle]} in {doing}", remedy, number, count)
 
     def _introduce(self, handle: int, doing: str, remedy: str) -> None:
         largest = functools.partial(state, self._workspace, f"a new {self._kind} in {doing}", remedy)

@@ -5,6 +5,8 @@ Recording an amax is a maximum, so the compiler may repeat or merge passes, and 
 forward's scales but the scale_inv that the casts returned.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -65,15 +67,16 @@ def begin(slots: tuple[Slot, ...], role: int, device: torch.device, trains: bool
     return Scale(views.scale if provisional is None and not warming else None, provisional, views.pending)
 
 
-def _amax(x: Tensor, prologue: Prologue, group: int | None) -> Tensor:
-    largest = amax(x, prologue)
-    if group is not None and not x.is_meta:
-        Workspace.from_handle(group).transport(x.device).maximum_(largest)
+def _shared(largest: Tensor, group: int | None) -> Tensor:
+    if group is not None and not largest.is_meta:
+        Workspace.from_handle(group).transport(largest.device).maximum_(largest)
     return largest
 
 
-def _raise(record: Tensor, largest: Tensor) -> None:
-    torch.maximum(record, largest, out=record)
+def calibrate(scale: Scale, measure: Callable[[], Tensor]) -> None:
+    """Records what a cast would."""
+    if scale.record is not None:
+        plan.call(lambda record, largest: torch.maximum(record, largest, out=record), scale.record, measure())
 
 
 def _column_sums(x: Tensor) -> Tensor:
@@ -82,29 +85,33 @@ def _column_sums(x: Tensor) -> Tensor:
 
 
 def unquantized(x: Tensor, dtype: torch.dtype, prologue: Prologue, wanted: Wanted, scale: Scale = CURRENT) -> Cast:
-    """As `cast`, outside FP8. Calibration records what a cast would."""
+    """As `cast`, outside FP8."""
     x, statistics = written(x, prologue)
     x = x.to(dtype)
-    if scale.record is not None:
-        plan.call(_raise, scale.record, amax(x))
+    calibrate(scale, lambda: amax(x))
     return Cast(QuantizedMatrix(x), QuantizedMatrix(x.t()), _column_sums(x) if wanted.sums else None, statistics)
+
+
+def scaled(quantizer: Quantizer, measure: Callable[[], Tensor], scale: Scale, group: int | None = None) -> Quantizer:
+    """For one cast, whose amax `measure` finds. The ranks of `group` will gather the rows, so they share a scale
+    unless each row has its own."""
+    stored, largest = scale.stored, None
+    if group is not None:
+        quantizer = quantizer.for_gather()
+    if (provisional := scale.provisional) is not None:
+        found = provisional, _shared(measure(), group), quantizer.dtype
+        stored = plan.produce(lambda: provisional.new_empty(()), _first_scale, *found)
+    elif group is not None and stored is None and not quantizer.block_height:
+        largest = _shared(measure(), group)
+    if scale is not CURRENT or largest is not None:
+        quantizer = quantizer._replace(scale=stored, amax=largest, record=scale.record)
+    return quantizer
 
 
 def cast(
     x: Tensor, quantizer: Quantizer, prologue: Prologue, wanted: Wanted, scale: Scale, group: int | None = None
 ) -> Cast:
-    """The ranks of `group` will gather the rows, so they share a scale unless each row has its own."""
-    stored, largest = scale.stored, None
-    if group is not None:
-        quantizer = quantizer.for_gather()
-    if scale.provisional is not None:
-        found = scale.provisional, _amax(x, prologue, group), quantizer.dtype
-        stored = plan.produce(lambda: x.new_empty((), dtype=torch.float32), _first_scale, *found)
-    elif group is not None and stored is None and not quantizer.block_height:
-        largest = _amax(x, prologue, group)
-    if scale is not CURRENT or largest is not None:
-        quantizer = quantizer._replace(scale=stored, amax=largest, record=scale.record)
-    return quantize(x, quantizer, prologue, wanted)
+    return quantize(x, scaled(quantizer, lambda: amax(x, prologue), scale, group), prologue, wanted)
 
 
 def _first_scale(stored: Tensor, largest: Tensor, dtype: torch.dtype) -> Tensor:

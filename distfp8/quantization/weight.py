@@ -8,7 +8,7 @@ as it was.
 import enum
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -180,24 +180,33 @@ def _cast(call: tuple[WeightConfig, bool], tensors: Any) -> Casts:
     return Weight(config, tensors[:count], None).casts(columnwise, Scale(*tensors[count:]))
 
 
-def cached_casts(weight: Weight, slots: tuple[Slot, ...], trains: bool, first: bool) -> Casts:
+def cached(
+    slot: Slot, parts: tuple[Tensor, ...], how: tuple[Any, ...], first: bool, make: Callable[[], Casts]
+) -> Casts:
     """Those that a `first` microbatch kept serve if they were cast alike, and are replaced if the weight has changed.
     A recompute takes what its forward took."""
-    slot, config, device = slots[WEIGHT], weight.config, weight.parts[0].device
-    assert config.precision is not None
     # A graph must not keep the address of an eager call's casts, nor an eager call read those of a graph.
-    context = torch.is_inference_mode_enabled(), capturing()
-    quantizer, delayed = config.precision.quantizers[WEIGHT], config.precision.delayed
-    how = quantizer, delayed, trains, device, config.rows, config.columns, context
-    stamp, keeps = _stamp(slot, weight.parts), first
+    how += parts[0].device, torch.is_inference_mode_enabled(), capturing()
+    stamp, keeps = _stamp(slot, parts), first
     if not first and slot.cache is not None and slot.cache.how == how:
         if slot.cache.stamp == stamp or recompute.in_backward():
             return slot.cache.casts
         keeps = True
     if keeps:
         slot.cache = None  # so that its memory can serve again
-    scale = begin(slots, WEIGHT, device, trains) if delayed else CURRENT
-    casts = Casts(*plan.run(_cast, (config, trains), weight.parts + scale))
+    casts = make()
     if keeps and stamp is not None:
         slot.cache = _Cached(how, casts, stamp)
     return casts
+
+
+def cached_casts(weight: Weight, slots: tuple[Slot, ...], trains: bool, first: bool) -> Casts:
+    config, parts = weight.config, weight.parts
+    assert config.precision is not None
+    quantizer, delayed = config.precision.quantizers[WEIGHT], config.precision.delayed
+
+    def make() -> Casts:
+        scale = begin(slots, WEIGHT, parts[0].device, trains) if delayed else CURRENT
+        return Casts(*plan.run(_cast, (config, trains), parts + scale))
+
+    return cached(slots[WEIGHT], parts, (quantizer, delayed, trains, config.rows, config.columns), first, make)

@@ -59,7 +59,7 @@ class Bypass(NamedTuple):
 
     def _empty(self, dtype: torch.dtype) -> Tensor:
         first = self.weights[0]
-        return first.new_empty((sum(weight.shape[0] for weight in self.weights), first.shape[1]), dtype=dtype)
+        return first.new_empty((sum(weight.shape[0] for weight in self.weights), *first.shape[1:]), dtype=dtype)
 
     def target(self) -> tuple[Tensor | None, Tensor | None]:
         """The GEMM's output, unless that is a new tensor, and its addend."""

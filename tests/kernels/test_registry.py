@@ -81,6 +81,7 @@ def local_samples(device, recipe):
     norms, rotation = [Norm(torch.ones(16, device=device, requires_grad=True)) for _ in "qk"], Angles(angles, None)
     with te.quantized_model_init(recipe is not None, recipe=recipe):
         stored = te.Linear(32, 16, device=device)
+    experts = te.Experts(3, 32, 16, bias=True, device=device)
     with Samples() as samples:
         step(layer, x, recipe, call=lambda x: layer(x, rotary_pos_emb=angles))
         step(capped, x, recipe, call=lambda x: capped(*[te.apply_rotary_pos_emb(x.view(heads), angles)] * 3))
@@ -88,6 +89,7 @@ def local_samples(device, recipe):
         step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3, attention_mask=hidden[:, :, :1]))
         step(te.LayerNormMLP(32, 48, checkpoint=True, device=device), x, recipe)
         step(stored, x, recipe)
+        step(experts, x, recipe, call=lambda x: experts(x, *x[..., :3].softmax(-1).topk(2)[::-1]))
         step(capped, x, recipe, call=lambda x: activated(x, NAMES["swiglu"]))
         step(te.LayerNorm(32, device=device), x, recipe)
         step(capped, x, recipe, call=lambda x: sum(normed_heads(x.view(2, 4, 3, 16), (1, 1, 1), 1, norms, rotation)))
