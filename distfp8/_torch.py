@@ -6,6 +6,7 @@ The compiler traces an alias, but no `attrgetter` or `methodcaller`.
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -186,6 +187,16 @@ running_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module  # the 
 ddp_parameters = attrgetter("_module_parameters")
 ddp_has_run = attrgetter("_lazy_init_ran")
 ddp_will_reduce = attrgetter("require_forward_param_sync")  # False after a forward under `no_sync`
+
+
+def add_mesh_names(mesh: Any, other: Any, names: tuple[str, ...]) -> None:
+    """`mesh[name]` and `mesh.get_group(name)` then give those dimensions of another arrangement of all the ranks."""
+    warnings.filterwarnings("ignore", "Slicing a flattened dim from root mesh")
+    for name in names:
+        part = mesh._flatten_mapping[name] = other[name]
+        if type(axis := part._layout[0]) is type(part._layout):  # torch 2.11 takes it only without its nesting
+            part._layout = axis
+    mesh._pg_registry.update(other._pg_registry)
 
 
 def ddp_is_built(ddp: nn.Module) -> bool:

@@ -446,6 +446,10 @@ def dtensors(group, device):
     assert ours.is_wrapper_subclass(split) and not ours.is_wrapper_subclass(whole)
     square = DeviceMesh(device, torch.arange(4).view(2, 2), mesh_dim_names=("dp", "cp"))
     assert ours.flattened_mesh(square).size() == square["dp_cp"].size() == 4
+    line = DeviceMesh.from_group(group, device, mesh_dim_names=("all",))
+    ours.add_mesh_names(line, square, ("dp",))
+    assert line.get_group("dp") is line["dp"].get_group() is square.get_group("dp") and line.ndim == 1
+    assert line["dp"].mesh.tolist() == square["dp"].mesh.tolist()
 
 
 def ddp(group, device):

@@ -1,6 +1,7 @@
 """Starting the ranks, and arranging them."""
 
 import atexit
+import math
 import os
 import sys
 from typing import Any
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import userbuffers
+from distfp8._torch import add_mesh_names
 from distfp8.distributed.gradients.guard import declare_data_parallel
 from distfp8.distributed.launchers import Place, abort_at_exit, find_place
 from distfp8.functional.inputs import check_sizes
@@ -18,18 +20,26 @@ from distfp8.settings import notice
 from userbuffers.settings import TRANSPORT
 
 
-def init_distributed(tp: int = 1, cp: int = 1) -> DeviceMesh:
+def init_distributed(tp: int = 1, cp: int = 1, ep: int = 1) -> DeviceMesh:
     """A mesh with dimensions ("dp", "cp", "tp"), in which the ranks that tp x cp leaves over are data parallel.
+
+    Each `ep` adjacent data- and context-parallel ranks share out the experts. `mesh.get_group("ep")` is their group,
+    and `mesh["expert_dp"]` has the ranks that hold the same experts. Those two names are no dimensions of the mesh.
 
     Under torchrun, mpirun, srun or plain python, this starts torch.distributed unless that is running: NCCL with
     one GPU for each local rank if there are GPUs, and otherwise gloo.
     """
-    check_sizes(tp=tp, cp=cp)
+    check_sizes(tp=tp, cp=cp, ep=ep)
     place = Place("torchrun", world=dist.get_world_size()) if dist.is_initialized() else find_place()
     if place.world % (tp * cp):
         raise ValueError(
             f"tp={tp} x cp={cp} needs a multiple of {tp * cp} ranks, but the job has {place.world}. "
             f"Launch it with {place.command(tp * cp)}."
+        )
+    if (data := place.world // tp) % ep:
+        raise ValueError(
+            f"ep={ep} does not divide the {data} data- and context-parallel ranks that tp={tp} leaves of "
+            f"{place.world}. Use a divisor of {data}, or launch the job with {place.command(tp * math.lcm(cp, ep))}."
         )
     if not dist.is_initialized():
         try:
@@ -47,8 +57,26 @@ def init_distributed(tp: int = 1, cp: int = 1) -> DeviceMesh:
     if tp > 1 and cp > 1:
         replica, _ = dist.new_subgroups(tp * cp)
         declare_joint_group([mesh.get_group("tp"), mesh.get_group("cp")], replica)
+    _add_expert_groups(mesh, ep)
     declare_data_parallel(mesh.get_group("dp"))
     return mesh
+
+
+def _add_expert_groups(mesh: DeviceMesh, ep: int) -> None:
+    def rows(ranks: torch.Tensor, dim: int) -> list[list[int]]:
+        return ranks.movedim(dim, -1).flatten(0, -2).tolist()
+
+    grid, names = mesh.mesh.view(-1, ep, mesh.size(2)), ("expert_dp", "ep", "tp")
+    groups = []
+    for dim, name in enumerate(names[:2]):
+        wanted = rows(grid, dim)
+        same = [mesh.get_group(i) for i in range(mesh.ndim) if rows(mesh.mesh, i) == wanted]
+        if same and (name != "ep" or ep == 1):  # tokens must not queue behind FSDP2's or a ring's transfers
+            groups.append(same[0])
+        else:
+            groups.append(dist.new_subgroups_by_enumeration(wanted, group_desc=f"mesh_{name}")[0])
+    other = DeviceMesh.from_group([*groups, mesh.get_group("tp")], mesh.device_type, grid, mesh_dim_names=names)
+    add_mesh_names(mesh, other, names[:2])
 
 
 def _start(place: Place) -> None:

@@ -16,6 +16,7 @@ from distfp8.module.arguments import divide, factory_of, workspace_of
 from distfp8.module.base import Sharding
 from distfp8.module.projection import InitMethod, Projection, Shape, laid_out_as
 from distfp8.module.projection_layer import ProjectionLayer
+from distfp8.module.spread import spread
 from distfp8.quantization.agreement import linears
 from distfp8.tensor_parallel.config import Overlap
 from distfp8.tensor_parallel.uneven import Shares
@@ -116,6 +117,7 @@ class Experts(ProjectionLayer):
         fc1 = StackedProjection("fc1_", up, bias, init_method, self.tp_size)
         fc2 = StackedProjection("fc2_", down, bias, output_layer_init_method, self.tp_size)
         self._build([fc1, fc2], factory_of(params_dtype, device))
+        spread(self, ep_group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from distfp8.module.base import ParameterLayer
 
 _DROPPED = (
-    "differs between ranks: a tensor-parallel layer's state_dict() holds one rank's part, and "
+    "differs between ranks: a tensor- or expert-parallel layer's state_dict() holds one rank's part, and "
     "torch.distributed.checkpoint would keep only one of them. Nothing was written. Call "
     "distfp8.save_sharded_checkpoint(folder, model), or save distfp8.sharded_state_dict(model)."
 )
@@ -69,11 +69,23 @@ class _ShardTag(Tensor):
         return [claimed(fqn, self, (0,), self.shape, hash(tuple(self.tolist())), _DROPPED)]
 
 
-def _tag(shard: list[int]) -> Tensor:
+def shard_tag(shard: list[int]) -> Tensor:
     return torch.tensor(shard, device="cpu").as_subclass(_ShardTag)
 
 
-ForkingPickler.register(_ShardTag, lambda tag: (_tag, (tag.tolist(),)))  # `async_save` may write from another process
+ForkingPickler.register(
+    _ShardTag, lambda tag: (shard_tag, (tag.tolist(),))
+)  # `async_save` may write from another process
+
+
+def take_shard_tag(state_dict: dict[str, Tensor], key: str, own: list[int], kind: str) -> None:
+    """Raises if it is another rank's."""
+    saved = state_dict.pop(key, None)
+    if saved is not None and saved.tolist() != own:
+        raise ValueError(
+            f"{key} says that these weights are those of [{kind} rank, ranks] = {saved.tolist()}, but this layer is "
+            f"{own}. Each rank must load what it saved."
+        )
 
 
 class ShardedLayer(ParameterLayer):
@@ -93,16 +105,11 @@ class ShardedLayer(ParameterLayer):
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.sharded_parameters:
-            destination[prefix + "tp_shard"] = _tag(self._shard())
+            destination[prefix + "tp_shard"] = shard_tag(self._shard())
 
     def _check_shard(self, state_dict: dict[str, Tensor], prefix: str) -> None:
         """Takes the key out."""
-        saved = state_dict.pop(prefix + "tp_shard", None)
-        if saved is not None and saved.tolist() != self._shard():
-            raise ValueError(
-                f"{prefix}tp_shard says that these weights are those of [tensor-parallel rank, ranks] = "
-                f"{saved.tolist()}, but this layer is {self._shard()}. Each rank must load what it saved."
-            )
+        take_shard_tag(state_dict, prefix + "tp_shard", self._shard(), "tensor-parallel")
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         self._check_shard(state_dict, prefix)
