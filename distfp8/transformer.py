@@ -16,6 +16,7 @@ from distfp8.functional.inputs import check_choice, check_probability
 from distfp8.functional.residual import drop, drop_path
 from distfp8.module.base import Layer
 from distfp8.module.mlp import LayerNormMLP
+from distfp8.module.moe import MixtureOfExperts
 from distfp8.module.norm import LayerNorm, RMSNorm
 from distfp8.module.projection import InitMethod
 from distfp8.quantization.stack import constant
@@ -30,6 +31,9 @@ class TransformerLayer(Layer):
     share one dropout and one residual. `drop_path_rate` drops a block's output for whole entries of dimension 0.
 
     `ub_tp_comm_overlap=False` forbids all overlap. True forces it where the `ub_*` flag is not given.
+
+    With `num_experts`, `layernorm_mlp` is a `MixtureOfExperts` of so many MLPs, each `ffn_hidden_size` wide.
+    `moe_options` are its further arguments, which go before the layer's own.
     """
 
     def __init__(
@@ -87,6 +91,10 @@ class TransformerLayer(Layer):
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
         softmax_type: str = "vanilla",
+        num_experts: int | None = None,
+        top_k: int = 2,
+        ep_group: dist.ProcessGroup | None = None,
+        moe_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(tp_group, tp_size)
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
@@ -162,9 +170,14 @@ class TransformerLayer(Layer):
                 **attention,
             )
         common |= {"eps": layernorm_epsilon, "activation": activation, "activation_params": activation_params}
-        self.layernorm_mlp = LayerNormMLP(
-            hidden_size, ffn_hidden_size, name=child_name(name, "layernorm_mlp"), **common
-        )
+        common["name"] = child_name(name, "layernorm_mlp")
+        if num_experts is not None:
+            common |= {"ep_group": ep_group, **(moe_options or {})}
+            self.layernorm_mlp: Any = MixtureOfExperts(num_experts, hidden_size, ffn_hidden_size, top_k, **common)
+        elif top_k != 2 or ep_group is not None or moe_options:
+            raise ValueError("top_k, ep_group and moe_options are for a mixture of experts. Give num_experts too.")
+        else:
+            self.layernorm_mlp = LayerNormMLP(hidden_size, ffn_hidden_size, **common)
         if output_layernorm:
             kind = LayerNorm if normalization == "LayerNorm" else RMSNorm
             self.layernorm = kind(hidden_size, layernorm_epsilon, sequence_parallel=self.sequence_parallel, **norm)
@@ -181,12 +194,13 @@ class TransformerLayer(Layer):
         enc_dec_window_size: Sequence[int] | None = None,
         enc_dec_bottom_right_diagonal: bool | None = None,
         is_first_microbatch: bool | None = None,
+        padding_mask: Tensor | None = None,
         **attention: Any,
     ) -> Tensor:
         """Rotary tables, masks, lengths and biases are `MultiheadAttention`'s arguments.
 
         A decoder's two attentions get the same ones, but `attention_mask`, `window_size` and `bottom_right_diagonal`
-        are the self-attention's, and the `_kv` lengths are the `encoder_output`'s.
+        are the self-attention's, and the `_kv` lengths are the `encoder_output`'s. `padding_mask` is the `Router`'s.
         """
         x, first, decodes = hidden_states, is_first_microbatch, self.layer_type == "decoder"
         if not decodes and (encoder_output is not None or enc_dec_attn_mask is not None):
@@ -205,7 +219,7 @@ class TransformerLayer(Layer):
         path = constant(self.drop_path_rate) if self.training and self.drop_path_rate > 0 else 0.0
         if self.parallel_attention_mlp:
             attended = mha(x, attention_mask, is_first_microbatch=first, **own)
-            return missing_layout.pass_on(self._add(x, attended + mlp(x, first), path), layout)
+            return missing_layout.pass_on(self._add(x, attended + self._mlp(x, first, padding_mask), path), layout)
         drops = self.training and self.hidden_dropout > 0
         x = self._attend(mha, x, first, attention_mask, own, path, drops)
         if decodes:
@@ -213,14 +227,24 @@ class TransformerLayer(Layer):
             attention["window_size"] = enc_dec_window_size
             attention["bottom_right_diagonal"] = enc_dec_bottom_right_diagonal
             x = self._attend(self.inter_attention, x, first, enc_dec_attn_mask, attention, 0.0, drops)
-        if not untouched(mlp, LayerNormMLP) or mlp.return_layernorm_output:
-            x = self._add(x, mlp(x, first), path)
+        if not untouched(mlp, LayerNormMLP) or mlp.return_layernorm_output or padding_mask is not None:
+            if untouched(mlp, MixtureOfExperts) and not (mlp.return_layernorm_output or path or drops):
+                x = mlp(x, first, padding_mask=padding_mask, residual=x)
+            else:
+                x = self._add(x, self._mlp(x, first, padding_mask), path)
         elif path or drops:
             x = self._add(x, mlp._project(x, first, skip=Skip.FORK), path)
         else:
             x = mlp._project(x, first, skip=Skip.ADD)
         x = self.layernorm(x) if self.output_layernorm else x
         return x if layout is None else missing_layout.pass_on(x, layout)
+
+    def _mlp(self, x: Tensor, first: bool | None, padding_mask: Tensor | None) -> Any:
+        if padding_mask is None:
+            return self.layernorm_mlp(x, first)
+        if isinstance(self.layernorm_mlp, LayerNormMLP):
+            raise ValueError("padding_mask is for a layer with num_experts. Attention takes an attention_mask.")
+        return self.layernorm_mlp(x, first, padding_mask=padding_mask)
 
     def _attend(
         self, mha: Any, x: Tensor, first: bool | None, mask: AttentionMask, options: Any, path: float, drops: bool
