@@ -6,11 +6,17 @@ namespace {
 
 using namespace matmul;
 
-// Layer z is the `height` rows that end at row z. A box that starts y rows into a layer has only height - y rows.
-CUtensorMap ragged_map(const Matrix& m, int height) {
-  const int bytes = m.type == Type::float32 ? 4 : m.type == Type::float16 || m.type == Type::bfloat16 ? 2 : 1;
-  const Address before = m.data - height * m.stride * bytes;
-  return tensor_map<3>(before, m.type, {m.columns, height, m.rows + 1}, {m.stride, m.stride}, height);
+// In these maps each layer starts one row after the last, and has the height of a box. So a box that starts y rows into
+// a layer has y rows less. Here layer z ends at row z.
+CUtensorMap ragged_stores(const Matrix& m) {
+  const Address before = m.data - kWarpRows * m.stride * (m.type == Type::float32 ? 4 : 2);
+  return tensor_map<3>(before, m.type, {m.columns, kWarpRows, m.rows + 1}, {m.stride, m.stride}, kWarpRows);
+}
+
+// A map for loads must start in mapped memory, so here layer z starts at row z. Loading zeros saves power.
+CUtensorMap ragged_loads(const Matrix& m) {
+  const int64_t height = std::min<int64_t>(m.rows, kBlockRows);
+  return tensor_map<3>(m.data, m.type, {m.columns, height, m.rows - height + 1}, {m.stride, m.stride}, kBlockRows);
 }
 
 GroupedProblem grouped_problem(const Operand& a, const Operand& b, const Matrix& out, const Groups& groups) {
@@ -29,7 +35,7 @@ void gemm_by_rows(Operand a, Operand b, Matrix out, Address bias, Groups groups,
                   Stream stream) {
   const OnStream on(stream);
   GroupedProblem p = grouped_problem(a, b, out, groups);
-  p.a = ragged_map(with_usable_stride(a.values), kBlockRows), p.out = ragged_map(with_usable_stride(out), kWarpRows);
+  p.a = ragged_loads(with_usable_stride(a.values)), p.out = ragged_stores(with_usable_stride(out));
   p.b = tensor_map(with_usable_stride(b.values), kHalf, groups.count), p.bias = reinterpret_cast<const void*>(bias);
   p.b_scales_stride = b.block_rows ? p.steps * b.step_stride : 1;
   p.order = whole_tiles(p.table.most_pairs, ceil_div(p.n, kTileColumns), 1);

@@ -11,7 +11,7 @@ static_assert(kGroupTile == kBlockRows && kGroupTile == kDepth && kPairRows == k
 // Groups divide the rows of `a` and `out`, and each has its own layer of `b`. Or they divide the depth, in tiles that
 // are the operands' layers, and each has its own layer of `out`; a launch then takes the short ones or the long ones.
 //
-// A tile's `part` is its group. A group's rows end anywhere, so boxes of them go through a `ragged_map`.
+// A tile's `part` is its group. A group's rows end anywhere, so boxes of them go through ragged maps: see grouped.cu.
 struct GroupedProblem : Problem {
   static constexpr bool kGrouped = true;
 
@@ -63,15 +63,15 @@ struct GroupedProblem : Problem {
     return b_scales.data + piece.first_step * b_scales.step_stride + piece.part * b_scales_stride;
   }
 
-  __device__ Place place_of(const Piece& piece, int row, int height = kWarpRows) const {
-    const int rows = min(max(piece.extent - row, 0), height);
-    return by_depth ? Place{row, piece.part} : Place{height - rows, min(row + rows, piece.extent)};
+  __device__ Place place_of(const Piece& piece, int row) const {
+    const int rows = min(max(piece.extent - row, 0), kWarpRows);
+    return by_depth ? Place{row, piece.part} : Place{kWarpRows - rows, min(row + rows, piece.extent)};
   }
 
   __device__ void load(Stage& stage, const Piece& piece, int step, uint32_t block, uint32_t full) const {
     const int depth = by_depth ? 0 : step * kDepth, layer = by_depth ? piece.first_step + step : piece.part;
-    const Place place = place_of(piece, piece.row, kBlockRows);
-    tma::load(shared_address(stage.a), a, depth, place.row, by_depth ? layer : place.layer, full);
+    const int window = by_depth ? 0 : max(min(piece.row, piece.extent - kBlockRows), 0);
+    tma::load(shared_address(stage.a), a, depth, piece.row - window, by_depth ? layer : window, full);
     if (piece.alone) {
       tma::load(shared_address(stage.b[0]), b, depth, piece.column, layer, full);
     } else if (piece.wide || block == 0) {

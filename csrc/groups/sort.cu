@@ -108,7 +108,8 @@ __global__ void __launch_bounds__(kPlaceThreads)
   const auto start_of = [&](int key) { return starts[key * keys.chunks]; };
   const auto fill = [&](int row, int route) {
     in_global<int>(to.row_tokens)[row] = route < 0 ? -1 : route / keys.per_token;
-    if (to.weights) in_global<float>(to.row_weights)[row] = route < 0 ? 0.f : in_global<const float>(to.weights)[route];
+    if (to.row_weights)
+      in_global<float>(to.row_weights)[row] = route < 0 ? 0.f : in_global<const float>(to.weights)[route];
   };
   if (i < keys.routes) {
     const int key = keys(i);

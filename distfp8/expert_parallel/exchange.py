@@ -12,7 +12,10 @@ from torch import Tensor, float32
 
 from distfp8.kernels.matrix import QuantizedMatrix, aligned
 from distfp8.kernels.routes import Keys, sum_routes, take_rows
+from distfp8.quantization.slots import capturing
+from userbuffers import plan
 from userbuffers.transports import AT_ONCE, BESIDE, Push, Transport, ranks_after
+from userbuffers.transports.peer_memory import PeerTransport
 
 # The share of the ranks after which each part ends. The first arrives, and the last leaves, with nothing to hide it.
 _PART_ENDS = (1,), (1 / 2, 1), (1 / 4, 3 / 4, 1), (1 / 4, 5 / 8, 7 / 8, 1)
@@ -58,6 +61,7 @@ class Local(NamedTuple):
     """All experts are on this rank."""
 
     parts: int = 1
+    sm_margin: int = 0
 
     def keys(self, experts: int) -> Keys:
         return Keys(experts)
@@ -78,6 +82,11 @@ class Spread(NamedTuple):
     @property
     def slot(self) -> int:
         return len(self.slot_tokens) // self.transport.size
+
+    @property
+    def sm_margin(self) -> int:
+        """That a GEMM leaves free, or a send that follows another would wait for its end."""
+        return self.transport.engine.sm_margin(BESIDE) if isinstance(self.transport, PeerTransport) else 0
 
     def part_ends(self) -> tuple[int, ...]:
         ranks, shares = self.transport.size, _PART_ENDS[self.parts - 1]
@@ -130,6 +139,8 @@ class _Arriving(Inbox):
         super().__init__(matrix(self._round.slots))
 
     def after(self, parts: range) -> QuantizedMatrix:
+        if plan.guarded(capturing):  # only a wait for all peers is ordered after this rank's own sends
+            parts = range(self._spread.parts)
         if sources := [each for each in self._spread.sources(parts) if each in self._awaited]:
             self._round.wait(sources)
             self._awaited -= set(sources)

@@ -96,15 +96,16 @@ def _forward(call: tuple[ExpertsConfig, Sizes], tensors: Tensors) -> Tensors:
     bias = None if inputs.fc1_bias is None else inputs.fc1_bias.to(key.dtype)
     outbox, scales = exchange.collect(placed.route_rows, key.hidden, inputs.x, inputs.addend), []
     hidden: Any = None
+    margin = exchange.sm_margin
     for part in (range(i, i + 1) for i in range(sizes.parts)):
         groups = Groups.of(found.counts, sizes.rows, part)
         rows = routes.take_rows(inbox.after(part), placed.row_tokens, groups)
-        hidden = gemm_by_rows(rows, fc1, groups, key.dtype, bias, config.fast[0], hidden)
+        hidden = gemm_by_rows(rows, fc1, groups, key.dtype, bias, config.fast[0], hidden, margin)
         routed = Routed(hidden, key.activation, key.interleaved, placed.row_weights, groups)  # type: ignore[arg-type]
         del rows
         rows = _activate(config.precision, routed, ROWWISE, scale)[0].only()
         scales += [] if rows.scale_inv is None or rows.block_height else [rows.scale_inv]
-        outbox.add(gemm_by_rows(rows, fc2, groups, key.dtype, None, config.fast[0]), part)
+        outbox.add(gemm_by_rows(rows, fc2, groups, key.dtype, None, config.fast[0], None, margin), part)
         del rows
     inbox.close()
     if not config.differentiable:
@@ -144,7 +145,7 @@ def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Tensors) -
     for part in [everything] if precision is None else [range(i, i + 1) for i in everything]:
         some = groups if part == everything else Groups.of(kept.counts, rows, part)
         taken = routes.take_rows(gradients.after(part), kept.row_tokens, some)
-        grad = gemm_by_rows(taken, fc2, some, key.dtype, None, config.fast[1], grad)
+        grad = gemm_by_rows(taken, fc2, some, key.dtype, None, config.fast[1], grad, exchange.sm_margin)
     taken, fc2 = taken if precision is None else None, None  # type: ignore[assignment]
 
     again = None

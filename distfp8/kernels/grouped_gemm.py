@@ -54,7 +54,8 @@ def _is_aligned(x: Tensor) -> bool:
 
 
 def _ours(out: Tensor, a: QuantizedMatrix) -> bool:
-    return a.scale_inv is not None and has_kernel(out) and out.dtype in native.TYPES and _is_aligned(out)
+    whole_rows = out.shape[-1] * out.itemsize % 16 == 0
+    return a.scale_inv is not None and has_kernel(out) and out.dtype in native.TYPES and whole_rows and _is_aligned(out)
 
 
 def _torchs(a: QuantizedMatrix, b: QuantizedMatrix, groups: Groups, widths: tuple[int, ...]) -> bool:
@@ -82,6 +83,7 @@ def gemm_by_rows(
     bias: Tensor | None = None,
     fast: bool = False,
     out: Tensor | None = None,
+    sm_margin: int = 0,
 ) -> Tensor:
     """Each group's rows times the transpose of its layer of `b`, plus its row of `bias`, which is of that dtype.
     Given `out`, which holds other parts of the groups, it leaves their rows alone."""
@@ -95,7 +97,7 @@ def gemm_by_rows(
     if not _ours(out, a):
         plan.call(by_rows_reference, out, a, b, bias, groups)
     elif groups.rows:
-        bias, how = None if bias is None else bias.contiguous(), (fast, EXT_MARGIN_SM(), native.stream(out))
+        bias, how = None if bias is None else bias.contiguous(), (fast, sm_margin + EXT_MARGIN_SM(), native.stream(out))
         native.kernels.gemm_by_rows(a, _layer(b, 0), out, native.address(bias), groups.for_kernels(), *how)
     return out
 
@@ -108,6 +110,7 @@ def gemm_by_depth(
     fast: bool = False,
     out: Tensor | None = None,
     addend: Tensor | None = None,
+    sm_margin: int = 0,
 ) -> Tensor:
     """From two sets of columns, each group's sum over its rows: [groups, a's width, b's width]. `out` is contiguous and
     of any dtype, and `addend` may be `out` itself. With one scale each, sums of up to 1024 terms are always `fast`."""
@@ -123,7 +126,7 @@ def gemm_by_depth(
     if not _ours(out, a):
         plan.call(by_depth_reference, out, a, b, addend, groups)
         return out
-    operands, how = (a._replace(data=a.data[0]), b._replace(data=b.data[0])), (fast, EXT_MARGIN_SM())
+    operands, how = (a._replace(data=a.data[0]), b._replace(data=b.data[0])), (fast, sm_margin + EXT_MARGIN_SM())
     to = out[0], native.address(addend)
     native.kernels.gemm_by_depth(*operands, *to, groups.for_kernels(), *how, native.stream(out))
     return out

@@ -2,6 +2,7 @@
 
 import math
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -148,6 +149,7 @@ def test_each_expert_can_be_split_too(ranks, sequence, ep):
     ranks.run(4, with_tensor_parallelism, sequence, ep)
 
 
+@mock.patch.object(sizes, "_PART_ROWS", 1)
 def replays(group, device):
     eager, part = (built(device, torch.bfloat16, ep_group=group, capacity=each) for each in (None, math.inf))
     torch.manual_seed(group.rank())
@@ -162,4 +164,4 @@ def replays(group, device):
 
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_any_routing(pools):
-    pools["cuda"].run(2, replays)
+    pools["cuda"].run(4, replays)

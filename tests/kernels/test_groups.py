@@ -9,7 +9,7 @@ from distfp8.kernels import grouped_gemm, routed, routes
 from distfp8.kernels import grouped_quantize as casts
 from distfp8.kernels.activation import NAMES, clamped_swiglu, is_gated
 from distfp8.kernels.groups import Groups
-from distfp8.kernels.matrix import E4M3, E5M2, QuantizedMatrix
+from distfp8.kernels.matrix import E4M3, E5M2, QuantizedMatrix, dequantized
 from distfp8.kernels.quantize import quantize
 from distfp8.kernels.quantizer import Quantizer, Wanted
 from tests.experts.plain import spoil_free_memory
@@ -47,6 +47,11 @@ def used(matrix, groups):
     return data.view(torch.uint8)[rows[rows >= 0]].view(data.dtype), scale_inv[
         :, rows[rows >= 0]
     ] if height else scale_inv
+
+
+def values_of(matrix, groups):
+    data, scale_inv = used(matrix, groups)
+    return dequantized(data if data.dim() == 2 else data.transpose(0, 1).flatten(1), scale_inv)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -155,10 +160,10 @@ def test_routed_activations_match_their_reference(seed):
     got, dots = routed.quantize_routed(given, quantizer, wanted, lambda quantizer, _: quantizer)
     cast = routed.quantize_routed_reference(given, quantizer, wanted)[0]
     for ours, theirs in zip((*got[:2], got.activation), (*cast[:2], cast.activation)):
-        if theirs is not None:
-            pairs = zip(used(ours, groups), used(theirs, groups))
-            assert all(error(a.float(), b.float()) < 0.06 for a, b in pairs)
-    assert grad is None or max(error(groups.zeroed_outside(dots), want.dots), error(got.sums, cast.sums)) < 0.004
+        # What is written first is rounded twice, so a few of its values go the other way.
+        assert theirs is None or error(values_of(ours, groups), values_of(theirs, groups)) < 0.025
+    assert grad is None or error(groups.zeroed_outside(dots), want.dots) < 0.004
+    assert grad is None or error(got.sums, cast.sums) < 0.004
 
 
 @pytest.mark.gpu
