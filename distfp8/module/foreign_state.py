@@ -121,6 +121,14 @@ def take_scaling_states(state_dict: dict[str, Any], key: str) -> list[dict[str, 
         ) from None
 
 
+def merged_scaling_states(states: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """For GEMMs that now share their scales: the largest amaxes, and the smallest of the scales that were fitted."""
+    stacked = {key: torch.stack([each[key] for each in states]) for key in states[0]}
+    merged = {key: each.amax(0) for key, each in stacked.items()}
+    fitted = (stacked["scale"] != 1) | stacked["amax_history"].any(2)
+    return merged | {"scale": stacked["scale"].where(fitted, torch.inf).amin(0).where(fitted.any(0), 1)}
+
+
 def refusal(error: Exception) -> str:
     """Without torch's advice to turn `weights_only` off."""
     text = str(error).rpartition("WeightsUnpickler error:")[2].strip() or type(error).__name__

@@ -170,24 +170,31 @@ class Projection:
 
     def parameters(self, layer: Layer, biased: bool) -> tuple[tuple[Tensor, ...], Tensor | None, tuple[Tensor, ...]]:
         """The weight's parts, its scales if it is stored in FP8, and the biases."""
-        weights, biases = _found(layer, self.weights), _found(layer, self.biases) if biased and self.has_bias else ()
+        weights, biases = (
+            found_in(layer, self.weights),
+            found_in(layer, self.biases) if biased and self.has_bias else (),
+        )
         for weight, rows in zip(weights, self.rows):
             if weight.shape != (rows, self.in_features):
                 self.follow(layer, list(weights))
         if self.storage is None:
             return weights, None, biases
-        if any([weight.requires_grad for weight in weights]):
-            raise ValueError(
-                f"{self.weights[0]} was built under quantized_model_init, so it cannot be trained. Freeze it again, "
-                "or load the state dict into a layer that was built outside."
-            )
+        check_frozen(self.weights[0], weights)
         return weights, getattr(layer, self.scales), biases
 
     def bias(self, layer: Layer) -> Tensor:
         """Empty if there is none, and then on the weight's device, wherever a loader has put that."""
-        parts = _found(layer, self.biases)
+        parts = found_in(layer, self.biases)
         bias = torch.cat(parts) if len(parts) > 1 else parts[0]
         return bias if self.has_bias else torch.empty_like(bias, device=getattr(layer, self.weights[0]).device)
+
+
+def check_frozen(name: str, weights: Sequence[Tensor]) -> None:
+    if any([weight.requires_grad for weight in weights]):
+        raise ValueError(
+            f"{name} was built under quantized_model_init, so it cannot be trained. Freeze it again, "
+            "or load the state dict into a layer that was built outside."
+        )
 
 
 def fp8_kernels(weight: Tensor) -> str:
@@ -195,7 +202,7 @@ def fp8_kernels(weight: Tensor) -> str:
     return f"in FP8: casts by {casts}, plain GEMMs by {plain_kernel(weight)}"
 
 
-def _found(layer: Layer, names: list[str]) -> tuple[Tensor, ...]:
+def found_in(layer: Layer, names: list[str]) -> tuple[Tensor, ...]:
     held: Any = layer._parameters  # where `getattr` ends up, a microsecond later
     return tuple([held[name] if name in held else getattr(layer, name) for name in names])
 

@@ -18,7 +18,7 @@ from distfp8.module import conventions, weight_gradients
 from distfp8.module.base import Sharding
 from distfp8.module.cross_entropy import note_output
 from distfp8.module.foreign_state import take_scaling_states
-from distfp8.module.projection import Projection, fp8_kernels
+from distfp8.module.projection import Projection, found_in, fp8_kernels
 from distfp8.module.sharded_layer import ShardedLayer
 from distfp8.quantization import stored
 from distfp8.quantization.agreement import linears
@@ -69,9 +69,13 @@ class ProjectionLayer(ShardedLayer):
             projection.register(self, **factory)
         self._initialise()
 
+    def _gemms(self) -> list[Projection]:
+        """Those that run, each with a scaling state and a queue. Several `_projections` may hold one's parameters."""
+        return self._projections
+
     def _blocks(self) -> list[list[Projection]]:
         """The projections that run as one autograd node."""
-        return [self._projections]
+        return [self._gemms()]
 
     def _tags(self) -> dict[str, dict[str, Any]]:
         tags = {name: each for projection in self._projections for name, each in projection.tags(self).items()}
@@ -100,7 +104,7 @@ class ProjectionLayer(ShardedLayer):
 
     def _groups_changed(self) -> None:
         weight_gradients.layers.add(self)
-        for projection in self._projections:
+        for projection in self._gemms():
             projection.slots.watch(self, projection.weights)
             groups = self._workspaces(projection.mode is not None or bool(self.sequence_parallel))
             projection.slots.reduce_over(tuple(group.handle for group in groups))
@@ -112,7 +116,7 @@ class ProjectionLayer(ShardedLayer):
         return None
 
     def _weights(self, projection: Projection) -> list[Tensor]:
-        return [getattr(self, name) for name in projection.weights]
+        return list(found_in(self, projection.weights))
 
     @debug.layer_call
     def _project(
@@ -122,16 +126,15 @@ class ProjectionLayer(ShardedLayer):
         addend: Tensor | None = None,
         skip: int = Skip.NONE,
         given: Any = None,
-        block: list[Projection] | None = None,
     ) -> Any:
         """The block's output plus `addend`; under `Skip.FORK`, also its input.
 
-        `given` stands for the first projection's `parameters`. A layer with several `_blocks` says which.
+        `given` stands for the first projection's `parameters`.
         """
         if inp.is_nested:
             again = partial(self._project, first_microbatch=first_microbatch, given=given)
             return over_jagged(self, inp, again if addend is None and skip == Skip.NONE and self.tp_size == 1 else None)
-        block = block or self._projections
+        block = self._projections
         first, last, mode = block[0], block[-1], self._mode()
         calls: Any = (self._call(first, given or first.parameters(self, first is not last or not self.return_bias)),)
         if first is not last:
@@ -189,11 +192,12 @@ class ProjectionLayer(ShardedLayer):
 
         Under sequence parallelism, all ranks of the group call it.
         """
-        if early := [each.wgrad_queue for each in self._projections if each.wgrad_queue.ahead and not each.wgrad_queue]:
+        gemms = self._gemms()
+        if early := [each.wgrad_queue for each in gemms if each.wgrad_queue.ahead and not each.wgrad_queue]:
             for wgrad_queue in early:
                 wgrad_queue.ahead -= 1
-        owing = [each for each in reversed(self._projections) if each.wgrad_queue]
-        trained = any(weight.requires_grad for each in self._projections for weight in self._weights(each))
+        owing = [each for each in reversed(gemms) if each.wgrad_queue]
+        trained = any(weight.requires_grad for each in gemms for weight in self._weights(each))
         if self.delay_wgrad_compute and trained and not (owing or early):
             raise RuntimeError(
                 f"{_torch.class_name(self)} has no backward left for backward_dw(). Call it once for each."
@@ -225,18 +229,22 @@ class ProjectionLayer(ShardedLayer):
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for projection in self._projections:
+        for projection in self._gemms():
             destination.update(projection.slots.state_dict(prefix + projection.prefix))
+
+    def _of_each_gemm(self, states: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
+        """From the scaling states of Transformer Engine's GEMMs."""
+        return states
 
     def _translate_scaling_state(self, state_dict: dict[str, Tensor], prefix: str) -> None:
         """From Transformer Engine's key to ours."""
-        states = take_scaling_states(state_dict, prefix + "_extra_state")
-        if states and len(states) != len(self._projections):
+        states = self._of_each_gemm(take_scaling_states(state_dict, prefix + "_extra_state"))
+        if states and len(states) != len(self._gemms()):
             raise ValueError(
                 f"{prefix}_extra_state holds the scales of {len(states)} GEMMs, but {_torch.class_name(self)} has "
                 f"{len(self._projections)}. Remove the key to load the weights alone."
             )
-        for projection, state in zip(self._projections, states):
+        for projection, state in zip(self._gemms(), states):
             state_dict.update({prefix + projection.prefix + key: value for key, value in state.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -247,6 +255,7 @@ class ProjectionLayer(ShardedLayer):
             keys = [prefix + name for name in projection.weights]
             own = getattr(self, projection.weights[0] if projection.storage is None else projection.scales, None)
             stored.adapt(state_dict, keys, prefix + projection.scales, projection.storage, own)
+        for projection in self._gemms():
             projection.slots.drop_cache()
             # Scales that were fitted to other weights would be stale.
             replaced = prefix + projection.weights[0] in state_dict

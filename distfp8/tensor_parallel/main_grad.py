@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from distfp8._torch import foreach_add_, foreach_copy_
 from distfp8.tensor_parallel.ledger import Use, entry_of, in_weight_pass, main_grad_of, use_of
 from distfp8.tensor_parallel.wgrad_queue import WgradQueue
+from userbuffers.buffer import dense_strides
 
 
 def _checked(weight: Any) -> Tensor:
@@ -33,6 +35,10 @@ def _opened(weight: Any) -> bool:
     return entry_of(weight).open_main_grad() or bool(getattr(weight, "overwrite_main_grad", False))
 
 
+def _follows(buffer: Tensor, last: Tensor) -> bool:
+    return buffer.data_ptr() == last.data_ptr() + last.nbytes and buffer.dtype == last.dtype and buffer.is_contiguous()
+
+
 class Bypass(NamedTuple):
     """Buffers and flags are looked up in the backward, since a trainer may make them late."""
 
@@ -43,7 +49,8 @@ class Bypass(NamedTuple):
 
     def as_asked(self) -> "Bypass | None":
         """For the running backward, which may be one of autograd.grad. None if it wants no gradient of the weight."""
-        use = max((use_of(get_gradient_edge(each).node) for each in self.weights if each.requires_grad), default=0)
+        uses = (use_of(get_gradient_edge(each).node) for each in self.weights if each.requires_grad)
+        use = next(filter(None, uses), Use.NONE)  # one backward does not both accumulate and return
         if use != Use.RETURNS:
             return None if use == Use.NONE else self
         if self.queue is not None:
@@ -54,29 +61,56 @@ class Bypass(NamedTuple):
         return self.finish(compute(self.target()))
 
     def _in_place(self) -> Tensor | None:
-        buffer = _checked(self.weights[0]) if len(self.weights) == 1 else None
-        return buffer if buffer is not None and buffer.is_contiguous() and buffer.data_ptr() % 16 == 0 else None
+        """The buffers as one tensor, if each follows the one before in the same memory."""
+        if not self.weights[0].requires_grad:
+            return None
+        first = last = _checked(self.weights[0])
+        if not first.is_contiguous() or first.data_ptr() % 16:
+            return None
+        if len(self.weights) == 1:
+            return first
+        for weight in self.weights[1:]:
+            if not weight.requires_grad or not _follows(buffer := _checked(weight), last):
+                return None
+            last = buffer
+        storage = first.untyped_storage()
+        shared = last.data_ptr() + last.nbytes <= storage.data_ptr() + storage.nbytes()
+        return first.as_strided(self._shape(), dense_strides(self._shape())) if shared else None
+
+    def _shape(self) -> tuple[int, ...]:
+        return sum([weight.shape[0] for weight in self.weights]), *self.weights[0].shape[1:]
 
     def _empty(self, dtype: torch.dtype) -> Tensor:
-        first = self.weights[0]
-        return first.new_empty((sum(weight.shape[0] for weight in self.weights), *first.shape[1:]), dtype=dtype)
+        return self.weights[0].new_empty(self._shape(), dtype=dtype)
 
     def target(self) -> tuple[Tensor | None, Tensor | None]:
         """The GEMM's output, unless that is a new tensor, and its addend."""
         if not self.fused:
             return None, None
         if (buffer := self._in_place()) is not None:
-            return buffer, None if _opened(self.weights[0]) else buffer
+            if len(replaced := [each for each in self.weights if _opened(each)]) == len(self.weights):
+                return buffer, None
+            for weight in replaced:
+                _checked(weight).zero_()
+            return buffer, buffer
         return self._empty(torch.promote_types(self.weights[0].dtype, torch.float32)), None
+
+    def _distribute(self, written: Tensor) -> None:
+        added: list[tuple[Tensor, Tensor]] = []
+        replaced: list[tuple[Tensor, Tensor]] = []
+        for weight, part in zip(self.weights, written.split([weight.shape[0] for weight in self.weights])):
+            if weight.requires_grad:
+                (replaced if _opened(weight) else added).append((_checked(weight), part))
+        for write, pairs in ((foreach_copy_, replaced), (foreach_add_, added)):
+            if pairs:
+                write(*zip(*pairs))
 
     def finish(self, written: Tensor) -> Tensor | None:
         """What autograd gets. If it is fused, nothing, unless the trainer's hooks need a gradient to fire."""
         if not self.fused:
             return written
         if self._in_place() is None:
-            for weight, part in zip(self.weights, written.split([weight.shape[0] for weight in self.weights])):
-                if weight.requires_grad:
-                    (_checked(weight).copy_ if _opened(weight) else _checked(weight).add_)(part)
+            self._distribute(written)
         hooked = [weight for weight in self.weights if hasattr(weight, "grad_added_to_main_grad")]
         for weight in hooked:
             weight.grad_added_to_main_grad = True
