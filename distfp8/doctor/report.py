@@ -15,14 +15,18 @@ from distfp8.attention.dot_product import DotProductAttention
 from distfp8.functional.reports import LastRun, packed_scores
 from distfp8.kernels.activation import in_kernels
 from distfp8.kernels.attention import backends
+from distfp8.kernels.gemm import has_kernel
 from distfp8.kernels.matrix import E4M3
 from distfp8.module.conversion import WHY_NOT
 from distfp8.module.converted import OwnForward, obstacle
+from distfp8.module.experts import Experts
 from distfp8.module.projection import Projection, fp8_kernels
 from distfp8.module.projection_layer import ProjectionLayer
 from distfp8.module.roles import features_of, is_linear, roles_of, stacks_experts
+from distfp8.module.router import Router
 from distfp8.quantization.specs import Attention, Precision
 from distfp8.tensor_parallel import choosing
+from userbuffers.workspace import Workspace
 
 _CHOSEN_EXPERTS = ("top_k", "num_experts_per_tok", "moe_top_k", "moe_topk", "num_experts_per_token")
 
@@ -38,13 +42,20 @@ class Work(NamedTuple):
     in_fp8: bool = False
 
 
+def _expert_count(experts: nn.Module) -> int:
+    """On all the ranks."""
+    if isinstance(experts, Experts):
+        return experts.num_local_experts * experts.ep_size
+    return next((each.shape[0] for each in experts.parameters() if each.dim() == 3), getattr(experts, "num_experts", 1))
+
+
 def _chosen_share(model: nn.Module, name: str, experts: nn.Module) -> float:
     """Of stacked experts, the part that a token meets."""
     block = model.get_submodule(name.rpartition(".")[0])
     holders = [*block.modules(), getattr(experts, "config", None), getattr(model, "config", None)]
     chosen = [getattr(holder, key, None) for holder in holders for key in _CHOSEN_EXPERTS]
-    counts = [*(each.shape[0] for each in experts.parameters() if each.dim() == 3), getattr(experts, "num_experts", 1)]
-    return min(1.0, next((each for each in chosen if isinstance(each, int)), counts[0]) / counts[0])
+    count = _expert_count(experts)
+    return min(1.0, next((each for each in chosen if isinstance(each, int)), count) / count)
 
 
 def holds_matrices(name: str, module: nn.Module) -> bool:
@@ -73,7 +84,8 @@ def _linear_work(layer: ProjectionLayer) -> Work | None:
     first = (blocks := layer._blocks())[0][0]
     if (run := first.last_run).dtype is None:
         return None
-    shares = layer.tp_size if layer.sequence_parallel and first.mode != "row" else 1
+    gathered = first.mode == ("column" if isinstance(layer, Experts) else "row")  # by the time that it is noted
+    shares = layer.tp_size if layer.sequence_parallel and not gathered else 1
     weights = sum(each.shape.in_features * sum(map(sum, each.shape.sections.values())) for each in blocks[0])
     tokens = sum(block[0].last_run.tokens or 0 for block in blocks) * shares
     return Work(2 * weights, None if run.tokens is None else tokens, run.precision is not None)
@@ -83,10 +95,15 @@ def work_of(model: nn.Module, name: str, module: nn.Module) -> Work | None:
     """None for a module that multiplies no matrices, or is known not to have run."""
     if isinstance(module, ProjectionLayer):
         work = _linear_work(module)
+        if work is not None and isinstance(module, Experts):
+            return work._replace(per_token=work.per_token * _expert_count(module) * _chosen_share(model, name, module))
         if work is not None or not isinstance(module, OwnForward):  # whose forward may multiply in another way
             return work
     if isinstance(module, DotProductAttention):
         return _attention_work(module)
+    if isinstance(module, Router):
+        run, shares = module._last_run, module.tp_size if module.sequence_parallel else 1
+        return None if run.dtype is None else Work(2 * module.weight.numel(), run.tokens and run.tokens * shares)
     if is_linear(module):
         width, count = features_of(module)
         return Work(2 * width * count)
@@ -117,17 +134,53 @@ def _recipe(precision: Precision, run: LastRun) -> str:
     return f"{name}, with gradients in {gradients}"
 
 
+def _precision(run: LastRun, in_fp8: str) -> Iterator[str]:
+    if run.precision is not None:
+        yield f"  ran {in_fp8}"
+        yield f"  recipe: {_recipe(run.precision, run)}"
+    else:
+        why = "torch.func or forward-mode differentiation was active" if run.transformed else "no autocast was enabled"
+        yield f"  ran in {_dtype_name(run)}, since {why}"
+
+
+def _transports(kind: str, workspace: Workspace | None) -> Iterator[str]:
+    for chosen in [] if workspace is None else workspace.choices():
+        yield f"  {kind} transport: {chosen.transport.name} ({chosen.why})"
+
+
+def _experts(title: str, layer: Experts) -> Iterator[str]:
+    (fc1, fc2), own = layer._projections, layer.local_experts
+    shapes = " and ".join(f"{each.out_features} x {each.in_features}" for each in (fc1, fc2))
+    yield f"{title}: {_expert_count(layer)} experts of {shapes}, {'tensor' if fc1.mode else 'not tensor'} parallel"
+    if layer.ep_size > 1:
+        room = "by each call's counts" if layer.capacity is None else f"for {layer.capacity:g} times the mean load"
+        yield f"  experts {own[0]} to {own[-1]} are on this one of {layer.ep_size} ranks, with buffers sized {room}"
+    if fc1.last_run.dtype is None:
+        yield _NEVER
+        return
+    kernel = "distfp8's GEMM" if has_kernel(next(layer.parameters())) else "PyTorch reference"
+    yield from _precision(fc1.last_run, f"in FP8: grouped GEMMs by {kernel}")
+    if getattr(layer, "gate", True) is None:  # of converted ones
+        yield "  not fused: its own activation runs between the GEMMs"
+    yield from _transports("expert-parallel", layer._ep)
+    yield from _transports("tensor-parallel", layer._tp if fc1.mode else None)
+    if layer.ep_size == 1 and not fc1.mode:
+        yield "  no communication"
+
+
+def _router(title: str, layer: Router) -> Iterator[str]:
+    yield f"{title}: router to {layer.top_k} of {layer.num_experts} experts, by {layer.routing.score_function}"
+    run, means = layer._last_run, {"a loss": layer.balancing_loss, "a bias": layer.expert_bias_rate}
+    yield _NEVER if run.dtype is None else f"  ran in {_dtype_name(run)} with unrounded logits, as under any recipe"
+    yield f"  balanced by {' and '.join(name for name, rate in means.items() if rate) or 'nothing'}"
+
+
 def _linear(layer: ProjectionLayer, block: list[Projection], projection: Projection) -> Iterator[str]:
     run = block[0].last_run
     if run.dtype is None:
         yield _NEVER + " a product with its weight by linear, matmul or addmm" * isinstance(layer, OwnForward)
         return
-    if run.precision is not None:
-        yield f"  ran {fp8_kernels(next(layer.parameters()))}"
-        yield f"  recipe: {_recipe(run.precision, run)}"
-    else:
-        why = "torch.func or forward-mode differentiation was active" if run.transformed else "no autocast was enabled"
-        yield f"  ran in {_dtype_name(run)}, since {why}"
+    yield from _precision(run, fp8_kernels(next(layer.parameters())))
     if projection is block[-1] and layer._activation is not None and not in_kernels(layer._activation):
         yield f"  {layer.activation} by PyTorch reference"
     first, place = block[0].slots.index, block.index(projection)
@@ -159,14 +212,14 @@ def _attention(layer: DotProductAttention) -> Iterator[str]:
         yield f"  kernel for these heads: {' and '.join(choices)}"
     levels = {"a2a": layer._cp.a2a_group, "all_gather" if layer._cp.at_once else "p2p": layer._cp.ring}
     for mode, workspace in levels.items():
-        for chosen in [] if workspace is None else workspace.choices():
-            yield f"  {mode} transport: {chosen.transport.name} ({chosen.why})"
+        yield from _transports(mode, workspace)
 
 
 def _why_not(name: str, module: nn.Module, roles: dict[nn.Module, str]) -> str:
     if not is_linear(module):
         stacked = stacks_experts(name, module)
-        return "its experts are stacked in one parameter" if stacked else "it holds its weight in no linear layer"
+        usual = "its experts are stacked in one parameter" if stacked else "it holds its weight in no linear layer"
+        return vars(module).get(WHY_NOT) or usual
     role = f"it is {roles[module]}" if module in roles else None
     return vars(module).get(WHY_NOT) or role or obstacle(module) or "convert has not seen it"
 
@@ -184,7 +237,11 @@ def _lines(model: nn.Module) -> Iterator[str]:
     roles = roles_of(model)
     for name, module in _modules(model):
         title = name or class_name(module)
-        if isinstance(module, ProjectionLayer):
+        if isinstance(module, Experts):
+            yield from _experts(title, module)
+        elif isinstance(module, Router):
+            yield from _router(title, module)
+        elif isinstance(module, ProjectionLayer):
             for block, projection in ((own, each) for own in module._blocks() for each in own):
                 shape = f"{projection.out_features} x {projection.in_features}"
                 yield f"{title}.{projection.weights[0]}: {shape}, {projection.mode or 'not'} parallel"

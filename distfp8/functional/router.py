@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 
 from distfp8.functional import reports
 from distfp8.functional.inputs import check_choice, check_sizes
+from distfp8.kernels.gemm import unquantized_gemm
 from distfp8.kernels.library import operation
 
 _TINY = 1e-20  # in a sum of scores, which may all have underflowed
@@ -52,11 +53,13 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-@operation(lambda x, weight: widened(x.new_empty(x.shape[0], weight.shape[0])))
+def _empty_logits(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+@operation(_empty_logits)
 def _router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cuda and x.itemsize == 2:
-        return torch.mm(x, weight.t(), out_dtype=torch.float32)
-    return torch.mm(widened(x), widened(weight).t())
+    return unquantized_gemm(_empty_logits(x, weight), x, weight, None, None)
 
 
 class _Logits(torch.autograd.Function):

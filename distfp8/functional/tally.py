@@ -49,9 +49,14 @@ class Tally:
                 raise RuntimeError("A Router that balances must run one training forward before it is captured.")
             with torch.inference_mode(False):
                 fresh = torch.zeros(self.experts + 2, dtype=torch.float64, device=device)
-                self._memory = fresh if self._memory is None or self._memory.is_meta else fresh.copy_(self._memory)
+                self._memory = fresh if self._memory is None else fresh.copy_(self._memory)
                 self.load, self.loss, self.gradient = self._memory[:-2], self._memory[-2], self._memory[-1]
         return self._memory
+
+    def start(self, device: torch.device) -> None:
+        """If no forward has. The weight's `device` may not be the one that computes."""
+        if self._memory is None:
+            self.prepare(torch.device("cpu") if device.type == "meta" else device)
 
     def before_forward(self, counts: bool) -> None:
         self.has_gradient = False

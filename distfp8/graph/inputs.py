@@ -1,15 +1,18 @@
 """Everything that a module's graphs take as fixed, and the checks that it still is."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distfp8._torch import path_text, tree_flatten, tree_flatten_with_path, tree_unflatten
+from distfp8.module.balancing import routers_of
 from distfp8.module.base import Layer
+from distfp8.module.experts import Experts
 from distfp8.module.projection_layer import ProjectionLayer
+from distfp8.module.router import Router
 from distfp8.module.weight_gradients import fused_weights
 from distfp8.quantization.slots import WEIGHT
 from distfp8.tensor_parallel.ledger import main_grad_of
@@ -84,11 +87,16 @@ def _stand_in(tensor: Tensor, scratch: bool) -> Tensor:
     return alias
 
 
+def _balancing(module: nn.Module) -> list[Router]:
+    return [router for router in routers_of(module) if router._balances]
+
+
 @contextmanager
 def stand_ins(modules: Sequence[nn.Module], scratch: bool) -> Iterator[None]:
     """Replace the parameters by new ones with the same memory; with `scratch`, also buffers and `main_grad` by copies.
 
     A real parameter has the user's hooks, and maybe an autograd node that would draw its own stream into a capture.
+    Routers forget what they have counted inside.
     """
     saved = [(table, dict(table)) for module in modules for table in _tables(module)]
     tensors = {tensor for _, table in saved for tensor in table.values() if tensor is not None}
@@ -96,7 +104,10 @@ def stand_ins(modules: Sequence[nn.Module], scratch: bool) -> Iterator[None]:
     try:
         for table, real in saved:
             table.update({name: replacements.get(tensor) for name, tensor in real.items()})
-        yield
+        with ExitStack() as stack:
+            for router in (each for module in modules for each in _balancing(module)):
+                stack.enter_context(router._tally.rehearsing(router.weight.device))
+            yield
     finally:
         for table, real in saved:
             table.update(real)
@@ -108,6 +119,7 @@ class Bindings:
     def __init__(self, module: nn.Module) -> None:
         self._modules, self._tables = list(module.modules()), _tables(module)
         self.parameters, self.fused = list(module.parameters()), fused_weights(module)
+        self._routers = _balancing(module) if torch.is_grad_enabled() else []
         self._held = [dict(table) for table in self._tables]  # so that no other tensor takes one of their ids
         self._modes, self._places, self._targets = self._read_modes(), self._read_places(), self._read_targets()
         workspaces = {space for each in self._modules if isinstance(each, Layer) for space in each._workspaces()}
@@ -141,6 +153,8 @@ class Bindings:
                 f"capture. Only their values may change. {_AGAIN}"
             )
         self._check_peers()
+        for router in self._routers:
+            router._tally.before_forward(bool(router.expert_bias_rate))
 
     def before_backward(self) -> None:
         if self._read_targets() != self._targets:
@@ -149,6 +163,9 @@ class Bindings:
                 f"Clear main_grad in place, and set the flags first. {_AGAIN}"
             )
         self._check_peers()
+        for router in self._routers:
+            if router.balancing_loss:
+                router._tally.before_backward()
         for weight in self.fused:
             if hasattr(weight, "grad_added_to_main_grad"):
                 weight.grad_added_to_main_grad = True
@@ -166,6 +183,7 @@ def workspaces_of(module: nn.Module) -> list[Workspace]:
     for each in module.modules():
         if isinstance(each, Layer):
             found += [each._tp] if isinstance(each, ProjectionLayer) else each._workspaces()
+            found += [each._ep] if isinstance(each, Experts) else []
     return [workspace for workspace in dict.fromkeys(found) if workspace is not None]
 
 

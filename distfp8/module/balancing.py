@@ -27,7 +27,7 @@ def _routers_with(argument: str, caller: str, model: nn.Module) -> list[Router]:
     if not routers:
         raise ValueError(f"{caller} finds no Router with {argument} in this {class_name(model)}. Build them with it.")
     for router in routers:
-        router._tally.prepare(router.weight.device)
+        router._tally.start(router.weight.device)
     return routers
 
 
@@ -45,8 +45,8 @@ def _factor(name: str, value: Any) -> float | Tensor:
 def add_balancing_loss(loss: Tensor, model: nn.Module, weight: float | Tensor = 1.0) -> Tensor:
     """`loss` plus `weight` times the sum of the routers' losses, from the training forwards since the last call.
 
-    Scale the result as you would have scaled `loss`. If that is a share of the step's loss already, pass the share as
-    `weight`: one over the number of microbatches, and of data- and context-parallel ranks whose gradients are summed.
+    Call it before `loss` is divided or scaled, and do that to the result. If `loss` is a sum over this rank's tokens,
+    which `global_token_count` is to divide, their number is the `weight`.
     """
     if not isinstance(loss, Tensor) or not loss.is_floating_point() or loss.numel() != 1:
         raise ValueError(f"loss is {described(loss)}, but must be a floating-point tensor with one element.")
@@ -97,13 +97,13 @@ def update_expert_bias(model: nn.Module, mesh: DeviceMesh | None = None) -> list
     if mesh is not None:
         _check_covered(model, mesh)
     sizes = [router.num_experts for router in routers]
-    loads = torch.cat([router._tally.load.to(routers[0].weight.device) for router in routers])
+    biases: list[Any] = [router.expert_bias for router in routers]
+    loads = torch.cat([router._tally.load.to(biases[0].device) for router in routers])
     for workspace in replicas:  # those that had the same tokens multiply all loads alike, which changes nothing
         workspace.agree(f"update_expert_bias, for {len(sizes)} routers with {sum(sizes)} experts")
         workspace.sum_(loads)
     shares = []
-    for router, load in zip(routers, loads.split(sizes)):
-        bias: Any = router.expert_bias
+    for router, bias, load in zip(routers, biases, loads.split(sizes)):
         total = load.sum()
         bias.add_(total.sub(load, alpha=len(load)).sign_().to(bias), alpha=router.expert_bias_rate)
         router._tally.restart_load()

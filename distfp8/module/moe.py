@@ -108,7 +108,7 @@ class MixtureOfExperts(Layer):
         self.router = Router(
             num_experts, hidden_size, top_k, bias=router_bias, init_method=init_method, **placed, **routing
         )
-        mlp = placed | {
+        mlp: dict[str, Any] = placed | {
             "activation": activation,
             "activation_params": activation_params,
             "bias": bias,

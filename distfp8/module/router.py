@@ -94,6 +94,10 @@ class Router(ParameterLayer):
     def top_k(self) -> int:
         return self.routing.top_k
 
+    @property
+    def _balances(self) -> bool:
+        return self.training and bool(self.balancing_loss or self.expert_bias_rate)
+
     def _draw(self) -> None:
         draw(self.weight, self.init_method)
         for each in (self.bias, self.expert_bias):
@@ -126,8 +130,7 @@ class Router(ParameterLayer):
         self._last_run.note_linear(None, x, False)
         logits = logits_of(x, self.weight, self._parameters["bias"])
         index, weights, _ = routes = route(logits, self.routing, self.expert_bias)
-        balances = self.training and (self.balancing_loss or self.expert_bias_rate)
-        if balances and (torch.is_grad_enabled() or active_mode(self).checkpointed):
+        if self._balances and (torch.is_grad_enabled() or active_mode(self).checkpointed):
             weights = self._balanced(logits, routes, padding)
         if padding is not None:
             index, weights = index.masked_fill(padding, -1), weights.masked_fill(padding, 0)
@@ -137,19 +140,21 @@ class Router(ParameterLayer):
         load, loss = _sums(routing_map_of(routes.top_k_index, self.num_experts, logits.dtype), padding), None
         if self.balancing_loss:
             probabilities = probabilities_of(logits, self.routing.score_function, routes.scores)
-            loss = self._loss(_sums(probabilities, padding), load, constant(self.balancing_loss))
+            loss = self._loss(probabilities, load, padding, constant(self.balancing_loss))
         return noted(routes.top_k_weights, self._tally, loss, load if self.expert_bias_rate else None)
 
-    def _loss(self, sums: Tensor, load: Tensor, coefficient: float) -> Tensor:
+    def _loss(self, probabilities: Tensor, load: Tensor, padding: Tensor | None, coefficient: float) -> Tensor:
         """Of all the tokens of the ranks that share these sequences. Tensor-parallel ranks' gradients add up to its
         gradient. Context-parallel ranks' have that as their mean, as those of their own losses do."""
         self._require_tp_group()
+        sums = _sums(probabilities, padding)
         if groups := self._workspaces(bool(self.sequence_parallel)):
             totals = torch.stack([sums.detach(), load])
             for group in groups:
                 totals = sum_gradient(totals, group.handle)
             sums, load = with_value(sums * self._cp.size, totals[0]), totals[1]
-        tokens = (load.sum() / self.top_k).clamp(min=1)
+        known = padding is None and not groups  # to the host, which saves launches
+        tokens = max(probabilities.shape[0], 1) if known else (load.sum() / self.top_k).clamp(min=1)
         return balancing_loss(sums, load, tokens, self.num_experts, self.top_k, coefficient)
 
     def extra_repr(self) -> str:

@@ -92,8 +92,9 @@ def test_a_mixture_of_experts_counts_the_experts_that_a_token_meets():
     sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
     config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=4)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=te.register_attention())
+    assert "stacked" in explained(model)[0]["model.layers.0.mlp.experts"]
     te.convert(model)(torch.ones(1, 10, dtype=torch.long))
     lines, share = explained(model)
-    assert "stacked" in lines["model.layers.0.mlp.experts"] and "ran in FP32" in lines["model.layers.0.self_attn"]
+    assert "ran in FP8" in lines["model.layers.0.mlp.experts"] and "ran in FP32" in lines["model.layers.0.self_attn"]
     projections, attention, router, experts, head = 4 * 16, 2 * 10, 4, 2 * 3 * 24, 50
-    assert share == round(100 * projections / (projections + attention + router + experts + head), 1)
+    assert share == round(100 * (projections + experts) / (projections + attention + router + experts + head), 1)
