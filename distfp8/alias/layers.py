@@ -11,6 +11,8 @@ from torch.nn.modules import normalization
 
 from distfp8 import attention, module, transformer
 from distfp8.context_parallel.groups import Group
+from distfp8.module.foreign_state import merged_scaling_states
+from distfp8.quantization.slots import STATE_KEYS
 
 PACKAGE = "transformer_engine.pytorch"  # by which Lightning knows a model that needs no converting
 _EXTRA = "_extra_state"
@@ -85,16 +87,13 @@ class _Described(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _by_expert(count: int, scales: Any) -> list[Any]:
-    experts: list[dict[str, Tensor]] = [{} for _ in range(count)]
-    for key, value in scales.items() if isinstance(scales, dict) else ():
-        gemm, _, name = key.partition("_")
-        experts[int(gemm.removeprefix("gemm"))][name] = value
-    return [each or _nothing() for each in experts]
+def _for_each_expert(count: int, scales: Any) -> list[Any]:
+    return [scales] * count
 
 
 class _Experts(nn.Module):
-    """Megatron-Core stores each expert's scales apart, as `_extra_state`, `_extra_state1` and so on.
+    """Megatron-Core stores each expert's scales apart, as `_extra_state`, `_extra_state1` and so on. Each gets the
+    layer's, and a layer merges those of the experts that it loads.
 
     Its own methods cut and join Transformer Engine's pickle. Its cuts do not follow the experts, so they are dropped.
     """
@@ -103,7 +102,7 @@ class _Experts(nn.Module):
 
     def _initialise(self) -> None:
         super()._initialise()  # type: ignore[misc]
-        vars(self)["_split_extra_state"] = functools.partial(_by_expert, self.num_gemms)
+        vars(self)["_split_extra_state"] = functools.partial(_for_each_expert, self.num_gemms)
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
         """Scales are made at their first use."""
@@ -111,25 +110,11 @@ class _Experts(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         keys = [f"{prefix}{_EXTRA}{i or ''}" for i in range(self.num_gemms)]
         if hasattr(self, "sharded_state_dict") and all(key in state_dict for key in keys):
-            for i, scales in enumerate(map(state_dict.pop, keys)):
-                for name, value in scales.items() if isinstance(scales, dict) else ():
-                    state_dict[f"{prefix}gemm{i}_{name.removeprefix('gemm0_')}"] = value
+            ours = [each for each in map(state_dict.pop, keys) if isinstance(each, dict) and _are_ours(each)]
+            states = [{key: each[f"fp8_{key}"] for key in STATE_KEYS} for each in ours]
+            for key, value in merged_scaling_states(states).items() if states else ():
+                state_dict[f"{prefix}fp8_{key}"] = value
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-class Fp8Padding(nn.Module):
-    """It pads nothing, since our GEMMs take any number of tokens."""
-
-    def __init__(self, num_gemms: int, align_size: int | None = None) -> None:
-        super().__init__()
-
-    def forward(self, inp: Tensor, m_splits: list[int]) -> Any:
-        return inp, m_splits
-
-
-class Fp8Unpadding(Fp8Padding):
-    def forward(self, inp: Tensor, m_splits: list[int]) -> Tensor:
-        return inp
 
 
 def _twin(ours: type, *habits: type) -> Any:

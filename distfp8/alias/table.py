@@ -15,11 +15,12 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from distfp8 import attention, distributed, module, recipe, utils
+from distfp8 import attention, distributed, module, permutation, recipe, router, utils
 from distfp8.alias import layers, scaling
 from distfp8.alias.optimizers import FusedAdam
 from distfp8.alias.replacing import keep_parameters
 from distfp8.graph.callables import make_graphed_callables
+from distfp8.module import padding
 from distfp8.module.cross_entropy import parallel_cross_entropy
 from distfp8.quantization import queries
 from distfp8.quantization.stack import autocast, fp8_autocast
@@ -59,16 +60,18 @@ _QUANTIZATION |= {
 _QUANTIZATION |= {f"check_{name[3:-10]}_support": functools.partial(each, True) for name, each in _AVAILABLE.items()}
 _USERBUFFERS = _members(module, "UserBufferQuantizationMode", "initialize_ub", "destroy_ub")
 _ROPE = _members(attention, "RotaryPositionEmbedding", "apply_rotary_pos_emb")
-_MODULES = (
-    layers.LINEARS | layers.NORMS | _members(layers, "GroupedLinear", "Fp8Padding", "Fp8Unpadding") | _USERBUFFERS
-)
+_GROUPED = {"GroupedLinear": layers.GroupedLinear}
+_MODULES = layers.LINEARS | layers.NORMS | _GROUPED | _members(padding, "Fp8Padding", "Fp8Unpadding") | _USERBUFFERS
 _FUNCTIONS = {"make_graphed_callables": make_graphed_callables, "parallel_cross_entropy": parallel_cross_entropy}
 _TENSOR = _lacking("QuantizedTensor")
 
 _PYTORCH: dict[str, dict[str, Any]] = {
     "": {
         **_MODULES | layers.ATTENTIONS | _CONTEXTS | _AVAILABLE | _FUNCTIONS,
-        **_members(distributed) | _members(utils) | _members(attention, "RotaryPositionEmbedding"),
+        **_members(distributed)
+        | _members(permutation)
+        | _members(utils)
+        | _members(attention, "RotaryPositionEmbedding"),
         "TransformerLayer": layers.TransformerLayer,
     },
     ".attention": layers.ATTENTIONS | _ROPE,
@@ -79,10 +82,14 @@ _PYTORCH: dict[str, dict[str, Any]] = {
     ".graph": {"make_graphed_callables": make_graphed_callables},
     ".module": _MODULES,
     ".module.base": _USERBUFFERS,
+    ".module.fp8_padding": _members(padding, "Fp8Padding"),
+    ".module.fp8_unpadding": _members(padding, "Fp8Unpadding"),
+    ".module.grouped_linear": _GROUPED,
     ".optimizers": {"FusedAdam": FusedAdam, "FusedSGD": torch.optim.SGD},
+    ".permutation": _members(permutation),
     ".quantization": _QUANTIZATION,
     ".quantized_tensor": _TENSOR,
-    ".router": _lacking("fused_topk_with_score_function", "fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss"),
+    ".router": _members(router),
     ".tensor": _TENSOR,
     ".tensor.mxfp8_tensor": _lacking("MXFP8Tensor", "MXFP8Quantizer"),
     ".transformer": {"TransformerLayer": layers.TransformerLayer},

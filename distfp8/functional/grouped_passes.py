@@ -43,7 +43,9 @@ def _cast(precision: Precision | None, role: int, x: Tensor, groups: Groups, wan
     if precision is None:
         calibrate(scale, measure)
         return Cast(QuantizedMatrix(x), QuantizedMatrix(x.t()), sums_of_groups(x, groups) if wanted.sums else None)
-    return quantize_groups(x, groups, scaled(precision.quantizers[role].for_gather(), measure, scale), wanted)
+    quantizer = precision.quantizers[role]
+    quantizer = quantizer.for_gather() if role == INPUT else quantizer._replace(block_height=int(precision.blocks))
+    return quantize_groups(x, groups, scaled(quantizer, measure, scale), wanted)
 
 
 def _product(config: GroupedConfig, rows: Any, weight: Any, groups: Groups, bias: Tensor | None, fast: bool) -> Tensor:

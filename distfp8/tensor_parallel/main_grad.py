@@ -103,7 +103,7 @@ class Bypass(NamedTuple):
                 (replaced if _opened(weight) else added).append((_checked(weight), part))
         for write, pairs in ((foreach_copy_, replaced), (foreach_add_, added)):
             if pairs:
-                write(*zip(*pairs))
+                write([buffer for buffer, _ in pairs], [part for _, part in pairs])
 
     def finish(self, written: Tensor) -> Tensor | None:
         """What autograd gets. If it is fused, nothing, unless the trainer's hooks need a gradient to fire."""

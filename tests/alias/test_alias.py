@@ -29,7 +29,10 @@ def test_it_is_opt_in_and_has_only_what_we_have(tmp_path):
         from transformer_engine.pytorch.fp8 import FP8GlobalStateManager as state
         assert transformer_engine.__version__ == importlib.metadata.version("transformer-engine") == "2.21.0"
         assert transformer_engine_torch.DType.kFloat8E4M3
-        assert not hasattr(te, "ops") and importlib.util.find_spec("transformer_engine.pytorch.permutation") is None
+        assert not hasattr(te, "ops")
+        assert importlib.util.find_spec("transformer_engine.pytorch.cpp_extensions") is None
+        from transformer_engine.pytorch import permutation, router
+        assert te.moe_permute is permutation.moe_permute and router.fused_moe_aux_loss.__module__ == "distfp8.router"
         layer, recipe = pickle.loads(pickle.dumps((te.TransformerLayer(16, 32, 2), DelayedScaling(1, interval=1))))
         assert isinstance(layer, distfp8.TransformerLayer) and isinstance(layer.layernorm_mlp, te.LayerNormMLP)
         assert not isinstance(layer.layernorm_mlp, te.Linear) and not state.is_fp8_enabled()

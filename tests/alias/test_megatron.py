@@ -31,6 +31,8 @@ FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompu
 FUSED = {"gradient_accumulation_fusion": True, "reducing": {"overlap_grad_reduce": True}}
 ADAM = {"optimizer": "adam", "lr": 1e-3, "adam_eps": 1e-3, "use_distributed_optimizer": True}
 SHORT = {"use_precision_aware_optimizer": True, "store_param_remainders": True}
+MOE_FUSIONS = {"moe_permute_fusion": True, "moe_router_fusion": True}
+SINGLE = {"moe_use_grouped_tensor": True, "moe_single_grouped_weight": True, "moe_single_grouped_bias": True}
 MODELS = {
     "gpt": {},
     "llama": {"normalization": "RMSNorm", "add_bias_linear": False, "qk_layernorm": True},
@@ -39,6 +41,8 @@ MODELS = {
     "latent": {"multi_latent_attention": True, "normalization": "RMSNorm", "add_bias_linear": False},
 }
 MODELS["latent"] |= {"qk_layernorm": True, "rope_type": "rope"}
+MODELS["balanced"] = MODELS["experts"] | {"moe_aux_loss_coeff": 0.1}
+MODELS["balanced"] |= {"moe_router_score_function": "sigmoid", "moe_router_num_groups": 2, "moe_router_group_topk": 1}
 LAYOUTS = {
     "dp": ("gpt", {}),
     "tp": ("gpt", {"tensor_model_parallel_size": 2}),
@@ -58,6 +62,9 @@ LAYOUTS = {
     "experts-ep": ("experts", EP),
     "experts-tp": ("experts", TP | EP | SPLIT | FUSED),
     "experts-apart": ("experts", TP | EP | {"moe_grouped_gemm": False}),
+    "experts-fusions": ("experts", TP | EP | MOE_FUSIONS | FUSED),
+    "experts-gathered": ("experts", TP | EP | SPLIT | MOE_FUSIONS),
+    "balanced-fusions": ("balanced", EP | MOE_FUSIONS),
     "latent-tp-cp": ("latent", TP | CP),
 }
 RECIPES = {name: {"fp8": "hybrid", "fp8_recipe": name} for name in ("delayed", "tensorwise", "blockwise")}
@@ -67,6 +74,9 @@ RESUMED = {
     "replicated": {"optimizer": ADAM | {"use_distributed_optimizer": False}, "bf16": True},
     "remainders": {"optimizer": ADAM | SHORT, "bf16": True} | RECIPES["blockwise"],
 }
+BIASED = {"num_moe_experts": 4}  # which Megatron-Core's own linears cannot train
+GROUPED = {"biased-grouped": {"moe_grouped_gemm": True} | EP | MOE_FUSIONS}
+GROUPED["biased-single"] = GROUPED["biased-grouped"] | FUSED | SINGLE
 DELAYED = {"optimizer": ADAM, "bf16": True} | RECIPES["delayed"]
 
 
@@ -84,6 +94,8 @@ def cases_of_one_rank():
     for model, fields in MODELS.items():
         yield model, fields | {"steps": [0, 0]}
         yield f"plain-{model}", case(model, local=True)
+    yield "biased", BIASED | {"steps": [0, 0]}
+    yield "biased-apart", BIASED | {"load": "biased"}
     yield "plain-adam", case("gpt", local=True, optimizer=ADAM, steps=[0, 3])
     yield from broken_and_not("delayed-alone", DELAYED)
     yield from broken_and_not("experts-alone", DELAYED | FUSED, "experts")
@@ -106,8 +118,12 @@ def cases_of_four_ranks():
     )
     for name, fields in (RESUMED | {"delayed": DELAYED}).items():
         yield from broken_and_not(name, TP | fields)
+    for name, fields in GROUPED.items():
+        yield name, BIASED | {"load": "biased"} | fields
     for grouped in (False, True):
-        yield f"experts-fp8-{grouped}", case("experts", **TP | EP | RECIPES["delayed"], moe_grouped_gemm=grouped)
+        yield f"experts-fp8-{grouped}", case("experts", **TP | EP | RECIPES["blockwise"], moe_grouped_gemm=grouped)
+    for name, fusions in (("unfused", {}), ("fused", MOE_FUSIONS)):
+        yield f"experts-fp8-{name}", case("experts", **TP | EP | RECIPES["delayed"] | fusions)
     yield "delayed-wide", case("gpt", **TP | DELAYED | {"fp8": None}, steps=[2, 3], load="delayed-broken", resume=True)
     yield "resharded", case("gpt", **PP, optimizer=ADAM, steps=[2, 3], load="fp32-broken", resume=True)
 
@@ -159,12 +175,21 @@ def test_each_recipe_runs_in_fp8_and_recomputes_to_the_same_bits(folder, name):
     assert max(errors.values()) < 0.3 and not any(errors_of(folder, f"{name}-recomputed", name, "gpt").values())
 
 
-def test_grouped_experts_in_fp8_are_separate_linears_in_fp8(folder):
+def test_grouped_experts_in_fp8_are_separate_linears_but_for_the_blocks_of_their_weights_gradients(folder):
     """FP8 sends some tokens to other experts, so the plain model is no close reference."""
-    assert max((errors := errors_of(folder, "experts-fp8-True", "experts-fp8-False", "experts")).values()) < 1e-4, (
-        errors
-    )
+    errors = errors_of(folder, "experts-fp8-True", "experts-fp8-False", "experts")
+    assert all(each < (0.05 if ".experts." in key else 1e-4) for key, each in errors.items()), errors
     assert min(errors_of(folder, "experts-fp8-True", "plain-experts", "experts").values()) > 0.01
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_grouped_experts_with_biases_are_separate_linears(folder, name):
+    assert max((errors := errors_of(folder, name, "biased-apart", "biased")).values()) < 1e-4, errors
+
+
+def test_the_fused_permutation_and_router_change_nothing_in_fp8(folder):
+    errors = errors_of(folder, "experts-fp8-fused", "experts-fp8-unfused", "experts")
+    assert max(errors.values()) < 1e-4, errors
 
 
 def test_recomputing_parts_of_a_layer_changes_nothing(folder):

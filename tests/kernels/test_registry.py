@@ -13,6 +13,9 @@ from distfp8.functional.norm import Norm
 from distfp8.functional.qk_norm import normed_heads
 from distfp8.kernels.activation import NAMES
 from distfp8.kernels.rope import Angles
+from distfp8.module.balancing import set_balancing_loss_scale
+from distfp8.module.router import Router
+from distfp8.permutation import moe_permute, moe_unpermute
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from tests.helpers import opcheck
 from tests.quantization.model import step
@@ -82,14 +85,22 @@ def local_samples(device, recipe):
     with te.quantized_model_init(recipe is not None, recipe=recipe):
         stored = te.Linear(32, 16, device=device)
     experts = te.Experts(3, 32, 16, bias=True, device=device)
+    set_balancing_loss_scale(router := Router(3, 32, 2, balancing_loss=0.1, expert_bias_rate=0.1, device=device), 1)
+    grouped, mask = te.GroupedLinear(3, 32, 16, device=device), x.flatten(0, 1)[:, :3] > 0
+
+    def permuted(x):
+        rows, row_map = moe_permute(x.flatten(0, 1), mask)
+        return moe_unpermute(grouped(rows, mask.sum(0)), row_map, x.flatten(0, 1)[:, :3])
+
     with Samples() as samples:
+        step(grouped, x, recipe, call=permuted)
         step(layer, x, recipe, call=lambda x: layer(x, rotary_pos_emb=angles))
         step(capped, x, recipe, call=lambda x: capped(*[te.apply_rotary_pos_emb(x.view(heads), angles)] * 3))
         step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3, attention_mask=hidden))
         step(capped, x, recipe, call=lambda x: capped(*[x.view(heads)] * 3, attention_mask=hidden[:, :, :1]))
         step(te.LayerNormMLP(32, 48, checkpoint=True, device=device), x, recipe)
         step(stored, x, recipe)
-        step(experts, x, recipe, call=lambda x: experts(x, *x[..., :3].softmax(-1).topk(2)[::-1]))
+        step(experts, x, recipe, call=lambda x: experts(x, *router(x)))
         step(capped, x, recipe, call=lambda x: activated(x, NAMES["swiglu"]))
         step(te.LayerNorm(32, device=device), x, recipe)
         step(capped, x, recipe, call=lambda x: sum(normed_heads(x.view(2, 4, 3, 16), (1, 1, 1), 1, norms, rotation)))

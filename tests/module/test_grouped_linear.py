@@ -12,6 +12,7 @@ import distfp8 as te
 from distfp8.functional import ScalingState
 from distfp8.functional.grouped import grouped_linear
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+from distfp8.tensor_parallel.main_grad import Bypass
 from tests.helpers import error, same_bits
 
 RECIPES = {"current": Float8CurrentScaling(), "delayed": DelayedScaling(), "block": Float8BlockScaling()}
@@ -156,6 +157,8 @@ def test_main_grad_sums_the_microbatches_of_each_expert(device, buffers, delayed
     got = torch.stack([each.main_grad for each in weights]).view(3, 48, 32)
     assert max(error(own, each.grad) for own, each in zip(got, named(plain, "weight"))) < 1e-5
     assert all(each.grad is None for each in weights)
+    in_place = Bypass(weights, True, None).target()[0].data_ptr() == weights[0].main_grad.data_ptr()
+    assert in_place == (buffers in ("in order", "single"))
 
 
 @pytest.mark.parametrize("buffers", ["in order", "reversed"])
