@@ -5,6 +5,7 @@ The compiler traces an alias, but no `attrgetter` or `methodcaller`.
 """
 
 import functools
+import hashlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -15,9 +16,11 @@ import torch
 from torch import _C, Tensor, nn
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.autograd import forward_ad
+from torch.distributed import distributed_c10d
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.checkpoint import _nested_dict, _traverse, filesystem
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import _utils as _dtensor_utils
 from torch.fx.experimental import symbolic_shapes
 from torch.nn.modules import module as _modules
@@ -199,6 +202,17 @@ def add_mesh_names(mesh: Any, other: Any, names: tuple[str, ...]) -> None:
     mesh._pg_registry.update(other._pg_registry)
 
 
+def group_among(ranks: tuple[int, ...], label: str) -> Any:
+    """Only its members call it, with a new label each time. torch would name it by how many groups each has, and
+    ranks that differ in that would never meet."""
+    name, original = hashlib.sha256(repr((ranks, label)).encode()).hexdigest(), distributed_c10d._hash_ranks_to_str
+    distributed_c10d._hash_ranks_to_str = lambda ranks: name
+    try:
+        return distributed_c10d.new_group(list(ranks), use_local_synchronization=True)
+    finally:
+        distributed_c10d._hash_ranks_to_str = original
+
+
 def ddp_is_built(ddp: nn.Module) -> bool:
     return hasattr(ddp, "reducer")
 
@@ -266,6 +280,27 @@ def hook_all_gather(record: Any, before: Callable[..., Any], after: Callable[...
     record._init_extensions()
 
 
+def after_reduction(group: Any, hook: Callable[[Any, Tensor], None]) -> None:
+    """`hook(group, gradients)` may change a backward's reduced shards, before they are added to any earlier ones.
+    It leaves `set_all_reduce_hook` to the user."""
+
+    def post_backward(*args: Any) -> None:
+        theirs = group._all_reduce_hook
+
+        def both(gradients: Tensor) -> None:
+            hook(group, gradients)
+            if theirs is not None:
+                theirs(gradients)
+
+        group._all_reduce_hook = both
+        try:
+            type(group).post_backward(group, *args)
+        finally:
+            group._all_reduce_hook = theirs
+
+    group.post_backward = post_backward
+
+
 # Patches, where torch has no hook. Each `around` gets the original method, and then its arguments.
 def _patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
     original = getattr(owner, name)
@@ -273,6 +308,7 @@ def _patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 patch_unscale = functools.partial(_patch, torch.amp.GradScaler, "_unscale_grads_")
+patch_fsdp_start = functools.partial(_patch, FSDPParamGroup, "lazy_init")
 patch_adafactor = functools.partial(_patch, torch.optim.Adafactor, "step")
 
 

@@ -37,7 +37,7 @@ ALLOWED = {
     *("_replace", "_asdict", "_fields", "_make", "_getframe", "_data"),
     *("_attn_implementation", "_supports_attention_backend", "_is_stateful", "_no_split_modules"),
     *("_move_model_to_device", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
-    *("_gradient_checkpointing_func", "_can_checkpoint_with_cache"),
+    *("_gradient_checkpointing_func", "_can_checkpoint_with_cache", "_apply_gate", "_apply_post_expert_norm"),
 }
 # They have no underscore, but belong to private classes or serve DDP itself.
 INTERNAL = {
@@ -501,7 +501,29 @@ def fsdp(group, device):
     assert ours.gathered_parameter(record).shape == (7, 2)
 
 
-@pytest.mark.parametrize("check", [process_groups, dtensors, ddp, fsdp])
+def fsdp_reductions(group, device):
+    model, seen = fully_shard(nn.Linear(2, 4, device=device), mesh=DeviceMesh.from_group(group, device)), []
+    (gather,) = ours.fsdp_groups(model)
+    ours.after_reduction(gather, lambda own, gradients: seen.append(own) or gradients.div_(4))
+    model.set_all_reduce_hook(lambda gradients: seen.append(gradients.tolist()))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ours.FSDPParamGroup, "lazy_init", ours.FSDPParamGroup.lazy_init)  # to be put back
+        ours.patch_fsdp_start(lambda original, own: seen.append(own) or original(own))
+        for _ in range(2):
+            model(torch.ones(1, 2, device=device)).sum().backward()
+    assert seen == [gather, *[gather, [0.25] * 3] * 2] and (ours.local(model.weight.grad) == 0.5).all()
+
+
+def some_ranks_groups(group, device):
+    extra = dist.new_group([0])
+    pair = ours.group_among((0, 2) if group.rank() % 2 == 0 else (1, 3), f"test {device}")
+    dist.all_reduce(total := torch.full((), float(group.rank()), device=device), group=pair)
+    assert total == 2 + 2 * (group.rank() % 2)
+    for each in (pair, extra)[: 1 + (group.rank() == 0)]:
+        dist.destroy_process_group(each)
+
+
+@pytest.mark.parametrize("check", [process_groups, dtensors, ddp, fsdp, fsdp_reductions, some_ranks_groups])
 def test_what_needs_ranks(ranks, check):
     ranks.run(4, check)
 

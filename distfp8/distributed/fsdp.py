@@ -89,7 +89,7 @@ def _check(name: str, part: Any) -> None:
 def _weights(
     gemms: Sequence[Sequence[Any]], names: dict[Any, str], records: list[Any], quantizer_of: Callable[[Any], Quantizer]
 ) -> Iterator[_Weight]:
-    """A tied weight is left out, since its other holder may need every bit."""
+    """A tied weight is left out, since its other holder may need every bit. So are experts, which have a scale each."""
     found = {_torch.owner_and_name(each): each for each in records}
     owners = {module for module, _ in found}
     for layers in (each for each in gemms if each[0] in owners):
@@ -97,6 +97,8 @@ def _weights(
             places = [(layer, name) for layer, each in zip(layers, projections) for name in each.weights]
             parts: list[Any] = list(map(found.get, places))
             if projections[0].storage is not None or any(p is None or _torch.other_owners(p) for p in parts):
+                continue
+            if _torch.sharded_parameter(parts[0]).dim() != 2:
                 continue
             for (layer, name), part in zip(places, parts):
                 _check(f"{names[layer]}.{name}".lstrip("."), part)

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import userbuffers
 from distfp8._torch import add_mesh_names
+from distfp8.distributed.gradients.copies import offer
 from distfp8.distributed.gradients.guard import declare_data_parallel
 from distfp8.distributed.launchers import Place, abort_at_exit, find_place
 from distfp8.functional.inputs import check_sizes
@@ -58,7 +59,8 @@ def init_distributed(tp: int = 1, cp: int = 1, ep: int = 1) -> DeviceMesh:
         replica, _ = dist.new_subgroups(tp * cp)
         declare_joint_group([mesh.get_group("tp"), mesh.get_group("cp")], replica)
     _add_expert_groups(mesh, ep)
-    declare_data_parallel(mesh.get_group("dp"))
+    offer(mesh.get_group("expert_dp"))
+    declare_data_parallel(mesh.get_group("dp"), mesh.get_group("expert_dp"))
     return mesh
 
 

@@ -138,11 +138,20 @@ class Experts(ProjectionLayer):
         return range(first, first + self.num_local_experts)
 
     def _workspaces(self, tensor_parallel: bool = True) -> list[Workspace]:
-        return super()._workspaces(tensor_parallel) + ([] if self._ep is None else [self._ep])
+        """The experts' group comes last, so that its ranks end a reduction alike, however the groups cross."""
+        others = [each for each in super()._workspaces(tensor_parallel) if each is not self._ep]
+        return others if self._ep is None else [*others, self._ep]
 
     def _groups_changed(self) -> None:
         super()._groups_changed()
         if self._ep is not None:
+            crosses = self._tp is not None and len({*self._tp.ranks} & {*self._ep.ranks}) > 1
+            if crosses and (self.set_parallel_mode or not self.sequence_parallel):
+                raise ValueError(
+                    f"ep_group has ranks {list(self._ep.ranks)}, several of which are in tp_group and would bring the "
+                    "same tokens. That needs sequence_parallel=True and set_parallel_mode=False. Or take the group "
+                    "from init_distributed(ep=...)."
+                )
             slots = self._projections[0].slots
             linears(self._ep).enrol(slots.index, f"{slots.label}, of {self.num_experts} experts")
 

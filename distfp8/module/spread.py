@@ -31,7 +31,7 @@ from userbuffers.workspace import Workspace
 KEY = "ep_shard"
 _ATTRIBUTE = "_distfp8_spread"
 
-modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # for hooks that are given only parameters
+spread_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # for hooks that are given only parameters
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Spread:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Spread":
         """A copy of the module is spread too."""
-        modules.update([memo[id(module)] for module in modules if id(module) in memo])
+        spread_modules.update([memo[id(module)] for module in spread_modules if id(module) in memo])
         return self
 
 
@@ -70,7 +70,7 @@ def spread(module: nn.Module, group: dist.ProcessGroup | None, names: Iterable[s
         vars(module).update({_ATTRIBUTE: Spread(workspace, names), KEY: None})
         module.register_state_dict_post_hook(_add_tag)
         module.register_load_state_dict_pre_hook(_take_tag)
-        modules.add(module)
+        spread_modules.add(module)
 
 
 def spread_of(module: nn.Module) -> Spread | None:

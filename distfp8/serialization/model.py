@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from distfp8._torch import CHECKPOINTED_CHILD, COMPILED_CHILD, with_metadata
 from distfp8.kernels.matrix import dequantized
+from distfp8.module import spread
 from distfp8.module.base import Layer, Sharding, check_registered
 from distfp8.module.projection_layer import ProjectionLayer
 from distfp8.module.sharded_layer import ShardedLayer
@@ -84,6 +85,8 @@ class _Part:
             check_registered(module, own)
             if isinstance(module, ShardedLayer):
                 self.state.pop(own + "tp_shard", None)
+            if spread.spread_of(module) is not None:
+                self.state.pop(own + spread.KEY, None)
             if isinstance(module, ProjectionLayer):
                 self._dequantize_stored(module, own)
 
@@ -129,15 +132,20 @@ class ModelState:
     def _layers(self) -> list[tuple[Layer, str]]:
         return [(each, bare) for each, bare in self._modules if isinstance(each, Layer)]
 
-    def _find_shardings(self) -> dict[Tensor, Sharding]:
-        found: dict[Tensor, Sharding] = {}
+    def _spreads(self) -> list[tuple[nn.Module, str, spread.Spread]]:
+        return [(module, bare, each) for module, bare in self._modules if (each := spread.spread_of(module))]
+
+    def _find_shardings(self) -> dict[Tensor, list[Sharding]]:
+        """Among the tensor-parallel ranks, and among the expert-parallel ones."""
+        found: dict[Tensor, list[Sharding]] = {}
         for layer, _ in self._layers():
             for name in layer.sharded_parameters:
                 layer._require_tp_group()
                 tensor, sharding = getattr(layer, name), layer._sharding(name)
                 if tensor not in found or sharding.padding:  # of tied layers, only one may know about the padding
-                    found[tensor] = sharding
-        return found
+                    found[tensor] = [sharding]
+        rows = {getattr(module, name): each for module, _, each in self._spreads() for name in each.names}
+        return found | {tensor: [*found.get(tensor, ()), each.sharding(tensor)] for tensor, each in rows.items()}
 
     def _add(self, name: str, value: Any) -> None:
         if self.values.setdefault(name, value) is not value:
@@ -166,7 +174,8 @@ class ModelState:
         groups = [
             (name, layer.tp_size, [list(each.ranks) for each in layer._workspaces()]) for layer, name in self._layers()
         ]
-        return hashlib.sha256(repr(groups).encode()).hexdigest()
+        spreads = [(name, list(each.workspace.ranks)) for _, name, each in self._spreads()]
+        return hashlib.sha256(repr([*groups, *spreads]).encode()).hexdigest()
 
     def scaling(self) -> tuple[Any, ...]:
         """torch.distributed.checkpoint stores a tuple as one value."""

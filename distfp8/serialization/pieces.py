@@ -6,6 +6,7 @@ these numbers, so the function must not change.
 
 import functools
 import hashlib
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -58,25 +59,29 @@ class Held(NamedTuple):
     boxes: Boxes
 
     @staticmethod
-    def of(tensor: Tensor, sharding: Sharding | None = None) -> "Held":
+    def of(tensor: Tensor, shardings: Sequence[Sharding] | None = None) -> "Held":
         """A DTensor may split further what a layer has sharded, or may itself describe the layer's sharding."""
-        shape, local, corner = list(tensor.shape), tensor.detach(), [0] * tensor.dim()
+        local, corner = tensor.detach(), [0] * tensor.dim()
         if isinstance(local, DTensor):
             if any(placement.is_partial() for placement in local.placements):
                 raise ValueError(f"A DTensor with placements {local.placements} is an unfinished sum. Redistribute it.")
             corner = list(local_shape_and_corner(local.shape, local.device_mesh, local.placements)[1])
             local = local.to_local()
         local = _plain(local)
-        if sharding is None or shape[sharding.dim] * sharding.ranks != sum(sharding.sections):
-            return Held(tuple(shape), local, {tuple(corner): local} if local.numel() else {})
+        held = Held(tuple(tensor.shape), local, {tuple(corner): local} if local.numel() else {})
+        return functools.reduce(Held._in_whole, shardings or (), held)
+
+    def _in_whole(self, sharding: Sharding) -> "Held":
+        """Where it lies, if what it took for the whole is a rank's part."""
         dim, boxes = sharding.dim, {}
-        shape[dim] = sharding.length
-        for start, in_whole, length in sharding.spans() if local.numel() else ():
-            first, end = max(start, corner[dim]), min(start + length, corner[dim] + local.shape[dim])
+        if self.shape[dim] * sharding.ranks != sum(sharding.sections):
+            return self
+        for (corner, box), (start, in_whole, length) in itertools.product(self.boxes.items(), sharding.spans()):
+            first, end = max(start, corner[dim]), min(start + length, corner[dim] + box.shape[dim])
             if first < end:
                 place = (*corner[:dim], in_whole + first - start, *corner[dim + 1 :])
-                boxes[place] = local.narrow(dim, first - corner[dim], end - first)
-        return Held(tuple(shape), local, boxes)
+                boxes[place] = box.narrow(dim, first - corner[dim], end - first)
+        return Held((*self.shape[:dim], sharding.length, *self.shape[dim + 1 :]), self.local, boxes)
 
     def entry(self) -> Tensor:
         """For a state dict. A plain tensor there is taken to be the same on every rank."""

@@ -47,6 +47,7 @@ def measured(model: nn.Module, max_norm: float, mesh: DeviceMesh | None) -> tupl
     gradients = {id(held.parameter): gradient_of(held.parameter) for held in parameters}
     for held in parameters:
         over = groups_of(held.parameter, replicated=False) + ((tp.group,) if tp is not None and held.sharded else ())
+        over += () if held.spread is None else (held.spread.group,)
         gradient = gradients[id(held.parameter)]
         split_over.setdefault(over, []).extend(() if gradient is None else [(held.name, gradient)])
     _compare(split_over, call)

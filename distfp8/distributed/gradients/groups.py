@@ -14,6 +14,7 @@ from userbuffers.workspace import Workspace
 Members = tuple[int, ...] | frozenset[int]
 
 SAME_MODEL = "Ranks must hold the same model, with the same parameters frozen, and make the same calls."
+_DIMENSIONS = ("dp", "cp", "tp", "pp", "ep", "expert_dp")
 _FOLDS = 7  # divides few tensors' rows, so that sums which cancel along a dimension still show
 
 
@@ -22,10 +23,10 @@ def workspaces_of(mesh: DeviceMesh) -> dict[str, Workspace]:
     if not isinstance(mesh, DeviceMesh):
         raise ValueError(f"mesh={mesh!r} must be a DeviceMesh, as init_distributed gives.")
     names = mesh.mesh_dim_names or ()
-    if not names or not all(name in ("dp", "cp", "tp", "pp") or name.startswith("dp_") for name in names):
+    if not names or not all(name in _DIMENSIONS or name.startswith("dp_") for name in names):
         raise ValueError(
             f"The mesh has dimensions {names}. Name them 'dp', 'cp' and 'tp', as init_distributed does. "
-            "It may also have 'pp', and several that begin with 'dp_'."
+            "It may also have 'pp', 'ep', 'expert_dp', and several that begin with 'dp_'."
         )
     return {name: Workspace.of(mesh.get_group(name)) for i, name in enumerate(names) if mesh.size(i) > 1}
 

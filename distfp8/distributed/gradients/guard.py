@@ -21,10 +21,21 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from distfp8._torch import class_name, is_flattened, local, patch_unscale, stage_class, step_hooks_of
 from distfp8.distributed.gradients import groups
-from distfp8.distributed.gradients.parameters import Held, Wrappers, any_ddp_skipped, hold, note_ddp, note_parameter
+from distfp8.distributed.gradients.averaging import check_mean
+from distfp8.distributed.gradients.parameters import (
+    Held,
+    Wrappers,
+    any_ddp_skipped,
+    hold,
+    means_of,
+    note_ddp,
+    note_parameter,
+)
 from distfp8.distributed.gradients.sync import share_overflow
 from distfp8.distributed.together import arrive
 from distfp8.module import weight_gradients
+from distfp8.module.base import Layer
+from distfp8.module.spread import spread_modules, spread_over
 from distfp8.quantization.slots import capturing
 from distfp8.tensor_parallel.ledger import Ranks, gradient_of, known_entry, main_grad_of
 from userbuffers._torch import default_store
@@ -38,6 +49,7 @@ _exchanges = Counter[str]()
 # By optimizer or clipped model, and then by whether DDP was under `no_sync`: how often it has been checked.
 _checked: "weakref.WeakKeyDictionary[Any, Counter[bool]]" = weakref.WeakKeyDictionary()
 _data_parallel: list[Workspace] = []
+_expert_copies: list[Workspace] = []
 
 _fed: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # those seen to get main_grad's values in `grad`
 
@@ -80,9 +92,10 @@ def _check_copies(copies: list[Held], ranks: Ranks, presumed: bool) -> bool:
     return not all(map(math.isnan, spreads))
 
 
-def declare_data_parallel(group: dist.ProcessGroup) -> None:
+def declare_data_parallel(group: dist.ProcessGroup, expert_copies: dist.ProcessGroup) -> None:
     """The ranks that init_distributed has left over. They usually hold replicas, but may be a pipeline's stages."""
     _data_parallel[:] = [Workspace.of(group)] if group.size() > 1 else []
+    _expert_copies[:] = [Workspace.of(expert_copies)] if expert_copies.size() > 1 else []
 
 
 def _gradient(parameter: Tensor) -> Tensor | None:
@@ -95,9 +108,9 @@ def is_unsynced(parameter: Tensor) -> bool:
 
 
 def owners_of(parameters: Iterable[Tensor]) -> dict[int, tuple[Any, str]]:
-    """For those that belong to our linear layers, the layer and the name."""
+    """For those that belong to our linear layers or to spread modules, the layer and the name."""
     wanted = set(map(id, parameters))
-    layers = list(weight_gradients.layers) if wanted else []
+    layers = [*weight_gradients.layers, *spread_modules] if wanted else []
     return {id(p): (layer, name) for layer in layers for name, p in layer._parameters.items() if id(p) in wanted}
 
 
@@ -106,14 +119,34 @@ def _in_pipeline() -> bool:
     return stage is not None and any(stage in type(each).__mro__ for each in gc.get_objects())
 
 
+def _check_means(suspects: list[Held]) -> None:
+    """Experts that have an optimizer to themselves go by all the wrappers of the process."""
+    if experts := [held for held in suspects if held.spread is not None and _gradient(held.parameter) is not None]:
+        means = means_of(suspects) if any(held.spread is None for held in suspects) else Wrappers().trained
+        for held in experts:
+            check_mean(held.name, held.mean, means)
+
+
+def _is_copied(held: Held, ranks: Ranks, tensor_parallel: bool) -> bool:
+    if tensor_parallel and held.sharded:
+        return False
+    if held.spread is None:
+        return True
+    known = [*getattr(known_entry(held.parameter), "replicas", ()), *(each.ranks for each in _expert_copies)]
+    return (tensor_parallel or ranks in known) and not groups.overlap(held.spread.ranks, ranks)
+
+
 def _check_unsynced(subject: Any, suspects: list[Held], over: dict[Ranks, bool], presumed: Iterable[Ranks]) -> None:
     """`over` says of each group whether it is tensor parallel."""
+    _check_means(suspects)
+    if any(held.spread is not None for held in suspects):
+        presumed = [*presumed, *(each.ranks for each in _expert_copies if not each.ended())]
     conclusive = True
-    for ranks, tensor_parallel in sorted((dict.fromkeys(presumed, False) | over).items()):
+    for ranks, tensor_parallel in sorted(over.items()) + sorted(dict.fromkeys({*presumed} - {*over}, False).items()):
         copies = [
             held
             for held in suspects
-            if not (tensor_parallel and held.sharded)
+            if _is_copied(held, ranks, tensor_parallel)
             and (not held.managed.issuperset(ranks) or _missed_by_ddp(held))
             and not is_flattened(held.parameter)
         ]
@@ -149,9 +182,9 @@ def check_before_step(optimizer: Optimizer, parameters: list[nn.Parameter]) -> N
     for parameter in unsynced:
         layer, name = owners.get(id(parameter), (nn.Module(), ""))
         title = f"{class_name(layer)}.{name}" if name else f"a parameter of shape {list(parameter.shape)}"
-        suspects.append(hold(title, parameter, layer, wrappers))
-        for workspace in layer._workspaces() if name else ():
-            over[workspace.ranks] |= workspace is layer._tp
+        suspects.append(held := hold(title, parameter, layer, wrappers))
+        for workspace in (*(layer._workspaces() if isinstance(layer, Layer) else ()), *filter(None, [held.spread])):
+            over[workspace.ranks] |= workspace is getattr(layer, "_tp", None)
         for ranks, tensor_parallel in getattr(known_entry(parameter), "replicas", {}).items():
             over[ranks] |= tensor_parallel
     presumes = owners and len(unsynced) == sum(each.requires_grad for each in parameters)
@@ -218,10 +251,11 @@ def _check_step(optimizer: Optimizer) -> None:
 
 
 def _unscale(original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    """Tensor parallelism alone may need no sync_gradients, which would share an overflow."""
+    """Tensor parallelism alone, or experts under FSDP2, may need no sync_gradients, which would share an overflow."""
     parameters = _parameters(optimizer) if dist.is_initialized() else []
-    spaces = {layer._tp for layer, _ in owners_of(filter(is_unsynced, parameters)).values()} - {None}
-    for workspace in sorted(spaces, key=lambda each: each.ranks):
+    owners = owners_of(filter(is_unsynced, parameters)).values()
+    kinds = {getattr(layer, "_tp", None) for layer, _ in owners}, {spread_over(*each) for each in owners}
+    for workspace in (each for kind in kinds for each in sorted(filter(None, kind), key=lambda each: each.ranks)):
         workspace.agree("a GradScaler's check for overflow")
         share_overflow((None if each.grad is None else local(each.grad) for each in parameters), [workspace])
     return original(scaler, optimizer, *args, **kwargs)

@@ -3,7 +3,7 @@
 import functools
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -12,8 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from distfp8 import _torch
+from distfp8.distributed.gradients.averaging import fed_by
 from distfp8.distributed.gradients.groups import covers, overlap
 from distfp8.module.base import Layer
+from distfp8.module.spread import spread_over
 from distfp8.module.weight_gradients import fused_entries, fusing_layers
 from distfp8.tensor_parallel.ledger import Entry, Mean, entry_of
 from userbuffers._torch import is_alive
@@ -61,18 +63,20 @@ class Wrappers:
     def __init__(self) -> None:
         self.ranks_of = functools.cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))
         self._found: dict[int, tuple[Wrapper, Any]] = {}
-        self.any_trained = False
+        self.trained: set[Mean] = set()  # of those that have a parameter to train
         for ddp in list(_ddps):
             if _torch.ddp_is_built(ddp) and is_alive(ddp.process_group):
                 ranks = frozenset(dist.get_process_group_ranks(ddp.process_group))
-                wrapper, self.any_trained = Wrapper(ddp, Mean(ranks, len(ranks))), True
+                wrapper = Wrapper(ddp, Mean(ranks, len(ranks)))
+                self.trained.add(wrapper.mean)
                 self._found |= dict.fromkeys(map(id, _torch.ddp_parameters(ddp)), (wrapper, None))
         for group in _torch.fsdp_groups():
-            ranks = self.ranks_of(_torch.mesh_of(group))
+            ranks = fed_by.get(group) or self.ranks_of(_torch.mesh_of(group))
             wrapper = Wrapper(group, Mean(ranks, _torch.divide_factor_of(group) or len(ranks)))
             for record in _torch.records_of(group):
                 forms = _torch.sharded_parameter(record), _torch.gathered_parameter(record)
-                self.any_trained |= forms[0].requires_grad
+                if forms[0].requires_grad:
+                    self.trained.add(wrapper.mean)
                 self._found |= {id(each): (wrapper, record) for each in forms if each is not None}
 
     def of(self, parameter: Tensor) -> tuple[Wrapper | None, Any]:
@@ -125,6 +129,11 @@ class Held(NamedTuple):
     managed: frozenset[int]  # the ranks over which a wrapper, or DTensor's own rules, look after the gradient
     record: Any  # FSDP2's
     shared: bool  # with other pipeline stages
+    spread: Workspace | None  # whose ranks hold different rows, each with the gradient of all their tokens
+
+    @property
+    def mean(self) -> Mean | None:
+        return None if self.wrapper is None else self.wrapper.mean
 
     def entry(self) -> Entry:
         """Of a parameter that is trained."""
@@ -154,7 +163,8 @@ def hold(name: str, parameter: nn.Parameter, module: nn.Module, wrappers: Wrappe
         ranks = wrappers.ranks_of(layout.device_mesh)
         managed = ranks if covers(ranks, managed) else ranks | managed
     partial, shared = False if sharded else partial, bool(tags.get("shared_embedding"))
-    return Held(name, parameter, module, sharded, partial, wrapper, managed, record, shared)
+    spread = spread_over(module, name.rpartition(".")[2])
+    return Held(name, parameter, module, sharded, partial, wrapper, managed, record, shared, spread)
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -187,6 +197,14 @@ def parameters_of(model: nn.Module) -> list[Held]:
             if id(held.parameter) not in found or held.sharded:
                 found[id(held.parameter)] = held
     return list(found.values())
+
+
+def means_of(parameters: Iterable[Held]) -> list[Mean]:
+    return list({held.mean: None for held in parameters if held.mean is not None})
+
+
+def spreads_of(parameters: Iterable[Held]) -> list[Workspace]:
+    return list({held.spread: None for held in parameters if held.spread is not None})
 
 
 def trained(parameters: list[Held]) -> list[tuple[Held, Entry]]:

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from distfp8._torch import local, unsaved_buffers
 from distfp8.distributed.gradients import groups
+from distfp8.distributed.gradients.copies import grid_of
 from distfp8.distributed.gradients.parameters import Held, groups_of, is_split_over, named_modules
 from distfp8.distributed.together import from_each_rank
 from distfp8.module.base import Layer
-from distfp8.quantization.agreement import device_of, state
+from distfp8.module.spread import spread_over
+from distfp8.quantization.agreement import device_of, merged, state
 from distfp8.quantization.slots import capturing
 from distfp8.settings import notice
 from userbuffers.workspace import Workspace
@@ -23,12 +25,14 @@ from userbuffers.workspace import Workspace
 _equal: "weakref.WeakKeyDictionary[nn.Module, set[Any]]" = weakref.WeakKeyDictionary()  # (group, parameter's id)
 
 
-def _buffers(model: nn.Module, tensor_parallel: bool) -> Iterator[tuple[str, Tensor]]:
+def _buffers(model: nn.Module, workspace: Workspace, workspaces: dict[str, Workspace]) -> Iterator[tuple[str, Tensor]]:
     """Those that are saved. Of tensor-parallel ranks' buffers, only our own layers' are known to be copies."""
     for prefix, module in named_modules(model):
-        if not tensor_parallel or (isinstance(module, Layer) and not module.sharded_parameters):
+        if workspace is not workspaces.get("tp") or (isinstance(module, Layer) and not module.sharded_parameters):
             for name, buffer in module._buffers.items():
-                if buffer is not None and name not in unsaved_buffers(module):
+                spread = spread_over(module, name)
+                copied = spread is None or workspace in grid_of(spread, workspaces).values()
+                if buffer is not None and copied and name not in unsaved_buffers(module):
                     yield prefix + name, buffer
 
 
@@ -36,9 +40,8 @@ def _described(named: list[tuple[str, Tensor]]) -> list[str]:
     return [f"{name} of {tensor.dtype} {list(local(tensor).shape)}" for name, tensor in named]
 
 
-def _take_first_ranks(model: nn.Module, copies: list[Held], workspace: Workspace, tp: bool, call: str) -> list[str]:
+def _take_first_ranks(named: list[tuple[str, Tensor]], workspace: Workspace, call: str) -> list[str]:
     """Returns the names of the tensors that differed."""
-    named = [*((held.name, held.parameter) for held in copies), *_buffers(model, tp)]
     named = [each for each in named if not (each[1].is_meta or is_split_over(each[1], workspace.ranks))]
     named = [each for each in named if each[1].layout == torch.strided]
     if not groups.same_lists(workspace, call, _described(named)):  # a rank may have frozen modules of its own
@@ -53,16 +56,24 @@ def _take_first_ranks(model: nn.Module, copies: list[Held], workspace: Workspace
     return [name for name, tensor in unequal if isinstance(tensor, nn.Parameter)]
 
 
+def _holders(held: Held, workspaces: dict[str, Workspace]) -> list[Workspace]:
+    """The groups whose ranks have copies of it."""
+    grid = grid_of(held.spread, workspaces)
+    known = {frozenset(workspace.ranks) for workspace in grid.values()}
+    own = (Workspace.of(group) for group in groups_of(held.parameter, replicated=True) if group.size() > 1)
+    others = [workspace for workspace in own if frozenset(workspace.ranks) not in known]  # as under HSDP
+    return [workspace for name, workspace in grid.items() if name != "tp" or not held.sharded] + others
+
+
 def _copies(parameters: list[Held], workspaces: dict[str, Workspace]) -> dict[Workspace, list[Held]]:
-    found = {
-        workspace: [held for held in parameters if name != "tp" or not held.sharded]
-        for name, workspace in workspaces.items()
-    }
-    known = {frozenset(workspace.ranks) for workspace in found}
-    layouts = {(held.managed, getattr(held.parameter, "placements", ())): held.parameter for held in parameters}
-    for group in dict.fromkeys(group for each in layouts.values() for group in groups_of(each, replicated=True)):
-        if group.size() > 1 and frozenset((workspace := Workspace.of(group)).ranks) not in known:  # as under HSDP
-            found[workspace] = [held for held in parameters if group in groups_of(held.parameter, replicated=True)]
+    found: dict[Workspace, list[Held]] = {workspace: [] for workspace in workspaces.values()}
+    holders: dict[Any, list[Workspace]] = {}
+    for held in parameters:
+        layout = held.managed, getattr(held.parameter, "placements", ()), held.sharded, held.spread
+        if layout not in holders:
+            holders[layout] = _holders(held, workspaces)
+        for workspace in holders[layout]:
+            found.setdefault(workspace, []).append(held)
     return found
 
 
@@ -73,7 +84,8 @@ def equalise(model: nn.Module, parameters: list[Held], workspaces: dict[str, Wor
     for workspace, copies in _copies(parameters, workspaces).items():
         keys = [(_equal.setdefault(held.module, set()), (workspace.ranks, id(held.parameter))) for held in copies]
         if state(workspace, call, groups.SAME_MODEL, any(key not in seen for seen, key in keys)) and not capturing():
-            unequal += _take_first_ranks(model, copies, workspace, workspace is workspaces.get("tp"), call)
+            named = [*((held.name, held.parameter) for held in copies), *_buffers(model, workspace, workspaces)]
+            unequal += _take_first_ranks(named, workspace, call)
             for seen, key in keys:
                 seen.add(key)
     if unequal:
@@ -83,7 +95,8 @@ def equalise(model: nn.Module, parameters: list[Held], workspaces: dict[str, Wor
             f"the ranks began with different values of {names[0]}{others}, and all take the first rank's. "
             "If you split such a parameter yourself, set its tensor_model_parallel = True."
         )
-    return bool(unequal)
+    spread = any(held.spread is not None for held in parameters)  # only some experts' copies may have differed
+    return any(merged([bool(unequal)], workspaces.values() if spread else ()))
 
 
 class Tie(NamedTuple):

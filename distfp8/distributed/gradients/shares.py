@@ -104,7 +104,7 @@ def _mean_ahead(wrappers: Wrappers) -> Mean | None:
 def undo_mean(gradient: Tensor, handle: int) -> Tensor:
     """An operation, so that a compiled backward too looks at the graph that it runs in."""
     wrappers, node = Wrappers(), current_node()
-    mean = _mean_ahead(wrappers) if node is not None and wrappers.any_trained else None
+    mean = _mean_ahead(wrappers) if node is not None and wrappers.trained else None
     gain = 1.0 if mean is None else min(mean.divisor / len(mean.ranks), 1) * len(mean.ranks & _counted[handle])
     return (gradient * gain).contiguous()
 

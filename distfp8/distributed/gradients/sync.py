@@ -11,7 +11,9 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from distfp8._torch import foreach_copy_, foreach_mul_, foreach_norm, local
 from distfp8.distributed.gradients import groups, regions, replicas
-from distfp8.distributed.gradients.parameters import Held, parameters_of, trained
+from distfp8.distributed.gradients.averaging import check_mean
+from distfp8.distributed.gradients.copies import grid_of
+from distfp8.distributed.gradients.parameters import Held, means_of, parameters_of, spreads_of, trained
 from distfp8.distributed.gradients.regions import Trained
 from distfp8.module.weight_gradients import finish_wgrad_queues
 from distfp8.quantization.agreement import device_of, merged
@@ -111,7 +113,8 @@ def _forget_outdated_sums(pairs: Trained, states: bytes, workspaces: dict[str, W
         elif entry.summed and not capturing():
             doubtful.append(entry)
     changed = bytearray(len(doubtful))
-    for workspace in workspaces.values():
+    grids = (grid_of(spread, workspaces) for spread in (None, *spreads_of(held for held, _ in pairs)))
+    for workspace in dict.fromkeys(each for grid in grids for each in grid.values()):
         sums = {i: entry.gradient() for i, entry in enumerate(doubtful) if workspace.ranks in entry.summed}
         for i, spread in zip(sums, groups.spreads_over(list(sums.values()), workspace)):
             changed[i] |= spread > 0
@@ -142,10 +145,9 @@ def _is_averaged(held: Held, means: Iterable[Mean | None], ranks: Ranks) -> bool
     return mean is not None and mean.divisor != 1
 
 
-def _reduce_over(workspace: Workspace, owed: Owed) -> None:
+def _reduce_over(workspace: Workspace, owed: Owed, wrappers: list[Mean]) -> None:
     """Where a wrapper averages, so does this, for what it has missed. A mean can be taken again, so is not noted."""
     sums, means, ranks = [], [], workspace.ranks
-    wrappers = list({held.wrapper.mean: None for held, _, _ in owed if held.wrapper is not None})
     for held, entry, state in owed:
         reduced: list[groups.Members] = [held.managed, *entry.summed]
         done = [each for each in reduced if groups.overlap(each, ranks)]
@@ -169,14 +171,36 @@ def _reduce_over(workspace: Workspace, owed: Owed) -> None:
 def _reduce_tensor_parallel(model: nn.Module, present: Owed, workspaces: dict[str, Workspace], apart: bool) -> None:
     """If the ranks began `apart`, with unequal weights, their gradients differ wherever a parameter lies."""
     tp, sequence = workspaces["tp"], regions.is_sequence_parallel(model)
+    for held, entry, _ in present:
+        if "tp" not in grid_of(held.spread, workspaces) and not regions.is_partial(held, entry, sequence):
+            raise ValueError(
+                f"{held.name} is spread over tensor-parallel ranks, whose tokens are the same and would count "
+                f"{tp.size} times. Use sequence parallelism, or a group of data- and context-parallel ranks."
+            )
+    present = [each for each in present if "tp" in grid_of(each[0].spread, workspaces)]
     if not apart:
         regions.classify(model, [each[:2] for each in present if not each[1].summed], workspaces, sequence)
-    _reduce_over(tp, [each for each in present if regions.is_partial(*each[:2], sequence)])
+    parts = [each for each in present if regions.is_partial(*each[:2], sequence)]
+    _reduce_over(tp, parts, means_of(held for held, _, _ in parts))
     if apart:
         whole = [each[:2] for each in present if not (each[0].sharded or regions.is_partial(*each[:2], sequence))]
         _sum_over(
             [_filled(held, entry) for held, entry in whole if not groups.covers(held.managed, tp.ranks)], tp, tp.size
         )
+
+
+def _reduce_replicas(present: Owed, workspaces: dict[str, Workspace]) -> None:
+    means = means_of(held for held, _, _ in present)
+    data = [workspace.ranks for name, workspace in workspaces.items() if name != "tp"]
+    owed: dict[Workspace, Owed] = defaultdict(list)
+    for held, entry, state in present:
+        if held.spread is not None:
+            check_mean(held.name, held.mean, means, data)
+        for name, workspace in grid_of(held.spread, workspaces).items():
+            if name != "tp":
+                owed[workspace].append((held, entry, state))
+    for workspace, own in owed.items():
+        _reduce_over(workspace, own, means)
 
 
 def _sum_tied_weight(copies: Trained, tie: replicas.Tie, pp: Workspace) -> None:
@@ -240,11 +264,11 @@ def sync_gradients(model: nn.Module, mesh: DeviceMesh) -> None:
     present = [(held, entry, state) for (held, entry), state in zip(pairs, states) if state & _PRESENT]
     if tp := workspaces.get("tp"):
         _reduce_tensor_parallel(model, present, workspaces, began_apart)
-    for workspace in (each for each in workspaces.values() if each is not tp):
-        _reduce_over(workspace, present)
+    _reduce_replicas(present, workspaces)
     if pp is not None and tie is not None:
         _sum_tied_weight(copies, tie, pp)
-    share_overflow((entry.gradient() for _, entry, _ in present), [each for each in (tp, pp) if each is not None])
-    replica_groups = groups.replica_groups(workspaces)
-    for _, entry in pairs:
-        entry.synced, entry.stepped, entry.replicas = True, False, replica_groups
+    spreads = spreads_of(held for held, _ in pairs)
+    share_overflow((entry.gradient() for _, entry, _ in present), list(filter(None, (tp, *spreads, pp))))
+    replica_groups = {spread: groups.replica_groups(grid_of(spread, workspaces)) for spread in (None, *spreads)}
+    for held, entry in pairs:
+        entry.synced, entry.stepped, entry.replicas = True, False, replica_groups[held.spread]
