@@ -17,7 +17,7 @@ struct Groups {
 // Group g has a run of rows for each of `parts`: counts[g][part], in int32. The table covers parts `first` to `last`.
 void tabulate_groups(Address counts, int parts, int first, int last, Groups groups, Stream stream);
 
-constexpr int kMostParts = 4, kMostChunks = 256;
+constexpr int kMostParts = 4, kMostChunks = 1024;
 
 // A token has `per_token` routes, each an int32 or int64 of `index`. A route's group is (index - first) / span, and it
 // has none if that lies outside `groups`. With `distinct`, nor has one whose token has an earlier route to that group.
@@ -32,17 +32,17 @@ struct Routes {
 };
 
 // The first half of a stable sort. It gives counts [groups, parts], and what `place_routes` takes: `ranks`, one for
-// each route, and `starts`, with room for groups * parts * kMostChunks + 1.
+// each route, and `starts`, with room for groups * parts * kMostChunks.
 void count_routes(Routes routes, Address ranks, Address starts, Address counts, Stream stream);
 
 // Each route's row, and each row's token and FP32 weight; -1, -1 and 0 for none. With a `pitch`, run r of the counts
-// starts at row r * pitch.
+// starts at row r * pitch, and has at most so many.
 struct Placement {
   Address route_rows, row_tokens, weights, row_weights;
   int rows, pitch;
 };
 
-void place_routes(Routes routes, Address ranks, Address starts, Placement placement, Stream stream);
+void place_routes(Routes routes, Address ranks, Address starts, Address counts, Placement placement, Stream stream);
 
 // Rows of bytes, and any FP32 scales that each has. Those strides count floats.
 struct Rows {
@@ -55,8 +55,10 @@ struct Rows {
 // to[row] = from[index[row]], or `fill` in every byte where that is -1. Without a table it takes all `groups.rows`.
 void take_rows(Rows from, Address index, Groups groups, Rows to, int64_t bytes, int scales, int fill, Stream stream);
 
-// The same rows of FP8 values, as columns: [tiles, from.columns, 128]. Without an index, each row is its own.
-void take_columns(Matrix from, Address index, Groups groups, Address columns, Stream stream);
+// The same rows of FP8 values, as columns: [tiles, from.columns, 128]. Without an index, each row is its own. If they
+// have `scales` in strips, the columns get powers of two for blocks of `block_height`, 1 or 128.
+void take_columns(Matrix from, Rows scales, Address index, Groups groups, Address columns, Address column_scales,
+                  int block_height, Stream stream);
 
 // out[token] = addend[token] + the sum of weight * from[row] over its routes that have a row, in FP32 and in order.
 // Weights and the addend, which is like `out`, may be left out.

@@ -1,5 +1,5 @@
-// A stable counting sort of routes. A warp ranks each chunk of them, one block scans the chunks' counts, and a route's
-// row is its rank plus its chunk's start.
+// A stable counting sort of routes. A warp ranks each chunk of them, and a block scans each key's counts in the chunks.
+// A route's row is its key's start, plus its chunk's start within that, plus its rank.
 #include <cub/block/block_scan.cuh>
 
 #include "common/grid.cuh"
@@ -8,8 +8,9 @@
 namespace distfp8 {
 namespace {
 
-constexpr int kAhead = 8;  // routes that each lane has in flight
-constexpr int kScanThreads = 1024, kPlaceThreads = 256;
+constexpr int kAhead = 2;  // routes that each lane has in flight
+constexpr int kThreads = 256;
+using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 // A key is a part of a group.
 struct Keys {
@@ -32,7 +33,8 @@ struct Keys {
 
   __device__ int group_of(int route) const {
     const uint64_t value = wide ? static_cast<const int64_t*>(index)[route] : static_cast<const int*>(index)[route];
-    return value - first < uint64_t(groups) * span ? int(value - first) / span : -1;
+    if (value - first >= uint64_t(groups) * span) return -1;
+    return span == 1 ? value - first : uint32_t(value - first) / span;
   }
 
   // -1 for none.
@@ -40,7 +42,10 @@ struct Keys {
     if (route >= routes) return -1;
     const int group = group_of(route);
     bool counts = group >= 0;
-    for (int other = route - route % per_token; distinct && other < route; ++other) counts &= group_of(other) != group;
+    if (distinct) {
+#pragma unroll 4
+      for (int other = route - route % per_token; other < route; ++other) counts &= group_of(other) != group;
+    }
     int part = 0;
     if (parts > 1) {
       const int slot = (route / slot_routes + slots - first_slot) % slots;
@@ -76,52 +81,48 @@ __global__ void __launch_bounds__(32) rank_kernel(const __grid_constant__ Keys k
   for (int key = lane; key < keys.count; key += 32) starts[key * keys.chunks + blockIdx.x] = seen[key];
 }
 
-// In place, from [keys, chunks] of counts. One more entry gets the total.
-__global__ void __launch_bounds__(kScanThreads) scan_kernel(int* starts, int keys, int chunks, int* counts) {
-  using Scan = cub::BlockScan<int, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+// In place.
+__global__ void __launch_bounds__(kThreads) scan_kernel(int* starts, int chunks, int* counts) {
   __shared__ Scan::TempStorage storage;
-  constexpr int kEach = 8;
+  constexpr int kEach = kMostChunks / kThreads;
   follow_previous_kernel();
-  const int size = keys * chunks;
-  for (int base = 0, before = 0; base <= size; base += kScanThreads * kEach) {
-    const int first = base + threadIdx.x * kEach;
-    int values[kEach], total;
+  int* own = starts + blockIdx.x * chunks + threadIdx.x * kEach;
+  int values[kEach], total;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] = first + i < size ? starts[first + i] : 0;
-    Scan(storage).ExclusiveSum(values, values, total);
+  for (int i = 0; i < kEach; ++i) values[i] = threadIdx.x * kEach + i < chunks ? own[i] : 0;
+  Scan(storage).ExclusiveSum(values, values, total);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (first + i <= size) starts[first + i] = before + values[i];
-    }
-    before += total;
-    __syncthreads();  // the storage has been read, and after the last turn all starts are written
+  for (int i = 0; i < kEach; ++i) {
+    if (threadIdx.x * kEach + i < chunks) own[i] = values[i];
   }
-  for (int key = threadIdx.x; key < keys; key += kScanThreads)
-    counts[key] = starts[(key + 1) * chunks] - starts[key * chunks];
+  if (threadIdx.x == 0) counts[blockIdx.x] = total;
 }
 
 // Thread i takes route i, and also row i if no route has that.
-__global__ void __launch_bounds__(kPlaceThreads)
-    place_kernel(const __grid_constant__ Keys keys, const int* ranks, const int* starts, const Placement to) {
+__global__ void __launch_bounds__(kThreads) place_kernel(const __grid_constant__ Keys keys, const int* ranks,
+                                                         const int* starts, const int* counts, const Placement to) {
+  __shared__ Scan::TempStorage storage;
+  int* first_rows = reinterpret_cast<int*>(dynamic_shared());
   follow_previous_kernel();
-  const int i = blockIdx.x * kPlaceThreads + threadIdx.x;
-  const auto start_of = [&](int key) { return starts[key * keys.chunks]; };
+  const int i = blockIdx.x * kThreads + threadIdx.x, key = keys(i);
+  const int within = key < 0 ? 0 : starts[key * keys.chunks + i / keys.chunk] + ranks[i];
+  int total = 0;
+  for (int each = threadIdx.x; each - int(threadIdx.x) < keys.count; each += kThreads) {
+    int before, more;
+    Scan(storage).ExclusiveSum(each < keys.count ? counts[each] : 0, before, more);
+    if (each < keys.count) first_rows[each] = to.pitch ? each * to.pitch : total + before;
+    total += more;
+    __syncthreads();  // the storage has been read, and after the last turn all first rows are written
+  }
   const auto fill = [&](int row, int route) {
     in_global<int>(to.row_tokens)[row] = route < 0 ? -1 : route / keys.per_token;
     if (to.row_weights)
       in_global<float>(to.row_weights)[row] = route < 0 ? 0.f : in_global<const float>(to.weights)[route];
   };
-  if (i < keys.routes) {
-    const int key = keys(i);
-    int row = key < 0 ? -1 : starts[key * keys.chunks + i / keys.chunk] + ranks[i];
-    if (key >= 0 && to.pitch) row += key * to.pitch - start_of(key);
-    if (row >= to.rows) row = -1;
-    in_global<int>(to.route_rows)[i] = row;
-    if (row >= 0) fill(row, i);
-  }
-  if (i >= to.rows) return;
-  if (to.pitch ? i % to.pitch >= start_of(i / to.pitch + 1) - start_of(i / to.pitch) : i >= start_of(keys.count))
-    fill(i, -1);
+  const bool placed = key >= 0 && first_rows[key] + within < to.rows && (to.pitch == 0 || within < to.pitch);
+  if (i < keys.routes) in_global<int>(to.route_rows)[i] = placed ? first_rows[key] + within : -1;
+  if (placed) fill(first_rows[key] + within, i);
+  if (i < to.rows && (to.pitch ? i % to.pitch >= counts[i / to.pitch] : i >= total)) fill(i, -1);
 }
 
 }  // namespace
@@ -132,16 +133,16 @@ void count_routes(Routes routes, Address ranks, Address starts, Address counts, 
   int* table = reinterpret_cast<int*>(starts);
   FittedKernel(rank_kernel, 32, keys.count * sizeof(int), on)
       .launch(keys.chunks, keys, reinterpret_cast<int*>(ranks), table);
-  FittedKernel(scan_kernel, kScanThreads, 0, on)
-      .launch(1, table, keys.count, keys.chunks, reinterpret_cast<int*>(counts));
+  FittedKernel(scan_kernel, kThreads, 0, on).launch(keys.count, table, keys.chunks, reinterpret_cast<int*>(counts));
 }
 
-void place_routes(Routes routes, Address ranks, Address starts, Placement placement, Stream stream) {
+void place_routes(Routes routes, Address ranks, Address starts, Address counts, Placement placement, Stream stream) {
   const OnStream on(stream);
   const Keys keys(routes);
-  FittedKernel(place_kernel, kPlaceThreads, 0, on)
-      .launch(ceil_div(std::max({keys.routes, placement.rows, 1}), kPlaceThreads), keys,
-              reinterpret_cast<const int*>(ranks), reinterpret_cast<const int*>(starts), placement);
+  const auto ints = [](Address address) { return reinterpret_cast<const int*>(address); };
+  FittedKernel(place_kernel, kThreads, keys.count * sizeof(int), on)
+      .launch(ceil_div(std::max({keys.routes, placement.rows, 1}), kThreads), keys, ints(ranks), ints(starts),
+              ints(counts), placement);
 }
 
 }  // namespace distfp8

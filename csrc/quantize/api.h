@@ -52,8 +52,8 @@ void quantize_layers(Matrix first, std::vector<Address> layers, CastJob job, Str
 // Of the groups' rows. quantize/grouped.cuh has the layout of the results.
 void quantize_groups(Matrix x, Groups groups, CastJob job, Stream stream);
 
-// Of FP8 values times their scale_inv, whose blocks have 1 or 128 rows, or 0 for one scale. Groups need a table.
-void quantize_again(Matrix x, Address scale_inv, int block_height, Groups groups, CastJob job, Stream stream);
+// Of FP8 values times their scale_inv, whose blocks have 1 or 128 rows, or 0 for one scale.
+void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Stream stream);
 
 // The transpose of an FP8 matrix, with its rows zero-padded to 16 bytes.
 void transpose(Matrix x, Address columns, Stream stream);

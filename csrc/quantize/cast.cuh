@@ -148,6 +148,37 @@ __device__ uint2 to_bytes(const Values& values, const float (&scales)[Scales], T
   return type == Type::float8_e4m3fn ? to_format<__NV_E4M3>(products) : to_format<__NV_E5M2>(products);
 }
 
+template <__nv_fp8_interpretation_t Format>
+__device__ void from_format(const Pack<uint8_t>& pack, Values& values) {
+#pragma unroll
+  for (int j = 0; j < kPack; j += 2) {
+    const __nv_fp8x2_storage_t bits = pack.words[j / 4] >> j % 4 * 8;
+    const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(bits, Format));
+    values[j] = pair.x, values[j + 1] = pair.y;
+  }
+}
+
+__device__ inline void widen(const Pack<uint8_t>& pack, Type type, Values& values) {
+  type == Type::float8_e4m3fn ? from_format<__NV_E4M3>(pack, values) : from_format<__NV_E5M2>(pack, values);
+}
+
+// Raises a table's amax of column 8 x + j, at [j][x], to this thread's; or for a square, to that of all its warp has.
+// A warp's halves have the same columns. One takes the even ones and the other the odd.
+__device__ inline void pool_columns(const Tile& tile, Values& largest, bool square, uint32_t (&table)[kPack][kLanes]) {
+  if (square) {
+    const float most = largest_in_warp(largest_of(largest));
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) largest[j] = most;
+  }
+  const int odd = tile.y % 2;
+#pragma unroll
+  for (int j = 0; j < kPack; j += 2) {
+    const float other = __shfl_xor_sync(~0u, odd ? largest[j] : largest[j + 1], kLanes);
+    const float most = max_keeping_nan(odd ? largest[j + 1] : largest[j], other);
+    atomicMax(&table[j + odd][tile.x], __float_as_uint(most));
+  }
+}
+
 __device__ inline void zero_from(int first, Values& values) {
 #pragma unroll
   for (int j = 0; j < kPack; ++j) values[j] = j < first ? values[j] : 0.f;

@@ -60,20 +60,10 @@ struct DequantizingPrologue : PrologueOf<uint8_t, 1> {
   const float* scale_inv;
   int block_height;
 
-  template <__nv_fp8_interpretation_t Format>
-  __device__ static void widen(const Pack<uint8_t>& pack, Values& values) {
-#pragma unroll
-    for (int j = 0; j < kPack; j += 2) {
-      const __nv_fp8x2_storage_t bits = pack.words[j / 4] >> j % 4 * 8;
-      const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(bits, Format));
-      values[j] = pair.x, values[j + 1] = pair.y;
-    }
-  }
-
   __device__ float scale_of(const Tile& tile, int64_t row) const {
     if (row >= tile.rows || tile.left >= tile.columns) return 0;
     if (block_height == 0) return *scale_inv;
-    if (block_height == 1) return scale_inv[tile.left / kTile * tile.height + row];
+    if (block_height == 1) return scale_inv[tile.left / kTile * tile.rows + row];
     return scale_inv[tile.left / kTile * ceil_div(tile.rows, kTile) + row / kTile];
   }
 
@@ -83,7 +73,7 @@ struct DequantizingPrologue : PrologueOf<uint8_t, 1> {
     const int within = count_within(tile.column(), tile.columns);
     return [own_scale, within, type = type](int i, const Pack<uint8_t>(&packs)[1], Values(&outputs)[1]) {
       const float scale = __shfl_sync(~0u, own_scale, i, kLanes);
-      type == Type::float8_e4m3fn ? widen<__NV_E4M3>(packs[0], outputs[0]) : widen<__NV_E5M2>(packs[0], outputs[0]);
+      widen(packs[0], type, outputs[0]);
 #pragma unroll
       for (int j = 0; j < kPack; ++j) outputs[0][j] = __fmul_rn(outputs[0][j], scale);
       if (within < kPack) zero_from(within, outputs[0]);
@@ -151,12 +141,10 @@ void quantize_groups(Matrix x, Groups groups, CastJob job, Stream stream) {
   });
 }
 
-void quantize_again(Matrix x, Address scale_inv, int block_height, Groups groups, CastJob job, Stream stream) {
+void quantize_again(Matrix x, Address scale_inv, int block_height, CastJob job, Stream stream) {
   const OnStream on(stream);
-  const DequantizingPrologue prologue = {
-      {{Reader<uint8_t>(x)}}, x.type, reinterpret_cast<const float*>(scale_inv), block_height};
-  if (groups.table) run_quantizer(Grouped<DequantizingPrologue>{prologue, GroupTable(groups)}, job, on);
-  else run_quantizer(prologue, job, on);
+  const float* scales = reinterpret_cast<const float*>(scale_inv);
+  run_quantizer(DequantizingPrologue{{{Reader<uint8_t>(x)}}, x.type, scales, block_height}, job, on);
 }
 
 void transpose(Matrix x, Address columns, Stream stream) {

@@ -147,7 +147,7 @@ class TileCast {
       }
     });
 #pragma unroll
-    for (int o = 0; o < kOutputs; ++o) pool(largest[o], !in_strips(o), table[o]);
+    for (int o = 0; o < kOutputs; ++o) pool_columns(tile_, largest[o], !in_strips(o), table[o]);
     __syncthreads();
 #pragma unroll
     for (int o = 0; o < kOutputs; ++o) {
@@ -162,22 +162,6 @@ class TileCast {
 #pragma unroll
     for (int k = 0; k < kOutputs * kPack; ++k)
       scales_[k / kPack][k % kPack] = __uint_as_float(table[k / kPack][k % kPack][tile_.x]);
-  }
-
-  // A warp's halves have the same columns. One takes the even ones and the other the odd.
-  __device__ void pool(Values& largest, bool square, uint32_t (&table)[kPack][kLanes]) const {
-    if (square) {
-      const float most = largest_in_warp(largest_of(largest));
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) largest[j] = most;
-    }
-    const int odd = tile_.y % 2;
-#pragma unroll
-    for (int j = 0; j < kPack; j += 2) {
-      const float other = __shfl_xor_sync(~0u, odd ? largest[j] : largest[j + 1], kLanes);
-      const float most = max_keeping_nan(odd ? largest[j + 1] : largest[j], other);
-      atomicMax(&table[j + odd][tile_.x], __float_as_uint(most));
-    }
   }
 
   __device__ void store_block_scale(int o, int column, float inverse) const {

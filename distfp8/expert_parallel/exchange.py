@@ -85,8 +85,9 @@ class Spread(NamedTuple):
 
     @property
     def sm_margin(self) -> int:
-        """That a GEMM leaves free, or a send that follows another would wait for its end."""
-        return self.transport.engine.sm_margin(BESIDE) if isinstance(self.transport, PeerTransport) else 0
+        """That a GEMM leaves free, or a send that follows another would wait for its end. The copy engine's helper
+        needs two. A kernel that pushes needs more, but finds them between our kernels."""
+        return 2 * isinstance(self.transport, PeerTransport)
 
     def part_ends(self) -> tuple[int, ...]:
         ranks, shares = self.transport.size, _PART_ENDS[self.parts - 1]
@@ -158,8 +159,12 @@ class _Returning(Outbox):
 
     def add(self, rows: Tensor, parts: range) -> None:
         rank, sources = self._spread.transport.rank, self._spread.sources(parts)
-        if peers := [each for each in sources if each != rank]:
-            self._round.deliver([(peer, _for_tokens(rows, self.route_rows[peer])) for peer in peers])
+        peers, messages = [each for each in sources if each != rank], list[tuple[int, Tensor]]()
+        for run in filter(None, ([each for each in peers if each > rank], [each for each in peers if each < rank])):
+            sums = _for_tokens(rows, self.route_rows[run[0] : run[-1] + 1].flatten(0, 1))
+            messages += zip(run, sums.view(len(run), *self._round.slots.shape[1:]).unbind())
+        if messages:
+            self._round.deliver(messages)
         if rank in sources:
             _for_tokens(rows, self.route_rows[rank], out=self._round.slots[rank])
 

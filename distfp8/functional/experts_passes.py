@@ -21,7 +21,6 @@ from distfp8.kernels.grouped_quantize import amax_of_groups, sums_of_groups, tak
 from distfp8.kernels.groups import Groups
 from distfp8.kernels.library import pass_operation
 from distfp8.kernels.matrix import BLOCK, QuantizedMatrix
-from distfp8.kernels.quantize import amax
 from distfp8.kernels.quantizer import ROWWISE, Cast, Wanted
 from distfp8.kernels.routed import Routed, quantize_routed, written
 from distfp8.quantization.agreement import SAME_CALLS, linears, state
@@ -117,10 +116,7 @@ def _forward(call: tuple[ExpertsConfig, Sizes], tensors: Tensors) -> Tensors:
 def _largest(scales: list[Tensor]) -> Tensor | None:
     if len(scales) < 2:
         return scales[0] if scales else None
-    together = scales[0].new_empty(1, len(scales))
-    for i, each in enumerate(scales):
-        together[0, i] = each
-    return amax(together)
+    return plan.produce(lambda: scales[0].new_empty(()), lambda each: torch.stack(each).amax(), scales)
 
 
 def _multiply_columns(config: ExpertsConfig, i: int, dy: Any, x: Any, groups: Groups, target: Any) -> Tensor:
@@ -142,7 +138,8 @@ def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Tensors) -
     groups = Groups.of(kept.counts, rows)
     fc2 = config.layers.columnwise((inputs.fc2_weight,), kept.fc2, kept.fc2_scale_inv)
     grad: Any = None
-    for part in [everything] if precision is None else [range(i, i + 1) for i in everything]:
+    half = 0 if precision is None else exchange.parts // 2  # this GEMM is too short to gain from more parts
+    for part in filter(None, (everything[:half], everything[half:])):
         some = groups if part == everything else Groups.of(kept.counts, rows, part)
         taken = routes.take_rows(gradients.after(part), kept.row_tokens, some)
         grad = gemm_by_rows(taken, fc2, some, key.dtype, None, config.fast[1], grad, exchange.sm_margin)

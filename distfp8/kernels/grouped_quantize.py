@@ -30,7 +30,7 @@ from distfp8.kernels.quantizer import (
     measuring,
     target_of,
 )
-from distfp8.kernels.routes import take_reference, take_rows
+from distfp8.kernels.routes import rows_for_kernels, take_reference, take_rows
 from userbuffers import plan
 
 Launch = Callable[[CastJob, CastTarget], None]
@@ -151,13 +151,10 @@ def take_columns(
 
     if not native.runs_kernels(data):
         return plan.produce(empty, take_columns_reference, source, width, index, groups, again)
-    kernels, table, stream, out = native.kernels, groups.for_kernels(), native.stream(data), empty()
-    if not height:
-        kernels.take_columns(data[:, :width], native.address(index), table, out.data.data_ptr(), stream)
-        return out
-    rows: Any = source if index is None else take_rows(source, index, groups)
-    job, scales = (target_of(again, None, out), None, None, None), rows.scale_inv.contiguous()
-    kernels.quantize_again(rows.data[:, :width], scales.data_ptr(), 1, table, job, stream)
+    out: Any = empty()
+    rows = data[:, :width], rows_for_kernels(source), native.address(index), groups.for_kernels()
+    to = out.data.data_ptr(), out.scale_inv.data_ptr(), again.block_height
+    native.kernels.take_columns(*rows, *to, native.stream(data))
     return out
 
 

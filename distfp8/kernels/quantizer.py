@@ -233,5 +233,4 @@ def launch(x: Tensor, prologue: Prologue, job: CastJob, activation: CastTarget, 
             kernels.quantize_activation_backward(x, grad, index, activation, job, stream)
         case Dequantize(scale_inv):
             scale_inv = scale_inv.contiguous()
-            height = QuantizedMatrix.of(x, scale_inv).block_height
-            kernels.quantize_again(x, scale_inv.data_ptr(), height, (None, 0, 0), job, stream)
+            kernels.quantize_again(x, scale_inv.data_ptr(), QuantizedMatrix.of(x, scale_inv).block_height, job, stream)

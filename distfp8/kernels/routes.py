@@ -76,7 +76,7 @@ def count(index: Tensor, keys: Keys) -> Counted:
     if not _sorts(index, keys):
         return Counted(plan.produce(empty, count_reference, index, keys))
     counts, ranks = empty(), index.new_empty(index.shape, dtype=int32)
-    starts = counts.new_empty(counts.numel() * native.kernels.MOST_CHUNKS + 1)
+    starts = counts.new_empty(counts.numel() * native.kernels.MOST_CHUNKS)
     addresses = ranks.data_ptr(), starts.data_ptr(), counts.data_ptr()
     native.kernels.count_routes(keys.for_kernels(index), *addresses, native.stream(index))
     return Counted(counts, ranks, starts)
@@ -87,7 +87,8 @@ def place_reference(index: Tensor, keys: Keys, weights: Tensor | None, rows: int
     found, routes = (each[: int(counts.sum())] for each in keys.of(index).sort(stable=True))
     places = torch.arange(len(routes), device=index.device)
     if pitch:
-        places += found * pitch - (counts.cumsum(0) - counts)[found]
+        places -= (counts.cumsum(0) - counts)[found]
+        places = torch.where(places < pitch, places + found * pitch, rows)
     routes, places = routes[places < rows], places[places < rows]
     route_rows, row_tokens = (index.new_full((size,), -1, dtype=int32) for size in (index.numel(), rows))
     route_rows[routes], row_tokens[places] = places.int(), (routes // max(1, index.shape[1])).int()
@@ -96,8 +97,8 @@ def place_reference(index: Tensor, keys: Keys, weights: Tensor | None, rows: int
 
 
 def place(index: Tensor, keys: Keys, counted: Counted, weights: Tensor | None, rows: int, pitch: int = 0) -> Placed:
-    """Routes past `rows` get none. With a `pitch`, which no count exceeds, run r of the counts starts at row
-    r * pitch. `weights` are contiguous, and like `index`."""
+    """Routes past `rows` get none. With a `pitch`, run r of the counts starts at row r * pitch, and has
+    at most so many. `weights` are contiguous, and like `index`."""
 
     def empty() -> Placed:
         row_weights = None if weights is None else weights.new_empty(rows)
@@ -105,7 +106,7 @@ def place(index: Tensor, keys: Keys, counted: Counted, weights: Tensor | None, r
 
     if not _sorts(index, keys) or (weights is not None and weights.dtype != torch.float32):
         return plan.produce(empty, place_reference, index, keys, weights, rows, pitch)
-    placed, addresses = empty(), map(native.address, counted[1:])
+    placed, addresses = empty(), map(native.address, (counted.ranks, counted.starts, counted.counts))
     to = placed.route_rows, placed.row_tokens, weights, placed.row_weights, rows, pitch
     native.kernels.place_routes(keys.for_kernels(index), *addresses, to, native.stream(index))
     return placed
@@ -124,7 +125,7 @@ def _take_rows_reference(out: QuantizedMatrix, source: QuantizedMatrix, index: T
         out.scale_inv.copy_(take_reference(source.scale_inv.t(), index, 1).t())
 
 
-def _for_kernels(matrix: QuantizedMatrix) -> tuple[Any, ...]:
+def rows_for_kernels(matrix: QuantizedMatrix) -> tuple[Any, ...]:
     data, scales, height = matrix
     return data, data.stride(0) * data.itemsize, *((scales, *scales.stride()) if height else (None, 0, 0))  # type: ignore[union-attr]
 
@@ -145,7 +146,7 @@ def take_rows(
     source, fill = source._replace(data=native.with_dense_rows(data)), 0 if data.dtype.is_floating_point else 0xFF
     where = index.data_ptr(), (None, 0, rows) if groups is None else groups.for_kernels()
     sizes = data.shape[1] * data.itemsize, steps
-    native.kernels.take_rows(_for_kernels(source), *where, _for_kernels(out), *sizes, fill, native.stream(data))
+    native.kernels.take_rows(rows_for_kernels(source), *where, rows_for_kernels(out), *sizes, fill, native.stream(data))
     return out
 
 
