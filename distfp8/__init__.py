@@ -8,8 +8,10 @@ from distfp8 import (
     functional,
     module,
     optimizers,
+    permutation,
     quantization,
     recipe,
+    router,
     settings,
     utils,
 )
@@ -32,6 +34,7 @@ from distfp8.huggingface.attention import register_attention
 from distfp8.huggingface.batches import check_packing, shard_batch
 from distfp8.huggingface.export import export_fp8_weights
 from distfp8.huggingface.preparation import log_probs, prepare
+from distfp8.module.balancing import add_balancing_loss, set_balancing_loss_scale, update_expert_bias
 from distfp8.module.conversion import convert
 from distfp8.module.cross_entropy import parallel_cross_entropy
 from distfp8.module.embedding import VocabParallelEmbedding
@@ -40,7 +43,18 @@ from distfp8.module.foreign_state import load_te_checkpoint
 from distfp8.module.grouped_linear import GroupedLinear
 from distfp8.module.linear import LayerNormLinear, Linear
 from distfp8.module.mlp import LayerNormMLP
+from distfp8.module.moe import MixtureOfExperts
 from distfp8.module.norm import LayerNorm, RMSNorm
+from distfp8.module.padding import Fp8Padding, Fp8Unpadding
+from distfp8.module.router import Router
+from distfp8.permutation import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from distfp8.quantization.queries import (
     get_cudnn_version,
     get_default_recipe,
@@ -63,19 +77,24 @@ __all__ = [
     "CudaRNGStatesTracker",
     "DotProductAttention",
     "Experts",
+    "Fp8Padding",
+    "Fp8Unpadding",
     "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MixtureOfExperts",
     "MultiheadAttention",
     "RMSNorm",
     "RotaryPositionEmbedding",
+    "Router",
     "RowwiseParallel",
     "SequenceLayout",
     "TransformerLayer",
     "UserBufferQuantizationMode",
     "VocabParallelEmbedding",
+    "add_balancing_loss",
     "apply_rotary_pos_emb",
     "attention",
     "autocast",
@@ -110,17 +129,27 @@ __all__ = [
     "log_probs",
     "make_graphed_callables",
     "module",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "optimizers",
     "parallel_cross_entropy",
+    "permutation",
     "prepare",
     "quantization",
     "quantized_model_init",
     "recipe",
     "register_attention",
+    "router",
     "save_sharded_checkpoint",
+    "set_balancing_loss_scale",
     "shard_batch",
     "sharded_state_dict",
     "sync_gradients",
+    "update_expert_bias",
     "utils",
 ]
 

@@ -51,7 +51,7 @@ struct ColumnsJob {
 };
 
 // From a scale for each of a tile's rows to one for each of its columns, or for all. The whole tile is in registers,
-// which makes this three times as fast as the quantizer's general way.
+// which makes this twice as fast as the quantizer's general way.
 template <Type Format>
 __device__ void rescale(const ColumnsJob& job, const Tile& tile, unsigned down, const int (&sources)[kPack],
                         const Pack<uint8_t> (&packs)[kPack], uint2 (&bytes)[kPack]) {

@@ -2,6 +2,7 @@
 
 from distfp8.functional.attend import attention
 from distfp8.functional.attention_arguments import Mask, ScoreMod
+from distfp8.functional.grouped import grouped_linear
 from distfp8.functional.mixture import experts
 from distfp8.functional.norm import Norm, normalize
 from distfp8.functional.projections import TensorParallel, linear, mlp
@@ -18,6 +19,7 @@ __all__ = [
     "cross_entropy",
     "embedding",
     "experts",
+    "grouped_linear",
     "linear",
     "mlp",
     "normalize",

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from distfp8.functional.dense_config import Wgrad
-from distfp8.functional.stored_layers import StoredLayers
 from distfp8.kernels.library import Config
 from distfp8.quantization.layers import LayersConfig
 from distfp8.quantization.specs import PRECISIONS
+from distfp8.quantization.stored_layers import StoredLayers
 
 
 class Inputs(NamedTuple):
