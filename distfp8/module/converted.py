@@ -5,7 +5,6 @@ derives from the old one.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -15,39 +14,29 @@ from torch.distributed.tensor import Partial
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from distfp8.context_parallel.groups import Groups
 from distfp8.module.arguments import workspace_of
-from distfp8.module.base import Layer
+from distfp8.module.bound import Borrowed, Bound, adopt, weight_obstacle
 from distfp8.module.frozen import Frozen, cast_of
 from distfp8.module.layouts import Layouts
 from distfp8.module.linear import Linear
 from distfp8.module.local import local_of
-from distfp8.module.projection import Projection, Shape
+from distfp8.module.projection import Shape
 from distfp8.module.roles import features_of, is_conv1d_class
 from distfp8.module.spans import Spans
-from distfp8.quantization.binding import Binding
-from distfp8.quantization.stack import Mode, active_mode
-from distfp8.quantization.stored import active_storage
 from distfp8.tensor_parallel.config import Overlap
 from distfp8.tensor_parallel.uneven import expect_chunks
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 
 
-class _Adopted(Projection):
+class _Adopted(Borrowed):
     """Its parameters are an nn.Linear's: a missing bias is None, and shards are DTensors that describe themselves."""
 
     spans: Spans | None = None  # None for an even split
     frozen: Frozen | None = None
 
     def __init__(self, features: tuple[int, int], mode: str | None = None, tp_size: int = 1) -> None:
-        if active_storage() is not None:
-            raise ValueError("An nn.Linear keeps its parameters, so it cannot be converted in quantized_model_init.")
-        super().__init__("", Shape.of(*features, mode, None), False, None, tp_size)
-        self.biases = []
-
-    def tags(self, layer: Layer) -> dict[str, dict[str, Any]]:
-        return {}
+        super().__init__("", "weight", Shape.of(*features, mode, None), tp_size)
 
     def parameters(self, layer: Any, biased: bool) -> tuple[tuple[Tensor, ...], Tensor | None, tuple[Tensor, ...]]:
         weight, bias = layer.weight, layer.bias
@@ -66,40 +55,22 @@ class _Adopted(Projection):
         return (weight,), None, () if bias is None else (bias,)
 
 
-class Converted(Linear):
-    """What the converted classes share."""
+class Converted(Bound, Linear):
+    """What the converted linears share."""
 
-    _original: ClassVar[Any]  # the class before
     _transposed: ClassVar[bool] = False  # the weight is [in, out]
-    _binding: Binding | None = None
     _layouts: Layouts | None = None
-    _is_hf_initialized = False  # in place of `Layer`'s: transformers knows how to initialise the original class
-
-    # No constructor of ours runs. These are a Linear's defaults, which `split` overrides.
-    tp_size, _tp, _cp, _overlap = 1, None, Groups(), Overlap()
-    parallel_mode, return_bias = None, False
+    parallel_mode = None
 
     @staticmethod
     def of(module: nn.Module) -> "Converted":
         if not isinstance(module, Converted):
             projection = _Adopted(features := features_of(module))
-            vars(module).update(
-                dict.fromkeys(projection.state_keys), _projections=[projection], sharded_parameters=set()
-            )
             usual = dict(zip(("in_features", "out_features"), features), use_bias=module.bias is not None, name=None)
             vars(module).update({name: value for name, value in usual.items() if not hasattr(module, name)})
-            kind: Any = _converted_class(parametrize.type_before_parametrizations(module))
-            if parametrize.is_parametrized(module):  # whose class has the properties, and must stay the outermost
-                kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
-            module.__class__ = kind
-            Converted._groups_changed(module)  # type: ignore[arg-type]
+            adopt(module, _converted_class, [projection])
         assert isinstance(module, Converted)
         return module
-
-    def bind(self, binding: Binding | None) -> None:
-        self._binding = binding
-        if binding is not None:
-            binding.join(self._projections[0].slots, next(self.parameters()).device)
 
     def split(self, mesh: DeviceMesh, layouts: Layouts, overlap: Overlap, spans: Spans | None = None) -> None:
         """Make it tensor parallel. The caller turns the parameters into DTensors on `mesh`."""
@@ -115,10 +86,6 @@ class Converted(Linear):
         self._layouts, self._overlap = layouts, overlap
         self._groups_changed()
 
-    def _mode(self) -> Mode:
-        mode, binding = active_mode(self), self._binding
-        return Mode(binding.precision, mode.checkpointed) if mode.outside and binding is not None else mode
-
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:  # type: ignore[override]
         if (layouts := self._layouts) is None:
             if self._projections[0].frozen is None or (cast := cast_of([self])) is None:  # type: ignore[attr-defined]
@@ -131,40 +98,14 @@ class Converted(Linear):
             expect_chunks(x.shape[0], self._tp.handle)
         return layouts.leave(self._project(x, is_first_microbatch), mesh, x.shape[0])
 
-    def reset_parameters(self, *args: Any, **kwargs: Any) -> None:
-        if hasattr(self._original, "reset_parameters"):
-            self._original.reset_parameters(self, *args, **kwargs)
-        self._projections[0].slots.restart()
-        if self._binding is not None:
-            self._binding.forget_step()
-
-    def __repr__(self) -> str:
-        return nn.Module.__repr__(self)
-
     def extra_repr(self) -> str:
-        recipe = None if self._binding is None else type(self._binding.recipe).__name__
         mode = "" if self.parallel_mode is None else f", parallel_mode={self.parallel_mode}"
         sizes = self._original.extra_repr(self) or f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, recipe={recipe}{mode}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        self.bind(self._binding)
-        return self
+        return f"{sizes}, recipe={self._recipe_name()}{mode}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle names the original class, since the converted one may exist in no module."""
         return _blank, (self._original,), self.__getstate__()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.bind(self._binding)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self.bind(self._binding)
-        if self._binding is not None:
-            self._binding.forget_step()
 
 
 class ConvertedLinear(Converted, nn.Linear):  # type: ignore[misc]
@@ -253,12 +194,8 @@ def obstacle(module: nn.Module) -> str | None:
         return "its forward was replaced"
     if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
         return "it is lazy, and has no weight until its first call"
-    if not parametrize.is_parametrized(module, "weight"):  # which reading it would compute
-        weight = getattr(module, "weight", None)
-        if not isinstance(weight, Tensor) or weight.dim() != 2 or not weight.is_floating_point() or weight.itemsize < 2:
-            return "its weight is quantized already, or is no matrix"
-        if hasattr(weight, "__tensor_flatten__"):
-            return f"its weight is a {type(weight).__name__}"
+    if reason := weight_obstacle(module, "weight", 2):
+        return reason
     if taken := sorted(name for name in _OUR_NAMES if hasattr(module, name)):
         return f"it has attributes whose names distfp8 needs: {', '.join(taken)}"
     return None

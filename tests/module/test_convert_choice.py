@@ -121,10 +121,10 @@ def test_a_filter_replaces_the_rule_and_may_read_any_linears_sizes():
     assert set(linears(model)) - left_out(model) == {"lm_head"}
 
 
-def test_stacked_experts_are_named(caplog):
+def test_stacked_experts_of_another_kind_are_named(caplog):
     te.settings.notice.cache_clear()
-    te.convert(built("mixtral", num_local_experts=2))
-    assert "experts" in caplog.text and "model.layers.0.mlp.experts" in caplog.text
+    te.convert(built("llama4_text", num_local_experts=2, intermediate_size_mlp=8))
+    assert "stacked" in caplog.text and "model.layers.0.feed_forward.experts" in caplog.text
 
 
 @pytest.mark.parametrize("tied", [False, True])
