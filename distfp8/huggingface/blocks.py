@@ -1,4 +1,7 @@
-"""A transformers decoder block as three dense blocks and one attention, on the model's own parameters."""
+"""A transformers decoder block as three dense blocks and one attention, on the model's own parameters.
+
+A mixture of experts takes the last one's place, with its own forward, in which its converted layers run.
+"""
 
 import copy
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from distfp8.attention.dot_product import DotProductAttention
 from distfp8.context_parallel import shards
 from distfp8.functional import qk_norm
-from distfp8.functional.collectives import parted
+from distfp8.functional.collectives import joined, parted
 from distfp8.functional.dense_config import Skip
 from distfp8.functional.norm import Norm, normalize
 from distfp8.functional.rope import angles_for, split_for_norms
@@ -71,25 +74,28 @@ class Block:
         self.layer_type = None if hasattr(rotary, "inv_freq") else attention.layer_type
         self._prefix = "" if self.layer_type is None else f"{self.layer_type}_"
         self.heads = attention.config.num_attention_heads, attention.config.num_key_value_heads  # of this rank
+        self.kind = type(module), self.layer_type, family  # blocks of one kind compute alike
         self._recognised = self._parts()
 
     def gemms(self, scatters: int | None = None) -> list[Gemm]:
         """As they are now, since adapters may come later."""
         attention, mlp, family = self.module.self_attn._modules, self.module.mlp._modules, self.family
         names: Any = ("qkv", attention, family.qkv), ("proj", attention, ["o_proj"])
-        names += ("fc1", mlp, family.gate_up), ("fc2", mlp, ["down_proj"])
+        names += () if family.mixture else (("fc1", mlp, family.gate_up), ("fc2", mlp, ["down_proj"]))
         return [Gemm(name, [parent[each] for each in own], scatters) for name, parent, own in names]
 
     def _parts(self) -> list[nn.Module]:
         """Apart from the linears."""
-        parents = self.module, self.module.self_attn, self.module.mlp
+        parents = [self.module, self.module.self_attn] + ([] if self.family.mixture else [self.module.mlp])
         return [each for parent in parents for name, each in parent._modules.items() if not name.endswith("_proj")]
 
     def can_fuse(self, watched: bool = True) -> bool:
         """Whether it is as it was recognised, and nothing would miss the calls of its parts, if any is `watched`."""
         if self._parts() != self._recognised or not all(can_fuse(e) for gemm in self.gemms() for e in gemm.linears):
             return False
-        return not any(["forward" in vars(each) or (watched and is_watched(each)) for each in below(self.module)])
+        called = [self.module.mlp, *below(self.module.mlp)] if self.family.mixture else []
+        parts = [each for each in below(self.module) if each not in called]
+        return not any(["forward" in vars(each) or (watched and is_watched(each)) for each in parts])
 
     def __call__(self, own: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         run = kwargs.pop(PASS, None)
@@ -111,10 +117,18 @@ class Block:
         else:
             x = self._added(x, project(heads, out), norms.get(after, after))
         norm, after = norms[getattr(module, self.family.mlp_norm)], self._active(1)
+        if self.family.mixture:
+            return x + self._mixed(normalize(x, norm), run)
         if after is None and alike:
             return project(x, *mlp, norm=norm, activation=self._activation, skip=Skip.ADD)
         y, x = project(x, *mlp, norm=norm, activation=self._activation, skip=Skip.FORK)
         return self._added(x, y, norms.get(after, after))
+
+    def _mixed(self, x: Tensor, run: Pass) -> Tensor:
+        """The mixture sees all tensor-parallel ranks' tokens, and so does the loss that reads its router's logits."""
+        out = self.module.mlp(x if run.scatters is None else joined(x, run.scatters).unflatten(0, run.shape))
+        out = out[0] if self.family.scored else out
+        return out if run.scatters is None else parted(out.flatten(0, 1), run.scatters)
 
     def _active(self, place: int) -> Any:
         after = self._after[place]
@@ -161,19 +175,19 @@ class Block:
     def _attend(self, mixed: Tensor, visible: Visible, run: Pass) -> Tensor:
         attention, (heads, groups), layout = self.module.self_attn, self.heads, run.shard.layout
         layer, table, (gain, partly) = self.attention(run), run.angles(self._prefix), self._gain(run)
-        head_dim, width = attention.head_dim, table.shape[-1]
+        head_dim, width, sinks = attention.head_dim, table.shape[-1], attention.sinks if self.family.sinks else None
         keywords = mask_keywords(visible) | ({} if layout is None else {"layout": layout})
         if not (self.family.qk_norm or partly):
-            return layer._attend(mixed, None, None, None, keywords, table, False, 1)
+            return layer._attend(mixed, None, None, None, keywords, table, False, 1, sinks)
         parts, mixed = Parts(1, 1, False, (heads, groups, groups)), mixed.unflatten(-1, (-1, head_dim))
         norms = [self._norm(attention.q_norm), self._norm(attention.k_norm)] if self.family.qk_norm else []
         if norms and qk_norm.can_fuse(mixed, norms, angles := run.rotation(self._prefix, mixed)):
             q, k, v = qk_norm.normed_heads(mixed, parts.heads, 1, norms, angles)
-            return layer._attend(q, k, v, None, keywords)
+            return layer._attend(q, k, v, None, keywords, sinks=sinks)
         q, k, v = split_for_norms(mixed, parts, [])
         q, k = map(normalize, (q, k), norms) if norms else (q, k)
         q = torch.cat([q[..., :width] * gain, q[..., width:]], -1) if partly else q
-        return layer._attend(q, k, v, None, keywords, table)
+        return layer._attend(q, k, v, None, keywords, table, sinks=sinks)
 
     @torch.no_grad()
     def agrees(self, rotary: nn.Module) -> bool:
@@ -184,12 +198,16 @@ class Block:
         rotary = copy.deepcopy(rotary)  # some remember the longest input
         turns = rotary(x, positions, *filter(None, [self.layer_type]))
         modes = {each: each.training for each in module.modules()}
+        if self.family.mixture:  # both ways call it, and a rounding could send their tokens to different experts
+            module.mlp.forward = lambda x: (x / 64, None) if self.family.scored else x / 64
         try:
             with autocast(enabled=False), torch.autocast(x.device.type, enabled=False):
                 want = module.eval().forward(x, attention_mask=Visible(True), position_embeddings=turns).float()
                 run = Pass(set(), (1, tokens), tokens, Shard(None, None, "p2p"), None, rotary)
                 got = self._fused(x, Visible(True), run)
         finally:
+            if self.family.mixture:
+                del module.mlp.forward
             for each, training in modes.items():
                 each.training = training
         rounding = torch.finfo(x.dtype).eps

@@ -13,22 +13,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from distfp8._torch import COMPILED_CHILD, class_name, own_class
 from distfp8.distributed.gradients.parameters import WRAPPERS
 from distfp8.distributed.together import from_each_rank, own_rank
 from distfp8.functional.inputs import check_choice
+from distfp8.huggingface.experts import whole
 from distfp8.huggingface.export_config import Form, Loaded, check_loadable, quantization_config
+from distfp8.huggingface.export_experts import cut_scales, is_stored_apart
 from distfp8.huggingface.export_stages import Stages
 from distfp8.kernels.matrix import E4M3
 from distfp8.module.arguments import check_model
 from distfp8.module.base import Layer, check_registered
+from distfp8.module.conversion import WHY_NOT, accepts
 from distfp8.module.converted import Converted
+from distfp8.module.converted_experts import is_experts, weights_of
 from distfp8.module.roles import head_of, is_adapted, roles_of
+from distfp8.module.spread import spread_over
 from distfp8.serialization.pieces import checksum
+from distfp8.settings import notice
+from userbuffers.workspace import Workspace
 
 Filter = Callable[[nn.Module, str], bool]
 
@@ -92,7 +99,6 @@ class Weights:
         self.model = model
         # This comes first, since it makes FSDP2 put the sharded parameters back.
         self.state = {_plain(name): tensor for name, tensor in model.state_dict().items()}
-        self.meshes = list(dict.fromkeys(t.device_mesh for t in self.state.values() if hasattr(t, "device_mesh")))
         named = [(_plain(name), module) for name, module in model.named_modules(remove_duplicate=False)]
         adapted = {name: module for name, module in named if is_adapted(module)}
         self.terms = {_key(name): _terms_of(name, module) for name, module in adapted.items()}
@@ -102,12 +108,19 @@ class Weights:
         self.linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
         self.parameters: dict[str, nn.Parameter] = {}
         self.buffers: set[str] = set()
+        self._spread: dict[str, Workspace] = {}
         for name, module in modules.items():
             check_registered(module, f"{name}.".lstrip("."))
             self.buffers |= {f"{name}.{own}".lstrip(".") for own in module._buffers}
+            for own in (*module._parameters, *module._buffers):
+                if (workspace := spread_over(module, own)) is not None:
+                    self._spread[f"{name}.{own}".lstrip(".")] = workspace
             split = module.sharded_parameters if isinstance(module, Layer) and module.tp_size > 1 else ()
             for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self._add(f"{name}.{own}".lstrip("."), parameter, own in split)
+        meshes = dict.fromkeys(each.device_mesh for each in self.state.values() if hasattr(each, "device_mesh"))
+        self.groups = [group for mesh in meshes for group in mesh.get_all_groups()]
+        self.groups += [each.group for each in self._spread.values()]
         self.holders: dict[int, list[str]] = {}
         for key, parameter in self.parameters.items():
             self.holders.setdefault(id(parameter), []).append(key)
@@ -129,7 +142,7 @@ class Weights:
         """The state of delayed scaling, which is neither a parameter nor a buffer, is left out."""
         return [key for key in self.state if key in self.parameters or key in self.buffers]
 
-    def chosen(self, filter: Filter | None) -> set[str]:
+    def chosen(self, filter: Filter | None, saver: Any) -> set[str]:
         """The keys to quantize. A loader ties weights again, so a tied one counts only with all its holders."""
         if filter is None:
             roles = roles_of(self.model)
@@ -138,23 +151,38 @@ class Weights:
             names = [name for name, module in self.linears.items() if module in eligible]
         else:
             names = [name for name, module in self.linears.items() if filter(module, name)]
-        keys = set(map(_key, names)) & set(self.parameters)
+        keys = {*map(_key, names), *self._chosen_experts(filter, saver)} & set(self.parameters)
         return {key for key in keys if keys.issuperset(self.holders[id(self.parameters[key])])}
+
+    def _chosen_experts(self, filter: Filter | None, saver: Any) -> Iterator[str]:
+        for name, module in self.modules.items():
+            if is_experts(module) and (accepts(filter, module, name) if filter else not vars(module).get(WHY_NOT)):
+                keys = [f"{name}.{each}" for each in weights_of(module)]
+                plain = not (module.is_transposed or module.has_bias) and all(key in self.parameters for key in keys)
+                if plain and saver is not None and all(is_stored_apart(saver, key, self._shape(key)) for key in keys):
+                    yield from keys
+                else:
+                    notice(
+                        f"export_fp8_weights does not quantize a {class_name(module)}. Loaders take experts in FP8 "
+                        "only as separate linears without biases, which is not how transformers stores this model's."
+                    )
+
+    def _shape(self, key: str) -> tuple[int, ...]:
+        shape = tuple(self.state[key].shape)
+        return (shape[0] * self._spread[key].size, *shape[1:]) if key in self._spread else shape
 
     def forms(self, chosen: set[str]) -> dict[str, Form]:
         head = head_of(self.model)
         kinds = {_key(name): "embedding" for name, each in self.modules.items() if isinstance(each, nn.Embedding)}
         kinds |= {_key(name): "head" if each is head else "linear" for name, each in self.linears.items()}
-        return {key: Form(tuple(self.state[key].shape), kinds.get(key, ""), key in chosen) for key in self.keys()}
+        return {key: Form(self._shape(key), kinds.get(key, ""), key in chosen) for key in self.keys()}
 
     def checksums(self) -> dict[str, int]:
         """Of the parameters. Replicas need not agree on a buffer."""
         return {key: checksum(self._whole(key)) for key in self.parameters}
 
     def _whole(self, key: str) -> Tensor:
-        tensor: Any = self.state[key]
-        if hasattr(tensor, "device_mesh"):
-            tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # FSDP2 may keep its shards on the host
+        tensor = whole(self.state[key], self._spread.get(key))
         for up, down, scale in self.terms.get(key, ()):
             with torch.autocast(tensor.device.type, enabled=False):
                 tensor = torch.addmm(tensor.float(), self._whole(up).float(), self._whole(down).float(), alpha=scale)
@@ -164,19 +192,19 @@ class Weights:
         """One tensor at a time is whole on the device. Every rank that shares it takes part, whatever it keeps."""
         copies: dict[int, Tensor] = {}  # by which transformers finds tied weights
         for key in self.keys():
-            whole, keeps = self._whole(key), key in kept
+            tensor, keeps = self._whole(key), key in kept
             if key in self.buffers:
-                yield from [(key, whole.cpu())] if keeps else []
+                yield from [(key, tensor.cpu())] if keeps else []
                 continue
-            whole = whole.to(dtype) if key not in chosen and whole.is_floating_point() else whole
-            if not whole.isfinite().all():
-                raise ValueError(f"{key} holds Inf or NaN as {whole.dtype}. Export weights that have not diverged.")
+            tensor = tensor.to(dtype) if key not in chosen and tensor.is_floating_point() else tensor
+            if not tensor.isfinite().all():
+                raise ValueError(f"{key} holds Inf or NaN as {tensor.dtype}. Export weights that have not diverged.")
             if keeps and key in chosen:
-                data, scale = _quantized(whole)
+                data, scale = _quantized(tensor)
                 yield key, data.cpu()
                 yield f"{key}_scale", scale.cpu()
             elif keeps:
-                yield key, copies.setdefault(id(self.parameters[key]), whole.to("cpu", copy=True))
+                yield key, copies.setdefault(id(self.parameters[key]), tensor.to("cpu", copy=True))
 
 
 def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,6 +213,9 @@ def _quantized(weight: Tensor) -> tuple[Tensor, Tensor]:
     A loader rounds scales to the model's dtype, which leaves those as they are. A power of two alone would put one in
     16 of a pretrained model's BF16 values on a tie, which the least update breaks its own way, by half of E4M3's step.
     """
+    if weight.dim() == 3:  # an expert at a time, since all of a layer's in FP32 may not fit
+        data, scales = zip(*map(_quantized, weight))
+        return torch.stack(data), torch.stack(scales)
     weight = weight.float()
     least = (weight.abs().amax(1, keepdim=True) / torch.finfo(E4M3).max).clamp(min=2.0**-100)
     unit = torch.ldexp(torch.ones_like(least), least.frexp().exponent - 7)
@@ -203,8 +234,9 @@ def export_fp8_weights(
 ) -> None:
     """Write `model` to `folder` as safetensors, with E4M3 weights and a scale for each output channel.
 
-    The nn.Linears for which `filter(module, name)` holds are quantized. By default those are the converted ones, or all
-    if none is, less output heads, routers and adapters. Other parameters are stored in `dtype`. PEFT's LoRA
+    The nn.Linears and transformers' experts for which `filter(module, name)` holds are quantized. By default those are
+    the converted ones, or all if none is, less output heads, routers and adapters. Other parameters, and experts that
+    loaders would not take in FP8, are stored in `dtype`. PEFT's LoRA
     adapters are added to the weights that are written; the model is not changed. Rank 0 writes. If the model is
     sharded, or cut into pipeline stages, all ranks must call.
     """
@@ -214,8 +246,9 @@ def export_fp8_weights(
     with Stages(folder) as stages:
         weights, loaded = Weights(model), Loaded(model)
         check_loadable(weights.modules)
-        chosen = weights.chosen(filter)
-        with _together(weights.meshes):
+        saver = _saver(model, loaded) if hasattr(type(model), "can_generate") else None
+        chosen = weights.chosen(filter, saver)
+        with _together(weights.groups):
             if writes:
                 _check_free(folder)
         forms, kept = stages.meet(weights.forms(chosen), weights.checksums, loaded)
@@ -223,17 +256,17 @@ def export_fp8_weights(
             among = "that `filter` accepts" if filter else "outside its head"
             raise ValueError(f"{class_name(model)} has no untied nn.Linear {among}, so nothing to quantize.")
         state = stages.gathered(dict(weights.stored(chosen, dtype, kept)))
-        with _together(weights.meshes):
+        with _together(weights.groups):
             if writes:
-                _write(model, loaded, state, forms, dtype, folder)
+                _write(saver, loaded, state, forms, dtype, folder)
 
 
 @contextmanager
-def _together(meshes: list[DeviceMesh]) -> Iterator[None]:
+def _together(groups: list[dist.ProcessGroup]) -> Iterator[None]:
     """If rank 0 fails, so do the ranks that share the model with it, which would otherwise wait in a collective."""
 
     def spread(failure: str | None) -> str | None:
-        for group in dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()):
+        for group in dict.fromkeys(groups):
             failure = next(filter(None, from_each_rank(failure, group)), None)
         return failure
 
@@ -257,7 +290,7 @@ def _saver(model: Any, loaded: Loaded) -> Any:
 
 
 def _write(
-    model: nn.Module, loaded: Loaded, state: dict[str, Tensor], forms: dict[str, Form], dtype: torch.dtype, folder: Path
+    saver: Any, loaded: Loaded, state: dict[str, Tensor], forms: dict[str, Form], dtype: torch.dtype, folder: Path
 ) -> None:
     try:
         from safetensors.torch import save_file
@@ -266,8 +299,8 @@ def _write(
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as temporary:
         staged, config = Path(temporary), {}
-        if hasattr(type(model), "can_generate"):  # transformers knows the files' names, and which ties to drop
-            saver = _saver(model, loaded)
+        if saver is not None:  # transformers knows the files' names, and which ties to drop
+            cut_scales(saver, state, [key for key, form in forms.items() if form.quantized and len(form.shape) == 3])
             loaded.tie(state, saver.config)
             type(saver).save_pretrained(saver, staged, state_dict=state)  # a prepared model's own is collective
             config = json.loads((staged / _CONFIG).read_bytes())

@@ -105,11 +105,18 @@ def _layers(forms: dict[str, Form], *kinds: str) -> dict[str, Form]:
 
 def _ignored(forms: dict[str, Form], folder: Path) -> list[str]:
     linears, embeddings = _layers(forms, "linear", "head"), _layers(forms, "embedding")
-    quantized = [name for name, form in linears.items() if form.quantized]
+    matrices = _matrices(folder)
+    quantized = [name for name, form in linears.items() if form.quantized] + [
+        name for name in matrices if matrices[name]
+    ]
     names = [name for name, form in linears.items() if not form.quantized]
-    names += [name for name, fp8 in _matrices(folder).items() if not fp8 and name not in embeddings]
+    names += [name for name, fp8 in matrices.items() if not fp8 and name not in embeddings]
     if not any(re.match(_EXPERTS, name) for name in quantized):
         names = [f"re:{_EXPERTS}" if re.match(_EXPERTS, name) else name for name in names]
+    else:  # vLLM asks about a layer's `gate_proj` also where the files have another name for it
+        layers = {name: name.rpartition(".experts.")[0] for name in names + quantized if re.match(_EXPERTS, name)}
+        plain = set(layers.values()) - {layers.get(name) for name in quantized}
+        names = [rf"re:{re.escape(layers[name])}\.experts\..*" if layers.get(name) in plain else name for name in names]
     return list(dict.fromkeys(names))
 
 

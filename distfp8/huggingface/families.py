@@ -1,5 +1,6 @@
 """The decoder blocks that run fused, each as the names of its parts."""
 
+import re
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -20,8 +21,13 @@ class Family(NamedTuple):
     qk_norm: bool = False
     zero_centered: bool = False
     caps: bool = False  # attention's logits, by `attn_logit_softcapping`
+    sinks: bool = False
+    mixture: str | None = None  # the class of an `mlp` that is a mixture of experts, which keeps its own forward
+    scored: bool = False  # that also returns its router's scores
 
     def activation_of(self, block: Any) -> int | None:
+        if self.mixture:
+            return None
         name = _ACTIVATIONS.get(type(getattr(block.mlp, self.activation)).__name__)
         return None if name is None else NAMES[name]
 
@@ -41,6 +47,10 @@ FAMILIES = {
     "Phi3": Family(
         ("qkv_proj",), ("gate_up_proj",), "activation_fn", after=("resid_attn_dropout", "resid_mlp_dropout")
     ),
+    "Mixtral": Family(mixture="SparseMoeBlock"),
+    "Qwen2Moe": Family(mixture="SparseMoeBlock"),
+    "Qwen3Moe": Family(qk_norm=True, mixture="SparseMoeBlock"),
+    "GptOss": Family(sinks=True, mixture="MLP", scored=True),
 }
 
 
@@ -49,12 +59,15 @@ def family_of(block: nn.Module) -> Family | None:
     name = type(block).__name__.removesuffix("DecoderLayer")
     if (family := FAMILIES.get(name)) is None:
         return None
+    if family.mixture and type(getattr(block, "mlp", None)).__name__ != name + family.mixture:
+        family = family._replace(mixture=None)  # a dense block among the others
     norms = ["input_layernorm", family.mlp_norm, *(each for each in family.after if each.endswith("norm"))]
     norms += ["self_attn.q_norm", "self_attn.k_norm"] * family.qk_norm
-    kinds = {"": "DecoderLayer", "self_attn": "Attention", "mlp": "MLP"} | dict.fromkeys(norms, "RMSNorm")
-    source, parts = f"transformers.models.{name.lower()}.modeling_{name.lower()}", dict(block.named_modules())
+    kinds = {"": "DecoderLayer", "self_attn": "Attention", "mlp": family.mixture or "MLP"}
+    kinds, package = kinds | dict.fromkeys(norms, "RMSNorm"), re.sub(r"\B(?=[A-Z])", "_", name).lower()
+    source, parts = f"transformers.models.{package}.modeling_{package}", dict(block.named_modules())
     found = [(type(parts.get(path)).__module__, type(parts.get(path)).__name__) for path in kinds]
     if found != [(source, name + kind) for kind in kinds.values()]:
         return None
     replaced = any("forward" in vars(each) for each in parts.values())
-    return None if replaced or family.activation_of(block) is None else family
+    return None if replaced or (not family.mixture and family.activation_of(block) is None) else family

@@ -19,6 +19,7 @@ from distfp8.huggingface.attention import NAME, register_attention
 from distfp8.huggingface.batches import check_splittable, inner_model
 from distfp8.huggingface.blocks import Block
 from distfp8.huggingface.decoder import Decoder
+from distfp8.huggingface.experts import converted_experts, expert_group
 from distfp8.huggingface.families import family_of
 from distfp8.huggingface.forwards import checkpoint_whole, setting, surround
 from distfp8.huggingface.guard import Guard
@@ -122,12 +123,12 @@ def _verified(families: dict[nn.Module, Any], decoder: Any, place: _Placer) -> l
         dict[Any, bool](),
     )
     for block in blocks:
-        if (kind := (type(block.module), block.layer_type)) not in verdicts and block.can_fuse():
+        if (kind := block.kind) not in verdicts and block.can_fuse():
             place([*block.module.modules(), decoder.rotary_emb])
             verdicts[kind] = block.agrees(decoder.rotary_emb)
             if not verdicts[kind]:
                 notice(f"a {kind[0].__name__} does not compute what distfp8 expects, so it keeps its own forward.")
-    return [each for each in blocks if verdicts.get((type(each.module), each.layer_type), True)]
+    return [each for each in blocks if verdicts.get(each.kind, True)]
 
 
 def _gemms(layer: nn.Module, block: Block | None, splitter: Splitter | None) -> list[list[Converted]]:
@@ -186,6 +187,7 @@ def prepare(
         check_splittable(model, inner)
         if inner.config.is_encoder_decoder or not _is_causal(decoder):
             raise ValueError(f"prepare splits the sequences of causal decoders, and {class_name(inner)} is none.")
+    ep = expert_group(mesh, inner)
     for workspace in workspaces.values():
         described = [f"{key} of {each.dtype} {list(each.shape)}" for key, each in model.named_parameters()]
         compare(workspace, "a call of prepare", described)
@@ -199,7 +201,7 @@ def prepare(
     splitter = None if mesh is None or tp is None else Splitter(inner, mesh["tp"])
     if splitter is not None:
         blocks = {layer: block for layer, block in blocks.items() if splitter.plan_block(block)}
-        splitter.plan_others(families)
+        splitter.plan_others(each.get_submodule("self_attn" if own.mixture else "") for each, own in families.items())
     split_head = splitter is not None and splitter.plan_vocabulary(table, head)
     fused_head = None if head is None else Head(head, recipe if fp8_head else None, tp if split_head else None, cp)
     objective = Objective(inner, fused_head, workspaces)
@@ -215,7 +217,7 @@ def prepare(
     if decoder.config._attn_implementation == NAME and (blocks or cp is not None):
         surround(decoder, Decoder(decoder, list(blocks.values()), workspaces, cp_comm_type))
     surround(inner, objective)
-    _distribute(inner, decoder, layers, blocks, place, splitter, mesh and replica_mesh(mesh), fsdp or {})
+    _distribute(inner, decoder, layers, blocks, place, splitter, mesh, ep, fsdp or {})
     for layer in layers:
         checkpoint_whole(layer)
         for gemm in _gemms(layer, blocks.get(layer), None) if fp8_frozen and not workspaces else ():
@@ -251,18 +253,27 @@ def _distribute(
     blocks: dict[nn.Module, Block],
     place: _Placer,
     splitter: Splitter | None,
-    replicas: DeviceMesh | None,
+    mesh: DeviceMesh | None,
+    ep: dist.ProcessGroup | None,
     options: Mapping[str, Any],
 ) -> None:
     """A block at a time, so that no rank's GPU ever holds the whole model."""
+    replicas = mesh and replica_mesh(mesh)
     sharder = None if replicas is None else Sharder(replicas, options)
+    experts: list[Any] = [] if ep is None and splitter is None else converted_experts(model)
     multimodal = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
     always = {*(decoder if multimodal else model).modules(), *filter(None, _ends(model))}
     tables = [each for each in model.modules() if isinstance(each, nn.Embedding) and each is _ends(model)[0]]
-    for unit, members in _members(list(dict.fromkeys([*layers, *tables, decoder, model.base_model, model]))).items():
+    units = [each for layer in layers for each in (*filter(experts.__contains__, layer.modules()), layer)]
+    units += [*experts, *tables, decoder, model.base_model, model]
+    for unit, members in _members(list(dict.fromkeys(units))).items():
         place(members)
+        if spreads := ep is not None and unit in experts:
+            unit.spread_over(ep)  # type: ignore[operator]
         if splitter is not None:
             splitter.distribute(unit, members)
+        if spreads:
+            sharder.shard_experts(unit, mesh["expert_dp"])  # type: ignore[union-attr, index]
         if sharder is not None and unit in always and unit in layers:
             sharder.shard(unit, _gemms(unit, blocks.get(unit), splitter))
     if sharder is not None:

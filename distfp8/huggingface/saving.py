@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from distfp8._torch import own_class, register_load_hook
 from distfp8.distributed.together import Ranks
+from distfp8.huggingface.experts import whole
+from distfp8.module.spread import KEY, spread_over
 from distfp8.serialization.model import take_scales
 
 _ADAPTED_IN_BLOCK = re.compile(r"\.\d+\..*\.base_layer\.weight$")
@@ -31,12 +33,15 @@ def _whole_state(model: Any, state: dict[str, Any], keeps: bool) -> dict[str, An
     take_scales(state)
     if hasattr(type(model), "get_base_model"):  # which saves none of the frozen weights that its blocks' adapters wrap
         state = {key: value for key, value in state.items() if not _ADAPTED_IN_BLOCK.search(key)}
-    wholes: dict[int, Any] = {}
-    for value in state.values():
+    state = {key: value for key, value in state.items() if key.rpartition(".")[2] != KEY}
+    modules, wholes = dict(model.named_modules(remove_duplicate=False)), dict[int, Any]()
+    for key, value in state.items():
         if id(value) not in wholes:
-            whole = value.detach() if isinstance(value, Tensor) else value
-            whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
-            wholes[id(value)] = (whole.cpu() if isinstance(whole, Tensor) else whole) if keeps else None
+            (path, _, name), found = key.rpartition("."), value
+            if isinstance(value, Tensor):
+                spread = spread_over(modules[path], name) if path in modules and isinstance(value, DTensor) else None
+                found = whole(value.detach(), spread)
+            wholes[id(value)] = (found.cpu() if isinstance(found, Tensor) else found) if keeps else None
     return {key: wholes[id(value)] for key, value in state.items()}
 
 
@@ -66,7 +71,9 @@ def _save(model: Any, mesh: DeviceMesh, own: Callable[..., None], *args: Any, **
 
 def _take_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name, parameter in module.named_parameters(recurse=False):
-        value = state.get(prefix + name)
+        value, spread = state.get(prefix + name), spread_over(module, name)
+        if spread is not None and type(value) in (Tensor, nn.Parameter) and len(value) == len(parameter) * spread.size:  # type: ignore[arg-type]
+            value = value.chunk(spread.size)[spread.rank]  # type: ignore[union-attr]
         if isinstance(parameter, DTensor) and type(value) in (Tensor, nn.Parameter) and value.shape == parameter.shape:  # type: ignore[union-attr]
             layout = parameter.device_mesh, parameter.placements
             state[prefix + name] = distribute_tensor(value.detach(), *layout, src_data_rank=None)  # type: ignore[union-attr]

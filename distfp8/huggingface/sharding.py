@@ -66,6 +66,14 @@ class Sharder:
             self._gemms[block] = gemms
             surround(block, lambda own, *args, **kwargs: self._with_right_weights(gemms, own, args, kwargs))
 
+    def shard_experts(self, experts: nn.Module, holders: DeviceMesh) -> None:
+        """Before their block, and among the `holders` of the same ones. Their children belong to the block."""
+        options: dict[str, Any] = self._options | self._for_blocks | {"mesh": holders}
+        if not isinstance(options.get("reshard_after_forward"), bool | None):  # a count of the other mesh's ranks
+            options["reshard_after_forward"] = True
+        others = {parameter for child in experts.children() for parameter in child.parameters()}
+        fully_shard(experts, **options | {"ignored_params": others | (options.get("ignored_params") or set())})
+
     def finish(self, model: nn.Module, tables: Iterable[nn.Module], optional: Iterable[nn.Module]) -> None:
         """Some replicas' batches may not reach the `optional` modules, as text does not reach a vision tower."""
         _torch.keep_name(model)  # by which Trainer knows that its labels are to be shifted

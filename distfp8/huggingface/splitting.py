@@ -23,10 +23,12 @@ from distfp8.huggingface.blocks import Block
 from distfp8.huggingface.forwards import Place, substituted, surround
 from distfp8.huggingface.linears import is_lora
 from distfp8.module.converted import Converted, is_convertible
+from distfp8.module.converted_experts import ConvertedExperts, stacked_names
 from distfp8.module.layouts import Layouts
 from distfp8.module.local import local_of
 from distfp8.module.roles import is_adapted
 from distfp8.module.spans import Spans
+from distfp8.settings import notice
 from distfp8.tensor_parallel.config import Overlap
 from userbuffers.workspace import Workspace
 
@@ -111,6 +113,7 @@ class Splitter:
         self._mesh, self.tp = mesh, Workspace.of(mesh.get_group())
         self._cuts: dict[nn.Module, _Cut] = {}
         self._between: set[nn.Module] = set()
+        self._shown: set[nn.Module] = set()  # those whose forwards take their shards as plain tensors
         self._dims: dict[Place, int] = {}
         self._successors = WeakIdKeyDictionary()  # so that a tied parameter stays one
         self._model = model
@@ -126,21 +129,36 @@ class Splitter:
     def plan_block(self, block: Block) -> bool:
         """Where ranks outnumber the key-value heads, neighbours compute the same one. Returns whether it is split."""
         attention, (heads, groups), ranks = block.module.self_attn, block.heads, self.tp.size
-        qkv, (out,), gate_up, (down,) = (each.linears for each in block.gemms())
-        size, width = attention.head_dim, down.in_features
-        queries, keys, hidden = (heads * size, ranks), (groups * size, min(groups, ranks)), (width, ranks)
-        cuts = {out: _Cut(_ROW, (queries,)), down: _Cut(_ROW, (hidden,))}
-        for linears, sections in ((qkv, (queries, keys, keys)), (gate_up, (hidden, hidden))):
-            apart = [sections] if len(linears) == 1 else [(each,) for each in sections]
+        (qkv, (out,), *mlp), size = (each.linears for each in block.gemms()), attention.head_dim
+        queries, keys = (heads * size, ranks), (groups * size, min(groups, ranks))
+        cuts, columns = {out: _Cut(_ROW, (queries,))}, [(qkv, [queries, keys, keys])]
+        if mlp:
+            gate_up, (down,) = mlp
+            cuts[down] = _Cut(_ROW, (hidden := (down.in_features, ranks),))
+            columns.append((gate_up, [hidden, hidden]))
+        for linears, sections in columns:
+            apart = [tuple(sections)] if len(linears) == 1 else [(each,) for each in sections]
             cuts |= {linear: _Cut(_COLUMN, own) for linear, own in zip(linears, apart)}
         if not self._cut(cuts):
             return False
         self._between |= {attention.q_norm, attention.k_norm} if block.family.qk_norm else set()
+        self._dims |= {(attention, "sinks"): 0} if block.family.sinks else {}
+        self._shown |= {attention}
         block.heads = heads // ranks, max(1, groups // ranks)
         if len(qkv) == 1:  # its own forward cuts the projection by these
             attention.config = copy.copy(attention.config)
             attention.config.num_attention_heads, attention.num_key_value_heads = block.heads
         return True
+
+    def _plan_experts(self, experts: ConvertedExperts) -> None:
+        """Each rank takes a share of them, which needs no weight to be gathered. Otherwise they are replicated."""
+        if experts.num_local_experts % self.tp.size:
+            notice(f"{self.tp.size} tensor-parallel ranks do not divide the experts, so each computes them all.")
+            return
+        experts.share(self.tp)
+        self._dims |= {(experts, name): 0 for name in stacked_names(experts)}
+        self._shown.add(experts)
+        self._between |= set(experts.modules())
 
     def plan_others(self, known: Iterable[nn.Module]) -> None:
         """By the model's `tp_plan`, in each module whose every parameter that accounts for in a way that we know."""
@@ -192,6 +210,8 @@ class Splitter:
     def distribute(self, unit: nn.Module, members: list[nn.Module]) -> None:
         """The parameters of `members`, which run within the forward of `unit`. All ranks hold the same values."""
         whole: dict[Place, bool] = {}
+        if isinstance(unit, ConvertedExperts):
+            self._plan_experts(unit)
         for module in members:
             if (cut := self._cuts.get(module)) is not None:
                 spans = Spans.of(cut.sections, self.tp.rank, self.tp.size)
@@ -201,8 +221,8 @@ class Splitter:
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 dim = self._dims.get((module, name))
                 module.register_parameter(name, self._successor(parameter, _WHOLE if dim is None else Shard(dim)))
-                if dim is None and cut is None:
-                    whole[module, name] = module in self._between
+                if cut is None and (dim is None or module in self._shown):
+                    whole[module, name] = dim is None and module in self._between
         if whole:
             surround(unit, _Plain(whole, self.tp.handle))
 
