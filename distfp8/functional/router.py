@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 
 from distfp8.functional import reports
 from distfp8.functional.inputs import check_choice, check_sizes
+from distfp8.kernels import routes
 from distfp8.kernels.gemm import unquantized_gemm
 from distfp8.kernels.library import operation
 
@@ -62,6 +63,11 @@ def _router_logits(x: Tensor, weight: Tensor) -> Tensor:
     return unquantized_gemm(_empty_logits(x, weight), x, weight, None, None)
 
 
+@operation(lambda merits, k: merits.new_empty(*merits.shape[:-1], k, dtype=torch.int64))
+def _best_of(merits: Tensor, k: int) -> Tensor:
+    return routes.top_k(merits, k)
+
+
 class _Logits(torch.autograd.Function):
     """Only the choice is sensitive to rounding, so the backward is that of a linear in the operands' dtype."""
 
@@ -104,8 +110,8 @@ def probabilities_of(logits: Tensor, score_function: str, scores: Tensor | None 
 
 def _in_best_groups(merits: Tensor, groups: int, chosen: int, counted: int) -> Tensor:
     grouped = merits.unflatten(-1, (groups, merits.shape[-1] // groups))
-    ranked = grouped.topk(min(counted, grouped.shape[-1]), sorted=False).values.sum(-1)
-    left_out = torch.ones_like(ranked, dtype=torch.bool).scatter_(-1, ranked.topk(chosen, sorted=False).indices, False)
+    ranked = grouped.gather(-1, _best_of(grouped, min(counted, grouped.shape[-1]))).sum(-1)
+    left_out = torch.ones_like(ranked, dtype=torch.bool).scatter_(-1, _best_of(ranked, chosen), False)
     return grouped.masked_fill(left_out.unsqueeze(-1), -math.inf).flatten(-2)
 
 
@@ -118,7 +124,7 @@ def route(logits: Tensor, routing: Routing, expert_bias: Tensor | None = None) -
     merits = merits if expert_bias is None else merits + expert_bias
     if routing.num_groups is not None and routing.top_groups is not None and routing.top_groups < routing.num_groups:
         merits = _in_best_groups(merits, routing.num_groups, routing.top_groups, routing.group_scores)
-    index = merits.topk(routing.top_k, sorted=False).indices
+    index = _best_of(merits, routing.top_k)
     if softmax_last or scores is None:
         weights = logits.gather(-1, index).softmax(-1)
     else:
