@@ -36,6 +36,7 @@ class Job(NamedTuple):
     tokens: int = 2048  # in each row
     documents: int = 1  # packed in each row
     lora: int = 0  # the adapters' rank
+    options: tuple[tuple[str, Any], ...] = ()  # of the config
 
 
 _LLAMA_8B = Job("llama", (4096, 14336, 32, 8, 128, 128256), False, 8, 1, 8192)
@@ -47,6 +48,10 @@ JOBS = {
     "qwen3-1.7b": Job("qwen3", (2048, 6144, 16, 8, 128, 151936), True, 28),
     "gemma3-1b": Job("gemma3_text", (1152, 6912, 4, 1, 256, 262144), True, 26),
     "phi3-mini": Job("phi3", (3072, 8192, 32, 32, 96, 32064), False, 12),
+    "qwen3-30b": Job(
+        "qwen3_moe", (2048, 6144, 32, 4, 128, 151936), False, 6, options=(("moe_intermediate_size", 768),)
+    ),
+    "gpt-oss-20b": Job("gpt_oss", (2880, 2880, 64, 8, 64, 201088), False, 4, options=(("num_local_experts", 32),)),
     "tiny": Job("llama", (64, 128, 4, 2, 16, 256), True, 2, 2, 64),
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -103,6 +108,7 @@ class Result(NamedTuple):
 
 def _measure(contender: Contender, job: Job, rounds: int) -> Result:
     settings = {"num_hidden_layers": job.layers, "tie_word_embeddings": job.tied, "pad_token_id": 0}
+    settings |= dict(job.options)
     config = transformers.AutoConfig.for_model(job.family, **dict(zip(_SIZES, job.sizes)), **settings)
     torch.manual_seed(0)
     with torch.device(DEVICE):
@@ -158,12 +164,12 @@ def print_results(title: str, found: dict[str, list[Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="+", choices=JOBS)
-    for field in Job._fields[3:]:
+    for field in Job._fields[3:-1]:
         parser.add_argument(f"--{field}", type=int, help="in place of the job's own")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER")
     args = parser.parse_args()
-    changes: Any = {field: value for field in Job._fields[3:] if (value := getattr(args, field)) is not None}
+    changes: Any = {field: value for field in Job._fields[3:-1] if (value := getattr(args, field)) is not None}
     names = [name for name in args.only if all(map(importlib.util.find_spec, CONTENDERS[name].needs))]
     processes = {name: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for name in names}
     for title in args.jobs:

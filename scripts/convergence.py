@@ -37,6 +37,7 @@ def train_one(args: argparse.Namespace, run: tuple[str, int]) -> bool:
     size, steps = ("tiny", 10) if args.smoke else ("100m-4k" if args.attention else "100m", args.steps)
     command = [sys.executable, str(ROOT / "examples" / "train.py"), "--size", size, "--steps", str(steps)]
     command += ["--recipe", run[0], "--seed", str(run[1]), "--data-seed", "0", "--log", str(log_of(args.logs, run))]
+    command += ["--experts", str(args.experts)] * bool(args.experts)
     os.environ["DISTFP8_FORCE_FP8_ATTN"] = "1"  # these heads are too narrow for it to pay
     start = time.perf_counter()
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
@@ -106,6 +107,7 @@ def main() -> None:
     parser.add_argument(
         "--recipes", nargs="+", choices=COLORS, help="train only these, and reuse any logs of the others"
     )
+    parser.add_argument("--experts", type=int, help="train a mixture of so many; logs go to LOGS/experts")
     parser.add_argument("--steps", type=int, default=500)
     # One run's loss moves by about 0.5% even with the same seed, and by more at 4,096 tokens.
     parser.add_argument("--seeds", type=int, default=3, help="how many sets of initial weights each recipe trains")
@@ -117,6 +119,8 @@ def main() -> None:
     args = parser.parse_args()
     recipes, picture = (ATTENTION, "convergence-attention.png") if args.attention else (LINEARS, "convergence.png")
     args.logs = args.logs / "attention" if args.attention else args.logs
+    if args.experts:
+        args.logs, picture = args.logs / "experts", "convergence-experts.png"
     if not set(args.recipes or ()) <= set(recipes):
         parser.error(
             f"--recipes must be among {', '.join(recipes)} {'with' if args.attention else 'without'} --attention."

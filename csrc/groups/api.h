@@ -17,6 +17,9 @@ struct Groups {
 // Group g has a run of rows for each of `parts`: counts[g][part], in int32. The table covers parts `first` to `last`.
 void tabulate_groups(Address counts, int parts, int first, int last, Groups groups, Stream stream);
 
+// The int64 columns of each FP32 row's k largest values, best first. NaN is best, and of equals the earliest.
+void top_k(Matrix x, int k, Address out, Stream stream);
+
 constexpr int kMostParts = 4, kMostChunks = 1024;
 
 // A token has `per_token` routes, each an int32 or int64 of `index`. A route's group is (index - first) / span, and it

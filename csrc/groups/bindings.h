@@ -23,6 +23,7 @@ struct pybind11::detail::type_caster<Rows> : TupleCaster<Rows, Pointer, int64_t,
 inline void bind_groups(pybind11::module_& module) {
   module.attr("MOST_CHUNKS") = kMostChunks;
   def_launcher(module, "tabulate_groups", tabulate_groups);
+  def_launcher(module, "top_k", top_k);
   def_launcher(module, "count_routes", count_routes);
   def_launcher(module, "place_routes", place_routes);
   def_launcher(module, "take_rows", take_rows);

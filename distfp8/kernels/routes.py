@@ -16,6 +16,20 @@ MOST_PARTS = 4  # as in csrc/groups/api.h
 _MOST_KEYS = 50_000  # whose counts fit in shared memory
 
 
+def top_k_reference(x: Tensor, k: int) -> Tensor:
+    return x.sort(stable=True, descending=True).indices[..., :k].contiguous()
+
+
+def top_k(x: Tensor, k: int) -> Tensor:
+    """The places of the k largest values along the last dimension, best first. They are distinct, even among NaNs, and
+    ties go to the earliest, so a recompute or another device chooses alike."""
+    if not (in_kernels(x) and x.dtype == torch.float32):
+        return top_k_reference(x, k)
+    rows, out = x.reshape(-1, x.shape[-1]).contiguous(), x.new_empty(*x.shape[:-1], k, dtype=torch.int64)
+    native.kernels.top_k(rows, k, out.data_ptr(), native.stream(x))
+    return out
+
+
 class Keys(NamedTuple):
     """How routes are sorted. One whose index leads to none of the `groups` gets no row."""
 

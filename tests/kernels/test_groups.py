@@ -1,5 +1,6 @@
 """The kernels for groups of rows, each beside its reference."""
 
+import math
 import random
 
 import pytest
@@ -52,6 +53,22 @@ def used(matrix, groups):
 def values_of(matrix, groups):
     data, scale_inv = used(matrix, groups)
     return dequantized(data if data.dim() == 2 else data.transpose(0, 1).flatten(1), scale_inv)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_top_k_takes_nans_first_and_the_earliest_of_equals(device, seed):
+    draw = random.Random(seed)
+    width = draw.choice([1, 8, 33, 128, 385])
+    k, odd = draw.randint(1, min(width, 9)), [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0]
+    rows = [
+        [draw.choice(odd) if draw.random() < share else draw.gauss(0, 1) for _ in range(width)]
+        for share in (0, 0.02, 0.5, 1) * 5
+    ]
+    x = torch.tensor([*rows, [-math.inf] * width])
+    want = [
+        sorted(range(width), key=lambda i: (0, 0) if math.isnan(row[i]) else (1, -row[i]))[:k] for row in x.tolist()
+    ]
+    assert routes.top_k(x.to(device), k).tolist() == want
 
 
 @pytest.mark.parametrize("seed", range(20))
