@@ -76,8 +76,15 @@ def moves(_group, device, folder, saving, loading, kind, by_torch):
         assert torch.equal(ours, theirs)
 
 
-def test_a_checkpoint_loads_under_another_ep(ranks, tmp_path):
-    ranks.run(4, moves, tmp_path, (Layout(ep=2), False), (Layout(ep=2), True), torch.optim.AdamW, False)
+def gathers(_group, device, folder):
+    (model, _), (whole, _) = built(device, Layout(ep=2)), built(device, seed=1)
+    te.save_sharded_checkpoint(folder, model.experts)
+    te.load_sharded_checkpoint(folder, whole.experts)
+    assert_matches(model.experts, whole.experts, limit=0)
+
+
+def test_spread_experts_load_whole(ranks, tmp_path):
+    ranks.run(4, gathers, tmp_path)
 
 
 @pytest.mark.slow
