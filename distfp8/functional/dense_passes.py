@@ -37,7 +37,7 @@ _NOT_CACHED = Casts()
 _MOST_MADE = len(Made(None, None, [Kept(), Kept()]).flat())
 
 
-def _tokens(x: Any) -> Any:
+def tokens_of(x: Any) -> Any:
     return None if x is None else x.reshape(prod(x.shape[:-1]), x.shape[-1])
 
 
@@ -55,8 +55,8 @@ def _forward(config: DenseConfig, tensors: Tensors) -> Tensors:
     if config.communicates_forward and not inputs.x.is_meta:
         own_scale = config.delayed and config.linears[0].gathers_input is not None and states[0][0][0].stored is None
         agree(config.linears, handle, inputs.x, None, own_scale and config.precision is not None)
-    (first, *rest), x = config.bound(inputs), _tokens(inputs.x)
-    addend = x if config.key.skip == Skip.ADD else _tokens(inputs.addend)
+    (first, *rest), x = config.bound(inputs), tokens_of(inputs.x)
+    addend = x if config.key.skip == Skip.ADD else tokens_of(inputs.addend)
     addend = None if addend is None else addend.contiguous()
     y, kept, statistics, _ = first.forward(x, _norm(config, inputs), *states[0], None if rest else addend, bool(rest))
     made = Made(statistics if first.config.saves_input else None, None, [kept])
@@ -103,14 +103,14 @@ def _backward(call: tuple[DenseConfig, tuple[Wgrad, ...]], tensors: Tensors) -> 
     the tensors of each one's `Destination`, to `Gradients`. Then come four operands for each GEMM left for later.
     """
     (config, wgrads), given = call, iter(tensors)
-    grad, skip = next(given), _tokens(next(given))
+    grad, skip = next(given), tokens_of(next(given))
     inputs, made = Inputs.take(config.key, given), Made.take(config.key, given)
     handle, scales = next(given), [take(Scale, given) for _ in wgrads]
     if config.communicates_backward and grad is not None:
         own_scale = config.delayed and config.linears[-1].gathers_gradient is not None and scales[-1].stored is None
         agree(config.linears, handle, grad, wgrads, own_scale and config.precision is not None)
     to = [Destination(next(given, None), next(given, None), [] if each == Wgrad.LATER else None) for each in wgrads]
-    linears, dy, x = config.bound(inputs), _tokens(grad), _tokens(inputs.x)
+    linears, dy, x = config.bound(inputs), tokens_of(grad), tokens_of(inputs.x)
     first, needs, gradient = linears[0], config.linears[0].needs, None
     dx = dgamma = dbeta = dw = dbias = second_dw = second_dbias = None
     if len(linears) > 1 and any(config.linears[1].needs):
