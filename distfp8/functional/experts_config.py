@@ -17,7 +17,7 @@ from distfp8.quantization.specs import PRECISIONS
 class Inputs(NamedTuple):
     """Of a call, or something about each of them."""
 
-    x: Any  # [tokens, hidden]
+    x: Any  # [..., hidden]
     index: Any  # [tokens, routes]
     weights: Any  # like the index, in FP32 at least
     addend: Any

@@ -14,6 +14,7 @@ from distfp8._torch import assert_async
 from distfp8.expert_parallel.exchange import Exchange, Local, Spread, send_at_once
 from distfp8.expert_parallel.sizes import Sizes, start_counting, to_ranks
 from distfp8.functional.dense_config import Tensors, Wgrad, take
+from distfp8.functional.dense_passes import tokens_of
 from distfp8.functional.experts_config import ExpertsConfig, Inputs, Kept
 from distfp8.kernels import routes
 from distfp8.kernels.grouped_gemm import gemm_by_depth, gemm_by_rows
@@ -42,7 +43,7 @@ def _cast_tokens(config: ExpertsConfig, precision: Precision | None, role: int, 
 
 def _cast_input(config: ExpertsConfig, tensors: Any) -> Tensors:
     """A pass of its own, so that it runs while the host reads the counts. Outside FP8 it has no results."""
-    tokens = _cast_tokens(config, config.precision, INPUT, tensors[0], Scale(*tensors[1:]))
+    tokens = _cast_tokens(config, config.precision, INPUT, tokens_of(tensors[0]), Scale(*tensors[1:]))
     return (None, None) if config.precision is None else tokens[:2]
 
 
@@ -76,6 +77,7 @@ def _forward(call: tuple[ExpertsConfig, Sizes], tensors: Tensors) -> Tensors:
     (config, sizes), given = call, iter(tensors)
     key, inputs, data, scale_inv = config.key, take(Inputs, given), next(given), next(given)
     scale, casts, counted = take(Scale, given), [take(Casts, given), take(Casts, given)], tuple(given)
+    shape, inputs = inputs.x.shape, inputs._replace(x=tokens_of(inputs.x), addend=tokens_of(inputs.addend))
     tokens = QuantizedMatrix(inputs.x) if data is None else QuantizedMatrix(data, scale_inv, int(scale_inv.dim() == 2))  # type: ignore[union-attr]
     slots: Any = None, None
     if counted:
@@ -108,9 +110,9 @@ def _forward(call: tuple[ExpertsConfig, Sizes], tensors: Tensors) -> Tensors:
         del rows
     inbox.close()
     if not config.differentiable:
-        return (outbox.total(),)
+        return (outbox.total().view(shape),)
     largest = _largest(scales)  # under which the backward can cast all parts at once
-    return outbox.total(), hidden, largest, found.counts, *placed, *slots
+    return outbox.total().view(shape), hidden, largest, found.counts, *placed, *slots
 
 
 def _largest(scales: list[Tensor]) -> Tensor | None:
@@ -124,7 +126,7 @@ def _multiply_columns(config: ExpertsConfig, i: int, dy: Any, x: Any, groups: Gr
     return gemm_by_depth(a, b, groups, config.dw_dtypes[i], config.fast[2], *target)
 
 
-def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Tensors) -> Tensors:
+def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Any) -> Tensors:
     """From the output's gradient, the saved `Inputs`, `Kept`, each GEMM's `Scale` and the targets of the weights'
     gradients, to the gradients of the `Inputs`. Then come four operands for each GEMM that is left for later."""
     (config, wgrads), given = call, iter(tensors)
@@ -133,7 +135,7 @@ def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Tensors) -
     key, precision, wanted = config.key, config.backward_precision, config.wanted
     exchange = _exchange(config, kept.counts.shape[1], kept.route_slots, kept.slot_tokens)
     everything, rows = range(exchange.parts), len(kept.hidden)
-    gradients = exchange.send(_cast_tokens(config, precision, GRADIENT, dy, scales[1]))  # type: ignore[arg-type]
+    gradients = exchange.send(_cast_tokens(config, precision, GRADIENT, tokens_of(dy), scales[1]))
     tokens = exchange.send(_saved_tokens(config, inputs, kept)) if wgrads[0] else None
     groups = Groups.of(kept.counts, rows)
     fc2 = config.layers.columnwise((inputs.fc2_weight,), kept.fc2, kept.fc2_scale_inv)
@@ -186,12 +188,21 @@ def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Tensors) -
             0, dh_columns, take_columns(tokens.after(everything), key.hidden, kept.row_tokens, groups, BLOCK)
         )
         tokens.close()
-    return dx and dx.total(), None, dweights and dweights.total(), None, *dw, sums, *waiting[0], *waiting[1]
+    return (
+        dx and dx.total().view(dy.shape),
+        None,
+        dweights and dweights.total(),
+        None,
+        *dw,
+        sums,
+        *waiting[0],
+        *waiting[1],
+    )
 
 
 def _saved_tokens(config: ExpertsConfig, inputs: Inputs, kept: Kept) -> QuantizedMatrix:
     if kept.tokens is None or kept.tokens_scale_inv is None:
-        return QuantizedMatrix(inputs.x)
+        return QuantizedMatrix(tokens_of(inputs.x))
     tokens = QuantizedMatrix(kept.tokens, kept.tokens_scale_inv, int(kept.tokens_scale_inv.dim() == 2))
     if config.backward_precision is not None:
         return tokens
@@ -231,7 +242,7 @@ def _run_forward(config: ExpertsConfig, handles: Any, tensors: Any) -> Tensors:
     counted: Any = ()
     if key.group is not None:
         doing = f"a forward of {inputs.index.shape[1]} {inputs.index.dtype} routes a token"
-        most = _agree(config, handles[0], doing, scales[0], len(inputs.x))
+        most = _agree(config, handles[0], doing, scales[0], len(inputs.index))
         counted, finish = start_counting(
             inputs.index, key.experts, Workspace.from_handle(key.group), key.capacity, most
         )

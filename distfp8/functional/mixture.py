@@ -78,7 +78,7 @@ class _Experts(torch.autograd.Function):
         if reports.watched():
             _count(
                 ctx.key,
-                len(dy) * _kept(tensors).route_rows.shape[1],
+                prod(dy.shape[:-1]) * _kept(tensors).route_rows.shape[1],
                 wanted.x + wanted.fc1_weight,
                 1 + wanted.fc2_weight,
             )
@@ -150,12 +150,12 @@ def mixture(
     hidden, inner = sizes[::-1] if call.transposed else sizes
     dtype, shape, tokens = compute_dtype(caller, x, call.fc1_weight, hidden), x.shape, prod(x.shape[:-1])
     adds = addend is not None and addend.shape == shape and addend.dtype == dtype and addend.device == x.device
-    x, routes = x.to(dtype).reshape(tokens, hidden), (tokens, index.shape[-1])
+    x, routes = x.to(dtype), (tokens, index.shape[-1])
     inputs = Inputs(
         x,
         index.reshape(routes).contiguous(),
         weights.reshape(routes).to(torch.promote_types(dtype, torch.float32)).contiguous(),
-        addend.reshape(x.shape).contiguous() if addend is not None and adds else None,
+        addend.contiguous() if addend is not None and adds else None,
         *call[:3],
     )
     refuse_transforms("experts", *inputs)
@@ -188,7 +188,7 @@ def mixture(
         out = _Experts.apply(key, call.handles, call.bypasses, *distinct(*inputs))
     else:
         out = experts_forward(config, call.handles, tuple(inputs))[0]
-    return out.view(shape) if adds or addend is None else out.view(shape) + addend
+    return out if adds or addend is None else out + addend
 
 
 _eagerly = _torch.disable_dynamo(mixture)

@@ -278,7 +278,7 @@ def test_leading_dimensions_a_residual_and_torchs_autocast(device):
             x.view(5, 30, 64), index.int().view(5, 30, 2), weights.view(5, 30, 2), residual=x.to(BF16).view(5, 30, 64)
         )
     want = plainly(x, index, weights, *parameters_of(layer)) + x
-    assert out.dtype == BF16 and out.shape == (5, 30, 64)
+    assert out.dtype == BF16 and out.shape == (5, 30, 64) and out._base is None  # FSDP2 may lose a view's hook
     leaves = x, weights, *parameters_of(layer)
     assert_close(results(out.flatten(0, 1), dy, *leaves), results(want, dy, *leaves), FP8_NOISE)
 
