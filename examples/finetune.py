@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained Hugging Face model in FP8, with tensor, context and data parallelism.
+"""Fine-tunes a pretrained Hugging Face model in FP8, with tensor, context, expert and data parallelism.
 
 python examples/finetune.py
 torchrun --nproc-per-node 4 examples/finetune.py --cp 2 --model my/model --data chats.jsonl --export runs/fp8
@@ -159,6 +159,7 @@ def write(writer: Callable[[Path], None], tokenizer: Any, folder: Path | None, d
 def upgrade(saved: dict[str, Any]) -> None:
     """Version 0.1.0 had no --tp."""
     saved["options"].setdefault("--tp", 1)
+    train.upgrade(saved)
 
 
 def rate(text: str) -> float:
@@ -170,6 +171,7 @@ def rate(text: str) -> float:
 def parse_arguments() -> argparse.Namespace:
     defaults = DEFAULTS["cuda" if torch.cuda.is_available() else "cpu"]
     parser = train.job_arguments(__doc__, defaults["steps"])
+    train.add_ep(parser)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument(
         "--data", type=Path, nargs="+", default=[], metavar="FILE", help="text or JSONL; default: Python's manual"
@@ -197,7 +199,7 @@ def main() -> None:
     save, export, held_out = (vars(args).pop(name) for name in ("save", "export", "eval"))  # which a resume may change
     transformers.logging.disable_progress_bar()
     try:
-        mesh = te.init_distributed(tp=args.tp, cp=args.cp)
+        mesh = te.init_distributed(tp=args.tp, cp=args.cp, ep=args.ep)
         texts, tests = ([d for path in paths for d in read_documents(path, tell)] for paths in (args.data, held_out))
         if not texts:
             texts, default_tests = ([Document(text, "Python's manual") for text in part] for part in manual())
@@ -216,8 +218,8 @@ def main() -> None:
         checkpoint, log = train.open_outputs(args, mesh, args.data + held_out, data, upgrade)
     except (ValueError, OSError, ImportError, SafetensorError) as error:
         sys.exit(f"error: {error}")
-    (dp, cp, tp), count = mesh.shape, sum(map(len, documents))
-    tell(f"{args.model}, {args.recipe}, {mesh.device_type}: DP={dp} x CP={cp} x TP={tp}; {count:,} tokens")
+    (dp, _, tp), count = mesh.shape, sum(map(len, documents))
+    tell(f"{args.model}, {args.recipe}, {train.layout_of(mesh, args.ep)}; {count:,} tokens")
     torch.manual_seed(args.seed + dist.get_rank() // tp)  # tensor-parallel ranks must draw the same dropout
     first = train.steps_done(checkpoint) * dp + mesh.get_local_rank("dp")
     packs = itertools.islice(text_data.packs(documents, args.tokens, args.seed), first, None, dp)

@@ -1,7 +1,8 @@
-"""Trains a byte-level Llama-style model in FP8, with tensor, context and data parallelism.
+"""Trains a byte-level Llama-style model in FP8, with tensor, context, expert and data parallelism.
 
 python examples/train.py
 torchrun --nproc-per-node 4 examples/train.py --tp 2 --cp 2 --checkpoint runs/first
+torchrun --nproc-per-node 4 examples/train.py --experts 8 --ep 4
 """
 
 import argparse
@@ -13,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import text_data
 import torch
@@ -56,6 +57,8 @@ RECIPES: dict[str, Recipe | None] = {
     "current+attention": Float8CurrentScaling(fp8_dpa=True),
 }
 VOCABULARY = 256
+TOP_K = 2  # experts for each token, which together are as wide as the dense MLP
+ROUTING = {"score_function": "sigmoid", "expert_bias_rate": 1e-3}  # a bias balances them, and adds nothing to the loss
 READ_EVERY = {"cpu": 1, "cuda": 10}  # steps; reading a loss makes the host wait for the GPU
 MAY_CHANGE = ("log", "explain", "checkpoint", "checkpoint_every", "data")  # on resuming; the data's content may not
 
@@ -63,8 +66,12 @@ MAY_CHANGE = ("log", "explain", "checkpoint", "checkpoint_every", "data")  # on 
 class Llama(nn.Module):
     """Takes this rank's tokens [sequence, batch]. The embedding and the head are replicated, and not FP8."""
 
-    def __init__(self, size: Size, device: str, mesh: DeviceMesh | None = None) -> None:
+    def __init__(self, size: Size, device: str, mesh: DeviceMesh | None = None, experts: int | None = None) -> None:
         super().__init__()
+        mixture: dict[str, Any] = {}
+        if experts:
+            mixture = {"num_experts": experts, "top_k": TOP_K, "moe_options": ROUTING}
+            mixture["ep_group"] = mesh.get_group("ep") if mesh else None
         self.embedding = nn.Embedding(VOCABULARY, size.hidden, device=device)
         self.head = nn.Linear(size.hidden, VOCABULARY, bias=False, device=device)
         self.norm = te.RMSNorm(size.hidden, device=device)
@@ -75,7 +82,7 @@ class Llama(nn.Module):
         for _ in range(size.layers):
             layer = te.TransformerLayer(
                 size.hidden,
-                size.ffn,
+                size.ffn // TOP_K if experts else size.ffn,
                 size.heads,
                 num_gqa_groups=size.kv_heads,
                 kv_channels=size.head_size,
@@ -91,6 +98,7 @@ class Llama(nn.Module):
                 set_parallel_mode=True,
                 sequence_parallel=True,
                 device=device,
+                **mixture,
             )
             layer.set_context_parallel_group(mesh.get_group("cp") if mesh else None)
             self.layers.append(layer)
@@ -155,7 +163,7 @@ def train(
     optimizer = torch.optim.AdamW(groups, peak, betas=(0.9, 0.95), fused=True)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(schedule, steps=args.steps))
     parts: dict[str, Stateful] = {"model": model, "optimizer": optimizer, "schedule": scheduler}
-    losses, unread = [], []
+    losses, unread, balances = [], [], any(isinstance(module, te.Router) for module in model.modules())
     if checkpoint:
         save_every = args.checkpoint_every or min(math.ceil(args.steps / 10), 100)
         checkpoint.restore(parts)
@@ -166,6 +174,8 @@ def train(
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+        if balances:
+            te.update_expert_bias(model, mesh)
         saving = checkpoint is not None and (step % save_every == 0 or step == args.steps)
         if saving or step % READ_EVERY[mesh.device_type] == 0 or step == args.steps:
             read, unread = summed_over_ranks(unread), []
@@ -223,6 +233,17 @@ def job_arguments(description: str, steps: int = 100) -> argparse.ArgumentParser
     return parser
 
 
+def add_ep(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ep", type=positive, default=1, help="data- and context-parallel ranks that share the experts"
+    )
+
+
+def upgrade(saved: dict[str, Any]) -> None:
+    """Earlier versions had no --ep."""
+    saved["options"].setdefault("--ep", 1)
+
+
 def common_arguments(description: str) -> argparse.ArgumentParser:
     parser = job_arguments(description)
     parser.add_argument("--size", choices=SIZES, type=str.lower, default="tiny", help="default: tiny")
@@ -231,6 +252,8 @@ def common_arguments(description: str) -> argparse.ArgumentParser:
 
 def parse_arguments() -> argparse.Namespace:
     parser = common_arguments(__doc__)
+    parser.add_argument("--experts", type=positive, help=f"in place of each MLP; a token takes {TOP_K} of them")
+    add_ep(parser)
     parser.add_argument("--batch", type=positive, help="sequences per step over all ranks; default: set by --size")
     parser.add_argument("--data-seed", type=int, help="sets the order of the data alone; default: --seed")
     parser.add_argument("--data", type=Path, metavar="FILE", help="text or JSONL; default: Python's standard library")
@@ -257,6 +280,10 @@ def check_layout(args: argparse.Namespace, dp: int) -> None:
         )
     if args.batch < dp:
         raise ValueError(f"--batch {args.batch} leaves some of {dp} data-parallel ranks idle. Use {dp} or more.")
+    if args.ep > 1 and not args.experts:
+        raise ValueError(f"--ep {args.ep} has no experts to share out. Add --experts, with a multiple of {args.ep}.")
+    if args.experts and (args.experts % args.ep or args.experts < TOP_K):
+        raise ValueError(f"--experts {args.experts} must be at least {TOP_K}, and a multiple of --ep {args.ep}.")
 
 
 def open_outputs(
@@ -293,20 +320,25 @@ def steps_done(checkpoint: Checkpoint | None) -> int:
     return len(checkpoint.losses) if checkpoint else 0
 
 
+def layout_of(mesh: DeviceMesh, ep: int) -> str:
+    dp, cp, tp = mesh.shape
+    return f"{mesh.device_type}: DP={dp} x CP={cp} x TP={tp}" + f", EP={ep}" * (ep > 1)
+
+
 def main() -> None:
     args = parse_arguments()
     size = SIZES[args.size]
     try:
-        mesh = te.init_distributed(tp=args.tp, cp=args.cp)
+        mesh = te.init_distributed(tp=args.tp, cp=args.cp, ep=args.ep)
         text = text_data.read_text(args.data, tell) if args.data else text_data.standard_library()
         check_layout(args, mesh["dp"].size())
-        checkpoint, log = open_outputs(args, mesh, [args.data] if args.data else [], [text])
+        checkpoint, log = open_outputs(args, mesh, [args.data] if args.data else [], [text], upgrade)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-    dp, cp, tp = mesh.shape
-    tell(f"{args.size} model, {args.recipe}, {mesh.device_type}: DP={dp} x CP={cp} x TP={tp}; {len(text):,} bytes")
+    model_name = f"{args.size} model" + (f" with {args.experts} experts" if args.experts else "")
+    tell(f"{model_name}, {args.recipe}, {layout_of(mesh, args.ep)}; {len(text):,} bytes")
     torch.manual_seed(args.seed)
-    model = Llama(size, mesh.device_type, mesh)
+    model = Llama(size, mesh.device_type, mesh, args.experts)
     batches = text_data.batches(text, args.batch, size.length, args.data_seed, mesh.device_type)
     unseen = itertools.islice(batches, steps_done(checkpoint), None)
     shares = (compute_gradients(model, windows, args.recipe, mesh) for windows in unseen)

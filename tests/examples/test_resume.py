@@ -55,8 +55,12 @@ def assert_same_state(folder, other, ranks):
 @pytest.mark.distributed
 @pytest.mark.parametrize(
     "script, ranks, layout, kills",
-    [("train.py", 4, "--tp 2 --batch 2", [2, 6]), ("long_context.py", 2, "--tokens 64", [6])],
-    ids=["DP=2 x TP=2, in the warm-up and after it", "packed documents with DP=2"],
+    [
+        ("train.py", 4, "--tp 2 --batch 2", [2, 6]),
+        ("long_context.py", 2, "--tokens 64", [6]),
+        ("train.py", 2, "--experts 4 --ep 2 --batch 2", [4]),
+    ],
+    ids=["DP=2 x TP=2, in the warm-up and after it", "packed documents with DP=2", "experts with EP=2"],
 )
 def test_a_killed_job_continues_bit_for_bit(device, tmp_path, script, ranks, layout, kills):
     def command(folder, every):

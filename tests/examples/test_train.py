@@ -233,6 +233,8 @@ def test_the_log_never_overwrites_another_file(story):
         ("--tp 3 --size 100m", 1, "--tp 3 does not divide the 8 KV heads. Use one of 1, 2, 4, 8"),
         ("--cp 5", 1, "does not divide the 96 tokens"),
         ("--batch 2", 3, "Use 3 or more"),
+        ("--ep 2", 2, "Add --experts"),
+        ("--experts 3 --ep 2", 2, "a multiple of --ep 2"),
     ],
 )
 def test_a_layout_that_does_not_divide_is_refused(monkeypatch, arguments, dp, message):
