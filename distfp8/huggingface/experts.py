@@ -17,7 +17,7 @@ from userbuffers.workspace import Workspace
 
 def splittable_experts(model: nn.Module) -> list[Any]:
     """Those of which a rank can hold a share. An adapter on their weights is made for all of them."""
-    adapted = {each.get_base_layer() for each in model.modules() if is_adapted(each)}  # type: ignore[operator]
+    adapted = {inner for each in model.modules() if is_adapted(each) for inner in each.children()}
     return [each for each in model.modules() if is_experts(each) and not (each in adapted or experts_obstacle(each))]
 
 

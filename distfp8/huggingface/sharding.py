@@ -72,7 +72,8 @@ class Sharder:
         if not isinstance(options.get("reshard_after_forward"), bool | None):  # a count of the other mesh's ranks
             options["reshard_after_forward"] = True
         others = {parameter for child in experts.children() for parameter in child.parameters()}
-        fully_shard(experts, **options | {"ignored_params": others | (options.get("ignored_params") or set())})
+        options["ignored_params"] = others | (options.get("ignored_params") or set())
+        fully_shard(experts, **options)
 
     def finish(self, model: nn.Module, tables: Iterable[nn.Module], optional: Iterable[nn.Module]) -> None:
         """Some replicas' batches may not reach the `optional` modules, as text does not reach a vision tower."""

@@ -111,8 +111,7 @@ OTHERS = {
     "olmo2": {},
     "cohere": {"logit_scale": 0.25},
     "granite": {"logits_scaling": 3.0},
-    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
-    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 3, "num_experts_per_tok": 2},
     "gpt_neox": {"num_key_value_heads": ..., "head_dim": ...},
     "gpt2": dict.fromkeys(("num_key_value_heads", "head_dim", "intermediate_size"), ...)
     | dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0),

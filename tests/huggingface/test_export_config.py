@@ -44,6 +44,7 @@ CASES = {
     "head": (text_model("llama"), lambda _, name: True),
     "mlp": (text_model("llama"), lambda _, name: "mlp" in name),
     "mixtral": (text_model("mixtral", num_local_experts=4), None),
+    "some_experts": (text_model("mixtral", num_local_experts=4), lambda _, name: ".layers.1." in name),
     "qwen2_moe": (text_model("qwen2_moe", shared_expert_intermediate_size=64, **QWEN_EXPERTS), None),
     "qwen3_moe": (text_model("qwen3_moe", **QWEN_EXPERTS), None),
     "tower": (with_a_tower, lambda _, name: "language_model" in name),

@@ -11,7 +11,6 @@ transformers = pytest.importorskip("transformers")
 
 import distfp8 as te  # noqa: E402
 from distfp8.huggingface.experts import whole  # noqa: E402
-from distfp8.huggingface.preparation import prepared_of  # noqa: E402
 from distfp8.module.spread import spread_over  # noqa: E402
 from tests.helpers import error  # noqa: E402
 from tests.huggingface.mixtures import MIXTURES, experts_in, mixture, mixtures  # noqa: E402
@@ -27,6 +26,7 @@ from tests.huggingface.prepared import (  # noqa: E402
     with_compiled_blocks,
 )
 from tests.huggingface.test_export import exported, read, same  # noqa: E402
+from tests.huggingface.test_prepare import fused  # noqa: E402, F401
 from tests.huggingface.test_prepare_ranks import recomputing, replicas_batches, unchanged  # noqa: E402
 
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
@@ -57,12 +57,12 @@ def assert_same_whole_gradients(model, reference):
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("form", ["dense", "padded", "packed"])
 @pytest.mark.parametrize("kind", MIXTURES)
-def test_a_step_is_the_plain_models(device, kind, form):
+def test_a_step_is_the_plain_models(device, kind, form, fused):  # noqa: F811
     reference, model = mixtures(kind, device)
-    blocks = prepared_of(te.prepare(model)).blocks
-    assert len(blocks) == (0 if kind == "deepseek_v3" else len(model.model.layers))
+    te.prepare(model)
+    fused.clear()
     assert_same_step(model, reference, *batch_of(0, form, device))
-    assert all(block.can_fuse() for block in blocks)
+    assert len(fused) == (0 if kind == "deepseek_v3" else len(model.model.layers))
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def check_gradients(group, device, kind, layout, change=unchanged, changes=(), *
         assert loss.item() == pytest.approx(backward_alone(reference, documents), rel=1e-5)
         assert_same_whole_gradients(model, reference)
     norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
-    if layout[2] > 1:  # it must not take a rank's experts for all
+    if layout[2] > 1 and experts_in(model)[0].down_proj.requires_grad:  # it must not take a rank's experts for all
         with pytest.raises((RuntimeError, ValueError), match="mesh"):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     assert error(te.clip_grad_norm_(model, 0.1, mesh), norm) < 1e-5
@@ -149,6 +149,17 @@ def in_attention(_, name):
     return "self_attn" in name
 
 
+def check_adapted(group, device):
+    mesh, targets = mesh_of((2, 1, 1)), {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
+    reference, model = (adapted(each, **targets) for each in mixtures("mixtral", device))
+    assert_same_step(te.prepare(model, mesh), reference, *replicas_batches(mesh, "padded", device))
+
+
+@pytest.mark.slow
+def test_experts_with_adapters_are_not_split(ranks):
+    ranks.run(4, check_adapted)
+
+
 def check_balancing(group, device, kind, layout):
     mesh, (reference, model) = mesh_of(layout), mixtures(kind, device, **BALANCED)
     te.prepare(model, mesh)
@@ -182,7 +193,7 @@ def check_files(group, device, kind, layout, other, folder):
     model.zero_grad()
     te.save_sharded_checkpoint(folder / "sharded", model, optimizers[1])
     resumed = te.prepare(mixture(kind, device), mesh_of(other), te.recipe.DelayedScaling())
-    optimizer = torch.optim.SGD(resumed.parameters(), 0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(resumed.parameters(), 0.1, momentum=0.9, foreach=True)  # as on a GPU
     te.load_sharded_checkpoint(folder / "sharded", resumed, optimizer)
     trained(reference, optimizers[0], device), trained(resumed, optimizer, device)
     resumed.save_pretrained(folder / "whole")

@@ -65,6 +65,13 @@ def test_in_fp8_a_trainer_learns_and_resumes_exactly(tmp_path):
         check_resumed(tmp_path / case)
 
 
+@pytest.mark.slow
+def test_a_trainer_resumes_spread_experts_exactly(tmp_path):
+    source = saved(tmp_path / "model", kind="mixtral", num_local_experts=4, num_hidden_layers=1, **SIZES)
+    launch(2, source, tmp_path, case := "plain,1,1,delayed,spread")
+    check_resumed(tmp_path / case)
+
+
 @pytest.mark.online
 @pytest.mark.parametrize(("ranks", "case"), [(3, "sft,3,1,current"), (2, "sft,1,2,current")])
 def test_a_pretrained_model_fine_tunes_resumes_and_exports(ranks, case, tmp_path):

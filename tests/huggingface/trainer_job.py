@@ -2,7 +2,7 @@
 
 trainer_job.py MODEL FOLDER CASE...
 
-A case is trainer,tp,cp,recipe and then any of lora, packed, smoothed and streamed.
+A case is trainer,tp,cp,recipe and then any of lora, packed, smoothed, streamed and spread, which is ep=2.
 """
 
 import contextlib
@@ -62,7 +62,8 @@ def run(source, folder, case, mesh=None, resume=None):
 
 def main(source, root, *cases):
     for case in cases:
-        mesh, folder = te.init_distributed(*map(int, case.split(",")[1:3])), Path(root, case)
+        mesh = te.init_distributed(*map(int, case.split(",")[1:3]), ep=1 + ("spread" in case))
+        folder = Path(root, case)
         run(source, folder / "unbroken", case, mesh)
         model = run(source, folder / "resumed", case, mesh, str(folder / "unbroken" / "checkpoint-2"))
         te.export_fp8_weights(model, folder / "export")
