@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_EXPERT = re.compile(r".*\.experts\.\d+\.\w+\.weight")
+_SCALE = re.compile(r".*\.experts\.\d+\.\w+\.weight_scale")
 
 
 def _in_files(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -21,20 +21,19 @@ def _in_files(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return revert_weight_conversion(model, state)
 
 
-def _scales_of(model: Any, key: str, scales: Tensor) -> dict[str, Tensor]:
-    return {f"{name}_scale": part.clone() for name, part in _in_files(model, {key: scales}).items()}
+def _cut(model: Any, key: str, scales: Tensor) -> dict[str, Tensor]:
+    """In two equal columns, since older transformers would squeeze one away."""
+    return {f"{name}_scale": part for name, part in _in_files(model, {key: scales.expand(-1, -1, 2)}).items()}
 
 
 def is_stored_apart(model: Any, key: str, shape: tuple[int, ...]) -> bool:
     """Whether the files hold each row of this [experts, rows, columns] weight whole, in some expert's linear."""
     rows = torch.zeros(*shape[:2], 1, device="cpu")
     try:
-        parts = _scales_of(model, key, rows)
+        parts = _cut(model, key, rows)
     except (RuntimeError, ValueError):  # a conversion that needs the weight's own shape, or another tensor with it
         return False
-    apart = all(
-        _EXPERT.fullmatch(name.removesuffix("_scale")) and part.shape[1:] == (1,) for name, part in parts.items()
-    )
+    apart = all(_SCALE.fullmatch(name) and part.shape[1:] == (2,) for name, part in parts.items())
     # The scales pass through `save_pretrained` under their final names.
     return apart and sum(map(len, parts.values())) == rows.numel() and _in_files(model, parts).keys() == parts.keys()
 
@@ -42,4 +41,5 @@ def is_stored_apart(model: Any, key: str, shape: tuple[int, ...]) -> bool:
 def cut_scales(model: Any, state: dict[str, Tensor], keys: Iterable[str]) -> None:
     """Replace the scales of these weights with those of their linears."""
     for key in keys:
-        state.update(_scales_of(model, key, state.pop(f"{key}_scale")))
+        for name, part in _cut(model, key, state.pop(f"{key}_scale")).items():
+            state[name] = part[:, :1].clone(memory_format=torch.contiguous_format)
