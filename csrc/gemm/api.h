@@ -45,7 +45,7 @@ void gemm_by_rows(Operand a, Operand b, Matrix out, Address bias, Groups groups,
                   Stream stream);
 
 // Each group's sum over its rows, from two transposes. `a` and `b` are their first tiles, `out` is the first group's,
-// and the others follow. A sum of at most 1024 terms is always `fast`, since its tile could not hide its own store.
+// and the others follow. A sum of at most 2048 terms is always `fast`, since its tile could not hide its own store.
 void gemm_by_depth(Operand a, Operand b, Matrix out, Address addend, Groups groups, bool fast, int sm_margin,
                    Stream stream);
 

@@ -11,7 +11,7 @@ namespace distfp8 {
 
 constexpr int kGroupTile = 128, kPairRows = 2 * kGroupTile;
 constexpr int kBandPairs = 8;  // that a GEMM goes down before it goes across
-constexpr int kShortTiles = 8;
+constexpr int kShortTiles = 16;
 
 struct GroupTable {
   struct alignas(16) Totals {

@@ -113,7 +113,7 @@ def gemm_by_depth(
     sm_margin: int = 0,
 ) -> Tensor:
     """From two sets of columns, each group's sum over its rows: [groups, a's width, b's width]. `out` is contiguous and
-    of any dtype, and `addend` may be `out` itself. With one scale each, sums of up to 1024 terms are always `fast`."""
+    of any dtype, and `addend` may be `out` itself. With one scale each, sums of up to 2048 terms are always `fast`."""
     widths = a.data.shape[-2], b.data.shape[-2]
 
     def empty(dtype: torch.dtype) -> Tensor:

@@ -125,7 +125,7 @@ def test_random_cases_match_in_fp8_and_rerun_with_the_same_bits(device, seed, re
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_steps_in_a_row_match_and_an_idle_expert_gets_zeros(device, routing, recipe):
     layer = layer_of(device, bias=True)
-    for tokens in (1200 if device == "cuda" else 90, 90, 90):
+    for tokens in (2400 if device == "cuda" else 90, 90, 90):
         given = batch(layer, tokens, routing=routing)
         spoil_free_memory(device)
         got = step(layer, *given, recipe)
@@ -241,7 +241,7 @@ def test_main_grad_sums_the_microbatches(device, recipe, later):
     for each in layer.parameters():
         each.main_grad = torch.full_like(each, 7.0, dtype=torch.float32)
     for first, routing in ((True, "empty"), (False, "hot")):
-        x, index, weights, dy = batch(layer, 1200 if device == "cuda" else 90, routing=routing)
+        x, index, weights, dy = batch(layer, 2400 if device == "cuda" else 90, routing=routing)
         with te.autocast(recipe is not None, recipe=RECIPES.get(recipe)):
             layer(x, index, weights, first).backward(dy)
         layer.backward_dw()

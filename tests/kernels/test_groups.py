@@ -20,7 +20,7 @@ BF16 = torch.bfloat16
 
 
 def random_groups(draw, device, parts=1):
-    sizes = [0, 0, 1, 16, 127, 128, 129, 256, 257, draw.randrange(700), draw.randrange(3000)]
+    sizes = [0, 0, 1, 16, 127, 128, 129, 256, 257, draw.randrange(700), draw.randrange(2000, 5000)]
     count = draw.choice([1, 2, 5, 9, 300])
     counts = [[draw.choice(sizes[: 5 if count > 9 else None]) for _ in range(parts)] for _ in range(count)]
     first = draw.randrange(parts)
