@@ -137,7 +137,8 @@ class MixtureOfExperts(Layer):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The output plus `residual`, and under `return_layernorm_output` also y. `padding_mask` is `Router`'s."""
         y = inp if self.norm is None else self.norm(inp)
-        index, weights = self.router(y, padding_mask)
+        # A graphed router takes just the arguments of its samples.
+        index, weights = self.router(y) if padding_mask is None else self.router(y, padding_mask)
         if self.shared_experts is not None:
             residual = self.shared_experts(y, is_first_microbatch, residual)
         out = self.experts(y, index, weights, is_first_microbatch, residual=residual)
