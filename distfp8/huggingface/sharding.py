@@ -67,12 +67,12 @@ class Sharder:
             surround(block, lambda own, *args, **kwargs: self._with_right_weights(gemms, own, args, kwargs))
 
     def shard_experts(self, experts: nn.Module, holders: DeviceMesh) -> None:
-        """Before their block, and among the `holders` of the same ones. Their children belong to the block."""
+        """Before their block, among the `holders` of the same ones. A norm or an activation in them is not spread."""
+        for child in (each for each in experts.children() if list(each.parameters())):
+            self.shard(child, [])
         options: dict[str, Any] = self._options | self._for_blocks | {"mesh": holders}
         if not isinstance(options.get("reshard_after_forward"), bool | None):  # a count of the other mesh's ranks
             options["reshard_after_forward"] = True
-        others = {parameter for child in experts.children() for parameter in child.parameters()}
-        options["ignored_params"] = others | (options.get("ignored_params") or set())
         fully_shard(experts, **options)
 
     def finish(self, model: nn.Module, tables: Iterable[nn.Module], optional: Iterable[nn.Module]) -> None:

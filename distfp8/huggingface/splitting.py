@@ -212,6 +212,9 @@ class Splitter:
         whole: dict[Place, bool] = {}
         if isinstance(unit, ConvertedExperts):
             self._plan_experts(unit)
+            for child in unit.children():  # which FSDP2 may gather only for their own forwards
+                self.distribute(child, list(child.modules()))
+            members = [unit]
         for module in members:
             if (cut := self._cuts.get(module)) is not None:
                 spans = Spans.of(cut.sections, self.tp.rank, self.tp.size)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.distributed.fsdp import FSDPModule
 
 from distfp8 import _torch
 from distfp8.functional import collectives
@@ -136,7 +137,9 @@ class ConvertedExperts(Bound, Experts):
             self._recognise()
         tokens = x.to(compute_dtype(self, x, self.down_proj, self._projections[0].in_features))
         routed = self._routed if self._sharers is None else self._shared
-        return routed(tokens.flatten(0, -2), index.flatten(0, -2), weights.flatten(0, -2)).to(x).view(x.shape)
+        out = routed(tokens.flatten(0, -2), index.flatten(0, -2), weights.flatten(0, -2)).to(x).view(x.shape)
+        # Some models add their shared experts in place, which on a view would drop FSDP2's hook for the backward.
+        return out.clone() if isinstance(self, FSDPModule) else out
 
     def _arguments(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         return inspect.signature(self._original.forward).bind(self, *args, **kwargs).args[1:]

@@ -120,6 +120,13 @@ def test_gradients_are_one_ranks_under_any_layout(ranks, kind, layout):
     ranks.run(4, check_gradients, kind, layout)
 
 
+def adding_in_place(model):
+    """As a block may add its shared experts."""
+    for mlp in (layer.mlp for layer in model.model.layers):
+        mlp.register_forward_hook(lambda _, args, out: out.add_(args[0]))
+    return model
+
+
 def with_lora(model):
     return adapted(model, target_modules=["q_proj", "o_proj"])
 
@@ -130,11 +137,12 @@ def with_lora(model):
     [
         ((2, 1, 2), recomputing, {}),
         ((2, 1, 2), with_lora, {}),
-        ((2, 1, 2), unchanged, {"hidden_act": "gelu"}),
+        ((1, 1, 2), adding_in_place, {}),
+        ((2, 1, 2), unchanged, {"hidden_act": "prelu"}),
         ((1, 1, 4), recomputing, {"hidden_act": "gelu"}),
         ((2, 1, 2), unchanged, {"num_local_experts": 6}),
     ],
-    ids=["recompute", "lora", "unfused", "unfused-recompute", "indivisible"],
+    ids=["recompute", "lora", "in-place", "unfused", "unfused-recompute", "indivisible"],
 )
 def test_spread_experts_go_with(ranks, layout, change, changes):
     ranks.run(4, check_gradients, "mixtral", layout, change, changes)
@@ -147,6 +155,20 @@ def test_experts_that_a_filter_leaves_out_are_spread_too(ranks):
 
 def in_attention(_, name):
     return "self_attn" in name
+
+
+def with_a_gain_for_each(model):
+    model.set_experts_implementation("batched_mm")
+    for each in experts_in(model):
+        if not hasattr(each, "has_post_expert_norm"):
+            return model  # an older transformers
+        each.has_post_expert_norm, each._apply_post_expert_norm = True, lambda rows, ids: rows * (1 + ids[:, None])
+    return model
+
+
+@pytest.mark.slow
+def test_a_norm_after_spread_experts_knows_whose_rows_it_has(ranks):
+    ranks.run(4, check_gradients, "mixtral", (2, 1, 2), with_a_gain_for_each, {"num_local_experts": 8})
 
 
 def check_adapted(group, device):
