@@ -15,7 +15,7 @@ from distfp8.graph.capture import HOOK_KINDS, Capture, Options, Target, aside, w
 from distfp8.graph.inputs import Arguments, Bindings, stand_ins
 from distfp8.graph.order import Pool, Schedule, schedule_of
 from distfp8.module.arguments import refuse_unimplemented
-from distfp8.module.converted import Converted
+from distfp8.module.bound import Bound
 from distfp8.quantization import recompute
 from distfp8.quantization.replay import rehearsing
 from distfp8.quantization.slots import capturing
@@ -134,7 +134,7 @@ def _checked_switches(enabled: Any, modules: list[nn.Module]) -> Sequence[bool]:
     if len(switches) != len(modules):
         raise ValueError(f"enabled={switches!r} must be one bool, or one for each of the {len(modules)} modules.")
     for child in (child for module, on in zip(modules, switches) if not on for child in module.modules()):
-        if isinstance(child, Converted) and child._binding is not None:
+        if isinstance(child, Bound) and child._binding is not None:
             raise ValueError(
                 "A converted layer's graphs would not follow its own recipe. Pass enabled=True and that recipe, "
                 "and call the module inside an autocast with it."
