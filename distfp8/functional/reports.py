@@ -104,6 +104,13 @@ class LastRun:
             self.precision, self.transformed = precision, transformed
             self.dtype, self.tokens = x.dtype, x.shape[:-1].numel()
 
+    def note_like(self, other: "LastRun") -> None:
+        """For a linear that has run as part of another's block."""
+        if is_dynamo_compiling():
+            even_in_a_checkpoint(_assign_like, self, other)
+        else:
+            _assign_like(self, other)
+
     def note_attention(self, call: AttentionCall) -> None:
         if is_dynamo_compiling():
             even_in_a_checkpoint(_assign_attention, self, call)
@@ -116,6 +123,15 @@ def _assign(run: LastRun, precision: Precision | None, x: Tensor, transformed: b
     run.precision, run.dtype, run.transformed = precision, x.dtype, transformed
     if has_static_value(tokens := math.prod(x.shape[:-1])):
         run.tokens = int(tokens)
+
+
+def _assign_like(run: LastRun, other: LastRun) -> None:
+    run.precision, run.dtype, run.transformed, run.tokens = (
+        other.precision,
+        other.dtype,
+        other.transformed,
+        other.tokens,
+    )
 
 
 def _assign_attention(run: LastRun, call: AttentionCall) -> None:

@@ -144,7 +144,7 @@ def _dense(x: Tensor, gemms: Sequence[Gemm], norm: Norm | None, activation: int 
         first, x, calls, first._mode(), norm, activation, addend, Skip.NONE if passes else skip, last_run=last_run
     )
     for linear in others:
-        vars(linear._projections[0].last_run).update(vars(last_run))
+        linear._projections[0].last_run.note_like(last_run)
     return (out, x) if passes else out
 
 

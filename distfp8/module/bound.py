@@ -14,6 +14,7 @@ from distfp8.quantization.binding import Binding
 from distfp8.quantization.stack import Mode, active_mode
 from distfp8.quantization.stored import active_storage
 from distfp8.tensor_parallel.config import Overlap
+from userbuffers.workspace import Workspace
 
 
 class Borrowed(Projection):
@@ -35,7 +36,8 @@ class Bound(ProjectionLayer):
     _is_hf_initialized = False  # in place of `Layer`'s: transformers knows how to initialise the original class
 
     # No constructor of ours runs. These are its defaults.
-    tp_size, _tp, _cp, _overlap, return_bias = 1, None, Groups(), Overlap(), False
+    _tp: Workspace | None = None
+    tp_size, _cp, _overlap, return_bias = 1, Groups(), Overlap(), False
 
     def bind(self, binding: Binding | None) -> None:
         self._binding = binding

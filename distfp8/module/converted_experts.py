@@ -88,6 +88,8 @@ class ConvertedExperts(Bound, Experts):
     has_bias: bool
     is_transposed: bool
     gate: Gate | None
+    down_proj: Tensor
+    _apply_post_expert_norm: Any
 
     _ep, capacity = None, None
     _sharers: Workspace | None = None
