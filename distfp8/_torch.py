@@ -308,6 +308,7 @@ def _patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 patch_unscale = functools.partial(_patch, torch.amp.GradScaler, "_unscale_grads_")
+patch_clipping = functools.partial(_patch, nn.utils.clip_grad, "_clip_grads_with_norm_")
 patch_fsdp_start = functools.partial(_patch, FSDPParamGroup, "lazy_init")
 patch_adafactor = functools.partial(_patch, torch.optim.Adafactor, "step")
 

@@ -31,6 +31,7 @@ __all__ = [
 
 _INTEGERS = (torch.int32, torch.int64)
 _MAP_TYPES = ("mask", "index")
+_NO_MASK = "routing_map is taken for a mask, but holds more than 0 and 1. For experts' indices, pass map_type='index'."
 
 
 def _check_routing(inp: Tensor, routing_map: Any, map_type: str) -> None:
@@ -42,6 +43,8 @@ def _check_routing(inp: Tensor, routing_map: Any, map_type: str) -> None:
         )
     if map_type == "index" and routing_map.dtype not in _INTEGERS:
         raise ValueError(f"With map_type='index', routing_map must be int32 or int64, not {routing_map.dtype}.")
+    if map_type == "mask" and routing_map.dtype != torch.bool:
+        assert_async(((routing_map == 0) | (routing_map == 1)).all(), _NO_MASK)
 
 
 def _check_probs(name: str, probs: Any, shape: tuple[int, ...], device: torch.device) -> None:

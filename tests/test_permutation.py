@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+import distfp8 as te
 from distfp8.module.padding import Fp8Padding, Fp8Unpadding
 from distfp8.permutation import (
     moe_permute,
@@ -171,3 +172,8 @@ def test_mistakes_are_named(message):
     """What a GPU's tensors hold is asserted there."""
     with pytest.raises((ValueError, RuntimeError), match=message):
         MISTAKES[message]()
+
+
+def test_indices_are_not_taken_for_a_mask():
+    with pytest.raises(RuntimeError, match="pass map_type='index'"):
+        te.moe_permute(torch.randn(2, 8), torch.tensor([[0, 3], [2, 1]]), 4)

@@ -398,6 +398,15 @@ def test_an_optimizers_hooks_are_seen_and_a_scalers_unscale_is_patched(monkeypat
     assert ours.step_hooks_of(optimizer)
 
 
+def test_torchs_clipping_passes_its_parameters_and_limit_through_one_function(monkeypatch):
+    module, seen = torch.nn.utils.clip_grad, []
+    monkeypatch.setattr(module, "_clip_grads_with_norm_", module._clip_grads_with_norm_)
+    ours.patch_clipping(lambda original, *args: seen.append(args[:2]) or original(*args))
+    (x := leaf()).sum().backward()
+    torch.nn.utils.clip_grad_norm_(iter([x]), 0.5)
+    assert seen == [([x], 0.5)] and x.grad.norm().item() == pytest.approx(0.5)
+
+
 def test_pipeline_stages_are_patched_once_and_their_passes_have_these_names():
     from torch.distributed.pipelining import PipelineStage, _backward
 

@@ -31,7 +31,8 @@ def expert_group(mesh: DeviceMesh | None, model: nn.Module) -> dist.ProcessGroup
     if not (found := splittable_experts(model)):
         raise ValueError(
             f"The mesh has ep={group.size()}, but this {class_name(model)} has no experts to spread. They must use "
-            "transformers' experts interface, and have no adapter. Leave ep out."
+            "transformers' experts interface, and have no adapter, which PEFT's 'all-linear' gives them too. "
+            "Adapt only attention's linears, or leave ep out."
         )
     for count in (len(each.down_proj) for each in found):
         if count % group.size():

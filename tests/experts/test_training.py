@@ -291,3 +291,20 @@ def any_module(_group, device, folder):
 @pytest.mark.slow
 def test_any_module_can_say_that_it_is_spread(ranks, tmp_path):
     ranks.run(4, any_module, tmp_path)
+
+
+def clipped_by_torch(_group, device, layout):
+    model, mesh = built(device, layout)
+    model(torch.randn(8, model.router.in_features, dtype=torch.float64, device=device)).sum().backward()
+    te.sync_gradients(model, mesh)
+    before = [each.grad.clone() for each in model.parameters()]
+    nn.utils.clip_grad_norm_(model.parameters(), torch.inf)  # which only measures
+    with pytest.raises(RuntimeError, match=r"only this rank's part of .*fc1_.*distfp8.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    assert all(map(torch.equal, before, (each.grad for each in model.parameters())))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(ep=2), Layout(tp=2)], ids=str)
+def test_torchs_clipping_is_refused_where_the_copies_would_drift(ranks, layout):
+    ranks.run(4, clipped_by_torch, layout)

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from distfp8._torch import class_name, is_flattened, local, patch_unscale, stage_class, step_hooks_of
+from distfp8._torch import class_name, is_flattened, local, patch_clipping, patch_unscale, stage_class, step_hooks_of
 from distfp8.distributed.gradients import groups
 from distfp8.distributed.gradients.averaging import check_mean
 from distfp8.distributed.gradients.parameters import (
@@ -261,7 +261,26 @@ def _unscale(original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *a
     return original(scaler, optimizer, *args, **kwargs)
 
 
+def _clip(original: Callable[..., None], parameters: list[Tensor], max_norm: float, *args: Any) -> None:
+    """torch's clipping sees only this rank's part of a split parameter, so each rank would find another norm."""
+    if dist.is_initialized() and not torch.compiler.is_compiling() and max_norm < math.inf:
+        trained = [each for each in parameters if each.grad is not None]
+        split = [
+            f"{class_name(layer)}.{name}"
+            for layer, name in owners_of(trained).values()
+            if name in getattr(layer, "sharded_parameters", ()) or spread_over(layer, name) is not None
+        ]
+        if 0 < len(split) < len(trained):
+            raise RuntimeError(
+                f"torch's clip_grad_norm_ sees only this rank's part of {min(split)}, so each rank would clip by "
+                "another norm, and their copies of other parameters would drift apart. Call "
+                "distfp8.clip_grad_norm_(model, max_norm, mesh)."
+            )
+    original(parameters, max_norm, *args)
+
+
 register_optimizer_step_pre_hook(_before_step)
 nn.modules.module.register_module_module_registration_hook(note_ddp)
 nn.modules.module.register_module_parameter_registration_hook(note_parameter)
 patch_unscale(_unscale)
+patch_clipping(_clip)
