@@ -104,9 +104,15 @@ def assert_matches(model, whole, of=lambda parameter: parameter, limit=EXACT):
         assert (found := error(got, own_part(model, name, of(theirs)))) <= limit, (name, found)
 
 
+def by_type(model):
+    """On a GPU torch updates a group of parameters at once, and then cannot mix DTensors with others."""
+    kinds = dict.fromkeys(map(type, model.parameters()))
+    return [{"params": [each for each in model.parameters() if type(each) is kind]} for kind in kinds]
+
+
 def assert_trains_alike(model, whole, mesh, divisor=1, syncs=True, loss=loss_of):
     """Two steps of two microbatches. `divisor` is that of the mean that the ranks take."""
-    optimizers = [torch.optim.SGD(each.parameters(), 1.0, momentum=0.9) for each in (model, whole)]
+    optimizers = [torch.optim.SGD(by_type(each), 1.0, momentum=0.9, foreach=True) for each in (model, whole)]
     for step, limit in enumerate((EXACT, CLIPPED)):
         for number in (2 * step, 2 * step + 1):
             loss(model, number, mesh).backward()
