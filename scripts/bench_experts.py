@@ -20,7 +20,7 @@ from torch import Tensor
 import distfp8
 from distfp8.expert_parallel import sizes
 from distfp8.expert_parallel.exchange import Spread
-from distfp8.functional import experts_passes
+from distfp8.functional import experts_operations
 from userbuffers import plan
 
 RECIPES = {"current": "Float8CurrentScaling", "delayed": "DelayedScaling", "block": "Float8BlockScaling"}
@@ -140,7 +140,7 @@ def mirrored_routes(local_experts: int, routes: int) -> Iterator[list[sizes.Size
         return counted, lambda: used.append(finish()._replace(rows=routes)) or used[-1]  # type: ignore[func-returns-value]
 
     firsts = (-torch.arange(RANKS, device="cuda") % RANKS * local_experts)[:, None]
-    with mock.patch.object(Spread, "send", sent), mock.patch.object(experts_passes, "start_counting", started):
+    with mock.patch.object(Spread, "send", sent), mock.patch.object(experts_operations, "start_counting", started):
         yield used
 
 

@@ -1,10 +1,10 @@
-"""The passes of experts, and the two operations that run them. They are to dense_passes.py as experts are to an MLP.
+"""The passes of experts.
 
 Tokens are cast once, and their bytes then go to each route's row. The backward does that again, so that only the
 activation's input is saved for each route.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from distfp8._torch import assert_async
 from distfp8.expert_parallel.exchange import Exchange, Local, Spread, send_at_once
-from distfp8.expert_parallel.sizes import Sizes, start_counting, to_ranks
+from distfp8.expert_parallel.sizes import Sizes, to_ranks
 from distfp8.functional.dense_config import Tensors, Wgrad, take
 from distfp8.functional.dense_passes import tokens_of
 from distfp8.functional.experts_config import ExpertsConfig, Inputs, Kept
@@ -20,14 +20,12 @@ from distfp8.kernels import routes
 from distfp8.kernels.grouped_gemm import gemm_by_depth, gemm_by_rows
 from distfp8.kernels.grouped_quantize import amax_of_groups, sums_of_groups, take_columns
 from distfp8.kernels.groups import Groups
-from distfp8.kernels.library import pass_operation
 from distfp8.kernels.matrix import BLOCK, QuantizedMatrix
-from distfp8.kernels.quantizer import ROWWISE, Cast, Wanted
+from distfp8.kernels.quantizer import ROWWISE, Cast, Quantizer, Wanted
 from distfp8.kernels.routed import Routed, quantize_routed, written
-from distfp8.quantization.agreement import SAME_CALLS, linears, state
-from distfp8.quantization.cast import CURRENT, Scale, begin, calibrate, cast, scaled, unquantized
-from distfp8.quantization.slots import GRADIENT, INPUT, WEIGHT, table
-from distfp8.quantization.specs import Precision, described
+from distfp8.quantization.cast import Scale, calibrate, cast, scaled, unquantized
+from distfp8.quantization.slots import GRADIENT, INPUT
+from distfp8.quantization.specs import Precision
 from distfp8.quantization.weight import Casts
 from userbuffers import plan
 from userbuffers.workspace import Workspace
@@ -41,23 +39,52 @@ def _cast_tokens(config: ExpertsConfig, precision: Precision | None, role: int, 
     return cast(x, precision.quantizers[role].for_gather(), None, ROWWISE, scale, config.key.group).only()
 
 
-def _cast_input(config: ExpertsConfig, tensors: Any) -> Tensors:
+def cast_input(config: ExpertsConfig, tensors: Any) -> Tensors:
     """A pass of its own, so that it runs while the host reads the counts. Outside FP8 it has no results."""
     tokens = _cast_tokens(config, config.precision, INPUT, tokens_of(tensors[0]), Scale(*tensors[1:]))
     return (None, None) if config.precision is None else tokens[:2]
 
 
-def _activate(precision: Precision | None, routed: Routed, wanted: Wanted, scale: Scale) -> tuple[Cast, Any]:
-    """Or its gradient, with those of the routing weights."""
-    if precision is None:
-        values, activation, dots = written(routed)
-        calibrate(scale, lambda: amax_of_groups(values, routed.groups))
-        sums = sums_of_groups(values, routed.groups) if wanted.sums else None
-        columns = None if activation is None else QuantizedMatrix(activation.t())
-        return Cast(QuantizedMatrix(values), QuantizedMatrix(values.t()), sums, None, columns), dots
-    quantizer = precision.quantizers[INPUT if routed.grad is None else GRADIENT]
-    quantizer = quantizer._replace(block_height=min(quantizer.block_height, 1))
-    return quantize_routed(routed, quantizer, wanted, functools.partial(scaled, scale=scale))
+class _Activations:
+    """Casts them, or their gradients. Each part has its own scale, and the backward needs one that fits them all."""
+
+    def __init__(self, precision: Precision | None, scale: Scale, parts: int = 1) -> None:
+        self._precision, self._scale, self._parts = precision, scale, parts
+        self._amaxes: list[Tensor] = []
+        self._scales: list[Tensor] = []
+
+    def _scaled(self, quantizer: Quantizer, measure: Callable[[], Tensor]) -> Quantizer:
+        def noted() -> Tensor:
+            self._amaxes.append(measure())
+            return self._amaxes[-1]
+
+        quantizer = scaled(quantizer, noted, self._scale)
+        return quantizer._replace(amax=noted()) if self._parts > 1 and quantizer.measures() else quantizer
+
+    def cast(self, routed: Routed, wanted: Wanted = ROWWISE) -> tuple[Cast, Any]:
+        """A gradient's comes with those of the routing weights."""
+        if self._precision is None:
+            values, activation, dots = written(routed)
+            calibrate(self._scale, lambda: amax_of_groups(values, routed.groups))
+            sums = sums_of_groups(values, routed.groups) if wanted.sums else None
+            columns = None if activation is None else QuantizedMatrix(activation.t())
+            return Cast(QuantizedMatrix(values), QuantizedMatrix(values.t()), sums, None, columns), dots
+        quantizer = self._precision.quantizers[INPUT if routed.grad is None else GRADIENT]
+        quantizer = quantizer._replace(block_height=int(self._precision.blocks))
+        made, dots = quantize_routed(routed, quantizer, wanted, self._scaled)
+        if not self._precision.blocks:
+            self._scales.append(made.only().scale_inv)  # type: ignore[arg-type]
+        return made, dots
+
+    def scale_inv(self) -> Tensor | None:
+        """That of the part with the largest amax. A part of zeros has a scale of 1, which may be the smallest."""
+        if len(self._amaxes) < 2:
+            return self._scales[0] if self._scales else None
+        return plan.produce(lambda: self._scales[0].new_empty(()), _at_largest, self._scales, self._amaxes)
+
+
+def _at_largest(values: list[Tensor], keys: list[Tensor]) -> Tensor:
+    return torch.stack(values).gather(0, torch.stack(keys).argmax(0, keepdim=True)).squeeze(0)
 
 
 def _exchange(config: ExpertsConfig, parts: int, route_slots: Any, slot_tokens: Any) -> Exchange:
@@ -71,7 +98,7 @@ def _check_room(slots: Tensor, slot: int, counts: Tensor, rows: int) -> None:
     assert_async((slots.amax() <= slot) & (counts.sum() <= rows), _OVERFLOW)
 
 
-def _forward(call: tuple[ExpertsConfig, Sizes], tensors: Tensors) -> Tensors:
+def forward(call: tuple[ExpertsConfig, Sizes], tensors: Tensors) -> Tensors:
     """From `Inputs`, the cast tokens, the activation's `Scale`, each weight's `Casts` and the tokens that are `Counted`
     for each rank, to the output and the first of `Kept`."""
     (config, sizes), given = call, iter(tensors)
@@ -95,7 +122,8 @@ def _forward(call: tuple[ExpertsConfig, Sizes], tensors: Tensors) -> Tensors:
         plan.call(_check_room, counted[0], sizes.slot, found.counts, sizes.rows)
     fc1, fc2 = (config.layers.rowwise((weight,), each) for weight, each in zip(inputs[4:6], casts))
     bias = None if inputs.fc1_bias is None else inputs.fc1_bias.to(key.dtype)
-    outbox, scales = exchange.collect(placed.route_rows, key.hidden, inputs.x, inputs.addend), []
+    outbox = exchange.collect(placed.route_rows, key.hidden, inputs.x, inputs.addend)
+    activations = _Activations(config.precision, scale, sizes.parts)
     hidden: Any = None
     margin = exchange.sm_margin
     for part in (range(i, i + 1) for i in range(sizes.parts)):
@@ -104,21 +132,14 @@ def _forward(call: tuple[ExpertsConfig, Sizes], tensors: Tensors) -> Tensors:
         hidden = gemm_by_rows(rows, fc1, groups, key.dtype, bias, config.fast[0], hidden, margin)
         routed = Routed(hidden, key.activation, key.interleaved, placed.row_weights, groups)  # type: ignore[arg-type]
         del rows
-        rows = _activate(config.precision, routed, ROWWISE, scale)[0].only()
-        scales += [] if rows.scale_inv is None or rows.block_height else [rows.scale_inv]
+        rows = activations.cast(routed)[0].only()
         outbox.add(gemm_by_rows(rows, fc2, groups, key.dtype, None, config.fast[0], None, margin), part)
         del rows
     inbox.close()
     if not config.differentiable:
         return (outbox.total().view(shape),)
-    largest = _largest(scales)  # under which the backward can cast all parts at once
-    return outbox.total().view(shape), hidden, largest, found.counts, *placed, *slots
-
-
-def _largest(scales: list[Tensor]) -> Tensor | None:
-    if len(scales) < 2:
-        return scales[0] if scales else None
-    return plan.produce(lambda: scales[0].new_empty(()), lambda each: torch.stack(each).amax(), scales)
+    activation_scale_inv = activations.scale_inv()
+    return outbox.total().view(shape), hidden, activation_scale_inv, found.counts, *placed, *slots
 
 
 def _multiply_columns(config: ExpertsConfig, i: int, dy: Any, x: Any, groups: Groups, target: Any) -> Tensor:
@@ -126,7 +147,7 @@ def _multiply_columns(config: ExpertsConfig, i: int, dy: Any, x: Any, groups: Gr
     return gemm_by_depth(a, b, groups, config.dw_dtypes[i], config.fast[2], *target)
 
 
-def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Any) -> Tensors:
+def backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Any) -> Tensors:
     """From the output's gradient, the saved `Inputs`, `Kept`, each GEMM's `Scale` and the targets of the weights'
     gradients, to the gradients of the `Inputs`. Then come four operands for each GEMM that is left for later."""
     (config, wgrads), given = call, iter(tensors)
@@ -153,7 +174,7 @@ def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Any) -> Te
         again = again._replace(block_height=again.block_height and BLOCK)
     routed = Routed(kept.hidden, key.activation, key.interleaved, kept.row_weights, groups, grad)
     sides = Wanted(wanted.x or not wgrads[0], bool(wgrads[0]), wanted.fc1_bias, again)
-    (dh_rows, dh_columns, sums, _, activation), dots = _activate(precision, routed, sides, scales[0])
+    (dh_rows, dh_columns, sums, _, activation), dots = _Activations(precision, scales[0]).cast(routed, sides)
     del routed, grad
     dweights: Any = None
     dx: Any = None
@@ -184,20 +205,11 @@ def _backward(call: tuple[ExpertsConfig, tuple[Wgrad, ...]], tensors: Any) -> Te
     gradients.close()
     del activation, taken
     if tokens is not None:
-        weight_gradient(
-            0, dh_columns, take_columns(tokens.after(everything), key.hidden, kept.row_tokens, groups, BLOCK)
-        )
+        arrived = tokens.after(everything)
+        weight_gradient(0, dh_columns, take_columns(arrived, key.hidden, kept.row_tokens, groups, BLOCK))
         tokens.close()
-    return (
-        dx and dx.total().view(dy.shape),
-        None,
-        dweights and dweights.total(),
-        None,
-        *dw,
-        sums,
-        *waiting[0],
-        *waiting[1],
-    )
+    dx, dweights = dx and dx.total().view(dy.shape), dweights and dweights.total()
+    return dx, None, dweights, None, *dw, sums, *waiting[0], *waiting[1]
 
 
 def _saved_tokens(config: ExpertsConfig, inputs: Inputs, kept: Kept) -> QuantizedMatrix:
@@ -219,86 +231,3 @@ def _weight_gradient(call: tuple[ExpertsConfig, int, int], tensors: Any) -> Tens
 def run_weight_gradient(config: ExpertsConfig, i: int, counts: Tensor, rows: int, operands: Any, target: Any) -> Tensor:
     """One that a backward left for later."""
     return plan.run(_weight_gradient, (config, i, rows), (*operands, counts, *target))[0]
-
-
-def _agree(config: ExpertsConfig, handle: Any, doing: str, scale: Scale, tokens: int) -> int:
-    """Collective. Returns the most tokens that any rank has."""
-    key, precision = config.key, config.precision
-    recipe = described(None) if precision is None else precision.description
-    facts = [f"{doing} {recipe}", f"{key.experts} experts of {key.hidden} x {key.inner} in {key.dtype}"]
-    facts += [f"capacity={key.capacity}"] + ["no stored scale"] * (config.delayed and scale.stored is None)
-    workspace = Workspace.from_handle(key.group)  # type: ignore[arg-type]
-    if handle is None:
-        return state(workspace, ", ".join(facts), SAME_CALLS, tokens)
-    return linears(workspace).agree(handle.tolist(), ", ".join(facts), number=tokens)
-
-
-def _run_forward(config: ExpertsConfig, handles: Any, tensors: Any) -> Tensors:
-    key, inputs, scales = config.key, Inputs(*tensors), [CURRENT, CURRENT]
-    slots: Any = [None if handle is None else table.slots[handle.tolist()].linear for handle in handles]
-    if config.delayed and handles[0] is not None:
-        groups = None if config.precision is None else key.group, None
-        scales = [begin(each, INPUT, inputs.x.device, key.trains, group) for each, group in zip(slots, groups)]
-    counted: Any = ()
-    if key.group is not None:
-        doing = f"a forward of {inputs.index.shape[1]} {inputs.index.dtype} routes a token"
-        most = _agree(config, handles[0], doing, scales[0], len(inputs.index))
-        counted, finish = start_counting(
-            inputs.index, key.experts, Workspace.from_handle(key.group), key.capacity, most
-        )
-    tokens = (
-        plan.run(_cast_input, config, (inputs.x, *scales[0])) if config.precision or config.delayed else (None, None)
-    )
-    caches = key.first_microbatch is not None and handles[0] is not None
-    needed = (key.trains,) * 2 if caches else (config.wanted.x, config.differentiable)
-    casts = [
-        config.layers.casts((weight,), backward, each[WEIGHT] if caches else None, bool(key.first_microbatch))
-        for weight, backward, each in zip(inputs[4:6], needed, slots)
-    ]
-    sizes = Sizes(0, torch.sym_max(inputs.index.numel(), 1), 1) if key.group is None else finish()
-    sizes = sizes._replace(parts=1) if config.precision is None else sizes  # PyTorch's GEMM takes whole groups
-    results = plan.run(_forward, (config, sizes), (*tensors, *tokens, *scales[1], *casts[0], *casts[1], *counted))
-    if not config.differentiable:
-        return results
-    fc1, fc2 = (config.layers.kept(each) for each in casts)
-    # A compiled graph may reuse the memory of an operation's results.
-    fc1, fc2 = ((None, None),) * 2 if key.first_microbatch is not None and key.recast else (fc1, fc2)
-    nothing = None, None
-    return *results, *(tokens if config.keeps_tokens else nothing), *(fc1 if config.wanted.x else nothing), *fc2
-
-
-def _shapes_of_forward(config: ExpertsConfig, tensors: Tensors) -> Tensors:
-    with plan.shapes_only():
-        return _run_forward(config, (None, None), tensors)
-
-
-@pass_operation(_shapes_of_forward, results=1 + len(Kept._fields))
-def experts_forward(config: ExpertsConfig, handles: Tensors, tensors: Tensors) -> Tensors:
-    """From `Inputs` to the output and `Kept`."""
-    return _run_forward(config, handles, tensors)
-
-
-def _shapes_of_backward(config: ExpertsConfig, tensors: Any) -> Tensors:
-    dy, kept, key = tensors[0], Kept(*tensors[1 + len(Inputs._fields) :]), config.key
-    dw = [
-        dy.new_empty(key.experts, *(shape[::-1] if key.transposed else shape), dtype=dtype)
-        for shape, dtype in zip(config.widths, config.dw_dtypes)
-    ]
-    dweights, dbias = map(kept.row_weights.new_empty, (kept.route_rows.shape, (key.experts, config.widths[0][0])))
-    found = Inputs(dy.new_empty(dy.shape), None, dweights, None, dw[0], dw[1], dbias)
-    return tuple([each if wanted else None for each, wanted in zip(found, config.wanted)])
-
-
-@pass_operation(_shapes_of_backward, results=len(Inputs._fields), shows_views=False)
-def experts_backward(
-    config: ExpertsConfig, handles: Any, tensors: Any, wgrads: tuple[Wgrad, ...] = (), targets: Tensors = ()
-) -> Tensors:
-    """From the output's gradient, the saved `Inputs` and `Kept`, to the gradients of the `Inputs` but the addend's."""
-    key, scales, wgrads = config.key, [CURRENT, CURRENT], wgrads or config.wgrads
-    if config.delayed and (config.precision is None or config.backward_precision is not None):
-        for i, group in enumerate((None, None if config.precision is None else key.group)):
-            scales[i] = begin(table.slots[handles[i].tolist()].linear, GRADIENT, tensors[0].device, True, group)
-    if key.group is not None:
-        needs = zip(("input", "routing weights", "fc1_weight"), (config.wanted.x, config.wanted.weights, wgrads[0]))
-        _agree(config, handles[0], f"a backward to {[name for name, wanted in needs if wanted]}", scales[1], 0)
-    return plan.run(_backward, (config, wgrads), (*tensors, *scales[0], *scales[1], *targets))

@@ -133,10 +133,7 @@ def _run_forward(config: GroupedConfig, handle: Tensor | None, tensors: Any) -> 
     elif not key.stored:
         casts = config.layers.casts(parts, config.wanted.x)
     results = plan.run(_forward, config, (*inputs, *scale, *casts, *(parts if casts.rowwise is None else ())))
-    # A compiled graph may reuse the memory of an operation's results, so it gets nothing of the cache.
-    if not config.wanted.x or (key.first_microbatch is not None and key.recast):
-        return results
-    return *results, *config.layers.kept(casts)
+    return (*results, *config.layers.kept(casts, key.first_microbatch is not None)) if config.wanted.x else results
 
 
 def _shapes_of_forward(config: GroupedConfig, tensors: Tensors) -> Tensors:

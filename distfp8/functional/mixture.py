@@ -17,7 +17,8 @@ from distfp8.functional.bypassing import Bypassing
 from distfp8.functional.dense import constants
 from distfp8.functional.dense_config import Tensors
 from distfp8.functional.experts_config import ExpertsKey, Inputs, Kept, config_of
-from distfp8.functional.experts_passes import experts_backward, experts_forward, run_weight_gradient
+from distfp8.functional.experts_operations import experts_backward, experts_forward
+from distfp8.functional.experts_passes import run_weight_gradient
 from distfp8.functional.inputs import activation_index, compute_dtype, described, distinct
 from distfp8.functional.projections import handle_of, joins, pair_of_states, require_states
 from distfp8.functional.reports import LastRun

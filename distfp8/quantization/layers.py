@@ -45,8 +45,10 @@ class LayersConfig(NamedTuple):
 
         return make() if slot is None else cached(slot, parts, (*call, parts[0].shape), first, make)
 
-    def kept(self, casts: Casts) -> tuple[Tensor | None, Tensor | None]:
-        """For `columnwise`."""
+    def kept(self, casts: Casts, cached: bool) -> tuple[Tensor | None, Tensor | None]:
+        """For `columnwise`. A compiled graph, which may reuse its operations' results, recasts what was cached."""
+        if cached and self.recast:
+            return None, None
         if not self.keeps_parameters:
             return casts.columnwise, casts.columnwise_scale_inv
         return None, casts.scale_inv if casts.scale_inv is not None and casts.scale_inv.dim() == 1 else None

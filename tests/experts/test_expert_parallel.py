@@ -91,6 +91,21 @@ def test_one_scale_for_each_rank_and_part_stays_within_fp8s_noise(ranks, recipe,
     ranks.run(4, matches_one_rank, recipe, torch.bfloat16, part_rows, FP8_NOISE, None, recomputes)
 
 
+@mock.patch.object(sizes, "_PART_ROWS", 1)
+def with_idle_parts(group, device, recipe):
+    """Only one rank has tokens, and at a scale of 1 their activations would underflow."""
+    whole, part = built(device, torch.bfloat16), built(device, torch.bfloat16, ep_group=group)
+    x, *others = batch(device, torch.bfloat16, 200, "even")
+    given = x / 100, *others
+    got = step(part, recipe, *(each[: 200 * (group.rank() == 1)] for each in given))
+    assert_close(got[3:], [each[part.local_experts] for each in step(whole, None, *given)[3:]], FP8_NOISE)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_part_without_tokens_does_not_set_the_scale(ranks, recipe):
+    ranks.run(4, with_idle_parts, recipe)
+
+
 def test_room_for_any_routing_needs_no_counts(ranks, transport):
     ranks.run(3, matches_one_rank, "block", torch.float32, 1, 1e-3, math.inf)
 
