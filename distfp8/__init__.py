@@ -4,6 +4,7 @@ from distfp8 import (
     attention,
     context_parallel,
     distributed,
+    export,
     fp8,
     functional,
     module,
@@ -29,6 +30,7 @@ from distfp8.distributed.recompute import checkpoint
 from distfp8.distributed.rng import CudaRNGStatesTracker
 from distfp8.distributed.styles import ColwiseParallel, RowwiseParallel
 from distfp8.doctor.report import explain
+from distfp8.export import onnx_export
 from distfp8.graph.callables import make_graphed_callables
 from distfp8.huggingface.attention import register_attention
 from distfp8.huggingface.batches import check_packing, shard_batch
@@ -107,6 +109,7 @@ __all__ = [
     "distributed",
     "enable_fp8_all_gather",
     "explain",
+    "export",
     "export_fp8_weights",
     "fp8",
     "fp8_autocast",
@@ -135,6 +138,7 @@ __all__ = [
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
+    "onnx_export",
     "optimizers",
     "parallel_cross_entropy",
     "permutation",

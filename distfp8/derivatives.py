@@ -14,13 +14,15 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from distfp8._torch import current_node, forward_ad_level, is_batched_gradient, saved_tensor_hooks, transforms_active
+from distfp8.export import refuse_export, traced_for_onnx
 
 Backward = TypeVar("Backward", bound=Callable[..., Any])
 
 
 def transformed(*tensors: Tensor | None) -> bool:
-    """Whether a transform of torch.func is running, or one of these carries a forward-mode tangent."""
-    if transforms_active():
+    """Whether a transform of torch.func or an export to ONNX is running, or one of these carries a forward-mode
+    tangent."""
+    if transforms_active() or traced_for_onnx():
         return True
     if forward_ad_level() < 0:
         return False
@@ -105,6 +107,7 @@ def _refusal(subject: str, lacks: str) -> NotImplementedError:
 
 def refuse_transforms(subject: str, *tensors: Tensor | None) -> None:
     if transformed(*tensors):
+        refuse_export(subject)
         raise _refusal(subject, "forward-mode derivative or torch.func transform")
 
 

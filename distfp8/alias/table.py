@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from distfp8 import attention, distributed, module, permutation, recipe, router, utils
+from distfp8 import attention, distributed, export, module, permutation, recipe, router, utils
 from distfp8.alias import layers, scaling
 from distfp8.alias.optimizers import FusedAdam
 from distfp8.alias.replacing import keep_parameters
@@ -73,11 +73,13 @@ _PYTORCH: dict[str, dict[str, Any]] = {
         | _members(utils)
         | _members(attention, "RotaryPositionEmbedding"),
         "TransformerLayer": layers.TransformerLayer,
+        "onnx_export": export.onnx_export,
     },
     ".attention": layers.ATTENTIONS | _ROPE,
     ".attention.rope": _ROPE,
     ".cross_entropy": {"parallel_cross_entropy": parallel_cross_entropy},
     ".distributed": _members(distributed) | _members(scaling, "activation_recompute_forward"),
+    ".export": _members(export),
     ".fp8": _QUANTIZATION,
     ".graph": {"make_graphed_callables": make_graphed_callables},
     ".module": _MODULES,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from distfp8 import debug, settings
 from distfp8.attention import decisions, inputs, missing_layout
@@ -172,7 +172,7 @@ class DotProductAttention(ShardedLayer):
         """
         recipe, key, call = self._mode().precision, None, None
         options = Attention.HIGH_PRECISION if recipe is None else recipe.attention, interleaved, runs
-        if mask is None and sinks is None and not is_dynamo_compiling():
+        if mask is None and sinks is None and not is_compiling():
             key, call = decisions.recall(self, q, k, v, keywords, rotary, *options)
         layout = prepared = None
         if call is None:

@@ -14,6 +14,7 @@ from distfp8._torch import assert_async
 from distfp8.attention.visible import Setting, Visible
 from distfp8.context_parallel.layout import check_layout
 from distfp8.context_parallel.placement import ORDERS
+from distfp8.export import traced_for_onnx
 from distfp8.functional import attention_arguments as arguments
 from distfp8.functional.attention_arguments import Lengths, Mask
 from distfp8.functional.attention_call import TWO_CHUNKS, split_fields
@@ -38,9 +39,17 @@ class _Moved(torch.autograd.Function):
 
 
 class Packing(NamedTuple):
-    cu_seqlens: Tensor
+    cu_seqlens: Any  # None where `padding` gives the lengths of a batch's entries
     order: Tensor | None = None  # the stored row of each packed row; None if the rows are packed already
     inverse: Tensor | None = None
+    padding: Tensor | None = None  # bool [batch, tokens], in place of those two: for ONNX no row moves
+
+    @staticmethod
+    def without(padding: Tensor, sequence_first: bool, cu_seqlens: Tensor | None = None) -> "Packing":
+        if traced_for_onnx():
+            return Packing(cu_seqlens, padding=padding)
+        entries, order, inverse = packing_order(padding, sequence_first)
+        return Packing(entries if cu_seqlens is None else cu_seqlens, order, inverse)
 
     @staticmethod
     def of_documents(cu_seqlens: Tensor, cu_seqlens_padded: Tensor | None, tokens: int) -> "Packing":
@@ -51,7 +60,7 @@ class Packing(NamedTuple):
         fits = (lengths <= cu_seqlens_padded.diff()).all() & (cu_seqlens_padded[-2] + lengths[-1] <= tokens)
         assert_async(fits, "Each sequence of cu_seqlens must fit in its place in cu_seqlens_padded.")
         document, place = locate(cu_seqlens_padded, tokens)
-        return Packing(cu_seqlens, *packing_order(((place < 0) | (place >= lengths[document]))[None], False)[1:])
+        return Packing.without(((place < 0) | (place >= lengths[document]))[None], False, cu_seqlens)
 
     def pack(self, *tensors: Tensor) -> Sequence[Tensor]:
         """To [tokens, heads, head_dim]."""
@@ -89,7 +98,7 @@ def _batch(tensor: Tensor, qkv_format: str, attention_mask: object, given: Lengt
         late = torch.arange(tokens, device=tensor.device) if padding is None else (~padding).cumsum(1) - 1
         padding = late >= lengths if padding is None else padding | (late >= lengths)
     assert padding is not None
-    return Packing(*packing_order(padding, qkv_format == "sbhd")), tokens
+    return Packing.without(padding, qkv_format == "sbhd"), tokens
 
 
 def _packings(setting: Setting, visible: Visible) -> tuple[Packing, Packing, int, int]:
@@ -158,6 +167,7 @@ def prepare(setting: Setting, visible: Visible) -> Prepared:
     same, moves = keys.cu_seqlens is queries.cu_seqlens, queries.order is not None or keys.order is not None
     mask = _mask(visible, queries.cu_seqlens, None if same else keys.cu_seqlens, *longest, matrix)
     config = {"paired": same or setting.same_tokens, "by_document": True}
+    fixed |= {"query_padding": queries.padding, "key_padding": keys.padding}
     return Prepared(qkv_format, mask, config, fixed, moves, (queries, keys))
 
 

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from distfp8._torch import assert_async, version_of
 from distfp8.attention.inputs import AttentionMask, MaskType
 from distfp8.context_parallel.groups import Groups
+from distfp8.export import traced_for_onnx
 from distfp8.functional.attention_arguments import Lengths, batch_and_tokens, entry_lengths, fits, whole_positions
 from distfp8.functional.inputs import described
 from distfp8.kernels.library import operation
@@ -274,6 +275,10 @@ def _with_matrix(visible: Visible, matrix: Tensor, call: Setting, ambiguous: boo
         if matrix.shape[0] > 1 or call.scores[0] == 1:  # which may repeat what the lengths say
             matrix = _without_padding(matrix, queries, 2, call)
             matrix = _without_padding(matrix, queries if keys.cu_seqlens is None else keys, 3, call)
+    if traced_for_onnx():  # which cannot read the mask, to find that it hides nothing more
+        if refusal:
+            raise ValueError(f"An export to ONNX must apply attention_mask, but {refusal}.")
+        return Visible(mask, padding, queries, keys, matrix)
     band = _band(mask, shape[2], shape[3], call, packed and not refusal and not call.same_tokens)
     message = refusal and f"attention_mask hides keys that attn_mask_type shows, but {refusal}."
     groups = [each.handle for each in call.groups.workspaces]

@@ -11,12 +11,14 @@ from distfp8.context_parallel.groups import MODES, Groups
 from distfp8.context_parallel.layout import SequenceLayout, check_layout
 from distfp8.context_parallel.placement import ORDERS
 from distfp8.derivatives import first_order_only, refuse_transforms
+from distfp8.export import traced_for_onnx
 from distfp8.functional import attention_arguments as arguments
 from distfp8.functional import reports
 from distfp8.functional.attention_arguments import Extent, Lengths, Mask, ScoreMod
 from distfp8.functional.attention_call import WHOLE, AttentionCall, AttentionConfig, FixedTensors, split_fields
 from distfp8.functional.attention_passes import attention_backward, attention_forward, saved_for_backward
 from distfp8.functional.inputs import check_choice, check_probability, described, distinct
+from distfp8.functional.onnx_attention import attention_for_onnx
 from distfp8.functional.rope import angles_for, are_learned, flattened, separated
 from distfp8.kernels.attention.backends import fp8_objection
 from distfp8.kernels.rope import Angles
@@ -91,6 +93,8 @@ def call_of(
     if are_learned(angles):  # the prologue has no gradient for them
         q, k, v = separated(q, k, v, AttentionConfig(**config).parts, angles)
         angles, config = [], config | {"runs": 0}
+    if precision != Attention.HIGH_PRECISION and traced_for_onnx():
+        precision = Attention.HIGH_PRECISION
     if precision != Attention.HIGH_PRECISION and q.is_cuda and (reason := _why_fp8_is_slower(q, k, mask, config)):
         precision = _unless_forced(precision, reason)
     if precision != Attention.HIGH_PRECISION:
@@ -150,6 +154,8 @@ def _seed(q: Tensor) -> Tensor:
 def run_attention(call: AttentionCall) -> Any:
     """The output with its heads merged, or under `return_max_logit` that and each head's largest logit."""
     config, fixed, q, k, v, bias, sinks = call
+    if traced_for_onnx():
+        return attention_for_onnx(call)
     refuse_transforms("attention", q, k, v, bias, sinks, *fixed)
     seed = _seed(q) if config.dropout else None
     if is_dynamo_compiling():

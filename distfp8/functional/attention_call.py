@@ -112,6 +112,8 @@ class FixedTensors(NamedTuple):
     slopes: Tensor | None = None
     query_indices: Tensor | None = None  # each packed row's in the bias, if that is not its place in its document
     key_indices: Tensor | None = None
+    query_padding: Tensor | None = None  # for ONNX only, as in `Packing`
+    key_padding: Tensor | None = None
 
     @property
     def angles(self) -> list[Angles]:

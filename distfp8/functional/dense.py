@@ -9,6 +9,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from distfp8 import _torch, debug
 from distfp8.derivatives import higher_order, transformed, transformed_backward, with_value
+from distfp8.export import traced_for_onnx
 from distfp8.functional import reports
 from distfp8.functional.bypassing import Bypassing
 from distfp8.functional.dense_config import DenseConfig, DenseKey, Gradients, LinearKey, Skip, Tensors, config_of
@@ -16,6 +17,7 @@ from distfp8.functional.dense_passes import dense_backward, dense_forward, run_w
 from distfp8.functional.dense_reference import Relay, dense_reference, reference_gradients
 from distfp8.functional.inputs import compute_dtype, distinct
 from distfp8.functional.norm import Norm
+from distfp8.functional.onnx_dense import dense_for_onnx
 from distfp8.functional.reports import LastRun
 from distfp8.kernels.gathered import GatheredWeight
 from distfp8.kernels.library import ORDINARY
@@ -255,7 +257,9 @@ def dense(
     key, by_reference = constants(key) if compiling else key, transformed(*inputs)
     if last_run is not None:
         last_run.note_linear(None if by_reference else precision, x, by_reference)
-    if by_reference:
+    if by_reference and traced_for_onnx():
+        out = dense_for_onnx(key, handles, inputs)
+    elif by_reference:
         if precision is not None and not compiling:
             notice("under torch.func's transforms and forward-mode differentiation, linears do not run in FP8.")
         out = dense_reference(key, inputs)

@@ -5,6 +5,7 @@ memory. So the values come from the FP8 copies that the backward holds anyway, a
 they hang on an empty output of the block's node, which passes their gradients on as its own.
 """
 
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -20,15 +21,18 @@ from distfp8.functional.dense_passes import dense_forward
 from distfp8.functional.norm import Norm, norm_reference
 from distfp8.kernels.activation import activate_reference
 from distfp8.kernels.matrix import dequantized
-from distfp8.tensor_parallel.config import Parallel
 from distfp8.tensor_parallel.linear import Kept, Linear
 
+Cast = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # from a linear's number and its two operands
 
-def _linear(x: Tensor, parameters: Parameters, parallel: Parallel | None) -> Tensor:
-    weights, scale_inv, biases = parameters
+
+def _linear(key: DenseKey, number: int, x: Tensor, linears: Sequence[Parameters], cast: Cast | None = None) -> Tensor:
+    (weights, scale_inv, biases), parallel = linears[number], key.linears[number].parallel
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = torch.cat(biases).to(x.dtype) if biases else None
-    weight = dequantized(weight, scale_inv, x.dtype) if weight.dtype.itemsize == 1 else weight.to(x.dtype)
+    weight = dequantized(weight, scale_inv, x.dtype) if weight.dtype.itemsize == 1 else weight
+    x, weight = (x, weight) if cast is None else cast(number, x, weight)
+    weight = weight.to(x.dtype)
     if parallel is None:
         return functional.linear(x, weight, bias)
     if parallel.column:
@@ -44,14 +48,14 @@ def _rowwise(function: Any, x: Tensor, *arguments: Any) -> Tensor:
     return out.to(x.dtype).view(*x.shape[:-1], out.shape[-1])
 
 
-def dense_reference(key: DenseKey, flat: Any, known: Tensor | None = None) -> Tensor:
+def dense_reference(key: DenseKey, flat: Any, known: Tensor | None = None, cast: Cast | None = None) -> Tensor:
     """Of `Inputs`, in x's dtype and less a forked input. `known` is the value of the activation's input."""
     x, addend, gamma, beta, linears = Inputs.take(key, iter(flat))
     y = x if key.eps is None else _rowwise(norm_reference, x, Norm(gamma, beta, key.eps, key.zero_centered))
-    y = _linear(y, linears[0], key.linears[0].parallel)
+    y = _linear(key, 0, y, linears, cast)
     if len(linears) > 1:
         y = y if known is None else with_value(y, known.view(y.shape))
-        y = _linear(_rowwise(activate_reference, y, key.activation), linears[1], key.linears[1].parallel)
+        y = _linear(key, 1, _rowwise(activate_reference, y, key.activation), linears, cast)
     addend = x if key.skip == Skip.ADD else addend
     return y if addend is None else y + addend
 
@@ -129,7 +133,7 @@ def reference_gradients(
 
     def outputs(*flat: Any) -> tuple[Tensor, ...]:
         if len(linears) > 1 and made.hidden is None:  # nor has anything before the second
-            return (_linear(xs[1], Inputs.take(key, iter(flat)).linears[1], key.linears[1].parallel),)
+            return (_linear(key, 1, xs[1], Inputs.take(key, iter(flat)).linears),)
         return dense_reference(key, flat, made.hidden), flat[0]
 
     dx, _, *rest = gradients_of(outputs, flat, (dy, skip))

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils.flop_counter import register_flop_formula
 
 from distfp8._torch import dispatch_disabled, dispatch_modes, even_in_a_checkpoint
+from distfp8.export import traced_for_onnx
 from distfp8.functional.attention_call import WHOLE, AttentionCall
 from distfp8.functional.dense_config import DenseConfig
 from distfp8.quantization.specs import Precision
@@ -100,7 +101,7 @@ class LastRun:
     def note_linear(self, precision: Precision | None, x: Tensor, transformed: bool) -> None:
         if is_dynamo_compiling():
             even_in_a_checkpoint(_assign, self, precision, x, transformed)
-        else:
+        elif not (transformed and traced_for_onnx()):
             self.precision, self.transformed = precision, transformed
             self.dtype, self.tokens = x.dtype, x.shape[:-1].numel()
 
@@ -114,7 +115,7 @@ class LastRun:
     def note_attention(self, call: AttentionCall) -> None:
         if is_dynamo_compiling():
             even_in_a_checkpoint(_assign_attention, self, call)
-        else:
+        elif not traced_for_onnx():
             self.attention, self.dtype, (batch, queries, self.keys) = call.config.precision, call.q.dtype, call.sizes
             self.tokens, self.offsets = batch * queries, (call.fixed.cu_queries, call.fixed.cu_keys)
 
