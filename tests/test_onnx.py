@@ -1,5 +1,7 @@
 """Exports run in onnxruntime, on other values and sizes than were traced, and give what the layers give."""
 
+import io
+
 import pytest
 import torch
 from torch import nn
@@ -12,6 +14,7 @@ from tests.helpers import error
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("onnx")]
 FREE = Dim.DYNAMIC
+IN_FP8 = 1e-3  # a last bit's difference may round a value the other way
 LAYER = {"hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4, "num_gqa_groups": 2, "device": "cpu"}
 
 
@@ -164,6 +167,32 @@ def test_packed_documents_have_biases_of_their_own():
     assert_exports(layer, inputs(3, 4), inputs(5, 3), call=call)
 
 
+def test_a_batchs_lengths_are_not_taken_for_documents():
+    def call(layer, q, k, v, cu_seqlens):
+        return layer(q, k, v, cu_seqlens_q=cu_seqlens, cu_seqlens_kv=cu_seqlens)
+
+    traced, others = (*heads((2, 5), (2, 5)), offsets(0, 3, 8)), (*heads((3, 6), (3, 6)), offsets(0, 6, 7, 11))
+    model = assert_exports(attention(qkv_format="bshd"), traced, others, [(0, 1)] * 3 + [(0,)], call)
+    with pytest.raises(Exception, match="Gather"):
+        run(model, (*heads((1, 9), (1, 9)), offsets(0, 4, 9)))
+
+
+def test_a_transformers_decoder_exports_after_convert_but_not_after_prepare():
+    def call(model, ids, mask):
+        return model(ids, mask, use_cache=False).logits * mask[..., None]
+
+    def llama():
+        transformers, sizes = pytest.importorskip("transformers"), {"num_hidden_layers": 1, "num_attention_heads": 4}
+        return transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=50, hidden_size=32, intermediate_size=48, **sizes)
+        )
+
+    traced = torch.randint(50, (2, 6)), torch.ones(2, 6, dtype=torch.int64)
+    others = torch.randint(50, (3, 9)), padding([0, 4, 1], 9)[:, 0, 0].long()
+    assert_exports(te.convert(llama()).eval(), traced, others, [(0, 1)] * 2, call, IN_FP8)
+    assert "a `convert`ed model" in refusal(Calling(call, te.prepare(llama())).eval(), *traced)
+
+
 def test_a_decoder():
     def call(layer, x, encoded, mask):
         return layer(x, encoder_output=encoded, enc_dec_attn_mask=mask, enc_dec_attn_mask_type="no_mask")
@@ -204,7 +233,7 @@ def test_fp8_rounds_as_the_layer_does(name):
         with te.autocast(recipe=RECIPES[name]):
             want = layer(x)
     assert "QuantizeLinear" in {node.op_type for node in model.graph.node}
-    assert error(run(model, [x]), want) < min(1e-3, error(unrounded, want) / 10)
+    assert error(run(model, [x]), want) < min(IN_FP8, error(unrounded, want) / 10)
 
 
 def test_transformer_engines_way_and_an_exported_program():
@@ -228,6 +257,9 @@ def test_what_cannot_be_exported_is_named():
     x = torch.randn(6, 3, 32)
     assert "cannot export a Router" in refusal(te.TransformerLayer(**LAYER, num_experts=4).eval(), x)
     assert "Call eval() first" in refusal(te.MultiheadAttention(32, 4, device="cpu"), x)
+    assert "Call eval() first" in refusal(te.TransformerLayer(**LAYER, attention_dropout=0.0), x)
+    with pytest.raises(NotImplementedError, match="dynamo=True"):
+        torch.onnx.export(te.RMSNorm(32, device="cpu"), (x,), io.BytesIO(), dynamo=False)
 
 
 def split(group, device):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distfp8._torch import assert_async
+from distfp8.export import traced_for_onnx
 from distfp8.functional.inputs import check_choice, described
 
 FORMATS = ("sbhd", "bshd", "thd")
@@ -85,12 +86,17 @@ def entry_lengths(given: Lengths, batch: int, tokens: int, device: torch.device 
             f"{name} describes {given.cu_seqlens.numel() - 1} sequences, but the batch has {batch} entries. For packed "
             "documents use qkv_format='thd', or a SequenceLayout as layout if every entry has the same ones."
         )
-    offsets = check_offsets(name, given.cu_seqlens, device, batch + 1)
+    # A graph for ONNX would take the two sizes for one, and checks none. Its only assertion is an index out of bounds.
+    offsets = check_offsets(name, given.cu_seqlens, device, None if traced_for_onnx() else batch + 1)
     if given.cu_seqlens_padded is not None and given.cu_seqlens_padded is not given.cu_seqlens:
         stored = check_offsets(f"{name}_padded", given.cu_seqlens_padded, offsets.device, batch + 1)
         message = f"distfp8: {name}_padded must be where a batch's entries start. Use qkv_format='thd' for others."
         assert_async((stored.diff() == tokens).all() | (stored == offsets).all(), message)
-    return offsets.diff()
+    lengths = offsets.diff()
+    if traced_for_onnx():
+        count = (lengths * 0 + 1).sum()
+        lengths = lengths[torch.arange(batch, device=lengths.device) + (count != batch) * count]
+    return lengths
 
 
 class Mask(NamedTuple):

@@ -58,7 +58,7 @@ def attention_for_onnx(call: AttentionCall) -> Any:
     if config.order != WHOLE:
         refuse_export("attention with a layout or context parallelism", "Export it on one rank, with cu_seqlens_q")
     if config.dropout:
-        refuse_export("attention's dropout", "Call eval() first")
+        refuse_export("dropout", "Call eval() first")
     q, k, v = config.batch_first(*separated(call.q, call.k, call.v, config.parts, fixed.angles))
     queries, keys = map(_Side.of, (q, k), fixed.bounds, (fixed.query_padding, fixed.key_padding))
     down = _Side(*[each[:, None, :, None] for each in queries])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distfp8.derivatives import higher_order, transformed
+from distfp8.export import refuse_export
 from distfp8.functional.inputs import distinct
 from distfp8.kernels.dropout import dropout, dropout_reference
 from distfp8.tensor_parallel.operations import all_gather
@@ -34,6 +35,7 @@ def drop(x: Tensor, probability: float, stream: int, replicas: int | None, resid
 
     The seed comes from the device's generator, which checkpointing restores and CUDA graphs advance.
     """
+    refuse_export("dropout", "Call eval() first")
     seed = torch.randint(2**62, (1,), device=x.device)
     if replicas is not None:
         seed = all_gather(seed, replicas)[:1]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distfp8.context_parallel.groups import Group
 from distfp8.context_parallel.layout import SequenceLayout
+from distfp8.export import refuse_export
 
 _NOT_A_TENSOR = (
     "This model computes with its attention mask itself, so it cannot take distfp8's attention. Load it with another "
@@ -42,6 +43,7 @@ class Documents(NamedTuple):
         shape: tuple[int, int], real: Tensor | None, positions: Tensor | None, offsets: Tensor | None
     ) -> "Documents":
         """One begins with each row, at each of `offsets`, and wherever `positions` fail to rise. On the host."""
+        refuse_export("a decoder that finds its documents on the host", "Load its state dict into a `convert`ed model")
         rows = torch.arange(shape[0] * shape[1], device="cpu")
         rows = rows if real is None else rows[real.cpu().flatten().bool()]
         begins = (rows // shape[1]).diff() > 0

@@ -189,6 +189,13 @@ class Layer(nn.Module):
             self._awaits_values = False
         self._tag_parameters()
 
+    def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """nn.Module calls it in place of `forward` while torch.jit traces."""
+        raise NotImplementedError(
+            f"torch.jit.trace cannot record distfp8's {class_name(self)}. Use torch.compile, or for ONNX "
+            "torch.onnx.export(dynamo=True). Or load the weights into a model of PyTorch's own layers and trace that."
+        )
+
 
 class ParameterLayer(Layer):
     """A layer that draws parameters of its own."""

@@ -172,13 +172,6 @@ class ProjectionLayer(ShardedLayer):
             how = fp8_kernels(weight) if in_fp8 else f"in {compute_dtype(self, inp, weight, None)}: GEMMs by torch.mm"
             debug.chose(f"{projection.weights[0]} {how}", subject=projection.slots.index)
 
-    def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
-        """nn.Module calls it in place of `forward` while torch.jit traces."""
-        raise NotImplementedError(
-            f"torch.jit.trace cannot record distfp8's {_torch.class_name(self)}. Use torch.compile, or load the "
-            "weights into a model of PyTorch's own layers and trace that."
-        )
-
     def need_backward_dw(self) -> bool:
         return self.delay_wgrad_compute
 
