@@ -23,10 +23,12 @@ from distfp8.kernels.activation import activate_reference
 from distfp8.kernels.matrix import dequantized
 from distfp8.tensor_parallel.linear import Kept, Linear
 
-Cast = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # from a linear's number and its two operands
+Rounder = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]  # from a linear's number and its two operands
 
 
-def _linear(key: DenseKey, number: int, x: Tensor, linears: Sequence[Parameters], cast: Cast | None = None) -> Tensor:
+def _linear(
+    key: DenseKey, number: int, x: Tensor, linears: Sequence[Parameters], cast: Rounder | None = None
+) -> Tensor:
     (weights, scale_inv, biases), parallel = linears[number], key.linears[number].parallel
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias = torch.cat(biases).to(x.dtype) if biases else None
@@ -48,7 +50,7 @@ def _rowwise(function: Any, x: Tensor, *arguments: Any) -> Tensor:
     return out.to(x.dtype).view(*x.shape[:-1], out.shape[-1])
 
 
-def dense_reference(key: DenseKey, flat: Any, known: Tensor | None = None, cast: Cast | None = None) -> Tensor:
+def dense_reference(key: DenseKey, flat: Any, known: Tensor | None = None, cast: Rounder | None = None) -> Tensor:
     """Of `Inputs`, in x's dtype and less a forked input. `known` is the value of the activation's input."""
     x, addend, gamma, beta, linears = Inputs.take(key, iter(flat))
     y = x if key.eps is None else _rowwise(norm_reference, x, Norm(gamma, beta, key.eps, key.zero_centered))

@@ -127,12 +127,8 @@ def _assign(run: LastRun, precision: Precision | None, x: Tensor, transformed: b
 
 
 def _assign_like(run: LastRun, other: LastRun) -> None:
-    run.precision, run.dtype, run.transformed, run.tokens = (
-        other.precision,
-        other.dtype,
-        other.transformed,
-        other.tokens,
-    )
+    run.precision, run.dtype = other.precision, other.dtype
+    run.transformed, run.tokens = other.transformed, other.tokens
 
 
 def _assign_attention(run: LastRun, call: AttentionCall) -> None:
